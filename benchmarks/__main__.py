@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 import benchmarks
-from trainkit.probes import machine
+from trainkit.meters import machine
 
 NAMES = [module.name for module in pkgutil.iter_modules(benchmarks.__path__) if not module.name.startswith("_")]
 

@@ -8,12 +8,12 @@ from pathlib import Path
 from statistics import median
 
 import trainkit as tk
-from trainkit.exhibits import Table
-from trainkit.probes.host import TreeSampler
-from trainkit.source import Source
+from trainkit.meters.host import TreeSampler
+from trainkit.report.exhibits import Table
+from trainkit.runner.source import Source
 from trainkit.units import format_bytes, format_seconds
-from trainkit.views.html import bundle
-from trainkit.views.text import render_exhibit
+from trainkit.views.render.html import bundle
+from trainkit.views.render.text import render_exhibit
 
 MODELS = Path(__file__).resolve().parent.parent / "tests" / "ddp"
 TRACKER = Source.from_file(MODELS / "cases" / "recurrent_frames.py")

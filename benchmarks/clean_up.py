@@ -8,9 +8,9 @@ from pathlib import Path
 
 from tests.kernel import is_alive, start_kernel
 from tests.runner.test_stopping import BUSY
-from trainkit.exhibits import Table
+from trainkit.report.exhibits import Table
 from trainkit.units import format_seconds
-from trainkit.views.text import render_exhibit
+from trainkit.views.render.text import render_exhibit
 
 ROUNDS = 3
 

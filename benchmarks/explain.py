@@ -10,9 +10,9 @@ import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from trainkit.exhibits import Table
+from trainkit.report.exhibits import Table
 from trainkit.units import format_bytes, format_seconds
-from trainkit.views.text import render_exhibit
+from trainkit.views.render.text import render_exhibit
 
 SAMPLE = Path(__file__).parent.parent / "tests" / "logs" / "cases" / "08.log"
 MB = 1_000_000

@@ -13,12 +13,12 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from tests.fit.jobs import CASES, TRUTH, trace_case
-from trainkit.exhibits import Table
-from trainkit.gpu.fitting.accounting import replay
-from trainkit.gpu.fitting.records import Settings
-from trainkit.probes.host import TreeSampler
+from trainkit.meters.host import TreeSampler
+from trainkit.report.exhibits import Table
 from trainkit.units import format_bytes, format_seconds
-from trainkit.views.text import render_exhibit
+from trainkit.verbs.fit.accounting import replay
+from trainkit.verbs.fit.records import Settings
+from trainkit.views.render.text import render_exhibit
 
 LLAMA_7B = """
 import torch

@@ -6,9 +6,9 @@ import time
 from pathlib import Path
 
 from tests import jupyterlab
-from trainkit.exhibits import Table
+from trainkit.report.exhibits import Table
 from trainkit.units import format_seconds
-from trainkit.views.text import render_exhibit
+from trainkit.views.render.text import render_exhibit
 
 # A walk through all eight settings of three boxes, so that the first lap finds no picture in the cache.
 CLICKS = ["reentrant", "find_unused_parameters", "reentrant", "head_outside_forward"] * 4

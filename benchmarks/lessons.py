@@ -9,11 +9,11 @@ from pathlib import Path
 import psutil
 
 from tests import jupyterlab
-from trainkit import lab
-from trainkit.exhibits import Table
-from trainkit.probes.host import TreeSampler
+from trainkit.doors import lab
+from trainkit.meters.host import TreeSampler
+from trainkit.report.exhibits import Table
 from trainkit.units import format_bytes, format_seconds
-from trainkit.views.text import render_exhibit
+from trainkit.views.render.text import render_exhibit
 
 
 def watch_peak(pid: int, peak: list[int], done: threading.Event) -> None:

@@ -10,9 +10,9 @@ from pathlib import Path
 import psutil
 
 from tests.kernel import Kernel, start_kernel
-from trainkit.exhibits import Table
+from trainkit.report.exhibits import Table
 from trainkit.units import format_bytes
-from trainkit.views.text import render_exhibit
+from trainkit.views.render.text import render_exhibit
 
 JOB = """
 import math, time, trainkit as tk

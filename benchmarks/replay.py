@@ -11,10 +11,10 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import trainkit as tk
-from trainkit.exhibits import Curves, Lanes, Table
-from trainkit.gpu.allocator import Allocator
-from trainkit.gpu.snapshots import trials
+from trainkit.allocator.model import Allocator
+from trainkit.report.exhibits import Curves, Lanes, Table
 from trainkit.units import format_bytes, format_seconds
+from trainkit.verbs.replay import trials
 
 EVENTS = (250_000, 500_000, 1_000_000)
 LAYERS, STACK_DEPTH = 96, 20
@@ -126,6 +126,6 @@ def measure() -> Table:
 
 
 if __name__ == "__main__":
-    from trainkit.views.text import render_exhibit
+    from trainkit.views.render.text import render_exhibit
 
     print(render_exhibit(measure()))

@@ -11,12 +11,12 @@ from pathlib import Path
 from statistics import median
 
 import trainkit as tk
-from trainkit.exhibits import Table
+from trainkit.report.exhibits import Table
 from trainkit.runner.records import Job
 from trainkit.runner.run import Run
-from trainkit.source import Source
+from trainkit.runner.source import Source
 from trainkit.units import MiB
-from trainkit.views.text import render_exhibit
+from trainkit.views.render.text import render_exhibit
 
 PIPELINE = """
 import ctypes, json, time

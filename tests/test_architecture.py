@@ -6,7 +6,7 @@ import pytest
 
 from tests.conftest import ROOT
 
-ROOMS = ("ddp", "leaks", "gpu", "logs")
+ROOMS = ("verbs.check", "verbs.watch", "verbs.fit", "verbs.replay", "verbs.explain")
 PACKAGE = ROOT / "trainkit"
 
 
@@ -24,12 +24,12 @@ def offenders(files, banned):
     return [(file.name, name) for file in files for name in imported_by(file) if f"{name}.".startswith(prefixes)]
 
 
-@pytest.mark.parametrize("folder", [*ROOMS, "runner", "probes", "rules", "catalog"])
+@pytest.mark.parametrize("folder", [*ROOMS, "runner", "meters", "messages", "catalog"])
 def test_nothing_reaches_into_a_room(folder):
     banned = [f"trainkit.{other}" for other in (*ROOMS, "lessons", "views") if other != folder]
-    assert offenders(list((PACKAGE / folder).rglob("*.py")), banned) == []
+    assert offenders(list((PACKAGE / folder.replace(".", "/")).rglob("*.py")), banned) == []
 
 
 def test_only_views_import_jupyter_or_matplotlib():
-    files = [file for file in PACKAGE.rglob("*.py") if file.parent.name != "views"]
+    files = [file for file in PACKAGE.rglob("*.py") if not {"views", "lessons"} & set(file.parts)]
     assert offenders(files, ["ipywidgets", "IPython", "matplotlib"]) == []

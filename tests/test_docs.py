@@ -4,7 +4,8 @@ import pytest
 
 from scripts import write_findings
 from tests.conftest import ROOT
-from trainkit import catalog, lab
+from trainkit import catalog
+from trainkit.doors import lab
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 

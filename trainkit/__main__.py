@@ -1,6 +1,6 @@
 import sys
 
-from trainkit.cli import main
+from trainkit.doors.command import main
 
 if __name__ == "__main__":
     sys.exit(main())

@@ -5,10 +5,10 @@ import math
 import pytest
 import torch
 
-from trainkit.ddp.comparison import compare, repeats
-from trainkit.ddp.rank.tensors import sketch
-from trainkit.ddp.records import Plan, RankLog, Step, Trace, Trial
+from trainkit.observers.ddp.records import Plan, RankLog, Step, Trace, Trial
+from trainkit.observers.ddp.tensors import sketch
 from trainkit.runner.records import Job, JobRecord
+from trainkit.verbs.check.comparison import compare, repeats
 
 GENERATOR = torch.Generator().manual_seed(0)
 FIRST, SECOND = torch.randn(2, 40, 50, generator=GENERATOR)

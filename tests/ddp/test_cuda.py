@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import trainkit as tk
-from trainkit.source import Source
+from trainkit.runner.source import Source
 
 CASES = Path(__file__).with_name("cases")
 

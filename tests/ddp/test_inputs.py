@@ -15,7 +15,7 @@ import trainkit as tk
 from tests.ddp.faulty_models import Once, bypasses
 from tests.ddp.healthy_models import two_views
 from tests.ddp.scenario import Base, classification_batch, cross_entropy
-from trainkit.source import Source
+from trainkit.runner.source import Source
 
 
 def diagnose(*args, **options):

@@ -9,7 +9,7 @@ from torch import nn
 import trainkit as tk
 from tests.ddp.faulty_models import FAULTY, recompute
 from tests.ddp.scenario import Base, classification_batch, cross_entropy
-from trainkit.source import Source
+from trainkit.runner.source import Source
 
 
 class Huge(nn.Module):

@@ -9,7 +9,7 @@ import trainkit as tk
 from tests.ddp.faulty_models import FAULTY
 from tests.ddp.healthy_models import HEALTHY
 from trainkit import catalog
-from trainkit.source import Source
+from trainkit.runner.source import Source
 
 CASES = Path(__file__).with_name("cases")
 TRUTH = json.loads((CASES / "truth.json").read_text())

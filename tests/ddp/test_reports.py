@@ -7,12 +7,12 @@ import pytest
 
 import trainkit as tk
 from tests.ddp.faulty_models import FAULTY
-from trainkit.ddp import switches
-from trainkit.ddp.edits import edit_for
-from trainkit.ddp.records import Region, Settings, Setup
-from trainkit.exhibits import Lanes, Table
+from trainkit.observers.ddp.records import Region, Settings, Setup
+from trainkit.report.exhibits import Lanes, Table
 from trainkit.runner.records import Frame
-from trainkit.source import Source
+from trainkit.runner.source import Source
+from trainkit.verbs.check import switches
+from trainkit.verbs.check.edits import edit_for
 
 TRACKER = Path(__file__).with_name("cases") / "recurrent_frames.py"
 SETUP = Setup(Settings(), [], {}, 0, "cpu", "gloo", buffer_keyword="forward_sync_buffers")

@@ -5,7 +5,8 @@ import sys
 import pytest
 
 import trainkit as tk
-from trainkit import cli, lab
+from trainkit.doors import command as cli
+from trainkit.doors import lab
 
 KNOWN = "ValueError: Unexpected keyword arguments: use_reentrant\n"
 HEALTHY = """

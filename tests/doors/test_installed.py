@@ -9,7 +9,7 @@ from tests.conftest import ROOT
 
 SCRIPT = """
 import pathlib, sys, torch, trainkit as tk
-from trainkit import lab
+from trainkit.doors import lab
 from trainkit.lessons.allocator import SAMPLE_SNAPSHOT
 assert pathlib.Path(tk.__file__).parent.parent.name == "installed"
 lab.copy_lessons(pathlib.Path("lessons"))

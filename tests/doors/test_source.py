@@ -1,7 +1,7 @@
 import pytest
 
 import trainkit as tk
-from trainkit.source import LARGEST_FILE
+from trainkit.runner.source import LARGEST_FILE
 
 CODE = "name = 'café'\n\ndef make_model():\n    return name\n"
 

@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import trainkit as tk
-from trainkit.gpu.fitting.predicting import TracedJob
-from trainkit.gpu.fitting.records import Settings, dtype_name
+from trainkit.verbs.fit.predicting import TracedJob
+from trainkit.verbs.fit.records import Settings, dtype_name
 
 CASES = Path(__file__).parent / "cases"
 TRUTH = json.loads((CASES / "truth.json").read_text())

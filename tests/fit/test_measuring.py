@@ -6,7 +6,7 @@ import pytest
 
 import trainkit as tk
 from tests.fit.jobs import CASES, WEIGHT_BYTES
-from trainkit.source import Source
+from trainkit.runner.source import Source
 from trainkit.units import GiB, MiB
 
 

@@ -5,8 +5,8 @@ import json
 import pytest
 
 from tests.fit.operators import OPERATORS, SMALLEST_COMPARED, forward_and_backward
-from trainkit.gpu.fitting.records import Allocation
-from trainkit.gpu.tracing.tracer import Tracer
+from trainkit.observers.tracing.tracer import Tracer
+from trainkit.verbs.fit.records import Allocation
 
 
 def traced(name):

@@ -8,8 +8,8 @@ import torch
 
 from tests.conftest import ROOT
 from tests.fit.jobs import CASES, TRUTH, trace_case
-from trainkit.gpu.fitting.accounting import replay
-from trainkit.gpu.fitting.records import Settings
+from trainkit.verbs.fit.accounting import replay
+from trainkit.verbs.fit.records import Settings
 
 # Before these releases the model cannot be written, or torch's own code for it allocates differently.
 NEEDS_TORCH = {"grouped_checkpointed_bf16": "2.13", "masked_attention": "2.5", "hf_llama_bf16": "2.5"}

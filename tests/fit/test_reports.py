@@ -11,12 +11,12 @@ from torch import nn
 import trainkit as tk
 from tests.fit.jobs import CASES, ROWS, TRUTH, WEIGHT_BYTES, WIDTH, fit, make_batch, make_model, step
 from trainkit.catalog import entries
-from trainkit.exhibits import Curves, Lanes, Table
-from trainkit.gpu.fitting.accounting import replay
-from trainkit.gpu.fitting.exploring import largest_batch
-from trainkit.gpu.fitting.records import Allocation, Settings, Trace
-from trainkit.source import Source
+from trainkit.report.exhibits import Curves, Lanes, Table
+from trainkit.runner.source import Source
 from trainkit.units import GiB, MiB
+from trainkit.verbs.fit.accounting import replay
+from trainkit.verbs.fit.exploring import largest_batch
+from trainkit.verbs.fit.records import Allocation, Settings, Trace
 
 FEW = {"context": 0, "search": False}
 
@@ -195,9 +195,8 @@ def test_a_7b_model_is_traced_without_its_weights():
 
 
 def test_the_command_reads_autocast_from_the_file_and_imports_no_torch():
-    program = (
-        "import sys; from trainkit.cli import main\ntry: sys.exit(main())\nfinally: assert 'torch' not in sys.modules"
-    )
+    program = "import sys; from trainkit.doors.command import main\n"
+    program += "try: sys.exit(main())\nfinally: assert 'torch' not in sys.modules"
     arguments = ["fit", CASES / "unet_fp16.py", "--gpu", "1GiB", "--no-search", "--no-measure", "--json"]
     done = subprocess.run([sys.executable, "-c", program, *arguments], capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (1, "")
@@ -248,7 +247,7 @@ def test_the_search_ends_at_the_boundary_whatever_the_growth(power, start):
 
 def test_the_panel_recomputes():
     pytest.importorskip("ipywidgets")
-    from trainkit.views.fit_panel import fit_panel
+    from trainkit.views.widgets.fit_panel import fit_panel
 
     panel = fit_panel(make_model, make_batch, step, gpu="3GiB", search=False)
     first = panel.wait().facts

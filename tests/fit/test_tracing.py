@@ -10,11 +10,11 @@ from torch import nn
 
 from tests.fit.jobs import ROWS, WEIGHT_BYTES, WIDTH, make_model, step, trace
 from trainkit.errors import BadInput
-from trainkit.gpu.fitting.accounting import replay
-from trainkit.gpu.fitting.batches import resized, shapes_of, size_of
-from trainkit.gpu.fitting.records import Settings
-from trainkit.gpu.tracing.values import NeedsValues
-from trainkit.gpu.tracing.weightless import build
+from trainkit.job.weightless import build
+from trainkit.observers.tracing.values import NeedsValues
+from trainkit.verbs.fit.accounting import replay
+from trainkit.verbs.fit.batches import resized, shapes_of, size_of
+from trainkit.verbs.fit.records import Settings
 
 
 def peak(**options):

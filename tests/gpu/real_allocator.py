@@ -11,7 +11,7 @@ import sys
 
 import torch
 
-from trainkit.gpu.allocator import Allocator
+from trainkit.allocator.model import Allocator
 
 MiB = 1 << 20
 EVENTS = 1500

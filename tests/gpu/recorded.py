@@ -5,9 +5,9 @@ import lzma
 import pickle
 from pathlib import Path
 
-from trainkit.gpu.snapshots.diagnosis import diagnose
-from trainkit.gpu.snapshots.loading import choose_device
-from trainkit.gpu.snapshots.rewinding import read_snapshot
+from trainkit.verbs.replay.diagnosis import diagnose
+from trainkit.verbs.replay.loading import choose_device
+from trainkit.verbs.replay.rewinding import read_snapshot
 
 SNAPSHOTS = Path(__file__).parent / "snapshots"
 TRUTH = json.loads((SNAPSHOTS / "truth.json").read_text())

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 import trainkit as tk
-from trainkit.gpu.allocator import OutOfMemory
-from trainkit.gpu.segments import bytes_in
+from trainkit.allocator.model import OutOfMemory
+from trainkit.allocator.segments import bytes_in
 from trainkit.units import GiB, MiB
 
 HERE = Path(__file__).parent

@@ -6,7 +6,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 
 import trainkit as tk
 from tests.gpu.test_allocator import CONFS
-from trainkit.gpu.segments import bytes_in
+from trainkit.allocator.segments import bytes_in
 from trainkit.units import MiB
 
 CAPACITY = 400 * MiB

@@ -8,13 +8,13 @@ import pytest
 
 import trainkit as tk
 from tests.gpu.recorded import TRUTH, contents, path_of, report_on
-from trainkit.exhibits import Curves, Note
-from trainkit.gpu.segments import bytes_in
-from trainkit.gpu.snapshots import trials
-from trainkit.gpu.snapshots.layout import read_segments, segments_at
-from trainkit.gpu.snapshots.pictures import MOST_POINTS
-from trainkit.gpu.snapshots.rewinding import read_snapshot
+from trainkit.allocator.segments import bytes_in
+from trainkit.report.exhibits import Curves, Note
 from trainkit.units import GiB, MiB
+from trainkit.verbs.replay import trials
+from trainkit.verbs.replay.layout import read_segments, segments_at
+from trainkit.verbs.replay.pictures import MOST_POINTS
+from trainkit.verbs.replay.rewinding import read_snapshot
 
 PEAKS = ("peak_allocated_bytes", "peak_reserved_bytes")
 RECORDER = str(Path(__file__).with_name("record_snapshots.py"))

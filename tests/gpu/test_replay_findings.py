@@ -3,9 +3,9 @@ import pytest
 import trainkit as tk
 from tests.gpu.recorded import contents, report_on
 from trainkit.catalog import entries
-from trainkit.gpu.snapshots.stacks import Frame, own_line, site
 from trainkit.lessons.allocator import SAMPLE_SNAPSHOT
 from trainkit.units import GiB, MiB
+from trainkit.verbs.replay.stacks import Frame, own_line, site
 
 
 def without_annotations(name):

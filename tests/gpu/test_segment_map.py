@@ -2,8 +2,8 @@ import random
 from collections import Counter
 
 import trainkit as tk
-from trainkit.gpu.segment_map import MOST_LANES, segment_map
-from trainkit.gpu.segments import bytes_in
+from trainkit.allocator.segment_map import MOST_LANES, segment_map
+from trainkit.allocator.segments import bytes_in
 from trainkit.units import MiB
 
 

@@ -11,7 +11,7 @@ import pytest
 
 import trainkit as tk
 from tests.gpu.recorded import TRUTH, contents, path_of, report_on
-from trainkit.gpu.snapshots import rewinding, unpickling
+from trainkit.verbs.replay import rewinding, unpickling
 
 WHOLE = pickle.dumps(contents("streams"))
 DAMAGED_KEYS = {"action", "addr", "address", "size", "total_size", "stream", "state", "frames", "device_free"}

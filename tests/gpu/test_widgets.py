@@ -29,7 +29,7 @@ def test_the_scrubber_without_a_trace_shows_the_one_moment():
 
 
 def test_the_playgrounds_buttons():
-    from trainkit.views.playground import Playground
+    from trainkit.lessons.playground import Playground
 
     playground = Playground()
 

@@ -4,8 +4,8 @@ from pathlib import Path
 import pytest
 
 import trainkit as tk
-from trainkit.probes import host
-from trainkit.source import Source
+from trainkit.meters import host
+from trainkit.runner.source import Source
 
 PIPELINES = Path(__file__).parent / "pipelines"
 # Two OpenMP threads that share a busy core wait for each other, and make small steps a hundred times slower.

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 import torch
 
-from trainkit.leaks.probing.census import Walk
-from trainkit.leaks.probing.graphs import GraphAges
+from trainkit.observers.heap.census import Walk
+from trainkit.observers.heap.graphs import GraphAges
 from trainkit.units import KiB, MiB
 
 

@@ -5,17 +5,17 @@ from dataclasses import replace
 
 import pytest
 
-from trainkit.leaks.diagnosis import from_outside
-from trainkit.leaks.diagnosis.code import Code
-from trainkit.leaks.diagnosis.trend import trend
-from trainkit.leaks.diagnosis.verdict import diagnose
-from trainkit.leaks.journal import MAIN, Journal, JournalReader
-from trainkit.leaks.records import Census, Epoch, Gauge, Holder, Loader, Recording, Start
-from trainkit.leaks.reporting.runway import Rates, runway
-from trainkit.leaks.standalone import standalone
-from trainkit.leaks.thinning import MOST_SAMPLES, keep_sample
-from trainkit.probes.samples import HostLimits, ProcessSample, TreeSample
+from trainkit.meters.samples import HostLimits, ProcessSample, TreeSample
+from trainkit.observers.heap.records import Census, Epoch, Gauge, Holder, Loader, Recording, Start
+from trainkit.observers.heap.standalone import standalone
+from trainkit.observers.journal import MAIN, Journal, JournalReader
 from trainkit.units import GiB, KiB, MiB
+from trainkit.verbs.watch.diagnosis import from_outside
+from trainkit.verbs.watch.diagnosis.code import Code
+from trainkit.verbs.watch.diagnosis.trend import trend
+from trainkit.verbs.watch.diagnosis.verdict import diagnose
+from trainkit.verbs.watch.reporting.runway import Rates, runway
+from trainkit.verbs.watch.thinning import MOST_SAMPLES, keep_sample
 
 LIMITS = HostLimits(16 * GiB, 10 * GiB, None, None, GiB, GiB, 1024)
 

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import trainkit as tk
 from tests.leaks.conftest import curve, needs_pss, posix_only, source, watched
-from trainkit.source import Source
+from trainkit.runner.source import Source
 
 
 def test_an_endless_healthy_loader_ends_with_its_time_and_says_what_was_not_seen():
@@ -97,7 +97,7 @@ def test_a_step_that_hangs_is_ended_and_located():
 
 def test_a_loader_that_is_never_built_is_ended_and_located(monkeypatch):
     tk.watch(range(5), epochs=1).wait()  # the shortened limit should not be spent on a cold start
-    monkeypatch.setattr("trainkit.leaks.stalls.BUILD_SECONDS", 1)
+    monkeypatch.setattr("trainkit.verbs.watch.stalls.BUILD_SECONDS", 1)
     report = tk.watch(lambda: time.sleep(600), seconds=4).wait()
     assert (report.verdict, report.findings[0].id) == ("inconclusive", "timeout")
     assert "still not built" in report.findings[0].headline and "`seconds`" in report.findings[0].detail

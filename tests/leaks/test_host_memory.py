@@ -6,7 +6,7 @@ import tempfile
 import torch
 
 from tests.leaks.conftest import needs_pss
-from trainkit.probes import host
+from trainkit.meters import host
 from trainkit.units import GiB, MiB
 
 

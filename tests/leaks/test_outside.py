@@ -94,8 +94,8 @@ def test_real_torchrun_is_followed_down_to_its_dataloader_workers(tmp_path):
 @needs_pss
 @pytest.mark.parametrize("seconds", [None, 5])
 def test_a_tree_that_is_slow_to_read_is_still_read_often_enough(monkeypatch, seconds):
-    monkeypatch.setattr("trainkit.leaks.outside.USUAL_SECONDS", 0.1)
-    monkeypatch.setattr("trainkit.probes.host.TreeSampler.pause", lambda self, shortest: 5 if seconds else shortest)
+    monkeypatch.setattr("trainkit.verbs.watch.outside.USUAL_SECONDS", 0.1)
+    monkeypatch.setattr("trainkit.meters.host.TreeSampler.pause", lambda self, shortest: 5 if seconds else shortest)
     with running("-c", "import sys; print(flush=True); sys.stdin.read()") as job:
         job.stdout.readline()
         assert len(curve(tk.watch(pid=job.pid, seconds=seconds).wait()).x) >= 8

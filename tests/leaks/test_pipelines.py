@@ -5,9 +5,9 @@ import pytest
 import trainkit as tk
 from tests.leaks.conftest import needs_pss, source, watched
 from trainkit import catalog
-from trainkit.leaks.reporting.wording import MECHANISMS
-from trainkit.source import Source
+from trainkit.runner.source import Source
 from trainkit.units import GiB, KiB, MiB
+from trainkit.verbs.watch.reporting.wording import MECHANISMS
 
 pytestmark = needs_pss
 

@@ -3,7 +3,7 @@ import re
 
 import pytest
 
-from trainkit import lab
+from trainkit.doors import lab
 
 LESSONS = pytest.mark.parametrize("path", lab.lessons(), ids=lambda path: path.stem)
 

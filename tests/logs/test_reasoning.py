@@ -19,8 +19,8 @@ from tests.logs.messages import (
     torchrun_summary,
     traceback,
 )
-from trainkit.exhibits import Lanes, Listing, Table
-from trainkit.rules import recognise
+from trainkit.messages.rules import recognise
+from trainkit.report.exhibits import Lanes, Listing, Table
 from trainkit.units import GiB, MiB
 
 REPEATED, WITH_FLAG, OUTSIDE = "repeated-checkpoint", "checkpoint-with-find-unused", "used-outside-forward"

@@ -11,7 +11,7 @@ import pytest
 
 import trainkit as tk
 from tests.logs.messages import CASES, SHAPES, UNUSED, WATCHDOG, case, ids, traceback
-from trainkit.views.paste_box import paste_box
+from trainkit.views.widgets.paste_box import paste_box
 
 FORK = "Cannot re-initialize CUDA in forked subprocess."
 
@@ -137,7 +137,7 @@ def test_the_command_reads_a_pipe_without_importing_torch():
     assert done.returncode == 1
     assert json.loads(done.stdout)["findings"][0]["fixes"][0]["id"] == "upgrade-torch"
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.decode().splitlines()}
-    assert "trainkit.rules.ddp" in imported and not imported & {"torch", "matplotlib", "ipywidgets"}
+    assert "trainkit.messages.rules.ddp" in imported and not imported & {"torch", "matplotlib", "ipywidgets"}
 
 
 def test_the_paste_box_explains_what_is_pasted(tmp_path):

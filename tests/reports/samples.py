@@ -1,7 +1,7 @@
 """A report with every kind of part, and the same text in every place that can hold a user's words."""
 
-from trainkit.exhibits import Curves, Lane, Lanes, Line, Listing, Mark, Note, Span, Table
 from trainkit.report import Finding, Fix, Location, Report
+from trainkit.report.exhibits import Curves, Lane, Lanes, Line, Listing, Mark, Note, Span, Table
 
 
 def full_report(text="plain"):

@@ -10,8 +10,9 @@ from hypothesis import strategies as st
 
 import trainkit as tk
 from tests.reports.samples import full_report
-from trainkit import report_format, storage
-from trainkit.views import html
+from trainkit.report import format as report_format
+from trainkit.report import storage
+from trainkit.views.render import html
 
 RELEASED = Path(__file__).parent / "format_1"
 

@@ -9,9 +9,9 @@ from PIL import Image
 
 from tests.reports.samples import full_report
 from trainkit.errors import BadInput
-from trainkit.exhibits import Curves, Lane, Lanes, Line
+from trainkit.report.exhibits import Curves, Lane, Lanes, Line
 from trainkit.units import format_bytes, name_ranks, parse_size
-from trainkit.views import html, markdown, plots
+from trainkit.views.render import html, markdown, plots
 
 HOSTILE = [
     '"><script>alert(1)</script><img src=x onerror=alert(1)>',

@@ -1,6 +1,6 @@
 import random
 
-from trainkit.probes.samples import ProcessSample, TreeSample
+from trainkit.meters.samples import ProcessSample, TreeSample
 from trainkit.runner.history import MOST_LINES, MOST_POINTS, History, Series
 
 

@@ -5,16 +5,16 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from trainkit import crashes
+from trainkit.allocator.cards import ASSUMED_CONTEXT
+from trainkit.allocator.segment_map import segment_map
+from trainkit.allocator.segments import bytes_in
+from trainkit.allocator.settings import parse_conf
 from trainkit.errors import require_callable
-from trainkit.exhibits import Basis, Curves, Exhibit, Line, Mark, Table, Tone
-from trainkit.gpu.cards import ASSUMED_CONTEXT
-from trainkit.gpu.segment_map import segment_map
-from trainkit.gpu.segments import bytes_in
-from trainkit.gpu.settings import parse_conf
 from trainkit.lessons.allocator_gpus import Gpu, Observation, OutOfRoom, observe_in_rank, observe_model
-from trainkit.probes import cuda
+from trainkit.messages import crashes
+from trainkit.meters import cuda
 from trainkit.report import Report, Verdict
+from trainkit.report.exhibits import Basis, Curves, Exhibit, Line, Mark, Table, Tone
 from trainkit.runner.records import Job
 from trainkit.runner.run import Run
 from trainkit.runner.session import Session

@@ -7,12 +7,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from trainkit.gpu.allocator import Allocator
-from trainkit.gpu.cards import ASSUMED_CONTEXT
-from trainkit.gpu.segments import Piece, Segment
-from trainkit.gpu.settings import parse_conf
-from trainkit.gpu.snapshots.layout import read_segments
-from trainkit.probes import cuda
+from trainkit.allocator.cards import ASSUMED_CONTEXT
+from trainkit.allocator.model import Allocator
+from trainkit.allocator.segments import Piece, Segment
+from trainkit.allocator.settings import parse_conf
+from trainkit.meters import cuda
+from trainkit.verbs.replay.layout import read_segments
 
 _DIVISORS = (1, 2, 4, 8)  # any smaller, and sizes reach those that the allocator treats differently
 

@@ -4,10 +4,10 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from trainkit import crashes
-from trainkit.exhibits import Curves, Line, Table
+from trainkit.messages import crashes
+from trainkit.observers import inside
 from trainkit.report import Report
-from trainkit.runner import inside
+from trainkit.report.exhibits import Curves, Line, Table
 from trainkit.runner.records import Job
 from trainkit.runner.run import Run
 from trainkit.runner.session import Session
@@ -63,7 +63,7 @@ def _measure_all(shipped: dict[str, Any]) -> dict[str, dict[str, Any]]:
 def _measure(model: Any, batch: Any) -> dict[str, Any]:
     from torch.utils.flop_counter import FlopCounterMode
 
-    from trainkit.ddp.rank.activations import NewStorages
+    from trainkit.observers.ddp.activations import NewStorages
 
     # Processor time leaves out the waits that other programs cause. A GPU's work shows only on the wall clock.
     clock = time.perf_counter if batch.is_cuda else time.process_time

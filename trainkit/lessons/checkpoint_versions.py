@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from trainkit.errors import BadInput
-from trainkit.exhibits import Basis, Table
+from trainkit.report.exhibits import Basis, Table
 
 _PROBE = Path(__file__).with_name("checkpoint_probe.py")
 _RECORDINGS = Path(__file__).with_name("checkpoint_recordings.json")

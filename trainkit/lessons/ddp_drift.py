@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from trainkit.exhibits import Curves, Line
+from trainkit.report.exhibits import Curves, Line
 
 
 def drift_curves(distances: Mapping[str, Sequence[float]]) -> Curves:

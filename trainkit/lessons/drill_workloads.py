@@ -5,8 +5,8 @@ import time
 from itertools import islice
 from typing import Any
 
-from trainkit.runner import inside
-from trainkit.source import Source
+from trainkit.observers import inside
+from trainkit.runner.source import Source
 
 TRAINING_STEPS = 60
 DIGEST_BATCHES = 4

@@ -9,13 +9,13 @@ from pathlib import Path
 
 import trainkit
 from trainkit.errors import BadInput, require_count
-from trainkit.exhibits import Curves, Exhibit, Listing, Note
 from trainkit.lessons import drill_workloads
 from trainkit.lessons.drill_mysteries import GPU_SIZE, GPU_STEPS, MYSTERIES, deal
 from trainkit.report import Report, Verdict
+from trainkit.report.exhibits import Curves, Exhibit, Listing, Note
 from trainkit.runner.run import Run
 from trainkit.runner.session import Session
-from trainkit.source import Source
+from trainkit.runner.source import Source
 
 
 def drill(number: int, seed: int = 0, folder: str | os.PathLike[str] = "drills") -> "Drill":
@@ -64,7 +64,7 @@ class Drill:
         return f"{self.title} ({self.path}): {self.ticket}"
 
     def _ipython_display_(self) -> None:
-        import_module("trainkit.views.drill_panel").show(self)
+        import_module("trainkit.lessons.drill_panel").show(self)
 
     def _answer(self) -> Exhibit:
         if self._mystery.edit is None:

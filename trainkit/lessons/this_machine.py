@@ -1,8 +1,8 @@
 """What this machine offers the lessons."""
 
-from trainkit.exhibits import Table
-from trainkit.probes import cuda, host, machine
+from trainkit.meters import cuda, host, machine
 from trainkit.report import Report
+from trainkit.report.exhibits import Table
 from trainkit.runner import interpreter
 from trainkit.units import format_bytes
 

@@ -15,7 +15,7 @@ from typing import Any
 
 import psutil
 
-from trainkit.probes import tree
+from trainkit.meters import tree
 from trainkit.runner import interpreter, rank, wire
 
 JANITOR_SECONDS = 1.0

@@ -4,8 +4,8 @@ import threading
 import time
 from collections import deque
 
-from trainkit.exhibits import Color, Curves, Line, Mark, Unit
-from trainkit.probes.samples import CudaSample, TreeSample
+from trainkit.meters.samples import CudaSample, TreeSample
+from trainkit.report.exhibits import Color, Curves, Line, Mark, Unit
 from trainkit.units import MiB
 
 MOST_POINTS = 400

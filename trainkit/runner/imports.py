@@ -12,7 +12,7 @@ from importlib.machinery import PathFinder, SourceFileLoader
 from types import CodeType
 from typing import Any
 
-from trainkit.runner.frames import is_user_file
+from trainkit.observers.frames import is_user_file
 
 Import = tuple[str, tuple[str, ...]]  # `from module import names`, or with no names `import module`
 

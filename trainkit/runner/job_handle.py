@@ -6,8 +6,9 @@ from collections.abc import Callable
 from typing import Any
 
 from trainkit.errors import BadInput
-from trainkit.probes.samples import TreeSample
-from trainkit.runner import frames, shipping
+from trainkit.meters.samples import TreeSample
+from trainkit.observers import frames
+from trainkit.runner import shipping
 from trainkit.runner.history import History
 from trainkit.runner.records import KEPT_OUTPUT_BYTES, Ending, Job, JobRecord, RankRecord
 

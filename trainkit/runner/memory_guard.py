@@ -2,8 +2,8 @@
 
 import time
 
-from trainkit.probes import host
-from trainkit.probes.samples import TreeSample
+from trainkit.meters import host
+from trainkit.meters.samples import TreeSample
 from trainkit.units import GiB, MiB
 
 DEFAULT_SHARE = 0.9

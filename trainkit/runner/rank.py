@@ -17,8 +17,9 @@ from types import ModuleType
 from typing import Any, NoReturn, TextIO
 
 from trainkit.errors import BadInput
-from trainkit.probes import cuda
-from trainkit.runner import frames, imports, inside, shipping, spawned_workers, wire
+from trainkit.meters import cuda
+from trainkit.observers import frames, inside
+from trainkit.runner import imports, shipping, spawned_workers, wire
 from trainkit.runner.records import Job
 
 DUMP_SIGNAL = getattr(signal, "SIGUSR2", None)

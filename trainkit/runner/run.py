@@ -9,11 +9,11 @@ from importlib import import_module
 from typing import Any, Literal
 
 from trainkit.errors import BadInput
-from trainkit.exhibits import Listing
-from trainkit.probes import machine
+from trainkit.meters import machine
 from trainkit.report import Finding, Report
+from trainkit.report.exhibits import Listing
 from trainkit.runner.session import Session
-from trainkit.source import Source
+from trainkit.runner.source import Source
 from trainkit.units import format_seconds
 
 State = Literal["running", "finished", "failed", "stopped"]
@@ -77,11 +77,11 @@ class Run:
         return repr(self.report) if self.report else f"<trainkit {self.verb}: running; .wait() gives the report>"
 
     def _ipython_display_(self) -> None:
-        import_module("trainkit.views.live").show(self)
+        import_module("trainkit.views.widgets.live").show(self)
 
     def _watching(self) -> AbstractContextManager[Callable[[], None] | None]:
         if machine.in_kernel() and threading.current_thread() is threading.main_thread():
-            return import_module("trainkit.views.live").watching(self)
+            return import_module("trainkit.views.widgets.live").watching(self)
         return nullcontext()
 
     def _work(self, drive: Callable[[Session], Report]) -> None:

@@ -18,7 +18,7 @@ from trainkit.runner.job_handle import JobHandle, OnEvent, OnSample
 from trainkit.runner.keeper import Setting
 from trainkit.runner.outbox import Outbox
 from trainkit.runner.records import Job, JobRecord
-from trainkit.source import Source
+from trainkit.runner.source import Source
 
 CLOSING_SECONDS = 15.0
 

@@ -15,9 +15,10 @@ from typing import Any
 import cloudpickle
 
 from trainkit.errors import BadInput
-from trainkit.runner import frames, unpicklable
+from trainkit.observers import frames
+from trainkit.runner import unpicklable
 from trainkit.runner.imports import Import, imports_in
-from trainkit.source import Source
+from trainkit.runner.source import Source
 
 _CACHED_FUNCTION = type(functools.cache(len))
 

@@ -7,7 +7,7 @@ from multiprocessing.process import BaseProcess
 from typing import Any
 
 from trainkit.runner.shipping import Shipper, publish_in_main
-from trainkit.source import MODULE_NAME, Source
+from trainkit.runner.source import MODULE_NAME, Source
 
 _plain_dump = reduction.dump
 

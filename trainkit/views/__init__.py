@@ -1,1 +1,1 @@
-"""Shows reports and runs. Only this package imports ipywidgets or matplotlib."""
+"""Shows reports and runs. Only this package and the lessons import ipywidgets or matplotlib."""

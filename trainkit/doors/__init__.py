@@ -1,0 +1,1 @@
+"""The ways in: the command, the cell magic and `trainkit lab`."""

@@ -1,0 +1,114 @@
+"""The `trainkit` command."""
+
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import trainkit
+from trainkit.doors.verbs import SOURCE_VERBS, VERBS, Parser, parser_for
+from trainkit.errors import BadInput
+from trainkit.report import Report, storage
+
+EXIT_STATUS = {"healthy": 0, "faulty": 1, "bad-input": 2, "inconclusive": 3}
+_OPERANDS = {
+    "check": ("FILE.py", None, "defines make_model and make_batch, and optionally step, DDP and AUTOCAST"),
+    "watch": ("FILE.py", "?", "defines make_loader, and optionally step and EPOCHS; or give --pid, or -- COMMAND"),
+    "fit": ("FILE.py", None, "defines make_model and make_batch, and optionally step and AUTOCAST"),
+    "explain": ("LOG", "+", "a log, a folder of logs or a notebook, or - for standard input"),
+    "replay": ("SNAPSHOT", None, "a file from torch.cuda.memory._dump_snapshot"),
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    verb, *arguments = list(sys.argv[1:] if argv is None else argv) or [""]
+    for stream in (sys.stdout, sys.stderr):
+        if hasattr(stream, "reconfigure"):  # a legacy console cannot print every character of a log
+            stream.reconfigure(errors="backslashreplace")
+    try:
+        if verb in ("-h", "--help", "--version"):
+            print(f"trainkit {trainkit.__version__}" if verb == "--version" else _usage())
+            return 0
+        if verb == "lab":
+            return import_module("trainkit.doors.lab").main(arguments)
+        if verb not in VERBS:
+            raise BadInput((f"there is no command {verb!r}" if verb else "give a command") + f"\n\n{_usage()}")
+        return _run(verb, arguments)
+    except BadInput as error:
+        print(f"trainkit: {import_module('trainkit.views.render.outline').printable(error)}", file=sys.stderr)
+        return EXIT_STATUS["bad-input"]
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+
+
+def _usage() -> str:
+    commands = {verb: description for verb, (description, _) in VERBS.items()} | {
+        "lab": "open the lessons in JupyterLab"
+    }
+    lines = "\n".join(f"  {verb:8} {description}" for verb, description in commands.items())
+    statuses = "0 healthy, 1 faulty, 2 bad input, 3 inconclusive"
+    return f"usage: trainkit COMMAND [--help]\n\n{lines}\n\nExit status: {statuses}."
+
+
+def _parser(verb: str) -> Parser:
+    parser = parser_for(verb, "trainkit")
+    name, count, description = _OPERANDS[verb]
+    parser.add_argument("operand", metavar=name, nargs=count, default=None, help=description)
+    parser.add_argument("--json", action="store_true", help="print the report as JSON, and nothing else")
+    parser.add_argument("--save", action="append", metavar="PATH", help="also write a .json, .html or .md file")
+    return parser
+
+
+def _run(verb: str, arguments: list[str]) -> int:
+    command = {}
+    if verb == "watch" and "--" in arguments:
+        split = arguments.index("--")
+        arguments, command = arguments[:split], {"command": arguments[split + 1 :]}
+    options = vars(_parser(verb).parse_args(arguments)) | command
+    as_json = options.pop("json", False)
+    destinations = [storage.require_destination(path) for path in options.pop("save", [])]
+    result = getattr(trainkit, verb)(*_operands(verb, options.pop("operand")), **options)
+    report = result if isinstance(result, Report) else _wait(result)
+    is_bad_input = any(finding.id == "bad-input" for finding in report.findings[:1])
+    if is_bad_input and not as_json:
+        raise BadInput(report.findings[0].headline)
+    if not _is_torchrun_peer(verb):
+        _print(storage.to_json(report) if as_json else repr(report))
+        for destination in destinations:
+            report.save(destination)
+    return EXIT_STATUS["bad-input" if is_bad_input else report.verdict]
+
+
+def _operands(verb: str, operand: Any) -> list[Any]:
+    if operand is None:
+        return []
+    if verb in SOURCE_VERBS:
+        return [import_module("trainkit.runner.source").Source.from_file(operand)]
+    if verb == "explain":
+        return [
+            sys.stdin.buffer if operand == ["-"] else Path(*operand) if len(operand) == 1 else [*map(Path, operand)]
+        ]
+    return [Path(operand)]
+
+
+def _wait(run: Any) -> Report:
+    """Ctrl-C stops the run and still gives what it has found."""
+    try:
+        return import_module("trainkit.views.render.terminal").wait(run)
+    except KeyboardInterrupt:
+        run.stop()
+        return run.wait()
+
+
+def _is_torchrun_peer(verb: str) -> bool:
+    return verb == "check" and "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("RANK", "0") != "0"
+
+
+def _print(text: str) -> None:
+    try:
+        print(text, flush=True)
+    except BrokenPipeError:  # `| head` has seen enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

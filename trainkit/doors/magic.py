@@ -1,0 +1,44 @@
+"""`%%trainkit check|watch|fit`: runs a verb on the cell's source, which the kernel itself never executes."""
+
+import shlex
+from typing import Any
+
+import trainkit
+from trainkit.doors.verbs import SOURCE_VERBS, parser_for
+from trainkit.errors import BadInput
+from trainkit.runner.source import Source
+
+
+def register(shell: Any) -> None:
+    def trainkit_magic(line: str, cell: str) -> Any:
+        """Run `check`, `watch` or `fit` on this cell's code, in background processes.
+
+        `%%trainkit VERB --help` lists the options. `--as NAME` keeps the run in a variable.
+        """
+        try:
+            verb, *arguments = shlex.split(line) or [""]
+        except ValueError as error:
+            raise BadInput(f"Cannot read the options {line!r}: {error}") from None
+        if verb not in SOURCE_VERBS:
+            raise BadInput(f"%%trainkit needs one of {', '.join(SOURCE_VERBS)}" + (f", not {verb!r}" if verb else ""))
+        parser = parser_for(verb, "%%trainkit")
+        parser.add_argument("--as", dest="variable", metavar="NAME", help="keep the run in this variable")
+        if {"-h", "--help"} & set(arguments):
+            return parser.print_help()
+        options = vars(parser.parse_args(arguments))
+        variable = options.pop("variable", None)
+        if variable is not None and not variable.isidentifier():
+            raise BadInput(f"--as needs a variable name, not {variable!r}")
+        # The blank line stands for the magic's own, so that line numbers are those in the editor.
+        source = Source("\n" + cell, _cell_name(shell)).inheriting(shell.user_ns)
+        run = getattr(trainkit, verb)(source, **options)
+        if variable:
+            shell.user_ns[variable] = run
+        return run
+
+    shell.register_magic_function(trainkit_magic, "cell", "trainkit")
+
+
+def _cell_name(shell: Any) -> str:
+    # `execution_count` runs one ahead during a cell in some IPython releases. The history does not.
+    return f"Cell In[{len(shell.history_manager.input_hist_raw) - 1}]"

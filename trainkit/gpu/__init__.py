@@ -1,1 +1,0 @@
-"""`fit`, `replay` and the model of PyTorch's CUDA allocator."""

@@ -1,0 +1,1 @@
+"""What the user handed over, and what makes it run here without harm."""

@@ -1,1 +1,0 @@
-"""`explain`: reads a log as it really comes and finds the failures in it."""

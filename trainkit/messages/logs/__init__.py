@@ -1,0 +1,1 @@
+"""Reads a log as it really comes."""

@@ -1,0 +1,95 @@
+"""Takes the prefixes off a window's lines, and sorts interleaved lines by the process that wrote them."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import accumulate
+from typing import NamedTuple
+
+from trainkit.messages.logs.cleaning import clean_lines
+from trainkit.messages.logs.windows import Window
+from trainkit.messages.rules.evidence import Passage
+from trainkit.messages.rules.tracebacks import STARTS_AFRESH
+
+_CLOCK = r"\d\d:\d\d:\d\d(?:[.,:]\d{1,9})?(?:Z| ?[+-]\d\d:?\d\d| UTC)?"
+_DATE = r"(?:\d{4}[-/]\d\d[-/]\d\d|\d\d/\d\d(?:/\d{2,4})?|[A-Z][a-z]{2} [ \d]\d)"
+_LEVEL = r"(?: {1,3}[-|])? {0,3}\[?(?:INFO|ERROR|WARNING|CRITICAL|DEBUG|std(?:err|out)(?: [FP])?)\]?(?: {1,6}[-|]|:)?"
+_PREFIX = re.compile(
+    r"\[rank(?P<rank>\d{1,6})\]:"
+    r"|\[default(?P<local>\d{1,6})\]:|\[\d{1,6},(?P<mpi>\d{1,6})\]<std(?:err|out)>:"
+    r"|(?P<name>\(\w{1,60}(?: \w{1,20})? pid=\d{1,10}(?:, ip=[\d.]{7,15})?\)"
+    r"|[\w.-]{1,60}[-_]\d{1,4} {1,20}\||\[pod/[\w./-]{1,200}\])"
+    rf"|\[?(?:{_DATE}[T _-])?{_CLOCK}\]?(?:{_LEVEL}){{0,2}}(?::| [-|])?"
+    r"|\d{1,7}\.\ds[ \t]\d{1,7}(?=[ \t])|>(?= |$)|std(?:err|out):|E(?=   )"
+)
+# srun's task numbers and pdsh's host names. A wrapped line can start like this too, so they count only in numbers.
+_LABEL = re.compile(
+    r" {0,4}(?P<task>\d{1,5}):(?= |$)|(?P<host>[a-z][a-z_.-]{0,40}\d[\w.-]{0,40}|\d{1,3}(?:\.\d{1,3}){3}):(?= |$)"
+)
+MOST_PREFIXES = 6
+
+
+class Speaker(NamedTuple):
+    name: str = ""
+    rank: int | None = None
+    is_certain: bool = False
+
+
+_NOBODY = Speaker()
+
+
+@dataclass
+class _Lines:
+    texts: list[str] = field(default_factory=list)
+    places: list[tuple[int, int]] = field(default_factory=list)
+    parts: list[int] = field(default_factory=list)  # 0, 1 and 2 for before, core and after
+
+
+def passages(window: Window, source: str, rank: int | None, position: int) -> Iterator[Passage]:
+    """One passage for each speaker. `position` is above that of any line in an earlier window."""
+    lines = list(_numbered(window))
+    stripped = [_strip(text, False) for _, _, text in lines]
+    labelled = sum(bool(_LABEL.match(text)) for _, text in stripped)
+    if labelled >= 3 or (labelled and 2 * labelled >= sum(bool(text) for _, text in stripped)):
+        stripped = [_strip(text, True) for _, _, text in lines]
+    spoken: dict[Speaker, _Lines] = {}
+    speaker = _NOBODY
+    for index, ((part, number, _), (named, text)) in enumerate(zip(lines, stripped, strict=True)):
+        # A line with no prefix continues the one above, as wrapped lines do, unless it plainly starts something.
+        if named != _NOBODY or (speaker != _NOBODY and STARTS_AFRESH.match(text)):
+            speaker = named
+        own = spoken.get(speaker) or spoken.setdefault(speaker, _Lines())
+        own.texts.append(text)
+        own.places.append((position + index, number))
+        own.parts.append(part)
+    for speaker, own in spoken.items():
+        if 1 in own.parts:
+            starts = [0, *accumulate(len(text) + 1 for text in own.texts)]
+            first = own.parts.index(1)
+            owned = range(starts[first], starts[first + own.parts.count(1)])
+            known = rank if speaker.rank is None else speaker.rank
+            yield Passage("\n".join(own.texts), starts[:-1], own.places, owned, known, speaker.is_certain, source)
+
+
+def _numbered(window: Window) -> Iterator[tuple[int, int, str]]:
+    number = window.first_line
+    for part, text in enumerate((window.before, window.core, window.after)):
+        for offset, line in enumerate(text.removesuffix("\n").split("\n") if text else ()):
+            for clean in clean_lines(line):
+                yield part, number + offset, clean
+        number += text.count("\n")
+
+
+def _strip(line: str, has_labels: bool) -> tuple[Speaker, str]:
+    speaker = _NOBODY
+    for _ in range(MOST_PREFIXES):
+        match = _PREFIX.match(line) or (has_labels and _LABEL.match(line))
+        if not match:
+            break
+        line = line[match.end() :].removeprefix(" ")
+        if match.lastgroup in ("rank", "mpi"):
+            speaker = Speaker("", int(match[match.lastgroup]), True)
+        elif match.lastgroup and not speaker.is_certain:
+            label = match[match.lastgroup]
+            speaker = Speaker(f"{speaker.name} {label}", int(label) if label.isdigit() else speaker.rank)
+    return speaker, line

@@ -1,0 +1,260 @@
+"""Messages of torch.utils.checkpoint, and of the libraries that call it."""
+
+import re
+
+from trainkit.messages.rules import advice, versions
+from trainkit.messages.rules.rule import Context, Diagnosis, Rule, Sighting, Weight
+from trainkit.messages.rules.tracebacks import has_frames
+from trainkit.report import Finding, Fix
+
+_OWN_KEYWORDS = {
+    "use_reentrant": versions.USE_REENTRANT,
+    "context_fn": versions.CHECKPOINT_DEBUG,
+    "determinism_check": versions.CHECKPOINT_DEBUG,
+}
+_LIBRARY_KEYWORDS = (
+    "gradient_checkpointing_kwargs",
+    "activation_checkpointing_kwargs",
+    "gradient_checkpointing_func",
+    "gradient_checkpointing",
+    "preserve_rng_state",
+    *_OWN_KEYWORDS,
+)
+_LAYER_KEYWORDS = "attention|attn|mask|position|cache|hidden|past_key"
+_LIBRARY_FUNCTIONS = (
+    r"(_set_(gradient|activation)_checkpointing|(gradient|activation)_checkpointing_enable)\(\) got an$"
+)
+
+
+def rejected_keywords(seen: Sighting, context: Context) -> Diagnosis | None:
+    if not (match := seen.message.find("^Unexpected keyword arguments:")):
+        return None
+    listing = re.match(r"\s*([A-Za-z_][\w\\]*(?:,\n?[A-Za-z_][\w\\]*)*)", seen.message.rest(match, 400), re.ASCII)
+    names = re.sub(r"[\n\\]", "", listing[1]).split(",") if listing else []
+    if own := next((name for name in _OWN_KEYWORDS if seen.message.find(f"arguments:([a-z0-9]+,)*{name}", 200)), None):
+        return _too_old_for(own, context)
+    # torchmetrics, among others, raises the same words, but puts a space after each comma.
+    in_checkpoint = seen.traceback.find(r"checkpoint(\.py|\(|_sequential|ing_func)", within=-700)
+    is_bare = seen.before.find("ValueError:$") and not has_frames(seen.traceback)
+    is_likely = len(names) > 1 or "checkpointing" in context.clues or re.search(_LAYER_KEYWORDS, "".join(names))
+    if not names or seen.traceback.find(r"metric\.py", within=-300) or not (in_checkpoint or (is_bare and is_likely)):
+        return None
+    bind = Fix(
+        "bind-keywords",
+        summary="Bind the keywords to the function first. This works in every version.",
+        detail="Pass tensors that need gradients by position: the reentrant form does not see the bound ones.",
+        edit=f"checkpoint(functools.partial(block, {', '.join(f'{name}={name}' for name in names[:4])}), x)",
+    )
+    finding = Finding(
+        "checkpoint-kwarg",
+        f"Reentrant `checkpoint` cannot pass {advice.listed(names)} on to the function",
+        advice.sentences(
+            "Only the non-reentrant form takes keywords for the function, from torch 1.13 on.",
+            "" if in_checkpoint else "The wording is `torch.utils.checkpoint`'s, but no traceback confirms it.",
+        ),
+        names,
+        fixes=[advice.non_reentrant(context), bind] if context.has(versions.CHECKPOINT_KWARGS) else [bind],
+    )
+    return Diagnosis(finding)
+
+
+def _too_old_for(keyword: str, context: Context) -> Diagnosis:
+    major, minor = release = _OWN_KEYWORDS[keyword]
+    detail = f"`{keyword}` arrived in torch {major}.{minor}, and the `checkpoint` that ran does not know it."
+    if context.torch and context.has(release):
+        detail += " The version given is newer, so the job ran in another environment or on a copy of that function."
+    drop = Fix(
+        "drop-keyword",
+        summary=f"If torch cannot change, delete `{keyword}`.",
+        detail="The call is then reentrant. Under DDP that fails with 'marked as ready twice' if a block is "
+        "checkpointed more than once per backward pass, or if `find_unused_parameters` is on.",
+    )
+    fixes = [advice.upgrade_torch(release, f"where `{keyword}` exists"), drop]
+    return Diagnosis(
+        Finding("checkpoint-kwarg", f"This torch is too old for `{keyword}`", detail, [keyword], fixes=fixes)
+    )
+
+
+def unknown_keyword(seen: Sighting, context: Context) -> Diagnosis | None:
+    known = (name for name in _LIBRARY_KEYWORDS if seen.message.find(f"^unexpected keyword argument {name}"))
+    keyword = next(known, None)
+    written = re.search(r"argument\s+['\"‘]?(\w{1,80})", seen.message.raw[:200])
+    if keyword and written and len(written[1]) > len(keyword):
+        return None  # a longer name that only starts alike
+    function = re.search(r"([\w.]{1,100})\(\)\s+got\s+an\s*$", seen.before.raw[-200:])
+    if keyword is None:
+        is_checkpoint = function and re.search(r"(^|\.)checkpoint(_sequential)?$", function[1])
+        if not written or not (is_checkpoint or seen.before.find(_LIBRARY_FUNCTIONS)):
+            return None
+        keyword = written[1]
+    callee = f"`{function[1]}`" if function else "The function that was called"
+    if seen.before.find(r"_set_gradient_checkpointing\(\) got an$"):
+        detail = (
+            "transformers 4.35 and diffusers 0.33 changed this method's signature, and the model's code was written "
+            "for the other side of that change. Models loaded with `trust_remote_code` often are."
+        )
+        summary = "Update the model's code, or install the version of that library that it was written for."
+    elif keyword == "gradient_checkpointing_kwargs":
+        detail = "transformers added this keyword in 4.35. The installed version, or an override of it, lacks it."
+        summary = (
+            "Install the transformers version that the script was written for, or add the keyword to the override."
+        )
+    elif keyword in _OWN_KEYWORDS:
+        detail = (
+            "The keyword is meant for `torch.utils.checkpoint.checkpoint`. It reached a function that lacks it: "
+            "an older version, a library's own checkpoint function, or the block itself."
+        )
+        summary = "Give the keyword to torch's own `checkpoint`, and update the library that wraps it."
+    else:
+        detail = "The caller and the installed library disagree about how checkpointing is switched on."
+        summary = "Install the library version that the script was written for, or use the installed one's switch."
+    headline = f"{callee} does not take the checkpointing keyword `{keyword}`"
+    return Diagnosis(
+        Finding("checkpoint-kwarg", headline, detail, [keyword], fixes=[Fix("match-versions", summary=summary)])
+    )
+
+
+def unknown_flag(seen: Sighting, context: Context) -> Diagnosis:
+    name = "gradient_checkpointing_kwargs"
+    fix = Fix("match-versions", summary="Install the transformers version that the script was written for.")
+    return Diagnosis(Finding("checkpoint-kwarg", f"This transformers has no `{name}`", names=[name], fixes=[fix]))
+
+
+def needs_non_reentrant(seen: Sighting, context: Context) -> Diagnosis:
+    headline = "`checkpoint` was given an option that only its non-reentrant form has"
+    return Diagnosis(Finding("checkpoint-kwarg", headline, fixes=[advice.non_reentrant(context)]))
+
+
+def implicit_reentrant(seen: Sighting, context: Context) -> Diagnosis:
+    finding = Finding(
+        "checkpoint-implicit-reentrant",
+        "`checkpoint` is called without `use_reentrant`, so it runs in the reentrant form",
+        "This warning stops nothing. It matters under DDP, and when no input of the block needs a gradient.",
+        fixes=[advice.non_reentrant(Context(context.torch or versions.CHECKPOINT_DEBUG, context.clues))],
+    )
+    if seen.before.find(r"ValueError: torch\.utils\.checkpoint(.checkpoint_sequential)?:$"):
+        finding.headline = "`checkpoint` is called without `use_reentrant`, which this build of torch requires"
+        finding.detail = "Other builds only warn. The call may be in a library that is older than your torch."
+        return Diagnosis(finding)
+    return Diagnosis(finding, Weight.HARMLESS)
+
+
+def _no_grad(headline: str, detail: str, context: Context) -> Finding:
+    mark_inputs = Fix(
+        "input-requires-grad",
+        summary="Make the block's input require a gradient.",
+        edit="x.requires_grad_()\n# or, for a transformers model:\nmodel.enable_input_require_grads()",
+    )
+    fixes = [advice.non_reentrant(context), mark_inputs] if context.has(versions.USE_REENTRANT) else [mark_inputs]
+    return Finding("checkpoint-no-grad", headline, detail, fixes=fixes)
+
+
+def no_input_needs_grad(seen: Sighting, context: Context) -> Diagnosis:
+    detail = (
+        "Parameters inside that block get no gradient, so they do not train, and nothing has to raise. "
+        "The warning is harmless if it came from evaluation or from a block that is frozen on purpose."
+    )
+    return Diagnosis(
+        _no_grad("No input of a reentrant checkpoint requires a gradient", detail, context), Weight.WARNING
+    )
+
+
+def loss_has_no_graph(seen: Sighting, context: Context) -> Diagnosis | None:
+    """Any detached loss raises this, so it counts only beside a sign of checkpointing."""
+    if "no-grad-warning" in context.clues:
+        detail = (
+            "The log also warns that none of a checkpoint's inputs requires a gradient, so its output has no graph."
+        )
+        return Diagnosis(_no_grad("A reentrant checkpoint cut the loss off from the parameters", detail, context))
+    if seen.traceback.find(r"utils/?checkpoint\.py, line \d+, in backward"):
+        return no_output_needs_grad(seen, context)
+    if {"checkpointing-on", "adapters"} <= context.clues:
+        detail = (
+            "The text shows checkpointing together with adapters, whose frozen embedding is the usual cause. The "
+            "warning `None of the inputs have requires_grad=True` earlier in the log would confirm it."
+        )
+        finding = _no_grad("A reentrant checkpoint probably cut the loss off from the parameters", detail, context)
+        return Diagnosis(finding, yields_to=("checkpoint-no-grad",))
+    return None
+
+
+def scaler_saw_no_gradients(seen: Sighting, context: Context) -> Diagnosis | None:
+    return loss_has_no_graph(seen, context) if "no-grad-warning" in context.clues else None
+
+
+def no_output_needs_grad(seen: Sighting, context: Context) -> Diagnosis:
+    detail = "The block was run again for the backward pass, and returned a tensor that is frozen or detached."
+    finding = _no_grad("A checkpointed block's output does not require a gradient", detail, context)
+    finding.fixes = [advice.non_reentrant(context), advice.no_checkpoint()]
+    return Diagnosis(finding)
+
+
+def recompute_mismatch(seen: Sighting, context: Context) -> Diagnosis:
+    saved = seen.message.number(r"saved during forward: (\d{1,7})")
+    again = seen.message.number(r"saved during recomputation: (\d{1,7})")
+    detail = "Something that the block reads changed between the forward pass and the backward pass."
+    if saved is not None and again is not None:
+        detail = f"It saved {saved} tensors the first time and {again} the second, so it took another branch."
+    metadata = r" metadata: \{shape: torch\.Size\(\[([\d,]{0,80})\]\), dtype: torch\.(\w{1,20}),"
+    first, second = seen.message.find("saved" + metadata), seen.message.find("recomputed" + metadata)
+    if first and second and first[1] != second[1]:
+        shapes = [f"`[{match[1].replace(',', ', ')}]`" for match in (first, second)]
+        detail = f"A tensor of shape {shapes[0]} came back as {shapes[1]}. " + (
+            "An empty tensor suggests a parameter that ZeRO-3 or FSDP had released by then."
+            if second[1] == "0"
+            else "Look for a key-value cache or another buffer that grows, or a shape that depends on chance."
+        )
+    elif first and second and first[2] != second[2]:
+        detail = f"A `{first[2]}` tensor came back as `{second[2]}`, so the two runs differ in autocast or in a cast."
+    fixes = [
+        Fix(
+            "same-recompute",
+            summary="Make the block depend only on its arguments: no cache, counter or flag that changes in between.",
+            detail="For a transformers model, start with `use_cache=False`. `checkpoint(..., debug=True)` lists the "
+            "operations of both runs.",
+        ),
+        advice.no_checkpoint(),
+    ]
+    headline = "A checkpointed block did something different when it was run again"
+    finding = Finding("checkpoint-recompute-mismatch", headline, detail, fixes=fixes)
+    return Diagnosis(finding, yields_to=() if first or saved is not None else (finding.id,))
+
+
+def grad_through_reentrant(seen: Sighting, context: Context) -> Diagnosis:
+    headline = "`torch.autograd.grad` or `backward(inputs=...)` met a reentrant checkpoint"
+    fixes = [advice.non_reentrant(context), advice.no_checkpoint()]
+    return Diagnosis(Finding("checkpoint-autograd-grad", headline, fixes=fixes))
+
+
+def model_lacks_support(seen: Sighting, context: Context) -> Diagnosis | None:
+    if not seen.is_raised:
+        return None
+    fix = Fix(
+        "no-checkpoint", summary="Turn gradient checkpointing off, or update the model's code to one that has it."
+    )
+    return Diagnosis(Finding("checkpoint-unsupported", "This model class has no gradient checkpointing", fixes=[fix]))
+
+
+RULES = (
+    Rule("Unexpected keyword arguments:", rejected_keywords),
+    Rule("unexpected keyword argument(?!s:)", unknown_keyword),
+    Rule(r"not used by the HfArgumentParser: .{0,300}?gradient_checkpointing_kwargs", unknown_flag),
+    Rule("is only supported when use_reentrant=False", needs_non_reentrant),
+    Rule("use_reentrant parameter should be passed explicitly", implicit_reentrant),
+    Rule("please pass in use_reentrant=True or use_reentrant=False", implicit_reentrant),
+    Rule("(?<!value of )use_reentrant will be updated to be False", implicit_reentrant),
+    Rule("None of the inputs have requires_grad", no_input_needs_grad),
+    Rule("does not require grad and does not have a", loss_has_no_graph),
+    Rule("No inf checks were recorded for this optimizer", scaler_saw_no_gradients),
+    Rule("none of output has requires_grad=True", no_output_needs_grad),
+    Rule("Recomputed values for the following tensors have different", recompute_mismatch),
+    Rule("tensor at position \\d{1,6}: saved metadata: ", recompute_mismatch),
+    Rule("different number of tensors was saved during", recompute_mismatch),
+    Rule("trying to save more tensors during recomputation", recompute_mismatch),
+    Rule("encountered during backward,? but not found in storage", recompute_mismatch),
+    Rule("An error happened while unpacking tensors; dumping logs of latest computation", recompute_mismatch),
+    Rule(r"Checkpointing is not compatible with \.grad\(\)", grad_through_reentrant),
+    Rule(r"checkpoint is incompatible with \.grad\(\)", grad_through_reentrant),
+    Rule("does not support (gradient|activation) checkpointing", model_lacks_support),
+    Rule(r"is not compatible with (gradient|activation) checkpointing\. Make sure", model_lacks_support),
+)

@@ -1,0 +1,53 @@
+"""Signs that mean nothing alone but change how a message elsewhere in the log is read."""
+
+import re
+
+from trainkit.messages.rules.squeezed import Squeezed
+
+CLUES = {
+    "accelerate": (r"accelerate/?(accelerator|utils/?operations)\.py",),
+    "adapters": ("enable_input_require_grads",),
+    "checkpointing": ("checkpoint",),
+    "checkpointing-on": (
+        "gradient_checkpointing(=True|: ?True|_enable| True)",
+        "--gradient_checkpointing(?!=?False)",
+        "(with|use|using|enable|enabled|enabling) gradient checkpointing(?![=:]?False)",
+        "use_reentrant",
+    ),
+    "distributed": (
+        "DistributedDataParallel",
+        r"parallel/?distributed\.py",
+        "torch[./]distributed",
+        "torchrun",
+        "multiprocessing[./]spawn",
+        "broadcast_buffers",
+        r"strategies/?ddp\.py",
+    ),
+    # Not where PyTorch's own messages advise the flag or say that it was needless to.
+    "find-unused-on": (
+        r"find_unused_parameters=True(\)|,(?!to|and|this|but|which)| was specified)",
+        "ddp_find_unused_parameters[=:]?True",
+    ),
+    "lightning": ("your LightningModule", r"strategies/?ddp\.py"),
+    "loader-worker": ("DataLoader worker", "in _worker_loop", "is killed by signal: Aborted"),
+    "no-grad-warning": ("None of the inputs have requires_grad",),
+    "no-expandable": ("expandable_segments not supported on this platform", "Lib site-packages", ":Users"),
+    "stopped-on-purpose": (
+        "DUE TO (TIME LIMIT|PREEMPTION|JOB REQUEUE)",
+        "TERM_RUNLIMIT",
+        "job killed: walltime",
+        "death signal, shutting down workers",
+    ),
+    "trainer": (r"transformers/?trainer\.py", "gradient_checkpointing_kwargs", "TrainingArguments"),
+    "training": ("torch", "dataloader", "nccl", "epoch", "train"),
+}
+# Too short to look for without spaces and case: "add parameters" holds "ddp", and "colorama" holds "lora".
+_WORDS = {
+    "distributed": re.compile("DDP"),
+    "adapters": re.compile(r"L[oO]RA|Lora|lora(?<![a-pr-z]lora)(?![a-z])|peft|P(?:eft|EFT)"),
+}
+
+
+def clues_in(text: Squeezed, known: set[str]) -> set[str]:
+    found = {name for name, phrases in CLUES.items() if name not in known and any(map(text.find, phrases))}
+    return found | {name for name, word in _WORDS.items() if name not in known and word.search(text.raw)}

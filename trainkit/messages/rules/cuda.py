@@ -1,0 +1,263 @@
+"""Messages of the CUDA and ROCm allocators and runtimes."""
+
+from trainkit.messages.rules import advice, versions
+from trainkit.messages.rules.oom_cause import Card, Cause, cause_of, divide, is_crowded
+from trainkit.messages.rules.oom_figures import SIZE, OomFigures, read_figures
+from trainkit.messages.rules.rule import Context, Diagnosis, Rule, Sighting, Weight
+from trainkit.messages.rules.tracebacks import has_frames
+from trainkit.report import Finding, Fix
+from trainkit.report.exhibits import Color, Lane, Lanes, Mark, Span
+from trainkit.units import format_bytes as size
+
+CAPACITY, FRAGMENTATION, OTHER_PROCESS = OOM_IDS = (
+    "cuda-oom-capacity",
+    "cuda-oom-fragmentation",
+    "cuda-oom-other-process",
+)
+_WITH_FIGURES = rf"Tried to allocate ({SIZE}[.(]? GPU|more than 1EB)"
+_OBJECT_COLLECTIVE = "in (all_gather_object|gather_object|broadcast_object_list)"
+_FIGURES = ("requested", "total", "free", "allocated", "reserved")
+
+
+def _need_less() -> Fix:
+    return Fix(
+        "need-less",
+        summary="Need less at once: a smaller batch with gradient accumulation, mixed precision, or checkpointing.",
+        detail="`tk.fit` shows what takes the memory. If earlier steps of the same size passed, look instead for "
+        "tensors kept from step to step, such as a loss that is summed without `.item()`.",
+    )
+
+
+def _check_shape() -> Fix:
+    return Fix(
+        "check-shape",
+        summary="Check the shape of the tensor that the last frame makes.",
+        detail="Look for an accidental broadcast, or attention over a very long input. In `all_gather_object` and its "
+        "kin, the size came from another rank, and an absurd one suggests that the ranks are in different collectives.",
+    )
+
+
+def _raise_cap() -> Fix:
+    return Fix("raise-cap", summary="Raise or remove the limit set by `set_per_process_memory_fraction`.")
+
+
+def _look_at_card() -> Fix:
+    return Fix(
+        "free-the-card",
+        summary="See who holds the card with `nvidia-smi`, and use a free one or end what is yours.",
+        detail="Common holders are an old notebook kernel, ranks left over from a crash, and your own ranks all "
+        "opening GPU 0, which `torch.cuda.set_device(local_rank)` and `torch.load(..., map_location='cpu')` prevent.",
+    )
+
+
+def _allocator_fixes(seen: Sighting, context: Context) -> list[Fix]:
+    """Only the settings that this torch has. With no version given, the message's wording dates it."""
+    named = seen.message.find("(PYTORCH_(?:CUDA_|HIP_)?ALLOC_CONF)")
+    is_rocm = seen.before.find("HIP out of memory.$") or seen.message.find("^HIP")
+    family = named[1].removeprefix("pytorch").removesuffix("allocconf") if named else "hip" if is_rocm else "cuda"
+    variable = "_".join(filter(None, ("PYTORCH", family.upper(), "ALLOC_CONF")))
+    is_old = bool(seen.message.find("total capacity;"))  # the wording up to 2.0
+    has_split = bool(named) or not is_old or bool(context.torch and context.has(versions.MAX_SPLIT_SIZE))
+    suggested = seen.message.find("expandable_segments")
+    has_expandable = (suggested or not (is_old or is_rocm)) and "no-expandable" not in context.clues
+    fixes = []
+    if has_expandable and context.has(versions.EXPANDABLE_SEGMENTS):
+        summary = "Let segments grow, so that freed memory can be joined up again."
+        fixes.append(Fix("expandable-segments", summary=summary, edit=f"export {variable}=expandable_segments:True"))
+    elif has_split and context.has(versions.MAX_SPLIT_SIZE):
+        summary = "Stop the allocator from cutting up large blocks. Steps may get slower."
+        fixes.append(Fix("max-split-size", summary=summary, edit=f"export {variable}=max_split_size_mb:128"))
+    fixes.append(Fix("steady-shapes", summary="Pad inputs to a few fixed sizes, or run the largest batch first."))
+    if (
+        (is_old or not context.has(versions.EXPANDABLE_SEGMENTS))
+        and not is_rocm
+        and "no-expandable" not in context.clues
+    ):
+        fixes.append(advice.upgrade_torch(versions.EXPANDABLE_SEGMENTS, "for `expandable_segments:True`"))
+    return [*fixes, _need_less()]
+
+
+def _explain(card: Card, cause: Cause) -> tuple[str, str]:
+    """The headline and the reasoning."""
+    asked, tensors, unused, total = size(card.requested), size(card.allocated), size(card.unused), size(card.total)
+    no_flags = "No allocator setting will help, whatever the message suggests."
+    if cause == "too-big":
+        return f"One request for {asked} is larger than the whole {total} card", no_flags
+    if cause == "capped":
+        detail = f"Tensors hold {tensors} and {asked} more was asked for, while {size(card.free)} of the card is free."
+        return f"The process reached its own cap of {size(card.allowed)}", detail
+    if cause == "fragmentation":
+        detail = f"Tensors hold only {tensors} of {total}. The request would fit if the unused pieces could be joined."
+        return f"PyTorch holds {unused} unused, but no piece of it fits a request for {asked}", detail
+    if cause == "other-process":
+        held = size(card.others + card.unattributed)
+        detail = advice.sentences(
+            f"This job's tensors hold {tensors}, and it asked for {asked} with {size(card.free)} free.",
+            f"The message lists process {', '.join(map(str, card.other_pids[:8]))}." if card.other_pids else "",
+            ""
+            if card.own_overhead
+            else "The rest is far more than a CUDA context takes. The message does not name "
+            "its holder, which could also be another library in this process.",
+            no_flags,
+        )
+        return f"{held} of the {total} card is held outside this job's PyTorch", detail
+    if cause == "not-torch":
+        detail = f"Tensors hold only {tensors}. Look for TensorFlow, JAX, a decoder or NCCL buffers. {no_flags}"
+        return f"This process holds {size(card.own_overhead)} of the card outside PyTorch's allocator", detail
+    if cause == "refused":
+        detail = (
+            "The figures do not explain the failure. Another process may have let go of memory a moment later, or the "
+            "driver met another limit, such as host memory or the page file on Windows and WSL."
+        )
+        return f"The driver refused {asked} although {size(card.free)} was free", detail
+    unused_is_small = card.unused and card.allocated + card.requested <= card.total
+    detail = advice.sentences(
+        f"Only {size(card.free)} was free.",
+        "More is allocated than the card has, so the driver was already using host memory."
+        * (card.allocated > card.total),
+        f"Other processes hold {size(card.others)}, which is not the main cause." * (card.others > card.requested),
+        f"PyTorch's unused {unused} is too little for allocator settings to be the cure."
+        if unused_is_small
+        else no_flags,
+    )
+    return f"The card is full: tensors hold {tensors} of {total}, and {asked} more was asked for", detail
+
+
+def _picture(card: Card) -> Lanes:
+    parts: list[tuple[str, int, Color]] = [
+        ("tensors", card.allocated, "blue"),
+        ("reserved but unused", card.unused, "orange"),
+        ("this process, outside PyTorch", card.own_overhead, "teal"),
+        ("other processes", card.others, "purple"),
+        ("driver or other processes" if card.own_overhead else "context or other processes", card.unattributed, "grey"),
+        ("free", card.free, "pale"),
+    ]
+    spans, start = [], 0
+    for kind, held, _ in parts:
+        if held:
+            spans.append(Span(start, held, kind, size(held)))
+            start += held
+    request = Span(start - card.free, card.requested, "request", size(card.requested))
+    legend: dict[str, Color] = {kind: color for kind, held, color in parts if held} | {"request": "red"}
+    marks = [Mark(card.total, "capacity")] + ([Mark(card.allowed, "cap")] if card.allowed else [])
+    lanes = [Lane("card", spans), Lane("request", [request])]
+    return Lanes("The card, from the message's figures", lanes, legend, "recorded", marks=marks)
+
+
+def _without_figures(figures: OomFigures, seen: Sighting) -> Finding:
+    if 0 < (figures.total or 0) < (figures.requested or 0) or seen.message.find("more than 1EB", within=80):
+        headline = "One request is larger than the whole card"
+        return Finding(CAPACITY, headline, facts={"cause": "too-big"}, fixes=[_check_shape()])
+    if seen.message.find("would exceed per_process_memory_fraction", within=150):
+        fixes = [_raise_cap(), _need_less()]
+        return Finding(CAPACITY, "The process reached its own cap", facts={"cause": "capped"}, fixes=fixes)
+    if is_crowded(figures):
+        headline, detail = "Other processes hold much of the card", "The message is cut short, but it lists them."
+        return Finding(OTHER_PROCESS, headline, detail, facts={"cause": "other-process"}, fixes=[_look_at_card()])
+    detail = "Figures are missing, so this could be a full card, fragmentation or another process."
+    asked = f" at a request for {size(figures.requested)}" if figures.requested else ""
+    headline = f"The GPU ran out of memory{asked}, and the message does not say why"
+    return Finding(CAPACITY, headline, detail, facts={"cause": None}, fixes=[_look_at_card(), _need_less()])
+
+
+def allocator_oom(seen: Sighting, context: Context) -> Diagnosis | None:
+    if seen.before.find("(XPU|NPU|MLU|MUSA|MTIA) out of memory.$"):
+        return None  # other devices word it alike, and need other advice
+    if seen.message.find(f"^(CUDA|HIP) out of memory.+?({_WITH_FIGURES}|would exceed allowed memory)"):
+        return None  # a title, above the message itself
+    figures = read_figures(seen.message)
+    # Cut short before the reserved figure, a message would make PyTorch's own cache look like another process.
+    is_whole = figures.reserved is not None or seen.message.find("^Allocation on device")
+    if card := divide(figures) if is_whole else None:
+        cause = cause_of(card)
+        id, fixes = {
+            "fragmentation": (FRAGMENTATION, _allocator_fixes(seen, context)),
+            "other-process": (OTHER_PROCESS, [_look_at_card()]),
+            "too-big": (CAPACITY, [_check_shape(), _need_less()]),
+            "capped": (CAPACITY, [_raise_cap(), _need_less()]),
+            "not-torch": (
+                CAPACITY,
+                [Fix("limit-other-library", summary="Keep the other library off the GPU, or cap it.")],
+            ),
+            "refused": (CAPACITY, [_look_at_card(), _need_less()]),
+        }.get(cause, (CAPACITY, [_need_less()]))
+        finding = Finding(id, *_explain(card, cause), facts={"cause": cause}, fixes=fixes, exhibits=[_picture(card)])
+    else:
+        finding = _without_figures(figures, seen)
+    finding.facts |= {f"{name}_bytes": getattr(figures, name) for name in _FIGURES}
+    # An object collective reads its size from a peer, and gets noise from one that has died or is in another call.
+    is_noise = finding.facts["cause"] == "too-big" and seen.traceback.find(_OBJECT_COLLECTIVE, within=-300)
+    return Diagnosis(finding, Weight.SYMPTOM if is_noise else Weight.ERROR, yields_to=() if card else OOM_IDS)
+
+
+def driver_oom(seen: Sighting, context: Context) -> Diagnosis:
+    if seen.traceback.find("_cuda_setDevice|_cuda_init|cudaMemGetInfo|mem_get_info", within=-400):
+        detail = "The process failed as it opened the card, before it had any tensors there."
+        finding = Finding(
+            OTHER_PROCESS, "The card was probably full before this job began", detail, fixes=[_look_at_card()]
+        )
+    else:
+        detail = (
+            "This comes from the driver, not PyTorch's allocator, so it has no figures. At the start of a job "
+            "it usually means that another process holds the card. Later it means a full card or too much pinning."
+        )
+        headline = "The GPU driver ran out of memory, and the message does not say why"
+        finding = Finding(CAPACITY, headline, detail, facts={"cause": None}, fixes=[_look_at_card(), _need_less()])
+    finding.facts |= {f"{name}_bytes": None for name in _FIGURES}
+    return Diagnosis(finding, yields_to=OOM_IDS)
+
+
+def _in_loader_worker(seen: Sighting, context: Context) -> bool:
+    if has_frames(seen.traceback) and not seen.before.find(r"what\(\):$"):
+        return bool(seen.before.find(r"in DataLoader worker process|_utils/?worker\.py|in _worker_loop", within=-6000))
+    # A worker that only frees an inherited CUDA tensor aborts in C++, with no frames of its own.
+    return "loader-worker" in context.clues
+
+
+def forked_after_cuda(seen: Sighting, context: Context) -> Diagnosis:
+    if _in_loader_worker(seen, context):
+        headline = "A forked DataLoader worker used CUDA"
+        fixes = [
+            Fix("cpu-workers", summary="Return CPU tensors from the dataset, and move the batch in the training loop."),
+            Fix(
+                "spawn",
+                summary="If the workers do need the GPU, spawn them.",
+                detail="Each then takes a CUDA context of its own, and the dataset must be picklable.",
+                edit='DataLoader(..., multiprocessing_context="spawn")',
+            ),
+        ]
+    else:
+        headline = "A process was forked after its parent had used CUDA"
+        fixes = [
+            Fix("spawn", summary="Start the processes with spawn.", edit='multiprocessing.get_context("spawn")'),
+            Fix("fork-first", summary="Or make no CUDA call before the fork, in imported modules too."),
+        ]
+    return Diagnosis(Finding("cuda-fork", headline, fixes=fixes))
+
+
+def initialization_error(seen: Sighting, context: Context) -> Diagnosis | None:
+    """Outside a worker, the same words mean a broken driver."""
+    is_forked = _in_loader_worker(seen, context) or seen.before.find("Process Fork(PoolWorker|Process)", within=-6000)
+    return forked_after_cuda(seen, context) if is_forked else None
+
+
+RULES = (
+    Rule(_WITH_FIGURES, allocator_oom),
+    Rule(rf"CUDA out of memory(?!\. {_WITH_FIGURES})", allocator_oom),
+    Rule(rf"HIP out of memory(?!\. {_WITH_FIGURES})", allocator_oom),
+    Rule(
+        r"Allocation on device (\d{1,3} would exceed allowed memory|(?<=MemoryError: Allocation on device))",
+        allocator_oom,
+    ),
+    Rule("CUDA(?: error| driver error|\\]): out of memory", driver_oom),
+    Rule("HIP error: out of memory", driver_oom),
+    Rule(r"cuda runtime error \(2\) : out of memory", driver_oom),
+    Rule("error=2 : out of memory", driver_oom, is_notice=True),
+    Rule(r"Cuda failure 2? out of memory", driver_oom, is_notice=True),
+    Rule("Cannot re-?initialize CUDA in forked subprocess", forked_after_cuda),
+    Rule("CUDA has been initialized before the notebook_launcher", forked_after_cuda),
+    Rule("create new processes if CUDA is already initialized", forked_after_cuda),
+    Rule(r"CUDA (runtime )?error( \(3\))? : initialization error", initialization_error),
+    Rule(r"\.cpp:\d{1,6}: initialization error", initialization_error),
+    Rule("error=3 : initialization error", initialization_error, is_notice=True),
+)

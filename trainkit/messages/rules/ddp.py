@@ -1,0 +1,259 @@
+"""Messages of DDP's reducer and of the process groups, other than "marked as ready twice"."""
+
+import re
+from typing import Any
+
+from trainkit.messages.rules import advice, versions
+from trainkit.messages.rules.rule import Context, Diagnosis, Rule, Sighting, Weight
+from trainkit.messages.rules.squeezed import phrase
+from trainkit.report import Finding, Fix
+from trainkit.units import format_seconds
+
+LONG_LIST = 40_000  # characters: the message names every parameter without a gradient
+MOST_NAMES = 100
+
+
+def _without_gradient(seen: Sighting) -> tuple[list[str], dict[str, Any], int | None]:
+    """The names, facts and rank at the end of an unfinished reduction's message."""
+    names: list[str] = []
+    if cut := seen.message.find(r"Parameters which did not receive grad for rank \d{1,6}:"):
+        whole = phrase("(.+?) Parameter indices").match(seen.message.text, cut.end())
+        # Without the next sentence to end it, the list runs for as long as commas join it.
+        joined = re.match(r"\s*[\w.]+(?:,\s+[\w.]+)*", seen.message.rest(cut, LONG_LIST), re.ASCII)
+        names = seen.message.name(whole).split(",") if whole else re.findall(r"[\w.]+", joined[0] if joined else "")
+    names = [name.strip(".") for name in names if name.strip(".")][:MOST_NAMES]
+    indices = seen.message.find(r"Parameter indices which did not receive grad for rank \d+:")
+    first = re.match(r"\s*([0-9]{1,9})", seen.message.rest(indices, 200)) if indices else None
+    facts = {"parameter_name": names[0] if names else None, "parameter_index": int(first[1]) if first else None}
+    return names, facts, seen.message.number(r"did not receive grad for rank (\d{1,6}):")
+
+
+def unfinished_reduction(seen: Sighting, context: Context) -> Diagnosis | None:
+    if seen.message.find("indicates that your t", within=150):
+        return graph_changed(seen, context)
+    if seen.before.find("training graph has changed", within=-LONG_LIST) and not seen.message.find("^Expected"):
+        return None  # the tail of the static-graph message
+    names, facts, rank = _without_gradient(seen)
+    index = facts["parameter_index"]
+    is_cut = not seen.message.find("module has parameters|did not receive grad for")
+    flag_is_on = seen.message.find("Since find_unused_parameters=True is enabled")
+    use_or_freeze = Fix(
+        "use-or-freeze",
+        summary="Use those parameters in the loss, or freeze them before wrapping the model.",
+        edit="parameter.requires_grad_(False)",
+    )
+    flag_on = Fix(
+        "find-unused-on",
+        summary="If the set of used parameters changes from step to step, let DDP look for the unused ones.",
+        detail="It walks the graph in every step, and it does not work with reentrant checkpoints.",
+        edit=advice.find_unused(True, context),
+    )
+    fixes = [use_or_freeze, flag_on]
+    reason = (
+        "DDP was still waiting for them when the next forward pass began. "
+        "A step that skips `backward()`, say after a NaN, has the same effect."
+    )
+    if flag_is_on:
+        reason = (
+            "`find_unused_parameters` is already on, so an output of `forward` is left out of the loss, "
+            "or a step skipped `backward()`."
+        )
+        fixes = [Fix("use-every-output", summary="Use every output of `forward` in the loss, or return it detached.")]
+    elif "no-grad-warning" in context.clues:
+        reason = (
+            "The log also warns that no input of a checkpoint requires a gradient, which leaves that block without "
+            "gradients. If so, `find_unused_parameters=True` would silence the error and the block would never train."
+        )
+        fixes = [advice.non_reentrant(context), use_or_freeze]
+    elif is_cut:
+        reason = "The message is cut short. With `static_graph=True`, the same words can mean that the graph changed."
+    subject = advice.listed(names) if names else "Some parameters" if index is None else f"Parameter {index}"
+    naming = advice.ask_for_names(context)
+    if seen.message.find("^your LightningModule"):  # it replaces PyTorch's message, names and all
+        naming = "To name them, print the trainable parameters whose `grad` is `None` in `on_after_backward`."
+    detail = advice.sentences(reason, "" if names else naming)
+    finding = Finding("ddp-unused-params", f"{subject} got no gradient in a step", detail, names, [], facts, fixes)
+    return Diagnosis(finding, yields_to=("ddp-static-graph-changed", "ddp-unused-params") * is_cut, rank=rank)
+
+
+def graph_changed(seen: Sighting, context: Context) -> Diagnosis:
+    names, facts, rank = _without_gradient(seen)
+    detail = ""
+    if seen.message.find("is unused in first iteration", within=250):
+        detail = "A parameter that the first step left out was used later."
+    elif seen.message.find("is used in first iteration", within=250):
+        detail = "A parameter that the first step used was left out later."
+    fix = Fix(
+        "static-graph-off",
+        summary="Turn `static_graph` off, and let DDP look for unused parameters.",
+        detail="If `static_graph` was there to cure 'marked as ready twice', use non-reentrant checkpoints for that.",
+        edit="DistributedDataParallel(model, find_unused_parameters=True)",
+    )
+    headline = "The steps do not all use the same parameters, which `static_graph` requires"
+    return Diagnosis(Finding("ddp-static-graph-changed", headline, detail, names, [], facts, [fix]), rank=rank)
+
+
+def hooks_not_expected(seen: Sighting, context: Context) -> Diagnosis:
+    finding = Finding(
+        "ddp-static-graph-no-sync",
+        "DDP's reducer ran in a backward pass that it was not prepared for",
+        "The known way to get this assertion is `static_graph=True` with a first step under `no_sync()`, as gradient "
+        "accumulation does. The log does not show whether that is your setting.",
+        fixes=[Fix("static-graph-off", summary="Turn `static_graph` off, or accumulate without `no_sync()`.")],
+    )
+    return Diagnosis(finding)
+
+
+def changed_in_place(seen: Sighting, context: Context) -> Diagnosis | None:
+    """Most in-place errors have nothing to do with DDP. A broadcast buffer is a leaf, exactly one version ahead."""
+    shape = r"([\w.]{1,40}) \[([\d,]{1,60})\]\]? is at version (\d{1,9}); expected version (\d{1,9})"
+    if not (match := seen.message.find(shape, within=250)) or int(match[3]) != int(match[4]) + 1:
+        return None
+    is_distributed, is_integer = "distributed" in context.clues, bool(re.search("long|int|bool", match[1]))
+    sizes, expected = match[2].split(","), int(match[4])
+    operation = seen.before.find(r"Error detected in (\w{1,40}?)Backward")
+    in_batch_norm = bool(operation and "batchnorm" in operation[1])
+    is_weight = operation and (re.search("layernorm|groupnorm|prelu", operation[1]) or not is_distributed)
+    if is_integer or sizes[:-1] == ["1"]:  # a table such as `position_ids`; Linear saves its weight transposed
+        fits = is_distributed and expected >= 2 and sizes[:-1] in ([], ["1"])
+    else:  # initialising a weight makes version 1, and one optimizer step version 2
+        fits = len(sizes) == 1 and expected >= (1 if is_distributed else 2) and (in_batch_norm or not is_weight)
+    if not fits:
+        return None
+    keyword = (
+        "forward_sync_buffers" if context.torch and context.has(versions.FORWARD_SYNC_BUFFERS) else "broadcast_buffers"
+    )
+    fixes = [
+        Fix(
+            "no-buffer-sync",
+            summary="Stop DDP from overwriting the buffers before each forward pass.",
+            detail="Each rank then keeps its own running statistics.",
+            edit=f"DistributedDataParallel(model, {keyword}=False)",
+        ),
+        Fix("one-forward", summary="Concatenate the inputs and call the model once per backward pass."),
+    ]
+    detail = advice.sentences(
+        f"The tensor of shape `[{', '.join(sizes)}]` is no operation's output and is exactly one version ahead, "
+        "as a buffer is when the DDP model is called twice before one `backward()`.",
+        "Anomaly detection points at BatchNorm, whose running statistics are buffers." if in_batch_norm else "",
+        "" if is_distributed else "The log does not show DDP. Without it, this diagnosis does not apply:",
+        "" if is_distributed else "look for an `optimizer.step()` between the forward and the backward pass.",
+    )
+    headline = (
+        f"DDP {'' if in_batch_norm and is_distributed else 'probably '}overwrote a buffer that backward still needed"
+    )
+    return Diagnosis(Finding("ddp-inplace-buffer", headline, detail, fixes=fixes))
+
+
+def different_models(seen: Sighting, context: Context) -> Diagnosis:
+    detail = "DDP compares the parameters' count and shapes when it wraps the model."
+    counts = seen.message.find(
+        r"Rank (\d{1,6}) has (\d{1,20}) params, while rank (\d{1,6}) has inconsistent (-?\d{1,20})"
+    )
+    index = seen.message.number(r"^params\[(\d{1,9})\]")
+    stated = seen.before.find(r"\[(\d{1,6})\]:?$", within=-12)
+    is_noise = counts and not 0 < int(counts[4]) < 10**6
+    if counts:
+        detail = f"Rank {counts[1]} has {counts[2]} trainable parameters, and rank {counts[3]} reports {counts[4]}."
+        if is_noise:
+            detail += (
+                " Such a count usually means that the exchange itself failed: that rank was late, or NCCL is stuck."
+            )
+    elif index is not None:
+        detail = f"Parameter {index} has another shape or memory layout than on rank 0."
+    fix = Fix(
+        "same-model",
+        summary="Build the same model on every rank before wrapping it.",
+        detail="Look for sizes that come from a rank's own data, and for layers added or frozen on some ranks only.",
+    )
+    facts = {} if index is None else {"parameter_index": index}
+    finding = Finding("ddp-rank-mismatch", "The ranks do not agree on the model", detail, facts=facts, fixes=[fix])
+    rank = counts or stated
+    return Diagnosis(finding, Weight.SYMPTOM if is_noise else Weight.ERROR, rank=int(rank[1]) if rank else None)
+
+
+def senseless_count(seen: Sighting, context: Context) -> Diagnosis | None:
+    """What the peer of a rank with "inconsistent 0 params" may raise. Elsewhere it is any overflow."""
+    if not seen.traceback.find("_verify_params_across_processes", within=-300):
+        return None
+    headline = "DDP got a senseless parameter count from another rank"
+    detail = "The exchange itself probably failed: that rank was late or had died, or NCCL is stuck."
+    finding = Finding("ddp-rank-mismatch", headline, detail, fixes=[_same_collectives()])
+    return Diagnosis(finding, Weight.SYMPTOM, yields_to=(finding.id,))
+
+
+def _same_collectives() -> Fix:
+    return Fix(
+        "same-collectives",
+        summary="Make every rank run the same collectives in the same order.",
+        detail="Look for unequal numbers of batches, a batch skipped on one rank, and a reduction or a call of the "
+        "DDP model under `if rank == 0`.",
+    )
+
+
+def different_collectives(seen: Sighting, context: Context) -> Diagnosis:
+    running = r"Rank (\d{1,6}) is running (?:inconsistent)? collective: [^:]{0,60}?OpType=([a-z]{1,30})"
+    sides = list(phrase(running + r"(?:, TensorShape=(\[[\d,]{0,80}\]))?").finditer(seen.message.text))[:2]
+    told = [
+        f"rank {side[1]} ran `{seen.message.name(side, 2)}`" + (f" on `{side[3]}`" if side[3] else "") for side in sides
+    ]
+    detail = f"At that point {' and '.join(told)}." if told else "They disagree on the operation or on its size."
+    finding = Finding("ddp-rank-mismatch", "The ranks ran different collectives", detail, fixes=[_same_collectives()])
+    return Diagnosis(finding, rank=int(sides[0][1]) if sides else None)
+
+
+def collective_timeout(seen: Sighting, context: Context) -> Diagnosis:
+    number = seen.message.number(r"^.{0,60}SeqNum=(\d{1,12})")
+    operation = seen.message.find(r"^.{0,90}OpType=(\w{1,40}?),")
+    elements = seen.message.number(r"^.{0,140}NumelIn=(\d{1,15}),")
+    waited = seen.message.number(r"^.{0,200}?(?:Timeout\(ms\)=|waiting |Barrier in )(\d{1,12})")
+    what = advice.sentences(
+        "a collective" if number is None else f"collective {number:,}",
+        f"(`{seen.message.name(operation)}`{'' if elements is None else f' of {elements:,} elements'})"
+        if operation
+        else "",
+    )
+    detail = advice.sentences(
+        "At least one rank never joined it. A timeout does not say why: that rank took another path, was busy, "
+        "had died, or could not be reached. Look at the ranks that do not report it.",
+        "This was among the job's first collectives, so check the network and NCCL's set-up first."
+        if number is not None and number <= 5
+        else "",
+    )
+    longer = Fix(
+        "longer-timeout",
+        summary="Only if one rank has long work of its own, such as evaluating or saving, raise the timeout.",
+        edit="init_process_group(..., timeout=datetime.timedelta(hours=2))",
+    )
+    headline = f"A rank waited {format_seconds(waited / 1000) if waited else 'in vain'} for its peers in {what}"
+    stated = seen.before.find(r"Rank (\d{1,6})\]:? (Watchdog|Ranks? [\d,]{1,200})?$", within=-220)
+    finding = Finding("ddp-rank-mismatch", headline, detail, fixes=[_same_collectives(), longer])
+    return Diagnosis(finding, Weight.SYMPTOM, () if waited else (finding.id,), rank=int(stated[1]) if stated else None)
+
+
+RULES = (
+    Rule("Expected to have finished reduction in the prior", unfinished_reduction, reach=LONG_LIST),
+    Rule("your (Lightning)?module has parameters that were not used", unfinished_reduction, reach=LONG_LIST),
+    Rule("Parameters which did not receive grad for rank", unfinished_reduction, reach=LONG_LIST),
+    Rule(r"Parameter indices which did not receive grad for rank \d", unfinished_reduction),
+    Rule("particular parameters did not receive gradient on this rank", unfinished_reduction),
+    Rule("training graph has changed in this iteration", graph_changed, reach=LONG_LIST),
+    Rule("expect_autograd_hooks_ INTERNAL ASSERT FAILED", hooks_not_expected),
+    Rule("modified by an inplace operation", changed_in_place),
+    Rule("DDP expects same model across all ranks", different_models),
+    Rule("value cannot be converted to type int without overflow", senseless_count),
+    Rule(r"params\[\d{1,9}\] in this process with (sizes|strides)", different_models),
+    Rule(r"replicas\[\d\]\[\d{1,9}\] in this process with (sizes|strides)", different_models),
+    Rule("Detected mismatch between collectives on ranks", different_collectives),
+    Rule("NCCL WARN Mismatched collective detected", different_collectives, is_notice=True),
+    Rule("Received data size doesnt match expected size", different_collectives),
+    Rule(r"op\.(preamble\.length|nread)=+ op\.(preamble\.)?nbytes", different_collectives),
+    Rule("caught collective operation timeout", collective_timeout),
+    Rule(r"(?<!timeout: )WorkNCCL\(.{1,160}?\) ran for \d+ milliseconds before timing", collective_timeout),
+    Rule(r"Timeout at NCCL work: \d", collective_timeout),
+    Rule(r"WorkNCCL::checkTimeout\(", collective_timeout),
+    Rule("dump signal due to a collective timeout", collective_timeout),
+    Rule(r"Timed out waiting \d{1,12}ms for (recv|send) operation", collective_timeout),
+    Rule("Application timeout caused pair closure", collective_timeout),
+    Rule("failed to pass monitoredBarrier", collective_timeout),
+)

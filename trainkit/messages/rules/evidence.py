@@ -1,0 +1,139 @@
+"""Collects what the rules need from a log, one passage at a time, in bounded memory."""
+
+from bisect import bisect_right
+from collections import defaultdict, deque
+from dataclasses import dataclass, field
+from typing import Generic, TypeVar
+
+from trainkit.messages.rules import checkpoint, cuda, ddp, host, ready_twice
+from trainkit.messages.rules.clues import clues_in
+from trainkit.messages.rules.rule import Rule
+from trainkit.messages.rules.smi import MemoryFigures
+from trainkit.messages.rules.squeezed import Squeezed, phrase
+from trainkit.messages.rules.tracebacks import HEADER, exception_starts
+from trainkit.messages.rules.versions import reported_version
+
+RULES = (*checkpoint.RULES, *ready_twice.RULES, *ddp.RULES, *cuda.RULES, *host.RULES)
+LOOK_BACK = 16_000  # characters: room for a deep traceback
+FIRST_KEPT, LAST_KEPT = 24, 8  # occurrences of one phrase
+MOST_RANKS = 100_000
+_LAUNCHER_RANK = r"Root Cause \(first observed failure\):.{0,300}?rank ?:? (\d{1,6}) \(local_rank"
+
+
+@dataclass(frozen=True, order=True)
+class Place:
+    order: tuple[int, int]  # the line's position among all that were read, then the column
+    line: int
+    source: str = ""
+
+    def __str__(self) -> str:
+        return f"at line {self.line:,}{' of ' if self.source else ''}{self.source}" if self.line else ""
+
+
+@dataclass
+class Passage:
+    """Clean lines that one process wrote in a row. Only what starts inside `owned` is reported from it."""
+
+    text: str
+    line_starts: list[int]
+    line_places: list[tuple[int, int]]  # each line's position among all that were read, and its number in the file
+    owned: range
+    rank: int | None = None
+    rank_is_certain: bool = False  # srun's labels and file names may count nodes instead
+    source: str = ""
+
+    @classmethod
+    def whole(cls, text: str) -> "Passage":
+        """A text whose line numbers would mean nothing to the reader."""
+        return cls(text, [0], [(0, 0)], range(len(text)))
+
+    def place(self, offset: int) -> Place:
+        index = bisect_right(self.line_starts, offset) - 1
+        position, number = self.line_places[index]
+        return Place((position, offset - self.line_starts[index]), number, self.source)
+
+
+@dataclass(frozen=True)
+class Excerpt:
+    """The text around a phrase or an exception."""
+
+    before: str
+    after: str
+    place: Place
+    rank: int | None
+    rank_is_certain: bool
+
+
+Item = TypeVar("Item")
+
+
+class Ends(Generic[Item]):
+    """The first and the last items of a series of any length."""
+
+    def __init__(self) -> None:
+        self._first: list[Item] = []
+        self._last: deque[Item] = deque(maxlen=LAST_KEPT)
+
+    def worth_adding(self, candidates: list[int]) -> list[int]:
+        """Those of a batch that would still be here after all had been added."""
+        room = FIRST_KEPT - len(self._first)
+        return candidates[:room] + candidates[room:][-LAST_KEPT:]
+
+    def add(self, item: Item) -> None:
+        (self._first if len(self._first) < FIRST_KEPT else self._last).append(item)
+
+    def items(self) -> list[Item]:
+        return [*self._first, *self._last]
+
+
+@dataclass
+class Evidence:
+    excerpts: dict[Rule, Ends[Excerpt]] = field(default_factory=lambda: defaultdict(Ends))
+    ranks: dict[Rule, set[int]] = field(default_factory=lambda: defaultdict(set))  # also of excerpts not kept
+    exceptions: dict[str, Excerpt] = field(default_factory=dict)  # the latest of each wording, oldest first
+    clues: set[str] = field(default_factory=set)
+    memory: MemoryFigures = field(default_factory=MemoryFigures)
+    torch_version: str | None = None
+    first_failed_rank: int | None = None  # according to torchrun
+
+    def read(self, passage: Passage) -> None:
+        text = Squeezed(passage.text)
+        for rule in RULES:
+            self._collect(rule, passage, text)
+        self._collect_exceptions(passage)
+        self.clues |= clues_in(text, self.clues)
+        if passage.rank_is_certain:
+            self.clues.add("distributed")
+        self.memory.read(passage.text)
+        self.torch_version = self.torch_version or reported_version(passage.text)
+        if self.first_failed_rank is None:
+            self.first_failed_rank = text.number(_LAUNCHER_RANK)
+
+    def _collect(self, rule: Rule, passage: Passage, text: Squeezed) -> None:
+        pattern = phrase(rule.phrase)
+        starts = [match.start() for match in pattern.finditer(text.text) if text.origin(match.start()) in passage.owned]
+        if not starts:
+            return
+        if passage.rank is not None and len(self.ranks[rule]) < MOST_RANKS:
+            self.ranks[rule].add(passage.rank)
+        for start in self.excerpts[rule].worth_adding(starts):
+            # The next message of its kind, or the next traceback, has figures of its own.
+            limit = min(start + rule.reach, len(text.text))
+            followers = (other.search(text.text, start + 12, limit) for other in (pattern, phrase(HEADER)))
+            end = min((match.start() for match in followers if match), default=limit)
+            offset = text.origin(start)
+            self.excerpts[rule].add(_cut(passage, offset, min(text.origin(end), offset + 2 * rule.reach), LOOK_BACK))
+
+    def _collect_exceptions(self, passage: Passage) -> None:
+        starts = [start for start in exception_starts(passage.text) if start in passage.owned]
+        for start in starts[:FIRST_KEPT] + starts[FIRST_KEPT:][-FIRST_KEPT:]:
+            wording = f"{passage.rank} {passage.text[start : start + 200].partition(chr(10))[0]}"
+            self.exceptions.pop(wording, None)
+            self.exceptions[wording] = _cut(passage, start, start + 2000, LOOK_BACK // 2)
+            if len(self.exceptions) > 8 * FIRST_KEPT:
+                del self.exceptions[list(self.exceptions)[FIRST_KEPT]]
+
+
+def _cut(passage: Passage, start: int, end: int, look_back: int) -> Excerpt:
+    before, after = passage.text[max(0, start - look_back) : start], passage.text[start:end]
+    return Excerpt(before, after, passage.place(start), passage.rank, passage.rank_is_certain)

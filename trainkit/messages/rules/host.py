@@ -1,0 +1,269 @@
+"""Messages about the host: its memory, its shared memory and its file descriptors."""
+
+import re
+
+from trainkit.messages.rules.rule import Context, Diagnosis, Rule, Sighting, Weight
+from trainkit.report import Finding, Fix
+
+# The shell's notice: alone on its line, or after a pid, a task number or an unfinished line of progress.
+_BEFORE_KILLED = re.compile(r"(?:^[\s*`]*|\b\d{2,8} +|tasks? [\d,-]{1,40}: |zsh: |\]\+? +|[\]%.\d]|/s|[^ -~] \()$")
+_KILLED = re.compile(
+    r"Killed(?:: 9)?(?:[ \t*`)]*(?:\n|$)| {2,}\S| (?:\S{0,80}/)?(?:python|torchrun|CUDA_))|killed {2,}\S"
+)
+# Someone had begun to end the job: a launcher, Slurm or the user.
+_ENDING = (
+    r"forcefully (exiting via|terminating all other)|CANCELLED AT \d|KeyboardInterrupt"
+    r"|tasks? [\d,-]{1,40}: (Exited with exit code (?!137)|Aborted|Segmentation fault|Bus error)"
+)
+
+
+def _memory_fixes() -> list[Fix]:
+    return [
+        Fix(
+            "find-the-growth",
+            summary="See whether memory climbs during the run, and in which process.",
+            detail="If it does, `tk.watch(make_loader, step)` names the variable that holds it.",
+            edit="trainkit watch -- python train.py",
+        ),
+        Fix(
+            "need-less-host",
+            summary="If it fails at the start, load less at once, use fewer workers, or ask for more memory.",
+            detail="Every rank loads its own copy of the model and the dataset.",
+        ),
+    ]
+
+
+def oom_killer(seen: Sighting, context: Context) -> Diagnosis | None:
+    if seen.message.find("^OOMKilled") and not re.match(r"OOMKilled(?!\W{0,4}false)", seen.message.raw):
+        return None  # prose, or `docker inspect` saying that it was not
+    detail = "The system says so itself. This is the host's RAM, or the job's share of it, and not the GPU's memory."
+    finding = Finding(
+        "host-oom-kill", "The job was killed for using too much host memory", detail, fixes=_memory_fixes()
+    )
+    finding.facts["confirmed"] = True
+    return Diagnosis(finding)
+
+
+def _killed(who: str) -> Finding:
+    detail = (
+        "SIGKILL with no Python error usually comes from the kernel's out-of-memory killer, but a person or a "
+        "scheduler can send it too. `dmesg -T | grep -i 'killed process'` or the scheduler's record settles it."
+    )
+    headline = f"{who} was killed, most likely for lack of host memory"
+    return Finding("host-oom-kill", headline, detail, facts={"confirmed": False}, fixes=_memory_fixes())
+
+
+def worker_killed(seen: Sighting, context: Context) -> Diagnosis:
+    is_leaving = seen.before.find("Exception ignored in.{0,40}DataLoaderIter", within=-1500)
+    return Diagnosis(_killed("A DataLoader worker"), Weight.SYMPTOM if is_leaving else Weight.ERROR)
+
+
+def _is_cleanup(seen: Sighting, context: Context) -> bool:
+    return "stopped-on-purpose" in context.clues or bool(seen.before.find(_ENDING, within=-1500))
+
+
+def launcher_says_killed(seen: Sighting, context: Context) -> Diagnosis | None:
+    """Launchers report the first process to fail. One that raised would have exited with 1."""
+    if "stopped-on-purpose" in context.clues:
+        return None
+    rank = seen.message.number(r"^.{0,20} local_rank: (\d{1,6})")
+    if named := seen.before.find(r"(?:process|\[rank:) (\d{1,6})(\] Child process with PID \d+)?$", within=-60):
+        rank = int(named[1])
+    return Diagnosis(_killed("A process"), yields_to=("host-oom-kill",), rank=rank)
+
+
+def summary_says_killed(seen: Sighting, context: Context) -> Diagnosis | None:
+    """torchrun's table also lists the ranks that it killed itself, so only the root cause counts."""
+    root = seen.before.find(r"Root Cause \(first observed failure\).{0,300}?rank :? (\d{1,6}) \(local_rank: \d+\)$")
+    if not root or "stopped-on-purpose" in context.clues:
+        return None
+    return Diagnosis(_killed("A process"), rank=int(root[1]))
+
+
+def process_killed(seen: Sighting, context: Context) -> Diagnosis | None:
+    if _is_cleanup(seen, context) or seen.before.find(r"exitcode :? -9 \(pid", within=-80):
+        return None
+    return Diagnosis(_killed("The process"), Weight.SYMPTOM, yields_to=("host-oom-kill",))
+
+
+def shell_says_killed(seen: Sighting, context: Context) -> Diagnosis | None:
+    is_notice = _BEFORE_KILLED.search(seen.lead) and _KILLED.match(seen.message.raw)
+    return process_killed(seen, context) if is_notice else None
+
+
+def memory_error(seen: Sighting, context: Context) -> Diagnosis | None:
+    """Python's own, or NumPy's; not the end of a longer name such as OutOfMemoryError."""
+    is_whole = re.search(r"(^|[\s.]|_Array)$", seen.lead)
+    is_plain = re.match(r"MemoryError(: Unable to allocate|:? *(\n|$))", seen.message.raw)
+    return allocation_failed(seen, context) if is_whole and is_plain else None
+
+
+def allocation_failed(seen: Sighting, context: Context) -> Diagnosis:
+    headline, fixes = "The host refused a request for memory", _memory_fixes()
+    detail = "This is the host's RAM, not the GPU's. If the request is absurdly large, check that tensor's shape."
+    if seen.message.find("^unable to mmap"):
+        detail = (
+            "Mapping a file or a shared tensor failed. If the size is small, the process has probably reached "
+            "`vm.max_map_count`, because every tensor from a worker that is kept holds one mapping."
+        )
+        fixes = [_copy_batches(), *fixes]
+    return Diagnosis(Finding("host-alloc-failed", headline, detail, fixes=fixes), yields_to=("host-oom-kill",))
+
+
+def _copy_batches() -> Fix:
+    return Fix(
+        "copy-batches",
+        summary="Keep copies, not the tensors that workers sent.",
+        edit="- kept.append(batch)\n+ kept.append(batch.clone())",
+    )
+
+
+def _shared_memory(headline: str, detail: str) -> Finding:
+    fixes = [
+        Fix(
+            "larger-shm",
+            summary="Give the container more shared memory. `df -h /dev/shm` shows what it has.",
+            detail="Docker's default is 64 MB. On Kubernetes, mount an `emptyDir` with `medium: Memory` at `/dev/shm`.",
+            edit="docker run --shm-size=8g ...",
+        ),
+        Fix("fewer-batches", summary="Have fewer batches in flight: lower `num_workers` or `prefetch_factor`."),
+        _copy_batches(),
+    ]
+    return Finding("shm-exhausted", headline, detail, fixes=fixes)
+
+
+def shared_memory_full(seen: Sighting, context: Context) -> Diagnosis:
+    return Diagnosis(_shared_memory("Shared memory is full", "Workers hand their batches over through `/dev/shm`."))
+
+
+def worker_bus_error(seen: Sighting, context: Context) -> Diagnosis:
+    detail = "A bus error is what writing to a full `/dev/shm` gives. A memory-mapped file that shrank gives one too."
+    return Diagnosis(_shared_memory("A DataLoader worker most likely ran out of shared memory", detail))
+
+
+def process_bus_error(seen: Sighting, context: Context) -> Diagnosis | None:
+    if "training" not in context.clues:
+        return None
+    detail = (
+        "The log shows only a bus error. In a container that is usually a full `/dev/shm`, which NCCL and DataLoader "
+        "workers both use. If `df -h /dev/shm` shows room, suspect a memory-mapped file or a broken library."
+    )
+    finding = _shared_memory("The process died of a bus error, possibly for lack of shared memory", detail)
+    return Diagnosis(finding, Weight.SYMPTOM)
+
+
+def no_space(seen: Sighting, context: Context) -> Diagnosis | None:
+    """A full disk says the same, so it counts only beside a shared-memory object."""
+    is_shared = seen.before.find(r"/torch_\d|SemLock|/dev/shm|shared_memory\.py|shm\.(h|cc):|\(shm\)", within=-250)
+    is_shared = is_shared or seen.message.find(r"^No space left on device:? (/dev/shm|/psm_|/torch_\d)")
+    return shared_memory_full(seen, context) if is_shared else None
+
+
+def cannot_write(seen: Sighting, context: Context) -> Diagnosis | None:
+    # Markdown takes `</torch_1_2>` for a tag and drops it.
+    lost_name = seen.before.find("RuntimeError:$") and re.match(r"unable to write to file *(\n|$|:)", seen.message.raw)
+    other_reason = seen.message.find(r"^[^:]{0,80}: (?!No space)[a-z]{5,40}\(\d{1,3}\)")
+    is_shared = lost_name or seen.message.find(r"^unable to (write to|resize) file /torch_\d")
+    return shared_memory_full(seen, context) if is_shared and not other_reason else None
+
+
+def nccl_segment(seen: Sighting, context: Context) -> Diagnosis | None:
+    """NCCL ends with these words whatever went wrong, and gives the reason in the warning above."""
+    if seen.before.find(r"NCCL WARN (Call to [a-z]{1,20} failed|Cuda failure)(?!.{0,3}No space)", within=-250):
+        return None
+    return Diagnosis(_shared_memory("NCCL could not get shared memory", "Ranks on one host talk through `/dev/shm`."))
+
+
+def windows_mapping(seen: Sighting, context: Context) -> Diagnosis:
+    detail = "On Windows, shared tensors are backed by the page file, and error 1455 says that it is too small."
+    finding = _shared_memory("Shared memory is full", detail)
+    finding.fixes[0] = Fix("larger-page-file", summary="Enlarge the page file.")
+    return Diagnosis(finding)
+
+
+def _descriptors(headline: str, detail: str) -> Finding:
+    fixes = [
+        _copy_batches(),
+        Fix(
+            "raise-limit",
+            summary="Raise the limit. If the count keeps growing, this only buys time.",
+            edit="ulimit -n 65536",
+        ),
+        Fix(
+            "file-system-sharing",
+            summary="Share tensors by name instead of by descriptor.",
+            detail="Tensors that are kept then fill `/dev/shm` instead, and a killed job can leave them there.",
+            edit='torch.multiprocessing.set_sharing_strategy("file_system")',
+        ),
+    ]
+    return Finding("fd-exhausted", headline, detail, fixes=fixes)
+
+
+def too_many_files(seen: Sighting, context: Context) -> Diagnosis | None:
+    if re.search("inotify|fsnotify", seen.lead + seen.message.raw[:40]):
+        return None  # the same errno, from the limit on file watchers
+    finding = _descriptors(
+        "The process ran out of file descriptors", "Each tensor from a worker holds one while it lives."
+    )
+    sharing = "multiprocessing|utils/?data|dataloader|shared memory|/torch_|Communication with the workers"
+    is_shared = seen.traceback.find(sharing) or seen.message.find(sharing, within=100)
+    if not is_shared:
+        finding.detail = "The log does not show what holds them. `ls -l /proc/PID/fd` does, while the job runs."
+        finding.fixes = [Fix("close-files", summary="Close the files or sockets that pile up."), *finding.fixes[:2]]
+    return Diagnosis(finding, yields_to=() if is_shared else (finding.id,))
+
+
+def no_ancdata(seen: Sighting, context: Context) -> Diagnosis:
+    detail = "A worker sent a tensor's descriptor, and the receiver had no room for it."
+    return Diagnosis(_descriptors("The process ran out of file descriptors", detail))
+
+
+def cannot_open_shared(seen: Sighting, context: Context) -> Diagnosis | None:
+    """In newer versions the reason follows, and the rules for that reason decide."""
+    if seen.message.find(r"read-write mode: [a-z]", within=150) or not seen.message.find("read-write mode", within=150):
+        return None
+    detail = (
+        "This torch does not print the reason. Despite the wording it is usually the descriptor limit; "
+        "if `df -h /dev/shm` shows no room, it is shared memory."
+    )
+    finding = _descriptors("The process probably ran out of file descriptors", detail)
+    return Diagnosis(finding, yields_to=("fd-exhausted", "shm-exhausted"))
+
+
+RULES = (
+    Rule(r"Detected \d{1,6} oom-?kill event", oom_killer, is_notice=True),
+    Rule(r"out of memory: Kill(ed)? process \d", oom_killer, is_notice=True),
+    Rule(r"oom-kill(:constraint|er: gfp_mask)|OOMKilled", oom_killer, is_notice=True),
+    Rule(r"task \d{1,6}: Out Of Memory", oom_killer, is_notice=True),
+    Rule(r"Exceeded (job|step) memory limit|TERM_MEMLIMIT", oom_killer, is_notice=True),
+    Rule(r"exceeded memory limit \(\d+ \d+\), being killed", oom_killer, is_notice=True),
+    Rule("session crashed after using all available RAM", oom_killer, is_notice=True),  # Colab
+    Rule("notebook tried to allocate more memory than is available", oom_killer, is_notice=True),  # Kaggle
+    Rule(r"killed due to (the node running low on memory|memory pressure)", oom_killer, is_notice=True),
+    Rule("is killed by signal: Killed", worker_killed),
+    Rule(r"exitcode :? -9 \(pid", summary_says_killed, is_notice=True),
+    Rule(r"exitcode: -9\)|exits with return code =? -9(?!\d)", launcher_says_killed, is_notice=True),
+    Rule(r"terminated with (signal SIGKILL|code -9(?!\d))", launcher_says_killed, is_notice=True),
+    Rule(r"exit(ed with)? (code|status) [=:]? (-9|137)(?!\d)", process_killed),
+    Rule(r"Signal(s\.SIGKILL: 9| 9 \((SIGKILL|Killed)\))", process_killed),
+    Rule("Killed", shell_says_killed),
+    Rule("DefaultCPUAllocator: (cant allocate|not enough) memory", allocation_failed),
+    Rule(r"\[Errno 12\] Cannot allocate memory", allocation_failed),
+    Rule(r"unable to mmap \d{1,20} bytes from file .{0,300}?Cannot allocate memory", allocation_failed),
+    Rule("MemoryError", memory_error, is_notice=True),
+    Rule("is killed by signal: Bus error", worker_bus_error),
+    Rule("Unexpected bus error encountered in (DataLoader )?worker", worker_bus_error),
+    Rule("dataloaders workers are out of shared memory", worker_bus_error),
+    Rule(r"Bus error \(core dumped\)", process_bus_error),
+    Rule(r"Signal( 7 \((SIGBUS|Bus error)| SIGBUS|s\.SIGBUS)", process_bus_error),
+    Rule(r"exit(code: -7\)|s with return code = -7(?!\d))", process_bus_error),
+    Rule("No space left on device", no_space),
+    Rule("unable to (write to|resize) file", cannot_write),
+    # Some versions print a stale errno after this, even "Success", so the reason is not read.
+    Rule(r"unable to allocate shared memory\(shm\) for file", shared_memory_full),
+    Rule("Error while creating shared memory segment", nccl_segment, is_notice=True),
+    Rule(r"open shared file mapping: .{0,80}?error code: 1455", windows_mapping),
+    Rule(r"Too many open files|\[Errno 24\](?!Too many open files)", too_many_files),
+    Rule("received 0 items of ancdata", no_ancdata),
+    Rule("unable to open shared memory object", cannot_open_shared),
+)

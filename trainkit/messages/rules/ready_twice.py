@@ -1,0 +1,110 @@
+"""DDP's "marked as ready twice", and which of its three routes a traceback supports."""
+
+import re
+
+from trainkit.messages.rules import advice, versions
+from trainkit.messages.rules.rule import Context, Diagnosis, Rule, Sighting
+from trainkit.messages.rules.squeezed import Squeezed, phrase
+from trainkit.messages.rules.tracebacks import HEADER
+from trainkit.report import Finding, Fix
+from trainkit.report.exhibits import Table, Tone
+
+REPEATED, WITH_FLAG, OUTSIDE = "repeated-checkpoint", "checkpoint-with-find-unused", "used-outside-forward"
+ROUTES = {
+    REPEATED: (
+        "One block under several reentrant checkpoints",
+        "The block, or the whole model, runs more than once before one `backward()`",
+    ),
+    WITH_FLAG: (
+        "A reentrant checkpoint with `find_unused_parameters=True`",
+        "The error goes away with the flag off",
+    ),
+    OUTSIDE: (
+        "A parameter used outside `forward`, with `find_unused_parameters=True`",
+        "The loss calls a part of the model through `.module`, and the error stays with checkpointing off",
+    ),
+}
+_BACKWARD_FRAME = r"checkpoint(ing)?\.py((, line |:)\d{1,7},?)? in ([\w.]{1,60}\.)?backward"
+_ELISION = re.compile(r"^ {0,8}[\[(]?(?:\.\.\.(?!<\d+ lines?>)|…)", re.M)  # not Python 3.13's shortened statements
+_PARAMETER = r"Parameter at index (\d{1,9}) (?:with name (.{1,400}?) )?has (?:been marked|b[a-z]{0,8}$)"
+
+
+def _reenters(traceback: Squeezed) -> bool:
+    """Whether a backward pass was started inside another, by torch's checkpoint or by a copy of it."""
+    entries = [match.end() for match in phrase(r"autograd/?function\.py").finditer(traceback.text)]
+    nested = bool(entries) and bool(phrase(r"autograd(\.backward|/?init\.py)").search(traceback.text, entries[-1]))
+    return nested or bool(traceback.find(_BACKWARD_FRAME))
+
+
+def _routes(seen: Sighting, name: str, context: Context) -> tuple[list[str], str]:
+    """The routes that the log leaves open, the likeliest first, and the reasoning."""
+    is_adapter = "lora" in name.lower()
+    flag_is_on = "find-unused-on" in context.clues
+    if _reenters(seen.traceback):
+        reason = (
+            "The traceback passes through a checkpoint's own backward pass, so reentrant checkpointing is involved."
+        )
+        if flag_is_on:
+            return [WITH_FLAG, REPEATED], f"{reason} The text also shows `find_unused_parameters=True`."
+        if is_adapter:
+            hint = "The parameter is a LoRA adapter, and the Trainer can turn `find_unused_parameters` on for those."
+            return [WITH_FLAG, REPEATED], f"{reason} {hint}"
+        return [REPEATED, WITH_FLAG], reason
+    reaches_engine = seen.traceback.find(HEADER) and seen.traceback.find(r"run_backward|autograd/?init\.py")
+    # Frames may have been left out by hand, or have landed among another rank's.
+    if reaches_engine and not _ELISION.search(seen.traceback.raw) and not seen.before.find(_BACKWARD_FRAME):
+        return [OUTSIDE], "The traceback is whole and has no checkpoint frame, which points away from checkpointing."
+    order = [WITH_FLAG, REPEATED, OUTSIDE] if flag_is_on or is_adapter else list(ROUTES)
+    return order, "Without the whole traceback, the log does not tell the three routes apart."
+
+
+def _fixes(routes: list[str], context: Context) -> list[Fix]:
+    flag_off = Fix(
+        "find-unused-off",
+        summary="Turn `find_unused_parameters` off, if it is on.",
+        detail="Every trainable parameter must then get a gradient in every step.",
+        edit=advice.find_unused(False, context),
+    )
+    inside = Fix("use-inside-forward", summary="Move every use of the parameter into the wrapped module's `forward`.")
+    if routes == [OUTSIDE]:
+        return [inside, flag_off]
+    fixes = [advice.non_reentrant(context), flag_off, advice.no_checkpoint()]
+    if not context.has(versions.USE_REENTRANT) and context.has(versions.SET_STATIC_GRAPH):
+        caveat = "It is safe only if every step uses the same parameters, and it fails under `no_sync()`."
+        fixes.append(Fix("static-graph", summary="Call `model._set_static_graph()` after wrapping.", detail=caveat))
+    return fixes + [inside] * (OUTSIDE in routes)
+
+
+def _route_table(routes: list[str]) -> Table:
+    order = routes + [route for route in ROUTES if route not in routes]
+    is_open = len(routes) == len(ROUTES)
+    says = ["open" if is_open else "supported" if route in routes else "points away" for route in order]
+    tones: list[Tone] = ["" if route in routes else "quiet" for route in order]
+    rows = [[ROUTES[route][0], said, ROUTES[route][1]] for route, said in zip(order, says, strict=True)]
+    caption = "`tk.check` settles it by running your model, and tries each fix."
+    return Table("The three routes", ["Route", "This log", "It is this one if"], rows, None, tones, caption)
+
+
+def ready_twice(seen: Sighting, context: Context) -> Diagnosis:
+    parameter = seen.message.find(_PARAMETER)
+    index = seen.message.number(r"Parameter at index (\d{1,9}) (?:with|has)")
+    name = seen.message.name(parameter, 2) if parameter and parameter[2] else ""
+    routes, reason = _routes(seen, name, context)
+    subject = f"`{name}`" if name else "a parameter" if index is None else f"parameter {index}"
+    finding = Finding(
+        "ddp-ready-twice",
+        f"DDP was told twice in one step that the gradient of {subject} is ready",
+        advice.sentences(reason, "" if name else advice.ask_for_names(context)),
+        [name] if name else [],
+        facts={"parameter_name": name or None, "parameter_index": index, "routes": routes},
+        fixes=_fixes(routes, context),
+        exhibits=[_route_table(routes)],
+    )
+    return Diagnosis(finding)
+
+
+RULES = (
+    Rule("Expected to mark a variable ready only", ready_twice),
+    Rule(r"Parameter at index \d{1,9} (with name .{1,400}? )?has been marked as ready", ready_twice),
+    Rule("has been marked as ready twice", ready_twice),
+)

@@ -1,0 +1,119 @@
+"""Frames and exception lines in a traceback's text."""
+
+import re
+from collections.abc import Iterator
+
+from trainkit.messages.rules.squeezed import Squeezed, phrase
+from trainkit.report import Location
+
+MOST_FRAMES = 200
+HEADER = r"Traceback \(most recent call last\)"
+_FRAME_END = r", line (\d{1,7}), in"
+_NOTEBOOK_FRAME = re.compile(r"^(?:Cell (In ?\[\d{1,6}\]), line |File (\S{1,300}\.py):)(\d{1,7})", re.M)
+_LIBRARY = re.compile(r"(?:site|dist)-packages|[/\\]lib(?:64)?[/\\]python|[/\\]torch[/\\]|^<?frozen |runpy\.py", re.I)
+_EXCEPTION_END = re.compile(r"(?:Error|Exception|Interrupt)(?::(?!:)| *$)", re.M)
+_TYPE_START = re.compile(r"(?:[a-z_]\w*\.)*_?(?:[A-Z]\w*)?$", re.ASCII)
+# An exception of any name: the first line at the margin after a frame and its code.
+_AFTER_FRAME = re.compile(r", in \S{1,80}\n(?: {4}.{0,400}\n){1,4}(?=(?:\w{1,40}\.){0,8}[A-Z]\w{1,60}(?::|$))", re.M)
+# Failures with no Python exception: in native code, in a GPU kernel or on the network, or a launcher's exit status.
+NATIVE_FAILURE = re.compile(
+    r"Segmentation fault|Illegal instruction|Floating point exception|Aborted \(core dumped\)|terminate called "
+    r"|Assertion `.{1,200}` failed|(?:CUDA|HIP) error: (?:an illegal|device-side|unspecified|uncorrectable|misaligned)"
+    r"|NET/IB ?: Got completion|watchdog got stuck"
+    r"|(?:failed \(exitcode:|exits with return code =|(?:finished|Exited|terminated) with (?:exit )?code) -?[1-9]"
+)
+_IN_MESSAGE = re.compile(r"(?:[a-z]Error|Exception|signal): .*\Z")
+
+# Exceptions that only pass on another process's failure.
+_WRAPPERS = (
+    r"^[\w.]{0,80}(ChildFailedError|ProcessRaisedException|ProcessExitedException|CalledProcessError|SignalException"
+    r"|BrokenPipeError|EOFError|Connection(Reset|Refused)Error|KeyboardInterrupt|Empty|Rendezvous\w{0,20}Error"
+    r"|Dist(Backend|Network|Store)Error|Ray\w{0,20}Error|ActorDiedError|BrokenProcessPool)"
+    r"|Connection (reset|closed)|Broken pipe|Socket (closed|timeout)|exited unexpectedly|Caught \w{1,40} in"
+    r"|NCCL communicator (was aborted|encountered)|remote process exit|ncclRemoteError"
+    r"|NCCL error|ncclSystemError|failed to recv|^terminate called|^Aborted|killed by signal: Terminated"
+    r"|^(watchdog got stuck|failed \(exitcode|(exits|finished|Exited|terminated) with (return |exit )?code)"
+    r"|process \d+ terminated with|Process group watchdog|NCCL watchdog|^FileNotFoundError: \[Errno 2\] [a-z]{1,25}$"
+)
+
+
+def exception_starts(raw: str) -> Iterator[int]:
+    """Where each exception's type, or a native failure's last words, begins."""
+    starts = {match.end() for match in _AFTER_FRAME.finditer(raw)}
+    native = (match.start() for match in NATIVE_FAILURE.finditer(raw))
+    starts.update(start for start in native if not _IN_MESSAGE.search(raw, max(0, start - 200), start))
+    for match in _EXCEPTION_END.finditer(raw):
+        lead = raw[max(0, match.start() - 100) : match.start()]
+        word = lead[len(lead.rstrip(_NAME_CHARACTERS)) :]
+        name = re.fullmatch(r"nccl\w*", word) or _TYPE_START.search(word)
+        indent = lead[: len(lead) - len(word)].rpartition("\n")[2]
+        is_code = indent.endswith(("except ", "raise ", "import ", "class ", "::", "as ", "-> "))
+        is_bare = not match[0].endswith(":")
+        if name and not is_code and (name[0] or match[0] == "Exception:") and not (is_bare and indent):
+            starts.add(match.start() - len(name[0]))
+    return iter(sorted(starts))
+
+
+_NAME_CHARACTERS = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_."
+
+
+def is_wrapper(exception: str) -> bool:
+    return bool(Squeezed(exception[:400]).find(_WRAPPERS))
+
+
+def own_traceback(before: Squeezed) -> str:
+    """The end of `before` that belongs to the message that follows it."""
+    headers = [match.start() for match in phrase(HEADER).finditer(before.text)]
+    if headers:
+        return before.raw[before.origin(headers[-1]) :]
+    # With the header lost, an exception that frames follow is the end of an earlier traceback.
+    frames = [match.start() for match in phrase(_FRAME_END).finditer(before.text)]
+    earlier = [start for start in exception_starts(before.raw) if frames and start < before.origin(frames[-1])]
+    return before.raw[max(earlier, default=0) :]
+
+
+def has_frames(traceback: Squeezed) -> bool:
+    return bool(traceback.find(_FRAME_END) or _NOTEBOOK_FRAME.search(traceback.raw))
+
+
+def user_location(traceback: Squeezed) -> list[Location]:
+    """The innermost frame outside installed packages, if there is one."""
+    for match in reversed(list(phrase(_FRAME_END).finditer(traceback.text))[-MOST_FRAMES:]):
+        end = traceback.origin(match.start())
+        _, opening, written = traceback.raw[max(0, end - 400) : end].replace("\n", "").rpartition("File ")
+        file = written.strip(" \"'“”")
+        if opening and not _LIBRARY.search(file) and '"' not in file:
+            following = traceback.raw[traceback.after(match.end()) :][:1000].split("\n", 2)
+            code = following[1].strip() if len(following) == 3 and len(following[0]) < 80 else ""
+            return [Location(file, int(match[1]), "" if code.startswith("File ") else code[:200])]
+    for match in reversed(list(_NOTEBOOK_FRAME.finditer(traceback.raw))):
+        if not _LIBRARY.search(match[2] or ""):
+            arrow = re.search(rf"^-*> ?{match[3]} (.*)", traceback.raw[match.end() :], re.M)
+            return [Location(match[2] or f"Cell {match[1]}", int(match[3]), arrow[1].strip()[:200] if arrow else "")]
+    return []
+
+
+STARTS_AFRESH = re.compile(
+    r"\s*$|\s*(?:Original )?Traceback \(|\s*File [\"“]|[\w.]{1,80}(?:Error|Exception|Warning)(?::|$)"
+    r"|[/\\\w.:-]{1,300}:\d+: "
+    r"|\[?[EWIF]\d{3,4} \d\d:|\[[EW] \w+\.cpp|(?:ERROR|WARNING|INFO)\b|Killed\b|srun: |slurmstepd: |={10}|-{10}|```"
+    r"|During handling of|The above exception|Exception (?:in|raised|ignored)|terminate called|-- Process \d"
+)
+_GOES_ON = re.compile(
+    r"\s*(?:Parameter|making sure|If you already|In addition|tensor at|saved meta|recomputed meta|Number of tensors"
+    r"|Currently allocated|Requested|Device limit|Free \(|PyTorch limit"
+    r"|Tried to allocate|\(?GPU \d|Process \d+ has|Including non|Of the al)"
+)
+
+
+def message_lines(raw: str, most: int = 2000) -> str:
+    """The message that `raw` starts with, without the output that follows it."""
+    first, *others = raw[:most].split("\n")
+    kept = [first]
+    for line in others:
+        is_wrapped = len(kept[-1]) >= 30 and len(kept[-1]) <= 250 and not kept[-1].rstrip().endswith((".", ")", "!"))
+        if STARTS_AFRESH.match(line) or not (is_wrapped or _GOES_ON.match(line) or len(line) == len(kept[-1])):
+            break
+        kept.append(line)
+    text = "\n".join(kept)
+    return text.rstrip() + (" …" if len(text) == most < len(raw) else "")

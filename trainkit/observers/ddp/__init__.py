@@ -1,0 +1,1 @@
+"""What `check` observes in a rank: checkpoints, gradients and collectives."""

@@ -1,0 +1,53 @@
+"""Where in the user's code a rank is."""
+
+import ast
+import linecache
+import sys
+import textwrap
+from collections.abc import Iterator
+from functools import cache
+from types import FrameType
+
+from trainkit.observers.frames import frame_at, is_user_file
+from trainkit.runner.records import Frame
+
+_frame_at = cache(frame_at)
+
+
+def stack() -> Iterator[FrameType]:
+    """The current frames, innermost first."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame:
+        yield frame
+        frame = frame.f_back
+
+
+def is_users(frame: FrameType) -> bool:
+    return is_user_file(frame.f_code.co_filename)
+
+
+def user_frame() -> FrameType | None:
+    return next(filter(is_users, stack()), None)
+
+
+def user_sites() -> list[Frame]:
+    """The user's lines on the stack, innermost first."""
+    return [_frame_at(f.f_code.co_filename, f.f_lineno, f.f_code.co_name) for f in stack() if is_users(f)]
+
+
+def user_site() -> Frame | None:
+    return next(iter(user_sites()), None)
+
+
+@cache
+def statement_at(filename: str, line: int) -> str:
+    """The whole simple statement that `line` belongs to, or nothing."""
+    lines = linecache.getlines(filename)
+    try:
+        tree = ast.parse("".join(lines))
+    except (SyntaxError, ValueError):
+        return ""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.stmt) and not hasattr(node, "body") and node.lineno <= line <= (node.end_lineno or 0):
+            return textwrap.dedent("".join(lines[node.lineno - 1 : node.end_lineno])).rstrip()
+    return ""

@@ -1,0 +1,122 @@
+"""Finding tensors in containers and autograd graphs, and sketching them."""
+
+import copy
+import inspect
+from array import array
+from collections.abc import Callable, Iterable, Iterator, MutableMapping
+from functools import lru_cache
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch.nn.utils.rnn import PackedSequence
+
+from trainkit.observers.ddp.records import Sketch
+
+_COLUMNS = 31  # prime, so that a weight's rows and columns do not line up with the sketch's
+_PROJECTIONS = 4
+_DEEPEST = 9
+_OBJECT_DEPTH = 3  # objects count for more than containers, since they may refer back to everything
+
+
+def map_tensors(value: Any, change: Callable[[torch.Tensor], Any], depth: int = _DEEPEST) -> Any:
+    """A copy of `value`, a nest of containers and plain objects, with every tensor in it changed."""
+    if isinstance(value, torch.Tensor):
+        return change(value)
+    if depth <= 0 or _is_opaque(value):
+        return value
+    if isinstance(value, PackedSequence):  # its lengths must stay on the CPU
+        return PackedSequence(change(value.data), *value[1:])
+    if isinstance(value, list | tuple):
+        items = [map_tensors(item, change, depth - 1) for item in value]
+        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+    if isinstance(value, MutableMapping):
+        mapping = copy.copy(value)
+        for key, item in value.items():
+            mapping[key] = map_tensors(item, change, depth - 1)
+        return mapping
+    if not tensors_in(value, depth):
+        return value
+    twin = copy.copy(value)
+    for name, item in _attributes(value).items():
+        object.__setattr__(twin, name, map_tensors(item, change, depth - _OBJECT_DEPTH))
+    return twin
+
+
+def tensors_in(value: Any, depth: int = _DEEPEST) -> list[torch.Tensor]:
+    """The tensors that `map_tensors` would change, in its order."""
+    if isinstance(value, torch.Tensor):
+        return [value]
+    if depth <= 0 or _is_opaque(value):
+        return []
+    if isinstance(value, PackedSequence):
+        return [value.data]
+    if isinstance(value, list | tuple | MutableMapping):
+        items, depth = value.values() if isinstance(value, MutableMapping) else value, depth - 1
+    else:
+        items, depth = _attributes(value).values(), depth - _OBJECT_DEPTH
+    return [tensor for item in items for tensor in tensors_in(item, depth)]
+
+
+def _is_opaque(value: Any) -> bool:
+    return isinstance(value, int | float | str | ModuleType | type | torch.nn.Module) or inspect.isroutine(value)
+
+
+def _attributes(value: Any) -> dict[str, Any]:
+    slots = {name: getattr(value, name, None) for name in getattr(type(value), "__dataclass_fields__", ())}
+    return slots | dict(getattr(value, "__dict__", {}))
+
+
+def graph_nodes(tensors: Iterable[torch.Tensor]) -> Iterator[Any]:
+    """Every autograd node that `tensors` depend on."""
+    pending: list[Any] = [tensor.grad_fn for tensor in tensors]
+    seen = set()
+    while pending:
+        node = pending.pop()
+        if node is not None and node not in seen:
+            seen.add(node)
+            pending.extend(earlier for earlier, _ in node.next_functions)
+            yield node
+
+
+def leaves(tensors: Iterable[torch.Tensor]) -> list[torch.Tensor]:
+    """The leaves that the graph of `tensors` leads to. What a reentrant checkpoint hides is not among them."""
+    return [node.variable for node in graph_nodes(tensors) if type(node).__name__ == "AccumulateGrad"]
+
+
+def saved_storages(tensors: Iterable[torch.Tensor]) -> set[int]:
+    """The addresses of what the graph of `tensors` keeps for backward."""
+    saved: list[torch.Tensor] = []
+    for node in graph_nodes(tensors):
+        for name in dir(node):
+            if name.startswith("_saved_") or name == "saved_tensors":
+                try:
+                    saved += tensors_in(getattr(node, name))
+                except RuntimeError:  # already freed or modified, which backward will report if it matters
+                    continue
+    return {tensor.untyped_storage().data_ptr() for tensor in saved if tensor.layout == torch.strided}
+
+
+def sketch(tensor: torch.Tensor) -> Sketch:
+    """Small tensors whole, and others as random projections that are the same in every process."""
+    tensor = tensor.detach()
+    if tensor.layout != torch.strided:
+        tensor = tensor.to_dense()
+    if tensor.is_complex():
+        tensor = torch.view_as_real(tensor.resolve_conj())
+    flat = tensor.reshape(-1).to("cpu", torch.float64)
+    size = flat.numel()
+    if size > _COLUMNS * _PROJECTIONS:
+        rows, rest = divmod(size, _COLUMNS)
+        weights = _weights(rows + 1)
+        projected = weights[:, :rows] @ flat[: size - rest].view(rows, _COLUMNS)
+        projected[:, :rest] += weights[:, rows:] * flat[size - rest :]
+        flat = projected.reshape(-1)
+    return Sketch(size, array("d", flat.tolist()))
+
+
+@lru_cache(maxsize=16)
+def _weights(rows: int) -> torch.Tensor:
+    generator = torch.Generator().manual_seed(rows)
+    signs = torch.randint(0, 2, (_PROJECTIONS, rows), generator=generator, device="cpu") * 2 - 1
+    return signs.double() / _PROJECTIONS**0.5

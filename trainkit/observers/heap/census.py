@@ -1,0 +1,278 @@
+"""Walks forward from the user's variables and lists what could be holding memory.
+
+The walk is breadth first, so each holder gets its shortest path, and it is bounded however large the data is.
+"""
+
+import gc
+import itertools
+import queue
+from collections import deque
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import _lru_cache_wrapper
+from types import FunctionType, GeneratorType, MethodType
+from typing import Any
+
+import torch
+
+from trainkit.observers.frames import is_user_file, label_of
+from trainkit.observers.heap import objects, roots
+from trainkit.observers.heap.graphs import GraphAges
+from trainkit.observers.heap.records import Holder, Kind
+from trainkit.observers.heap.weighing import Scale
+
+MOST_OBJECTS = 20_000
+MOST_HOLDERS = 1_000
+_LIBRARY_DEPTH = 4  # how far to follow attributes into classes that are not the user's
+_LARGE = 64 * 1024  # a lone array or string smaller than this is not listed
+_MOST_CACHE_ENTRIES = 100_000  # a bounded lru_cache can only be read whole
+
+
+@dataclass(frozen=True)
+class _Place:
+    path: str
+    label: str
+    name: str
+    library_depth: int = 0
+    in_container: bool = False
+
+    def attribute(self, name: str, owner: str | None) -> "_Place":
+        """`owner` is the user's class or function that the attribute belongs to, and None in a library."""
+        depth = 0 if owner else self.library_depth + 1
+        name_in_source = name if owner or name.endswith("hooks") else self.name
+        return _Place(f"{self.path}.{name}", f"{owner or self.label}.{name}", name_in_source, depth, self.in_container)
+
+    def item(self, key: object) -> "_Place":
+        return replace(self, path=f"{self.path}[{key!r:.40}]", label=f"{self.label}[{key!r:.40}]", in_container=True)
+
+
+class Walk:
+    """One census. `files` holds the user's source files that it came across."""
+
+    def __init__(self, step: int, graph_ages: GraphAges) -> None:
+        self.numbers: dict[str, int] = {}
+        self.files: set[str] = set()
+        self._step = step
+        self._graph_ages = graph_ages
+        self._pending: deque[tuple[Any, _Place]] = deque()
+        self._seen: dict[int, object] = {}
+        self._named_objects: set[int] = set()
+        self._named_buffers: set[int] = set()
+        self._holders: list[Holder] = []
+        self._unweighed: list[tuple[Holder, Any]] = []
+
+    def holders(self, namespace: dict[str, Any], variables: dict[str, Any]) -> dict[str, Holder]:
+        for path, value in (*variables.items(), *roots.registries()):
+            self._reach(value, _Place(path, path, path.rpartition(".")[2]))
+        self._namespace(namespace)
+        for name, module in roots.user_modules():
+            self._namespace(vars(module), f"{name}.")
+        self._drain()
+        for threads in roots.threads():
+            self._threads(threads)
+        self._drain()
+        for holder, container in self._unweighed[:MOST_HOLDERS]:
+            with suppress(RuntimeError, IndexError):  # another thread changed it
+                self._holders.append(self._weighed(holder, container))
+        return {holder.path: holder for holder in self._holders}
+
+    def _drain(self) -> None:
+        while self._pending:
+            with suppress(Exception):  # an object that resists inspection must not end the user's job
+                self._visit(*self._pending.popleft())
+
+    def _reach(self, value: Any, place: _Place) -> None:
+        if type(value) is int and place.library_depth == 0:
+            self.numbers[place.label] = value
+        elif type(value) in objects.ATOMS:
+            if type(value) in (str, bytes) and len(value) >= _LARGE and not place.in_container:
+                self._hold(place, "array", len(value), bytes=len(value), visible_bytes=len(value))
+        elif id(value) not in self._seen and len(self._seen) < MOST_OBJECTS and place.library_depth <= _LIBRARY_DEPTH:
+            self._seen[id(value)] = value
+            self._pending.append((value, place))
+            if not place.in_container:
+                self._named_objects.add(id(value))
+
+    def _namespace(self, namespace: dict[str, Any], prefix: str = "") -> None:
+        if id(namespace) not in self._seen:
+            self._seen[id(namespace)] = namespace
+            for name, value in list(namespace.items()):
+                if not name.startswith("__"):
+                    self._reach(value, _Place(prefix + name, prefix + name, name))
+
+    def _hold(self, place: _Place, kind: Kind, items: int, container: Any = None, **fields: Any) -> None:
+        holder = Holder(place.path, place.label, place.name, kind, items, **fields)
+        if container is None:
+            self._holders.append(holder)
+        elif items:
+            self._unweighed.append((holder, container))
+
+    def _weighed(self, holder: Holder, container: Any) -> Holder:
+        weight = Scale(self._named_objects, self._named_buffers).weigh(container)
+        if holder.name.endswith("hooks") and holder.name.startswith("_"):
+            weight.traits.update(("hook", "opaque"))
+        return replace(
+            holder,
+            bytes=round(weight.bytes),
+            visible_bytes=round(weight.visible_bytes),
+            object_bytes=round(weight.object_bytes),
+            heaviest_item_bytes=round(weight.heaviest_item_bytes),
+            traits=frozenset(weight.traits),
+        )
+
+    def _visit(self, value: Any, place: _Place) -> None:
+        if objects.is_a(value, type):
+            self._class(value)
+        elif not objects.is_data(value) or objects.telling_trait(type(value)):
+            return
+        elif buffer := objects.buffer_of(value):
+            self._array(value, buffer, place)
+        elif objects.is_container(value):
+            self._container(value, place)
+        elif objects.is_a(value, FunctionType):
+            self._function(value, place)
+        elif objects.is_a(value, MethodType):
+            self._reach(value.__self__, place)
+            self._reach(value.__func__, place)
+        elif objects.is_a(value, GeneratorType):
+            self._locals(value.gi_frame, value.__qualname__)
+        elif objects.is_a(value, _lru_cache_wrapper):
+            self._lru_cache(value, place)
+        elif objects.is_a(value, itertools.cycle):
+            self._cycle(value, place)
+        elif objects.is_a(value, queue.Queue):
+            self._hold(place, "queue", len(value.queue), value.queue, cap=value.maxsize or None)
+        elif (size := objects.own_size(value)) >= _LARGE:  # bytearray, array.array, BytesIO
+            self._hold(place, "array", size, bytes=size, visible_bytes=size)
+        else:
+            self._instance(value, place)
+
+    def _array(self, value: Any, buffer: objects.Buffer, place: _Place) -> None:
+        if not place.in_container:
+            self._named_buffers.add(buffer.address)
+        if "graph" in buffer.traits:
+            steps = self._graph_ages.steps_kept(place.path, value.grad_fn, self._step)
+            self._hold(place, "graph", steps, traits=frozenset({"graph", "opaque"}))
+        elif buffer.bytes >= _LARGE and not objects.is_a(value, torch.nn.Parameter):
+            size = buffer.bytes
+            self._hold(place, "array", size, bytes=size, visible_bytes=size, traits=buffer.traits)
+        if objects.is_a(value, torch.Tensor) and value.requires_grad:
+            if value._backward_hooks:
+                self._reach(value._backward_hooks, place.attribute("_backward_hooks", None))
+            if value.is_leaf and value.grad is not None and value.grad.grad_fn is not None:
+                self._reach(value.grad, place.attribute("grad", None))
+
+    def _container(self, container: Any, place: _Place) -> None:
+        count = objects.length(container)
+        if objects.is_a(container, dict | set):
+            self._hold(place, "mapping", count, container, **_key_facts(container))
+        else:
+            self._hold(place, "sequence", count, container, cap=container.maxlen if type(container) is deque else None)
+        if roots.is_user_class(type(container)):
+            self._instance(container, place)
+        if 0 < count <= objects.FEW and not objects.is_a(container, set | frozenset):
+            (items,) = objects.sample(container)
+            for index, item in enumerate(items):
+                key, value = item if objects.is_a(container, dict) else (index, item)
+                self._reach(value, place.item(key if type(key) in objects.ATOMS else index))
+
+    def _instance(self, value: Any, place: _Place) -> None:
+        kind = type(value)
+        owner = kind.__name__ if roots.is_user_class(kind) else None
+        attributes = dict(objects.attributes(value))
+        if objects.is_a(value, torch.nn.Module):
+            place = replace(place, library_depth=0)
+            for registry in ("_modules", "_parameters", "_buffers"):
+                attributes.update(attributes.pop(registry, {}))
+        for name, part in attributes.items():
+            if type(part) not in objects.BUILTIN_CONTAINERS or part:
+                inner = place.attribute(str(name), owner)
+                # A library's wrapper, such as a DataLoader or Compose, says nothing of how deep the user's data is.
+                self._reach(part, replace(inner, library_depth=0) if roots.is_user_class(type(part)) else inner)
+        if owner:
+            self._class(kind)
+        elif not attributes:
+            for part in objects.referents(value):
+                self._reach(part, replace(place, library_depth=place.library_depth + 1))
+
+    def _class(self, kind: type) -> None:
+        for base in filter(roots.is_user_class, kind.__mro__):
+            if id(base.__mro__) not in self._seen:
+                self._seen[id(base.__mro__)] = base.__mro__
+                place = _Place(base.__name__, base.__name__, base.__name__)
+                for name, value in list(vars(base).items()):
+                    inner = value.__func__ if objects.is_a(value, staticmethod | classmethod) else value
+                    if not name.startswith("__") or objects.is_a(inner, FunctionType | _lru_cache_wrapper):
+                        self._reach(inner, place.attribute(name, base.__name__))
+
+    def _function(self, function: FunctionType, place: _Place) -> None:
+        code = function.__code__
+        if not is_user_file(code.co_filename):
+            self._reach(vars(function).get("__wrapped__"), place)
+            return
+        self.files.add(code.co_filename)
+        module = str(function.__globals__.get("__name__", "__main__"))
+        self._namespace(function.__globals__, "" if module in roots.SCRIPT_MODULES else f"{module}.")
+        defaults = zip(
+            reversed(code.co_varnames[: code.co_argcount]), reversed(function.__defaults__ or ()), strict=False
+        )
+        variables = {**dict(defaults), **(function.__kwdefaults__ or {}), **vars(function)}
+        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+            with suppress(ValueError):  # not assigned yet
+                variables[name] = cell.cell_contents
+        for name, value in variables.items():
+            self._reach(value, place.attribute(name, function.__name__))
+
+    def _locals(self, frame: Any, function: str) -> None:
+        if frame is not None:
+            users = is_user_file(frame.f_code.co_filename)
+            for name, value in list(frame.f_locals.items()):
+                self._reach(value, _Place(f"{function}.{name}", f"{function}.{name}", name, 0 if users else 1))
+
+    def _lru_cache(self, cached: Any, place: _Place) -> None:
+        self._reach(cached.__wrapped__, place)
+        info = cached.cache_info()
+        if not is_user_file(cached.__wrapped__.__code__.co_filename):
+            return
+        if info.maxsize is not None and info.currsize > _MOST_CACHE_ENTRIES:
+            self._hold(place, "lru_cache", info.currsize, cap=info.maxsize, traits=frozenset({"opaque"}))
+            return
+        parts = gc.get_referents(cached)
+        table = next(
+            p for p in reversed(parts) if type(p) is dict and len(p) == info.currsize and p is not vars(cached)
+        )
+        # With a maxsize the table holds links, and the keys and results are among the wrapper's own referents.
+        entries = table if info.maxsize is None else list(filter(objects.is_data, parts))[: 2 * info.currsize]
+        self._hold(place, "lru_cache", info.currsize, entries, cap=info.maxsize, **_key_facts(table))
+
+    def _cycle(self, cycle: Any, place: _Place) -> None:
+        parts = objects.referents(cycle)
+        saved = next(part for part in parts if type(part) is list)
+        source = next((part for part in parts if part is not saved and objects.is_data(part)), None)
+        self._hold(place, "cycle", len(saved), saved, cap=objects.claimed_length(saved if source is None else source))
+        self._reach(source, place)
+
+    def _threads(self, threads: roots.Threads) -> None:
+        frames = [frame for stack in threads.frames for frame in stack]
+        users = [frame for frame in frames if is_user_file(frame.f_code.co_filename)]
+        self.files.update(frame.f_code.co_filename for frame in users)
+        line = next(((label_of(f.f_code.co_filename), f.f_lineno) for f in users), None)
+        place = _Place(f"threads running {threads.function}", threads.function, threads.function.rpartition(".")[2])
+        held = [[list(frame.f_locals.values()) for frame in stack] for stack in threads.frames]
+        self._hold(place, "thread", len(held), held, line=line)
+        if len(threads.frames) == 1:
+            for frame in users:
+                self._locals(frame, threads.function)
+
+
+def _key_facts(mapping: Any) -> dict[str, Any]:
+    keys = [item[0] if objects.is_a(mapping, dict) else item for run in objects.sample(mapping) for item in run]
+    # lru_cache wraps the arguments in a tuple or list, with `self` first if it caches a method.
+    parts = [part for key in keys for part in (key[:8] if objects.is_a(key, tuple | list) else (key,))]
+    parts = [part for part in parts if not roots.is_user_class(type(part))]
+    whole = len(parts) == len(keys) and all(type(part).__name__ in ("int", "int32", "int64") for part in parts)
+    floats = {part for part in parts if objects.is_a(part, float)}
+    return {
+        "largest_index": int(max(parts)) if parts and whole else None,
+        "float_keys": len(floats) >= len(keys) >= objects.FEW // 2,
+    }

@@ -1,0 +1,204 @@
+"""What a watched job is asked to do and what it writes down, as plain data."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from trainkit.meters.samples import HostLimits, TreeSample
+
+Kind = Literal["sequence", "mapping", "queue", "lru_cache", "cycle", "array", "graph", "thread"]
+Trait = Literal[
+    "array", "numpy", "slice", "graph", "shared", "cuda", "hook", "figure", "handler", "iterator", "file", "opaque"
+]  # fmt: skip
+
+USUAL_SECONDS, PATIENT_SECONDS = 40.0, 120.0
+BYTES_PER_PYTHON_BLOCK = 56  # Python counts its small objects but does not add up their sizes
+
+
+@dataclass(frozen=True)
+class Plan:
+    """One pass of a pipeline. It ends at `epochs`, `steps` or `seconds`, whichever comes first."""
+
+    name: str
+    seconds: float | None = None  # None: PATIENT_SECONDS if epochs are given, here or in the source, else USUAL_SECONDS
+    epochs: int | None = None
+    steps: int | None = None
+    remedy: str | None = None
+    traced: bool = False  # follow a few steps line by line
+
+
+@dataclass(frozen=True)
+class Gauge:
+    """One process's cheap counters after `step` batches. In a worker, a step is a batch that it fetched."""
+
+    step: int
+    time: float
+    resident_bytes: int  # anonymous memory; all of RSS where the platform does not separate it
+    heap_bytes: int | None = None  # what malloc has handed out and not had back
+    heap_total_bytes: int | None = None  # that, plus the holes between
+    python_blocks: int = 0
+    descriptors: int | None = None
+    cuda_allocated_bytes: int | None = None
+    cuda_reserved_bytes: int | None = None
+    cuda_total_bytes: int | None = None
+
+    @property
+    def live_bytes(self) -> int:
+        """Memory that something still refers to. Unlike RSS it falls at once when an object is freed."""
+        host = self.resident_bytes
+        if self.heap_bytes is not None:
+            host = self.heap_bytes + BYTES_PER_PYTHON_BLOCK * self.python_blocks
+        return host + (self.cuda_allocated_bytes or 0)
+
+
+@dataclass(frozen=True)
+class Holder:
+    """Something reachable from the user's variables that can keep memory."""
+
+    path: str  # loader.dataset.transform.patches
+    label: str  # Occlude.patches
+    name: str  # patches: the identifier to look for in the source
+    kind: Kind
+    items: int  # for a graph, the steps that it spans
+    bytes: int = 0
+    visible_bytes: int = 0  # less than `bytes` when the items are views of something larger
+    object_bytes: int = 0  # the part that is Python objects, whose pages a mere read dirties
+    heaviest_item_bytes: int = 0  # of those sampled
+    traits: frozenset[Trait] = frozenset()
+    cap: int | None = None
+    largest_index: int | None = None  # of a mapping whose keys are all whole numbers
+    float_keys: bool = False
+    line: tuple[str, int] | None = None  # where a thread is waiting
+
+
+@dataclass(frozen=True)
+class Census:
+    """Every holder in one process at one step."""
+
+    step: int
+    holders: dict[str, Holder]
+    gauge: Gauge
+    ends_epoch: bool = False
+    private_bytes: int | None = None  # anonymous memory shared with no other process; workers only
+    numbers: dict[str, int] = field(default_factory=dict)  # the user's whole-number settings, by label
+    tree: TreeSample | None = None  # main process only
+
+
+@dataclass(frozen=True)
+class Loader:
+    """The settings of a DataLoader that was iterated."""
+
+    workers: int
+    persistent: bool
+    forks: bool
+    prefetch: int | None
+    batches: int | None
+    samples: int | None
+
+
+@dataclass(frozen=True)
+class Birth:
+    """A worker's first record. `generation` counts the sets of workers that the job has started."""
+
+    worker: int
+    generation: int
+    loader: Loader
+
+
+@dataclass(frozen=True)
+class Start:
+    """The main process's first record, once the loader is built."""
+
+    epoch_steps: int | None  # the length that the loader claims
+    epochs: int | None
+    seconds: float
+    limits: HostLimits
+
+
+@dataclass(frozen=True)
+class Epoch:
+    step: int
+    time: float
+
+
+@dataclass(frozen=True)
+class SourceFile:
+    name: str
+    text: str
+
+
+@dataclass(frozen=True)
+class TracedLine:
+    file: str
+    line: int
+    function: str
+    kept_bytes_per_step: float  # left on the heap by this line, and in no variable that it set
+    touched_bytes_per_step: float  # made resident by this line
+    shapes: int  # different tensor shapes that it produced
+
+
+@dataclass(frozen=True)
+class Collected:
+    """What the garbage collector freed once the last measurement had been taken."""
+
+    bytes: int
+
+
+@dataclass(frozen=True)
+class End:
+    reason: Literal["epochs", "steps", "seconds", "decided", "empty"]
+
+
+Entry = Gauge | Census | Loader | Birth | Start | Epoch | SourceFile | TracedLine | Collected | End
+
+
+@dataclass
+class Life:
+    """The records of one process. `birth` is None for the main one."""
+
+    birth: Birth | None = None
+    gauges: list[Gauge] = field(default_factory=list)
+    censuses: list[Census] = field(default_factory=list)
+    lines: list[TracedLine] = field(default_factory=list)
+
+    @property
+    def steps(self) -> int:
+        return self.gauges[-1].step if self.gauges else 0
+
+
+@dataclass
+class Recording:
+    """Everything that one pass wrote down."""
+
+    main: Life = field(default_factory=Life)
+    workers: list[Life] = field(default_factory=list)
+    loaders: list[Loader] = field(default_factory=list)
+    epochs: list[Epoch] = field(default_factory=list)
+    sources: dict[str, str] = field(default_factory=dict)
+    start: Start | None = None
+    collected_bytes: int = 0
+    end: End | None = None
+
+    def add(self, life: Life, entry: Entry) -> None:
+        match entry:
+            case Gauge():
+                life.gauges.append(entry)
+            case Census():
+                life.censuses.append(entry)
+                life.gauges.append(entry.gauge)
+            case TracedLine():
+                life.lines.append(entry)
+            case Birth():
+                life.birth = entry
+                self.workers.append(life)
+            case Loader():
+                self.loaders.append(entry)
+            case Start():
+                self.start = entry
+            case Epoch():
+                self.epochs.append(entry)
+            case SourceFile():
+                self.sources[entry.name] = entry.text
+            case Collected():
+                self.collected_bytes = entry.bytes
+            case End():
+                self.end = entry

@@ -1,0 +1,107 @@
+"""Saving a report to a file, and opening one."""
+
+import json
+import os
+import shutil
+from contextlib import suppress
+from importlib import import_module
+from pathlib import Path
+
+from trainkit.errors import BadInput
+from trainkit.report import Report
+from trainkit.report import format as report_format
+from trainkit.units import MiB, format_bytes
+
+LARGEST_REPORT = 256 * MiB
+SUFFIXES = (".json", ".html", ".md")
+
+
+def to_json(report: Report) -> str:
+    return json.dumps(report.to_dict(), allow_nan=False)
+
+
+def require_destination(path: str | os.PathLike[str]) -> Path:
+    """Check where a report will go. The command does so before a long run, not after it."""
+    target = _as_path(path)
+    if target.suffix.lower() not in SUFFIXES:
+        raise BadInput(f"Cannot save to {target}: the name must end in .json, .html or .md")
+    if not target.parent.is_dir():
+        raise BadInput(f"Cannot save to {target}: the folder {target.parent} does not exist")
+    if target.is_dir():
+        raise BadInput(f"Cannot save to {target}: it is a folder")
+    return target
+
+
+def save(report: Report, path: str | os.PathLike[str]) -> None:
+    target = require_destination(path)
+    suffix = target.suffix.lower()
+    if suffix == ".json":
+        text = to_json(report) + "\n"
+        if len(text) > LARGEST_REPORT:
+            raise BadInput(
+                f"Cannot save to {target}: with its results, the report is over the limit of "
+                f"{format_bytes(LARGEST_REPORT)} that `load` opens. Save `report.results` separately."
+            )
+    elif suffix == ".html":
+        text = import_module("trainkit.views.render.html").page(report)
+    else:
+        text = import_module("trainkit.views.render.markdown").render(
+            import_module("trainkit.report.redaction").redact(report)
+        )
+    try:
+        _write_atomically(target.resolve(), text)
+    except OSError as error:
+        raise BadInput(f"Cannot save to {target}: {error.strerror}") from None
+
+
+def load(path: str | os.PathLike[str]) -> Report:
+    """Reopen a report that was saved as `.json`, with its curves."""
+    source = _as_path(path)
+    try:
+        with source.open("rb") as file:
+            is_too_large = os.fstat(file.fileno()).st_size > LARGEST_REPORT
+            content = b"" if is_too_large else file.read(LARGEST_REPORT + 1)
+    except OSError as error:
+        raise BadInput(f"Cannot read {source}: {error.strerror}") from None
+    if is_too_large or len(content) > LARGEST_REPORT:
+        raise BadInput(f"{source} is over the limit of {format_bytes(LARGEST_REPORT)} for a report")
+    if not content.strip():
+        raise BadInput(f"{source} is empty")
+    try:
+        data = json.loads(content, parse_constant=lambda _: None)  # given bytes, it detects a BOM and UTF-16
+    except (ValueError, RecursionError) as error:
+        hint = "Only a report saved as .json reopens" if source.suffix in SUFFIXES[1:] else "It may be cut short"
+        raise BadInput(f"{source} is not valid JSON ({error}). {hint}.") from None
+    version = data.get("format") if isinstance(data, dict) else None
+    if type(version) is not int or version < 1:
+        raise BadInput(f'{source} is not a trainkit report: it has no "format" number')
+    if version > report_format.FORMAT:
+        raise BadInput(
+            f"{source} is in format {version}, which is newer than the format {report_format.FORMAT} "
+            "that this trainkit reads. Upgrade trainkit to open it."
+        )
+    try:
+        return report_format.from_dict(data)
+    except report_format.Damaged as error:
+        raise BadInput(f"{source} is damaged: {error}") from None
+
+
+def _as_path(path: object) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise BadInput(f"path must be a file name, not {type(path).__name__}")
+    return Path(path).expanduser()
+
+
+def _write_atomically(target: Path, text: str) -> None:
+    """A reader sees the old file or the new one, whatever happens to this process."""
+    draft = target.with_name(f".trainkit-{os.urandom(6).hex()}.tmp")
+    try:
+        with draft.open("x", encoding="utf-8", errors="replace") as file:
+            file.write(text)
+            file.flush()
+            os.fsync(file.fileno())
+        with suppress(FileNotFoundError):
+            shutil.copymode(target, draft)
+        os.replace(draft, target)
+    finally:
+        draft.unlink(missing_ok=True)

@@ -1,0 +1,137 @@
+"""The fixes that can be tried without editing the model, and what came of trying one."""
+
+from dataclasses import dataclass, replace
+from itertools import combinations
+from statistics import median
+
+from trainkit.observers.ddp.records import Checkpointing, Plan, Setup, Trial
+from trainkit.report import Outcome
+from trainkit.verbs.check.comparison import Comparison
+from trainkit.verbs.check.evidence import counted, format_error
+
+
+@dataclass(frozen=True)
+class Switch:
+    id: str
+    summary: str
+    checkpointing: Checkpointing = "as-written"
+    ddp: tuple[tuple[str, bool], ...] = ()
+
+    def applied_to(self, plan: Plan) -> Plan:
+        return replace(plan, checkpointing=self.checkpointing, ddp=self.ddp)
+
+
+AS_WRITTEN = Switch("as-written", "")
+NON_REENTRANT = Switch("non-reentrant", "Checkpoint with `use_reentrant=False`.", "non-reentrant")
+NO_CHECKPOINT = Switch("no-checkpoint", "Turn checkpointing off, and keep the activations in memory.", "off")
+FIND_UNUSED_OFF = Switch(
+    "find-unused-off",
+    "Turn `find_unused_parameters` off. Every parameter must then get a gradient in every step.",
+    ddp=(("find_unused_parameters", False),),
+)
+FIND_UNUSED_ON = Switch(
+    "find-unused-on",
+    "Turn `find_unused_parameters` on. DDP then searches the graph after every forward.",
+    ddp=(("find_unused_parameters", True),),
+)
+NO_BUFFER_SYNC = Switch(
+    "no-buffer-sync",
+    "Stop DDP from broadcasting buffers. Each rank then keeps its own, BatchNorm's statistics included.",
+    ddp=(("sync_buffers", False),),
+)
+STATIC_GRAPH_OFF = Switch("static-graph-off", "Turn `static_graph` off.", ddp=(("static_graph", False),))
+STATIC_GRAPH = Switch(
+    "static-graph",
+    "Turn `static_graph` on. It holds only while every step uses the same parameters the same number of times.",
+    ddp=(("static_graph", True),),
+)
+
+
+def candidates(setup: Setup, kinds: set[str]) -> list[Switch]:
+    """The switches that would change something, least invasive first. `kinds` are those of the model's regions."""
+    settings = setup.settings
+    applies = {
+        NON_REENTRANT: "reentrant" in kinds,
+        STATIC_GRAPH_OFF: settings.static_graph,
+        FIND_UNUSED_OFF: settings.find_unused_parameters,
+        FIND_UNUSED_ON: not settings.find_unused_parameters,
+        NO_BUFFER_SYNC: settings.sync_buffers and bool(setup.buffers),
+        NO_CHECKPOINT: bool(kinds - {"function"}),
+        STATIC_GRAPH: not settings.static_graph,
+    }
+    return [switch for switch, applicable in applies.items() if applicable]
+
+
+def combined(switches: list[Switch]) -> list[Switch]:
+    """Two or three switches at once, for a model with more than one fault."""
+    usable = [switch for switch in switches if switch != STATIC_GRAPH]
+    groups = [group for size in (2, 3) for group in combinations(usable, size)]
+    groups = [group for group in groups if not (NON_REENTRANT in group and NO_CHECKPOINT in group)]
+    return [
+        Switch(
+            "+".join(switch.id for switch in group),
+            " ".join(switch.summary for switch in group),
+            next((switch.checkpointing for switch in group if switch.checkpointing != "as-written"), "as-written"),
+            tuple(setting for switch in group for setting in switch.ddp),
+        )
+        for group in sorted(groups, key=lambda group: NO_CHECKPOINT in group)
+    ]
+
+
+@dataclass
+class Attempt:
+    switch: Switch
+    outcome: Outcome = "untested"
+    seen: str = "not run"
+    steps: int | None = None
+    step_seconds: float | None = None
+    activation_bytes: int | None = None
+    accumulation: Outcome = "untested"
+
+
+def judge(switch: Switch, trial: Trial, comparison: Comparison) -> Attempt:
+    """`works` needs every step run, and every rank's gradients equal to a reference that can be trusted."""
+    attempt = Attempt(switch, steps=trial.steps_done)
+    if not trial.complete:
+        step = trial.steps_done + 1
+        if trial.failure:
+            attempt.outcome, attempt.seen = "fails", f"step {step}: {_gist(trial.failure[1].message)}"
+        elif trial.standoff or trial.stalled:
+            attempt.outcome, attempt.seen = "fails", f"step {step}: the ranks wait for different things"
+        elif trial.record.ending == "exited":
+            attempt.outcome, attempt.seen = "fails", f"step {step}: a rank died"
+        else:
+            attempt.seen = {"timeout": "ran out of time", "memory-limit": "ran out of memory"}.get(
+                str(trial.record.ending), "stopped"
+            )
+        return attempt
+    if comparison.drifting:
+        attempt.outcome, attempt.seen = "wrong-gradients", f"the ranks disagree on {counted(comparison.drifting)}"
+    elif comparison.missing:
+        attempt.outcome, attempt.seen = "wrong-gradients", f"no gradient for {counted(comparison.missing)}"
+    elif comparison.wrong:
+        attempt.outcome, attempt.seen = (
+            "wrong-gradients",
+            f"off by up to {format_error(max(comparison.wrong.values()))}",
+        )
+    elif comparison.doubt or comparison.steps < trial.plan.steps:
+        attempt.seen = f"ran, but {comparison.doubt or 'the reference did not'}"
+    else:
+        attempt.outcome, attempt.seen = "works", "gradients match"
+    # The first two steps also build and rebuild DDP's buckets.
+    steps = [step for log in trial.logs for step in log.steps[2:] or log.steps]
+    attempt.step_seconds = median(step.seconds for step in steps)
+    attempt.activation_bytes = trial.logs[0].activation_bytes
+    return attempt
+
+
+def _gist(message: str) -> str:
+    gists = {
+        "ready only once": "marked ready twice",
+        "graph has changed": "the graph changed",
+        "finished reduction": "DDP waits for a gradient",
+        "Recomputed values": "the recomputation differs",
+    }
+    first_line = message.strip().partition("\n")[0].replace("`", "'")
+    shortened = first_line if len(first_line) <= 60 else first_line[:59] + "…"
+    return next((gist for words, gist in gists.items() if words in message), shortened)

@@ -1,0 +1,93 @@
+"""`check`: run a model on real DDP ranks, name what is wrong, and try the fixes."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from trainkit.errors import BadInput, require_callable, require_choice, require_count, require_seconds
+from trainkit.observers.ddp.records import Plan
+from trainkit.report import Report
+from trainkit.runner.run import Run
+from trainkit.runner.session import Session
+from trainkit.runner.source import Source
+from trainkit.units import parse_size
+from trainkit.verbs.check import torchrun
+from trainkit.verbs.check.investigation import Investigation
+from trainkit.verbs.check.trials import RANK_MODULES, Resources, Trials
+
+MOST_RANKS = 64
+MOST_STEPS = 200
+
+
+def check(
+    make_model: Any,
+    make_batch: Any = None,
+    step: Callable[[Any, Any], Any] | None = None,
+    *,
+    ddp: Mapping[str, Any] | None = None,
+    ranks: int = 2,
+    steps: int = 8,
+    fixes: bool = True,
+    fake: bool | None = None,
+    device: str = "auto",
+    timeout: float | None = 600,
+    memory_limit: int | str | None = None,
+) -> Run:
+    """Compare every rank's gradients under DDP, at every step, with plain autograd's without checkpointing.
+
+    `make_model` and `make_batch` are functions, or a module and a batch, which are copied and never changed.
+    `step(model, batch)` gets the DDP wrapper, returns the loss and does not call backward; without it, a loss is
+    made from the model's output. `ddp` holds DistributedDataParallel's keywords.
+
+    `fixes=False` stops at the diagnosis. `fake=True` traces on fake tensors, which by default happens only to a
+    model that is too large for the machine. `timeout` is in seconds for each trial. Under torchrun, the ranks are
+    torchrun's and `ranks` is ignored.
+    """
+    for name, flag in (("fixes", fixes), ("fake", bool(fake) if fake is None else fake)):
+        if not isinstance(flag, bool):
+            raise BadInput(f"{name} must be True or False, not {flag!r:.80}")
+    require_choice("device", device, ("auto", "cpu", "cuda"))
+    plan = Plan(require_count("steps", steps, least=2, most=MOST_STEPS), device=device)
+    launched = torchrun.torchrun_ranks()
+    resources = Resources(
+        launched or require_count("ranks", ranks, least=2, most=MOST_RANKS),
+        None if timeout is None else require_seconds("timeout", timeout),
+        None if memory_limit is None else parse_size(memory_limit, "memory_limit"),
+    )
+
+    def drive(session: Session) -> Report:
+        trials = Trials(session, resources, torchrun.cluster() if launched else None)
+        return Investigation(trials, plan, fixes, fake).run()
+
+    ship = _to_ship(make_model, make_batch, step, ddp)
+    return Run(drive, verb="check", ship=ship, preload=True, preload_modules=RANK_MODULES)
+
+
+def _to_ship(make_model: Any, make_batch: Any, step: Any, ddp: Any) -> dict[str, Any] | Source:
+    if isinstance(make_model, Source):
+        if not (make_batch is None and step is None and ddp is None):
+            raise BadInput("A file or cell defines make_batch, step and DDP itself")
+        make_model.require("make_model", "make_batch")
+        return make_model
+    if not callable(make_model):
+        raise BadInput(f"make_model must be a module or a function that returns one, not {type(make_model).__name__}")
+    if make_batch is None:
+        raise BadInput("check needs make_batch: a batch, or a function that returns one")
+    if not isinstance(ddp, Mapping | None):
+        raise BadInput(f"ddp must be a dict of DistributedDataParallel's keywords, not {type(ddp).__name__}")
+    if step is not None:
+        require_callable("step", step)
+    for name, function, arguments in (("make_model", make_model, ()), ("make_batch", make_batch, ())):
+        _require_signature(name, function, arguments)
+    _require_signature("step", step, ("model", "batch"))
+    return {"make_model": make_model, "make_batch": make_batch, "step": step, "DDP": dict(ddp or {})}
+
+
+def _require_signature(name: str, function: Any, arguments: tuple[str, ...]) -> None:
+    if inspect.isfunction(function) or inspect.isclass(function):
+        try:
+            inspect.signature(function).bind(*arguments)
+        except TypeError as error:
+            raise BadInput(f"check calls {name}({', '.join(arguments)}), which does not fit: {error}") from None
+        except ValueError:  # some builtins have no signature
+            return

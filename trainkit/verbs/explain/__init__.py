@@ -1,0 +1,1 @@
+"""`explain`: finds the cause of a failure in a log."""

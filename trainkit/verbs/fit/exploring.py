@@ -1,0 +1,98 @@
+"""What would fit: the largest batch, and the remedies for a job that is too large."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+from trainkit.verbs.fit.accounting import fixed_bytes, replay
+from trainkit.verbs.fit.records import Allocation, Largest, Remedy, Settings, Trace
+
+Retrace = Callable[[Settings], Trace | str]
+LARGEST_TRIED = 1 << 20
+_MOST_TRACES = 16
+_CLOSE_ENOUGH = 0.01  # the prediction itself is no finer
+EXPANDABLE = "expandable_segments:True"
+
+
+def explore(trace: Trace, settings: Settings, retrace: Retrace) -> Iterator[tuple[str, Largest | Remedy]]:
+    if settings.capacity is None:
+        return
+    if fixed_bytes(trace) + settings.context > settings.capacity:
+        yield "largest", Largest(0)
+        return
+    yield "largest", largest_batch(trace, settings, retrace)
+    if replay(trace, settings).failure:
+        for name, changed in _remedies(settings).items():
+            retraced = trace if name == "expandable-segments" else retrace(changed)
+            if isinstance(retraced, Trace) and "no-blocks" not in retraced.caveats - trace.caveats:
+                outcome = replay(retraced, changed)
+                needed = replay(retraced, replace(changed, capacity=None)) if outcome.failure else outcome
+                yield "remedy", Remedy(name, not outcome.failure, needed.peak_allocated, needed.peak_reserved)
+
+
+def with_expandable_segments(settings: Settings) -> Settings | None:
+    """None if the options already say whether segments expand."""
+    if "expandable_segments" in settings.conf:
+        return None
+    return replace(settings, conf=",".join(filter(None, (settings.conf.strip(" ,"), EXPANDABLE))))
+
+
+def _remedies(settings: Settings) -> dict[str, Settings]:
+    """The least intrusive first."""
+    changes = {
+        "expandable-segments": with_expandable_segments(settings),
+        "fused-optimizer": replace(settings, optimizer="AdamW-fused") if settings.optimizer == "AdamW" else None,
+        "checkpoint": None if settings.checkpoint else replace(settings, checkpoint=True),
+        "autocast": None if settings.autocast or settings.weights else replace(settings, autocast="bfloat16"),
+    }
+    return {name: changed for name, changed in changes.items() if changed}
+
+
+def largest_batch(trace: Trace, settings: Settings, retrace: Retrace) -> Largest:
+    """A size that was traced and fits, where the next one, or one at most 1% larger, was traced and does not."""
+    if trace.batch_size is None:
+        return Largest(None, f"the batch has no tensor with a dimension {settings.batch_dim} to resize")
+    size, fitting, failing = trace.batch_size, 0, LARGEST_TRIED + 1
+    traces: list[tuple[int, Trace]] = []
+    for _ in range(_MOST_TRACES):
+        fitting, failing = (fitting, size) if replay(trace, settings).failure else (size, failing)
+        if fitting >= LARGEST_TRIED:
+            return Largest(None, f"even {fitting:,} samples fit")
+        if failing <= _just_over(fitting):
+            return Largest(fitting)
+        traces = [*traces[-1:], (size, trace)]
+        size = min(max(_guess(traces, settings, fitting, failing), _just_over(fitting)), failing - 1)
+        retraced = retrace(replace(settings, batch_size=size))
+        if isinstance(retraced, str):
+            return Largest(None, f"with dimension {settings.batch_dim} of the batch resized to {size:,}, {retraced}")
+        trace = retraced
+    return Largest(None, f"the search did not settle: {fitting:,} samples fit and {failing:,} do not")
+
+
+def _just_over(size: int) -> int:
+    return size + max(1, int(_CLOSE_ENOUGH * size))
+
+
+def _guess(traces: list[tuple[int, Trace]], settings: Settings, fitting: int, failing: int) -> int:
+    """The size to trace next. Tracing is slow, so sizes are tried first on traces made by interpolation."""
+    (first_size, first), (size, trace) = traces[0], traces[-1]
+    if first is not trace and first.events == trace.events:
+        while failing > _just_over(fitting):
+            middle = (fitting + failing) // 2 if failing <= 4 * max(fitting, 1) else 2 * max(fitting, 1)
+            between = _interpolated(first, trace, (middle - first_size) / (size - first_size))
+            fitting, failing = (fitting, middle) if replay(between, settings).failure else (middle, failing)
+        return fitting
+
+    # Until two traces have the same events, follow the line through their peaks.
+    unlimited = replace(settings, capacity=None)
+    peak = replay(trace, unlimited).peak_allocated
+    first_size, first_peak = (
+        (0, fixed_bytes(trace)) if first is trace else (first_size, replay(first, unlimited).peak_allocated)
+    )
+    slope = (peak - first_peak) / (size - first_size)
+    guess = int(size + ((settings.capacity or 0) - settings.context - peak) / slope) if slope > 0 else 16 * size
+    return guess if guess < failing or failing > LARGEST_TRIED else max(int(0.9 * failing), (fitting + failing) // 2)
+
+
+def _interpolated(first: Trace, second: Trace, share: float) -> Trace:
+    pairs = zip(first.allocations, second.allocations, strict=False)
+    return replace(first, allocations=[Allocation(max(1, round(a.size + share * (b.size - a.size)))) for a, b in pairs])

@@ -1,0 +1,134 @@
+"""The job that runs the steps on a real CUDA device, and reads its allocator's own history."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trainkit.meters import cuda
+from trainkit.runner.records import Frame
+from trainkit.verbs.fit.batches import resized
+from trainkit.verbs.fit.records import Allocation, Device, Kind, Measurement, Phase, Settings, Stage, Trace
+from trainkit.verbs.fit.training import batch_of, model_of, train
+from trainkit.verbs.fit.whereabouts import is_model_code, site_at
+
+
+def survey(*_: object) -> Device | None:
+    if not torch.cuda.is_available():
+        return None
+    free, total = torch.cuda.mem_get_info()
+    return Device(torch.cuda.get_device_name(), total, free)
+
+
+def measure(shipped: dict[str, Any], settings: Settings) -> Measurement:
+    total = torch.cuda.mem_get_info()[1]
+    if settings.capacity is not None and settings.context < settings.capacity < total:
+        torch.cuda.set_per_process_memory_fraction((settings.capacity - settings.context) / total)
+    books, error = _MeasuredBooks(), ""
+
+    def batch(_: int) -> Any:
+        fresh = batch_of(shipped)
+        return resized(fresh, settings.batch_size, settings.batch_dim) if settings.batch_size else fresh
+
+    try:
+        model = model_of(shipped, lambda make: make())
+        if settings.weights:
+            model.to(getattr(torch, settings.weights))
+        train(model.cuda(), batch, shipped.get("step"), settings, books)
+    except torch.cuda.OutOfMemoryError as failure:
+        error = str(failure)
+    torch.cuda.synchronize()
+    sample = cuda.sample(torch.cuda.current_device())
+    assert sample is not None
+    context = sample.nvml_process_bytes and sample.nvml_process_bytes - sample.reserved_bytes
+    peaks = sample.peak_allocated_bytes, sample.peak_reserved_bytes
+    return Measurement(torch.cuda.get_device_name(), books.close(), *peaks, context or None, error)
+
+
+class _MeasuredBooks:
+    """Notes how many allocations and frees had happened at each landmark, and matches them to the history later."""
+
+    def __init__(self) -> None:
+        self.trace = Trace(phases=[Phase(0, 0, "set-up")])
+        self._landmarks: dict[int, list[tuple[Any, ...]]] = {}
+        self._earlier = [  # what a script's top level has put on the device
+            {"action": "alloc", "addr": address, "size": block["size"]}
+            for segment in torch.cuda.memory_snapshot()
+            for address, block in _blocks(segment)
+            if segment["device"] == torch.cuda.current_device() and block["state"] == "active_allocated"
+        ]
+        self._uncounted = self._count() - len(self._earlier)
+        torch.cuda.memory._record_memory_history(context="alloc", stacks="python")
+
+    def upload(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
+        return tensor.to(dtype).cuda()
+
+    def begin(self, step: int, stage: Stage) -> None:
+        self._note("phase", step, stage)
+
+    def running(self, module: str | None) -> None:
+        self._note("module", module)
+
+    def label(self, tensors: Iterable[tuple[Tensor, str | None]], kind: Kind) -> None:
+        dense = ((tensor, module) for tensor, module in tensors if tensor.is_cuda and not tensor.is_sparse)
+        self._note("label", kind, [(tensor.untyped_storage().data_ptr(), module) for tensor, module in dense])
+
+    def close(self) -> Trace:
+        self._note("end")
+        torch._C._cuda_clearCublasWorkspaces()  # type: ignore[attr-defined, unused-ignore]
+        history = self._earlier + torch.cuda.memory._snapshot()["device_traces"][torch.cuda.current_device()]
+        history.append({"action": "end"})  # so that the last landmarks are reached
+        trace, module, ended, count = self.trace, None, False, 0
+        alive: dict[int, int] = {}
+        for entry in history:
+            for what, *details in self._landmarks.pop(count, ()):
+                if what == "phase":
+                    trace.phases.append(Phase(len(trace.events), *details))
+                elif what == "module":
+                    module = details[0]
+                elif what == "label":
+                    for allocation, owner in ((alive[at], owner) for at, owner in details[1] if at in alive):
+                        trace.allocations[allocation] = Allocation(
+                            trace.allocations[allocation].size, owner, None, details[0]
+                        )
+                else:
+                    ended = True
+            count += entry["action"] in ("alloc", "free_completed")
+            if entry["action"] == "alloc":
+                alive[entry["addr"]] = len(trace.allocations)
+                trace.events.append(len(trace.allocations))
+                trace.allocations.append(Allocation(entry["size"], module, _site(entry.get("frames", ()))))
+            elif entry["action"] == "free_completed" and entry["addr"] in alive:
+                freed = alive.pop(entry["addr"])
+                if ended:  # only cuBLAS's workspaces are freed after the end
+                    trace.allocations[freed] = Allocation(entry["size"], kind="temporaries")
+                else:
+                    trace.events.append(~freed)
+            elif entry["action"] in ("segment_free", "segment_unmap") and trace.events[-1:] != [None]:
+                trace.events.append(None)
+        return trace
+
+    def _note(self, *landmark: Any) -> None:
+        self._landmarks.setdefault(self._count() - self._uncounted, []).append(landmark)
+
+    @staticmethod
+    def _count() -> int:
+        active = torch.cuda.memory_stats_as_nested_dict()["active"]["all"]
+        return active["allocated"] + active["freed"]
+
+
+def _blocks(segment: dict[str, Any]) -> Iterable[tuple[int, dict[str, Any]]]:
+    address = segment["address"]
+    for block in segment["blocks"]:
+        yield address, block
+        address += block["size"]
+
+
+def _site(frames: Iterable[dict[str, Any]]) -> Frame | None:
+    for frame in frames:
+        if frame["filename"] == train.__code__.co_filename:
+            break
+        if is_model_code(frame["filename"]):
+            return site_at(frame["filename"], frame["line"], frame["name"])
+    return None

@@ -1,0 +1,112 @@
+"""`fit`: account for a training job's GPU memory, and say whether it fits on a card."""
+
+import random
+import sys
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+from trainkit.allocator.cards import ASSUMED_CONTEXT
+from trainkit.allocator.settings import parse_conf
+from trainkit.errors import BadInput, require_callable, require_count, require_seconds
+from trainkit.runner.run import Run
+from trainkit.runner.source import Source
+from trainkit.units import format_bytes, parse_size
+from trainkit.verbs.fit.driving import drive
+from trainkit.verbs.fit.records import Settings, dtype_name
+
+MOST_STEPS = 500
+
+
+def fit(
+    make_model: Any,
+    make_batch: Any = None,
+    step: Callable[[Any, Any], Any] | None = None,
+    *,
+    gpu: int | str | None = None,
+    steps: int = 3,
+    autocast: Any = None,
+    optimizer: Any = "AdamW",
+    conf: str = "",
+    weights: Any = None,
+    checkpoint: bool = False,
+    ddp: bool | Mapping[str, Any] | None = None,
+    batch_size: int | None = None,
+    batch_dim: int = 0,
+    context: int | str = ASSUMED_CONTEXT,
+    measure: bool = True,
+    search: bool = True,
+    timeout: float | None = 600,
+) -> Run:
+    """Account for the GPU memory of a few training steps, and find the largest batch that fits on `gpu`.
+
+    `make_model` and `make_batch` are functions without arguments, or a module and a batch. `step(model, batch)`
+    returns the loss. With a CUDA device that has room, and `measure`, the steps are measured; otherwise they are
+    traced on shapes alone and the figures are modelled, with `context` assumed for the CUDA context.
+
+    `autocast` and `weights` are dtypes or their names. `optimizer` is a function of the parameters, such as
+    `torch.optim.AdamW`, or a name: a class in torch.optim, "AdamW-fused" or "SGD-momentum". `checkpoint` wraps the
+    model's repeated blocks. `ddp` is True or DistributedDataParallel's keywords. `batch_size` repeats or cuts each
+    batch along `batch_dim`. `conf` holds PYTORCH_CUDA_ALLOC_CONF options. `search=False` skips the search
+    for the largest batch and for remedies, which takes most of the time.
+    """
+    parse_conf(conf)
+    if not (ddp is None or isinstance(ddp, bool | Mapping)):
+        raise BadInput(f"ddp must be True, False or a dict of DistributedDataParallel's keywords, not {ddp!r:.80}")
+    if getattr(optimizer, "__module__", "").startswith("torch.optim.") and isinstance(optimizer, type):
+        optimizer = optimizer.__name__
+    if not isinstance(optimizer, str):
+        require_callable("optimizer", optimizer)
+    is_source = isinstance(make_model, Source)
+    settings = Settings(
+        steps=require_count("steps", steps, most=MOST_STEPS),
+        autocast=None if autocast is None else dtype_name("autocast", autocast),
+        weights=None if weights is None else dtype_name("weights", weights),
+        optimizer=optimizer if is_source or isinstance(optimizer, str) else None,
+        checkpoint=bool(checkpoint),
+        ddp=dict(ddp) if isinstance(ddp, Mapping) else {} if ddp else None,
+        batch_size=None if batch_size is None else require_count("batch_size", batch_size),
+        batch_dim=require_count("batch_dim", batch_dim, least=0),
+        conf=conf,
+        capacity=None if gpu is None else parse_size(gpu, "gpu"),
+        context=0 if context == 0 else parse_size(context, "context"),
+        switched_off=_switched_off(),
+        from_source=tuple(name for name, given in (("AUTOCAST", autocast), ("DDP", ddp)) if given is None),
+    )
+    if settings.capacity is not None and settings.capacity <= settings.context:
+        raise BadInput(
+            f"gpu={gpu!r} is {format_bytes(settings.capacity)}, no more than the {format_bytes(settings.context)} "
+            'that the CUDA context takes. Give a size such as "24GiB".'
+        )
+    limit = None if timeout is None else require_seconds("timeout", timeout)
+    ship = _source(make_model, make_batch, step) if is_source else _functions(make_model, make_batch, step, optimizer)
+    work = partial(drive, settings, bool(measure), bool(search), limit)
+    return Run(work, verb="fit", ship=ship, preload=True, preload_modules=["trainkit.verbs.fit.predicting"])
+
+
+def _switched_off() -> tuple[str, ...]:
+    """These switches belong to the caller's process, so they would not travel with its functions."""
+    if (torch := sys.modules.get("torch")) is None:
+        return ()
+    switches = {name: getattr(torch.backends.cuda, f"{name}_enabled")() for name in ("flash_sdp", "mem_efficient_sdp")}
+    return tuple(name for name, on in (switches | {"cudnn": torch.backends.cudnn.enabled}).items() if not on)
+
+
+def _source(source: Source, make_batch: Any, step: Any) -> Source:
+    if make_batch is not None or step is not None:
+        raise BadInput("A source defines make_batch and step itself, so they cannot also be passed")
+    source.require("make_model", "make_batch")
+    return source
+
+
+def _functions(make_model: Any, make_batch: Any, step: Any, optimizer: Any) -> dict[str, Any]:
+    if not callable(make_model):
+        raise BadInput(f"make_model must be a module, or a function that makes one, not {type(make_model).__name__}")
+    if make_batch is None:
+        raise BadInput("make_batch is missing: pass a batch, or a function that makes one")
+    if hasattr(make_batch, "__next__") or hasattr(make_batch, "collate_fn"):
+        raise BadInput("make_batch must be one batch or a function that makes one, as `lambda: next(iter(loader))` is")
+    if step is not None:
+        require_callable("step", step)
+    shipped = {"make_model": make_model, "make_batch": make_batch, "step": step, "optimizer": optimizer}
+    return shipped | {"random_state": random.getstate()}

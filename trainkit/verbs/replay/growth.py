@@ -1,0 +1,150 @@
+"""Find the steps in a trace, and what each one leaves behind."""
+
+from bisect import bisect_left
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field, replace
+from enum import IntEnum
+from itertools import pairwise
+
+from trainkit.report import Finding, Fix
+from trainkit.report.exhibits import Table
+from trainkit.units import MiB, format_bytes, plural
+from trainkit.verbs.replay.holders import holder_table, holders, in_use_at, locations
+from trainkit.verbs.replay.recording import BEFORE, Recording
+from trainkit.verbs.replay.stacks import Stack, in_module, in_optimizer, own_line
+
+_FEWEST_TO_JUDGE = 4  # steps between the first, which builds state, and the last, whose tensors may just be in use
+_SHORTEST_STEP = 30  # events; less than this apart, two allocations belong to one call of the optimizer
+_MOST_ROWS = 10
+
+
+class Anchor(IntEnum):
+    """What marks off the steps, the most telling first."""
+
+    OPTIMIZER = 0
+    OUTER_LOOP = 1  # a line outside every module; it may still loop over frames or tokens
+    UNKNOWN = 2  # a size that recurs, where there are no stacks
+    MODULE = 3  # a line that may run once per layer
+
+
+@dataclass(frozen=True)
+class Steps:
+    """`ends` holds the event at the same point of each pass through the loop."""
+
+    ends: list[int]
+    anchor: Anchor
+    per_step: int | None = None  # the rise in allocated memory; None if there are too few steps to say
+    kept: list[int] = field(default_factory=list)  # the blocks that pile up, if some do
+
+    @property
+    def by_optimizer(self) -> bool:
+        return self.anchor is Anchor.OPTIMIZER
+
+    @property
+    def noun(self) -> str:
+        return "step" if self.by_optimizer else "repeat"
+
+
+def find_steps(recording: Recording) -> Steps | None:
+    annotated = len(recording.optimizer_steps) >= 3
+    steps = Steps(recording.optimizer_steps, Anchor.OPTIMIZER) if annotated else _recurrence(recording)
+    if steps is None or (judged := len(steps.ends) - 3) < _FEWEST_TO_JUDGE:
+        return steps
+    blocks, ends = recording.blocks, steps.ends
+    # A forward pass also piles up blocks layer by layer, but it lets go of them before the trace ends.
+    until = ends[-1] if steps.by_optimizer else recording.events - 1
+    kept = [number for number in in_use_at(recording, until) if ends[1] < blocks.born[number] <= ends[-2]]
+    kept_by_third = [0, 0, 0]
+    for number in kept:
+        kept_by_third[(bisect_left(ends, blocks.born[number]) - 2) * 3 // judged] += blocks.size[number]
+    total, rise = sum(kept_by_third), recording.allocated_at(ends[-2]) - recording.allocated_at(ends[1])
+    # Larger batches raise the level and keep nothing; a full queue keeps blocks and does not raise the level.
+    steady = 10 * min(kept_by_third) > total and 2 * rise > total
+    matters = total >= min(judged * MiB, recording.peak_allocated // 100)
+    if steady and matters and steps.anchor is not Anchor.MODULE:
+        return replace(steps, per_step=total // judged, kept=kept)
+    return replace(steps, per_step=rise // judged)
+
+
+def _recurrence(recording: Recording) -> Steps | None:
+    """Steps marked off by an allocation that comes round at even intervals."""
+    blocks = recording.blocks
+    has_stacks = any(blocks.stack)
+    events = defaultdict(list)
+    for born, key in zip(blocks.born, blocks.stack if has_stacks else blocks.requested, strict=True):
+        if born != BEFORE and key:
+            events[key].append(born)
+    candidates = []
+    for key, occurrences in events.items():
+        anchor = _anchor(recording.stacks[key]) if has_stacks else Anchor.UNKNOWN
+        ends = _ends_of_bursts(occurrences) if anchor is Anchor.OPTIMIZER else occurrences
+        if _even(ends, recording.events):
+            candidates.append(Steps(ends, anchor))
+    # Many lines run once a step and few run once every ten, so the commonest count is the loop's own.
+    votes = Counter(len(steps.ends) for steps in candidates)
+    return min(candidates, key=lambda steps: (steps.anchor, -votes[len(steps.ends)], len(steps.ends)), default=None)
+
+
+def _anchor(stack: Stack) -> Anchor:
+    if in_optimizer(stack):
+        return Anchor.OPTIMIZER
+    return Anchor.OUTER_LOOP if own_line(stack) and not in_module(stack) else Anchor.MODULE
+
+
+def _ends_of_bursts(occurrences: list[int]) -> list[int]:
+    """An optimizer's line runs once per parameter."""
+    gaps = [after - before for before, after in pairwise(occurrences)]
+    pause = max(max(gaps, default=0) / 3, _SHORTEST_STEP)
+    return [event for event, gap in zip(occurrences, gaps, strict=False) if gap > pause] + occurrences[-1:]
+
+
+def _even(occurrences: list[int], events: int) -> bool:
+    if len(occurrences) < 3 or 3 * (occurrences[-1] - occurrences[0]) < events:
+        return False
+    gaps = sorted(after - before for before, after in pairwise(occurrences[1:]))
+    outliers = len(gaps) // 10  # a validation pass or a checkpoint stretches a few steps
+    return gaps[-1 - outliers] <= 3 * gaps[outliers]
+
+
+def step_table(recording: Recording, steps: Steps) -> Table:
+    count = len(steps.ends)
+    shown = sorted({round(row * (count - 1) / (_MOST_ROWS - 1)) for row in range(_MOST_ROWS)})
+    rows, previous = [], None
+    for step in shown:
+        end, start = steps.ends[step], steps.ends[step - 1] if step else BEFORE
+        level, peak = recording.allocated_at(end), max(recording.allocated[start + 1 : end + 2])
+        change = "" if previous is None else f"{'+' if level > previous else ''}{format_bytes(level - previous)}"
+        sizes = format_bytes(level), change, format_bytes(peak), format_bytes(recording.reserved_at(end))
+        rows.append([f"{step + 1:,}", *sizes])
+        previous = level
+    columns = [steps.noun.capitalize(), "Allocated at its end", "Change", "Peak allocated", "Reserved"]
+    caption = (
+        "" if steps.by_optimizer else "No optimizer shows in the trace. Repeats are taken from a recurring allocation."
+    )
+    title = f"From {steps.noun} to {steps.noun}, over {plural(count, steps.noun)}"
+    return Table(title, columns, rows, "recorded", caption=caption, folded=not steps.kept)
+
+
+def growth_finding(recording: Recording, steps: Steps) -> Finding:
+    found = holders(recording, steps.kept)
+    named = [holder for holder in found[:3] if holder.stack]
+    detail = (
+        f"Blocks from {steps.noun}s 3 to {len(steps.ends) - 1:,} are still in use at the end of {steps.noun} "
+        f"{len(steps.ends):,}, {format_bytes(sum(holder.size for holder in found))} in all. "
+    )
+    detail += (
+        "A buffer that is still filling would look the same."
+        if steps.by_optimizer
+        else "That is a leak if the repeats are batches. It can be normal if they are layers, frames or tokens."
+    )
+    advice = "Find what refers to these tensors, and keep `.item()` or `.detach().cpu()` of them instead."
+    return Finding(
+        "cuda-memory-growth",
+        f"Allocated GPU memory grows by {format_bytes(steps.per_step)} every {steps.noun}",
+        detail,
+        names=[holder.name for holder in named],
+        locations=[place for holder in named for place in locations(holder.stack, f"{format_bytes(holder.size)} kept")],
+        facts={"growth_bytes_per_step": steps.per_step, "steps": len(steps.ends)},
+        fixes=[Fix("drop-references", summary=advice, detail="No allocator option frees memory that is in use.")],
+        exhibits=[holder_table(found, f"What the {steps.noun}s leave behind")],
+    )

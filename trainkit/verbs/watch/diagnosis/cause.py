@@ -1,0 +1,40 @@
+"""One reason why memory grows, before it is put into words."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from trainkit.observers.heap.records import Holder
+from trainkit.report import Location
+from trainkit.units import KiB, MiB
+
+Growth = Literal["leak", "bounded", "flat", "undecided"]
+Where = Literal["main", "workers"]
+
+# Below these, growth is real but harmless, as a list of losses is.
+LEAST_LEAK = 4 * MiB
+LEAST_LEAK_PER_STEP = 1 * KiB
+LEAST_BOUNDED = 8 * MiB
+
+
+@dataclass
+class Cause:
+    """Sizes are for one process. A worker's rate per batch fetched is also all workers' rate per step."""
+
+    mechanism: str  # a finding id
+    growth: Growth
+    where: Where
+    reason: str  # why it stops, why it does not, or why that is not known: a clause
+    held_bytes: float | None = None
+    bytes_per_step: float | None = None
+    ceiling_bytes: float | None = None
+    projected: bool = False  # the ceiling was not reached in this run
+    processes: int = 1
+    holder: Holder | None = None
+    names: list[str] = field(default_factory=list)
+    locations: list[Location] = field(default_factory=list)
+    evidence: str = ""
+    wants_closer_look: bool = False  # no object accounts for it, so a second pass may say more
+
+    @property
+    def total_ceiling_bytes(self) -> float | None:
+        return None if self.ceiling_bytes is None else self.ceiling_bytes * self.processes

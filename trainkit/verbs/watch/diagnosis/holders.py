@@ -1,0 +1,205 @@
+"""Judges each holder that grew: does it matter, by what mechanism, and where will it stop?"""
+
+import re
+from dataclasses import replace
+
+from trainkit.observers.heap.records import Holder, Trait
+from trainkit.units import KiB, MiB
+from trainkit.verbs.watch.diagnosis.cause import LEAST_BOUNDED, LEAST_LEAK, LEAST_LEAK_PER_STEP, Cause, Growth
+from trainkit.verbs.watch.diagnosis.code import Code, called_name
+from trainkit.verbs.watch.diagnosis.process import Process
+from trainkit.verbs.watch.diagnosis.suspects import Suspect
+from trainkit.verbs.watch.diagnosis.trend import trend
+
+_BY_TRAIT: dict[Trait, str] = {
+    "hook": "piled-up-hooks",
+    "handler": "piled-up-hooks",
+    "figure": "open-figures",
+    "iterator": "abandoned-workers",
+    "graph": "kept-graph",
+    "shared": "kept-worker-batches",
+}
+# These use up something besides bytes, so this many more of them are a leak whatever they weigh.
+_TOO_MANY = {
+    "abandoned-threads": 2,
+    "abandoned-workers": 2,
+    "open-figures": 2,
+    "piled-up-hooks": 20,
+    "kept-graph": 20,
+    "kept-worker-batches": 20,
+    "open-files": 20,
+}
+_MADE_BY = {
+    "abandoned-threads": r"Thread|.*Executor|BackgroundGenerator",
+    "cycled-loader": "cycle",
+    "open-figures": "figure|subplots",
+    "piled-up-hooks": r"register_\w*hook|addHandler",
+}
+_OFF_THE_HEAP = ("abandoned-threads", "abandoned-workers", "kept-worker-batches")
+_FEWEST_STEPS_WITHOUT_EPOCHS = 100
+
+
+def with_hidden_bytes(found: list[Suspect], process: Process) -> list[Suspect]:
+    """Charges what the process gained, beyond what could be weighed, to the holder that could not be."""
+    opaque = [s for s in found if "opaque" in s.holder.traits and s.course != "sawtooth" and not s.in_bytes]
+    opaque += [s for s in found if s.holder.kind == "thread" and s.course == "steady"]
+    if not opaque:
+        return found
+    chosen = max(opaque, key=lambda suspect: (suspect.course != "stopped", suspect.added))
+    live, steps = process.live, chosen.amounts[-1][0] - chosen.amounts[0][0]
+    if _mechanism(chosen, process) in ("abandoned-threads", "abandoned-workers"):
+        totals = ((census.step, census.tree.total_bytes) for census in process.censuses if census.tree)
+        live = trend(totals, LEAST_LEAK) if process.where == "main" else live
+    if chosen.course == "stopped":
+        gained = live.gain if live.shape == "levelled" and chosen.added >= 20 else 0
+    else:
+        gained = live.rate * steps if live.shape in ("rising", "slowing") or live.rise > live.fall else 0
+    others = sum(s.grown_bytes for s in found if s is not chosen and s.course not in ("sawtooth", "stopped"))
+    heavier = replace(chosen, bytes_each=max(chosen.bytes_each, (gained - others) / chosen.added))
+    return [heavier if suspect is chosen else suspect for suspect in found]
+
+
+def judge(suspect: Suspect, process: Process, code: Code) -> Cause | None:
+    """None if the holder is harmless, or if the process's own counters do not bear its growth out."""
+    mechanism = _mechanism(suspect, process)
+    resets = process.lifetime is not None
+    if (suspect.course == "sawtooth" and not resets) or not _is_borne_out(suspect, mechanism, process):
+        return None
+    rate = suspect.rate * suspect.bytes_each
+    too_many = suspect.added >= _TOO_MANY.get(mechanism, float("inf"))
+    if suspect.grown_bytes < MiB / 4 and not too_many:
+        return None
+    growth, reason, limit = outlook(suspect, process, code)
+    held = suspect.peak * suspect.bytes_each
+    cause = Cause(
+        mechanism,
+        growth,
+        process.where,
+        reason,
+        held or None,
+        rate or None,
+        processes=process.copies,
+        holder=suspect.holder,
+    )
+    if limit is not None:
+        cause.ceiling_bytes, cause.projected = max(held, limit * suspect.bytes_each), limit > 1.02 * suspect.peak
+        matters = (limit - suspect.amounts[0][1]) * suspect.bytes_each * process.copies >= LEAST_BOUNDED
+    else:
+        is_large = suspect.grown_bytes * process.copies >= LEAST_LEAK or (rate >= 16 * KiB and suspect.added >= 20)
+        matters = (is_large and rate >= LEAST_LEAK_PER_STEP) or (too_many and suspect.course == "steady")
+    return locate(cause, suspect.holder, code) if matters else None
+
+
+def locate(cause: Cause, holder: Holder, code: Code) -> Cause:
+    cause.names = list(dict.fromkeys((holder.label, holder.path) if holder.kind != "thread" else (holder.label,)))
+    if holder.line:
+        cause.locations.append(code.location(*holder.line, "each one is stuck here"))
+    if site := code.calling(_MADE_BY[cause.mechanism]) if cause.mechanism in _MADE_BY else None:
+        cause.names.append(called_name(site))
+        cause.locations.append(code.location(site.file, site.node.lineno, "made here"))
+    elif not holder.line and (site := code.filling(holder)):
+        cause.locations.append(code.location(site.file, site.node.lineno, "grows here"))
+    if (
+        site
+        and site.in_loop
+        and holder.kind != "lru_cache"
+        and site.function != "step"
+        and not re.search(r"__\w+__|<", site.function)
+    ):
+        cause.names.append(site.function)
+    cause.names = list(dict.fromkeys(cause.names))
+    return cause
+
+
+def _mechanism(suspect: Suspect, process: Process) -> str:
+    holder = suspect.holder
+    if holder.kind in ("thread", "cycle"):
+        return "abandoned-threads" if holder.kind == "thread" else "cycled-loader"
+    for trait, mechanism in _BY_TRAIT.items():
+        if trait in holder.traits:
+            return mechanism
+    if "file" in holder.traits and process.descriptors.shape == "rising":
+        return "open-files"
+    if "array" in holder.traits and suspect.peak * suspect.bytes_each >= 2 * holder.visible_bytes:
+        return "pinned-views" if "opaque" not in holder.traits or "slice" in holder.traits else _plain(holder)
+    return _plain(holder)
+
+
+def _plain(holder: Holder) -> str:
+    return "growing-cache" if holder.kind in ("mapping", "lru_cache") else "growing-collection"
+
+
+def _is_borne_out(suspect: Suspect, mechanism: str, process: Process) -> bool:
+    """Sizes from a sample can mislead, and a list that is full at every census may be emptied between them."""
+    if mechanism in _OFF_THE_HEAP or "shared" in suspect.holder.traits:
+        return suspect.course != "stopped" or process.descriptors.middle_gain >= suspect.added / 4
+    if suspect.grown_bytes < LEAST_LEAK or process.lifetime is not None:
+        return True
+    if suspect.course == "stopped":
+        return process.live.middle_gain >= suspect.grown_bytes / 5
+    return process.live.gain >= suspect.grown_bytes / 8
+
+
+def outlook(suspect: Suspect, process: Process, code: Code) -> tuple[Growth, str, float | None]:
+    """The verdict on one holder, the reason, and the amount at which it stops."""
+    holder, lifetime = suspect.holder, process.lifetime
+    limits = _caps(suspect, process, code)
+    if suspect.course == "stopped":
+        at_cap = [(amount, reason) for amount, reason in limits if amount <= 1.02 * suspect.peak + 1]
+        limits = at_cap or [(suspect.peak, "it has stopped growing")]
+    elif suspect.limit is not None and not limits:
+        limits.append((suspect.limit, "new keys are getting rarer, so it levels off"))
+    if lifetime is not None:
+        reason = "it is dropped when the workers are replaced, after each epoch"
+        limits.append((suspect.peak + suspect.rate * (lifetime - process.life.steps), reason))
+    if limits:
+        amount, reason = min(limits, key=lambda limit: limit[0])
+        return "bounded", reason, amount
+    if suspect.course != "steady":
+        return "undecided", "it grew unevenly, and may be slowing", None
+    if site := code.emptying(holder):
+        return "undecided", f"line {site.node.lineno} takes items out, but has not kept up in this run", None
+    has_slots = suspect.in_bytes and holder.kind == "sequence"  # [None] * len(dataset)
+    if (has_slots or holder.kind in ("mapping", "lru_cache")) and not holder.float_keys and process.passes < 1.5:
+        return "undecided", "a cache stops once it has every key, and the data has not been seen twice yet", None
+    if len(process.recording.epochs) < 2 and process.life.steps < _FEWEST_STEPS_WITHOUT_EPOCHS / process.copies:
+        return "undecided", "the run was too short to tell", None
+    if process.awaits_epochs and code.may_empty(holder):
+        return "undecided", "it may be reset when an epoch ends, and too few have", None
+    in_first_pass = len(process.recording.epochs) < 2 and (process.awaits_epochs or _is_in_dataset(holder, process))
+    if in_first_pass and not holder.float_keys and holder.kind == "sequence" and code.fills_conditionally(holder):
+        return "undecided", "it may be filled only in the first epoch, and the second has not ended", None
+    if holder.float_keys:
+        return "leak", "its keys hold a float that never comes up twice, so it never hits", None
+    return "leak", "nothing limits it", None
+
+
+def _is_in_dataset(holder: Holder, process: Process) -> bool:
+    return process.where == "workers" or holder.path.startswith(("loader.", "iter(loader)"))
+
+
+def _caps(suspect: Suspect, process: Process, code: Code) -> list[tuple[float, str]]:
+    holder, loader = suspect.holder, process.loader
+    samples = loader.samples if loader else None
+    if suspect.in_bytes:
+        # A slot for each sample, filled on first use, unless the slots themselves keep growing.
+        sizes = [each.heaviest_item_bytes for c in process.censuses if (each := c.holders.get(holder.path))]
+        filled = [size for size in sizes if size > sizes[-1] / 20]
+        if holder.items == samples and len(filled) > 1 and filled[-1] <= 1.5 * filled[0]:
+            return [(holder.items * holder.heaviest_item_bytes, f"it stops when it holds all {samples:,} samples")]
+        return []
+    if holder.cap is not None:
+        what = {"sequence": "the deque's cap of", "queue": "the queue's size of", "lru_cache": "its maxsize of"}
+        if holder.kind == "cycle":
+            return [(holder.cap, f"it stops at one whole epoch of {holder.cap:,} batches")]
+        return [(holder.cap, f"it stops at {what[holder.kind]} {holder.cap:,}")]
+    if cap := code.cap(holder, process.censuses[-1].numbers):
+        return [(cap, f"your code caps it at {cap:,}")]
+    if not samples or holder.largest_index is None or max(holder.largest_index + 1, holder.items) > samples:
+        return []
+    # Whole-number keys may be a sample's index or a running count. A count has no gaps, and outlasts a pass.
+    in_dataset = _is_in_dataset(holder, process) or holder.kind == "lru_cache"
+    is_index = in_dataset and (process.passes < 1.5 or holder.largest_index > 1.1 * holder.items)
+    if is_index or suspect.course in ("saturating", "stopped"):
+        return [(samples, f"it stops when it holds all {samples:,} samples")]
+    return []

@@ -1,0 +1,110 @@
+"""Puts the evidence from every process together into one verdict."""
+
+from dataclasses import dataclass, field
+
+from trainkit.observers.heap.records import Recording
+from trainkit.verbs.watch.diagnosis import closer_look, holders, unheld
+from trainkit.verbs.watch.diagnosis.cause import LEAST_LEAK_PER_STEP, Cause, Growth
+from trainkit.verbs.watch.diagnosis.code import Code
+from trainkit.verbs.watch.diagnosis.process import Process, processes
+from trainkit.verbs.watch.diagnosis.suspects import Suspect, suspects
+from trainkit.verbs.watch.diagnosis.trend import trend
+
+FEWEST_STEPS = 16
+_ENOUGH_EPOCHS = 3
+_ENOUGH_STEPS = 200
+_ORDER: list[Growth] = ["leak", "undecided", "bounded"]
+_CAUSES_OF_OTHERS = ("piled-up-hooks", "abandoned-threads")  # each hook or thread fills something in its turn
+_OWN_DESCRIPTORS = ("kept-worker-batches", "abandoned-threads", "abandoned-workers", "open-files", "cycled-loader")
+
+
+@dataclass
+class Diagnosis:
+    growth: Growth
+    causes: list[Cause] = field(default_factory=list)  # the worst first
+    harmless: list[Suspect] = field(default_factory=list)  # holders that grew without mattering
+    doubt: str = ""  # why the verdict is `undecided` when there is no cause to say so
+
+    @property
+    def wants_closer_look(self) -> bool:
+        return any(cause.wants_closer_look for cause in self.causes)
+
+
+def diagnose(recording: Recording, second: Recording | None = None, *, is_final: bool = True) -> Diagnosis:
+    """`second` is the closer look, if one was taken. A diagnosis that is not final assumes that it will be."""
+    code = Code(recording.sources)
+    diagnosis = Diagnosis("flat")
+    for process in processes(recording):
+        if not process.life.gauges:
+            continue
+        found = holders.with_hidden_bytes(suspects(process), process)
+        judged = [(suspect, holders.judge(suspect, process, code)) for suspect in found]
+        causes = [cause for _, cause in judged if cause]
+        diagnosis.harmless += [suspect for suspect, cause in judged if cause is None]
+        unnamed = unheld.unexplained(process, found)
+        others = [unnamed, unheld.copy_on_access(process, code), unheld.gpu_cache(process)]
+        if not any(cause.growth == "leak" for cause in causes) and unnamed is None:
+            holes = unheld.beyond_the_heap(process, found, code)
+            others.append(None if causes and holes and holes.holder is None else holes)
+        if not any(cause.mechanism in _OWN_DESCRIPTORS for cause in causes):
+            others.append(unheld.descriptors(process))
+        if is_final:
+            others = [closer_look.explain(c, process, second) if c and c.wants_closer_look else c for c in others]
+        diagnosis.causes += causes + [cause for cause in others if cause]
+        if process.life.censuses and process.life.censuses[0].private_bytes is None and unheld.copyable(process, code):
+            diagnosis.doubt = "forked workers may be copying the dataset, which cannot be seen without PSS"
+    diagnosis.causes = _with_the_rest_of_the_tree(diagnosis.causes, Process(recording.main, recording))
+    diagnosis.causes.sort(key=_severity)
+    if recording.main.steps < FEWEST_STEPS:
+        diagnosis.causes = [cause for cause in diagnosis.causes if cause.growth == "bounded"]
+        diagnosis.doubt = f"it takes at least {FEWEST_STEPS} steps to tell growth from warm-up"
+    if diagnosis.causes:
+        diagnosis.growth, diagnosis.doubt = diagnosis.causes[0].growth, ""
+    elif diagnosis.doubt:
+        diagnosis.growth = "undecided"
+    return diagnosis
+
+
+def is_settled(diagnosis: Diagnosis, recording: Recording) -> bool:
+    """Whether more steps are unlikely to change the verdict."""
+    if diagnosis.growth == "undecided" or recording.main.steps < _ENOUGH_STEPS:
+        return False
+    if diagnosis.growth == "flat":
+        slow = (s for s in diagnosis.harmless if s.course == "steady" and s.rate * s.bytes_each >= LEAST_LEAK_PER_STEP)
+        return len(recording.epochs) >= _ENOUGH_EPOCHS and not any(slow)
+    root = diagnosis.causes[0]
+    return len(recording.epochs) >= _ENOUGH_EPOCHS or (
+        root.holder is not None and root.mechanism != "heap-fragmentation"
+    )
+
+
+def _severity(cause: Cause) -> tuple[int, bool, float]:
+    size = cause.bytes_per_step if cause.growth == "leak" else cause.total_ceiling_bytes or cause.held_bytes
+    return _ORDER.index(cause.growth), cause.mechanism not in _CAUSES_OF_OTHERS, -(size or 0)
+
+
+def _with_the_rest_of_the_tree(causes: list[Cause], main: Process) -> list[Cause]:
+    """Child processes that no DataLoader of ours accounts for, and shared memory that no holder does."""
+    trees = [(census.step, census.tree) for census in main.censuses if census.tree]
+    if any(cause.mechanism in _OWN_DESCRIPTORS and cause.holder for cause in causes) or main.awaits_epochs:
+        return causes
+    total = trend(((step, tree.total_bytes) for step, tree in trees), unheld.LEAST_UNNAMED)
+    children = trend(((step, len(tree.processes)) for step, tree in trees), 2)
+    if children.shape == "rising":
+        cause = Cause("abandoned-workers", "leak", "main", "nothing ends them", total.gain, total.rate)
+        cause.evidence = f"There were {len(trees[-1][1].processes) - 1} child processes by the end."
+        return [cause, *(other for other in causes if other.mechanism != "open-files")]
+    if causes or total.shape != "rising" or trees[-1][1].method != "pss":
+        return causes
+    shared = trend(((step, tree.shared_bytes) for step, tree in trees), unheld.LEAST_UNNAMED)
+    if shared.shape == "rising":
+        return [Cause("kept-worker-batches", "leak", "main", "it shows no sign of slowing", shared.gain, shared.rate)]
+    others = trend(
+        ((step, sum(p.own_bytes or 0 for p in tree.processes[1:])) for step, tree in trees), unheld.LEAST_UNNAMED
+    )
+    if others.shape == "rising" and len(main.recording.epochs) >= _ENOUGH_EPOCHS:
+        # A DataLoader's workers were looked into and found level, so only other children can be called a leak.
+        growth: Growth = "undecided" if main.recording.workers else "leak"
+        reason = "it is in child processes, and no object or allocation that could be seen accounts for it"
+        return [Cause("unnamed-growth", growth, "workers", reason, others.gain, others.rate)]
+    return causes

@@ -1,0 +1,1 @@
+"""Live views and panels for Jupyter."""
