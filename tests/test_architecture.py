@@ -1,35 +1,74 @@
 """The rules about who may import whom."""
 
 import ast
+import re
+import sys
 
 import pytest
 
 from tests.conftest import ROOT
 
-ROOMS = ("verbs.check", "verbs.watch", "verbs.fit", "verbs.replay", "verbs.explain")
 PACKAGE = ROOT / "trainkit"
+# Each imports only those after it.
+LAYERS = [
+    *("cli", "exhibits", "doors", "lessons", "views", "verbs", "messages", "allocator", "runner", "job", "observers"),
+    *("meters", "catalog", "report", "display", "units", "errors"),
+]
+RELEASED_ALIAS = PACKAGE / "views" / "playground.py"
 
 
-def imported_by(file):
-    for node in ast.walk(ast.parse(file.read_text(encoding="utf-8"))):
+def imported_by(source):
+    """Import statements, and modules that are named in strings."""
+    for node in ast.walk(ast.parse(source)):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
+            assert not node.level, "a relative import would escape these rules"
             yield from (f"{node.module}.{alias.name}" for alias in node.names)
+        elif isinstance(node, ast.Constant) and isinstance(node.value, str):
+            yield from re.findall(r"(?:^|\b(?:import|from) )(trainkit\.[\w.]*\w)", node.value)
 
 
-def offenders(files, banned):
-    prefixes = tuple(f"{name}." for name in banned)
-    assert files
-    return [(file.name, name) for file in files for name in imported_by(file) if f"{name}.".startswith(prefixes)]
+def imports_under(*parts):
+    place = PACKAGE.joinpath(*parts)
+    files = list(place.rglob("*.py")) if place.is_dir() else [place.with_suffix(".py")]
+    return [(file, name) for file in files for name in imported_by(file.read_text(encoding="utf-8"))]
 
 
-@pytest.mark.parametrize("folder", [*ROOMS, "runner", "meters", "messages", "catalog"])
-def test_nothing_reaches_into_a_room(folder):
-    banned = [f"trainkit.{other}" for other in (*ROOMS, "lessons", "views") if other != folder]
-    assert offenders(list((PACKAGE / folder.replace(".", "/")).rglob("*.py")), banned) == []
+def starts(name, packages):
+    return f"{name}.".startswith(tuple(f"{package}." for package in packages))
 
 
-def test_only_views_import_jupyter_or_matplotlib():
-    files = [file for file in PACKAGE.rglob("*.py") if not {"views", "lessons"} & set(file.parts)]
-    assert offenders(files, ["ipywidgets", "IPython", "matplotlib"]) == []
+def test_imports_in_strings_are_seen():
+    source = 'import_module("trainkit.views.html")\nrun("import sys; from trainkit.doors import lab")'
+    assert list(imported_by(source)) == ["trainkit.views.html", "trainkit.doors"]
+
+
+def test_every_part_of_the_package_has_a_layer():
+    assert {path.stem for path in PACKAGE.glob("[a-z]*") if path.name != "py.typed"} == set(LAYERS)
+
+
+@pytest.mark.parametrize("layer", LAYERS[1:])
+def test_a_layer_imports_only_those_below_it(layer):
+    above = [f"trainkit.{name}" for name in LAYERS[: LAYERS.index(layer)]]
+    assert [(file, name) for file, name in imports_under(layer) if starts(name, above) and file != RELEASED_ALIAS] == []
+
+
+def test_no_verb_imports_another():
+    verbs = {path.stem for path in (PACKAGE / "verbs").glob("[a-z]*")}
+    assert {"check", "watch", "fit"} <= verbs
+    for verb in verbs:
+        others = [f"trainkit.verbs.{other}" for other in verbs - {verb}]
+        assert [(file, name) for file, name in imports_under("verbs", verb) if starts(name, others)] == []
+
+
+@pytest.mark.parametrize("layer", ["observers", "job"])
+def test_what_runs_inside_a_job_imports_only_the_standard_library_and_torch(layer):
+    allowed = [*sys.stdlib_module_names, "torch", "trainkit"]
+    found = [(file, name) for file, name in imports_under(layer) if file.parent.name != "heap"]  # it uses psutil
+    assert [(file, name) for file, name in found if not starts(name, allowed)] == []
+
+
+def test_only_views_and_lessons_import_jupyter_or_matplotlib():
+    found = [pair for layer in LAYERS if layer not in ("views", "lessons") for pair in imports_under(layer)]
+    assert [(file, name) for file, name in found if starts(name, ["ipywidgets", "IPython", "matplotlib"])] == []

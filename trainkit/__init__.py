@@ -1,7 +1,10 @@
 """Reproduce, explain and fix PyTorch training failures."""
 
+from functools import partial
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
+
+from trainkit import display
 
 if TYPE_CHECKING:
     from trainkit.allocator.model import Allocator as Allocator
@@ -59,6 +62,21 @@ _HOMES = {
     "watch": "verbs.watch.verb",
 }
 __all__ = list(_HOMES)
+_FORMS = {
+    "text": ("render.text", "render"),
+    "markdown": ("render.markdown", "render"),
+    "page": ("render.html", "page"),
+    "bundle": ("render.html", "bundle"),
+    "live": ("widgets.live", "show"),
+    "waiting": ("widgets.live", "watching"),
+}
+
+
+def _show(module: str, function: str, shown: object) -> Any:
+    return getattr(import_module(f"trainkit.views.{module}"), function)(shown)
+
+
+display.forms.update({form: partial(_show, *home) for form, home in _FORMS.items()})
 
 
 def __getattr__(name: str) -> Any:

@@ -62,3 +62,7 @@ def name_ranks(ranks: Iterable[int]) -> str:
     if len(rest) > 2 and last - rest[0] == len(rest):
         return f"ranks {rest[0]}–{last}"
     return f"ranks {', '.join(map(str, rest))} and {last}"
+
+
+def round_up(size: int, step: int) -> int:
+    return -(-size // step) * step

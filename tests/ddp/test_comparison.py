@@ -5,10 +5,11 @@ import math
 import pytest
 import torch
 
-from trainkit.observers.ddp.records import Plan, RankLog, Step, Trace, Trial
+from trainkit.observers.ddp.records import Plan, RankLog, Step, Trace
 from trainkit.observers.ddp.tensors import sketch
 from trainkit.runner.records import Job, JobRecord
 from trainkit.verbs.check.comparison import compare, repeats
+from trainkit.verbs.check.trial import Trial
 
 GENERATOR = torch.Generator().manual_seed(0)
 FIRST, SECOND = torch.randn(2, 40, 50, generator=GENERATOR)

@@ -8,8 +8,8 @@ import pytest
 import trainkit as tk
 from tests.ddp.faulty_models import FAULTY
 from trainkit.observers.ddp.records import Region, Settings, Setup
+from trainkit.observers.frames import Frame
 from trainkit.report.exhibits import Lanes, Table
-from trainkit.runner.records import Frame
 from trainkit.runner.source import Source
 from trainkit.verbs.check import switches
 from trainkit.verbs.check.edits import edit_for

@@ -5,8 +5,8 @@ import json
 import pytest
 
 from tests.fit.operators import OPERATORS, SMALLEST_COMPARED, forward_and_backward
+from trainkit.observers.tracing.records import Allocation
 from trainkit.observers.tracing.tracer import Tracer
-from trainkit.verbs.fit.records import Allocation
 
 
 def traced(name):

@@ -11,12 +11,13 @@ from torch import nn
 import trainkit as tk
 from tests.fit.jobs import CASES, ROWS, TRUTH, WEIGHT_BYTES, WIDTH, fit, make_batch, make_model, step
 from trainkit.catalog import entries
+from trainkit.observers.tracing.records import Allocation, Trace
 from trainkit.report.exhibits import Curves, Lanes, Table
 from trainkit.runner.source import Source
 from trainkit.units import GiB, MiB
 from trainkit.verbs.fit.accounting import replay
 from trainkit.verbs.fit.exploring import largest_batch
-from trainkit.verbs.fit.records import Allocation, Settings, Trace
+from trainkit.verbs.fit.records import Settings
 
 FEW = {"context": 0, "search": False}
 

@@ -5,9 +5,9 @@ from bisect import bisect_left
 
 from trainkit.allocator.pool import Pool
 from trainkit.allocator.segments import Piece, Segment, lay_out
-from trainkit.allocator.settings import LARGEST_SMALL_BLOCK, parse_conf, round_up
+from trainkit.allocator.settings import LARGEST_SMALL_BLOCK, parse_conf
 from trainkit.errors import BadInput, require_count
-from trainkit.units import MiB, format_bytes, parse_size
+from trainkit.units import MiB, format_bytes, parse_size, round_up
 
 LARGEST_REQUEST = 1 << 60  # PyTorch's own limit
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-from trainkit.allocator.settings import round_up
+from trainkit.units import round_up
 
 # `cached` memory goes back to the driver on `empty_cache`. `stranded` memory is free too, but it shares
 # a segment or a page with a block in use. `pending` blocks were freed while another stream still used them.

@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass
 
 from trainkit.errors import BadInput
-from trainkit.units import MiB
+from trainkit.units import MiB, round_up
 
 SMALLEST_BLOCK = 512
 LARGEST_SMALL_BLOCK = MiB
@@ -55,10 +55,6 @@ class Settings:
     def page_size(self, small: bool) -> int:
         """The step by which an expandable segment grows and shrinks."""
         return SMALL_SEGMENT if small else self.large_segment
-
-
-def round_up(size: int, step: int) -> int:
-    return -(-size // step) * step
 
 
 def parse_conf(conf: str) -> Settings:

@@ -6,9 +6,10 @@ from collections.abc import Callable, Hashable, Iterable
 from contextlib import suppress
 
 from trainkit.messages import rules
+from trainkit.observers.frames import Crash, Frame
 from trainkit.report import Finding, Location, Verdict
 from trainkit.report.exhibits import Exhibit, Listing
-from trainkit.runner.records import Crash, Frame, JobRecord, RankRecord
+from trainkit.runner.records import JobRecord, RankRecord
 from trainkit.units import format_bytes, format_seconds, name_ranks
 
 _SAYS_NOTHING_OF_THE_CODE = {"bad-input", "internal-error", "timeout"}

@@ -8,12 +8,13 @@ import sys
 import sysconfig
 import time
 import traceback
+from dataclasses import dataclass
 from functools import cache
 from types import FrameType
 
 from trainkit.errors import BadInput
-from trainkit.runner.records import Crash, Frame
 
+SOURCE_MODULE = "trainkit_source"  # not "__main__", so that a script's guarded training loop stays idle
 LONGEST_TEXT = 40_000
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _LESSONS = os.path.join(_PACKAGE, "lessons", "")
@@ -22,7 +23,37 @@ _LIBRARIES = tuple(
     os.path.join(folder, "") for folder in (*map(sysconfig.get_path, ("stdlib", "purelib")), site.getusersitepackages())
 )
 _DUMPED_FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
+_LOST_PEER = re.compile(
+    r"Connection (closed|reset) by (remote )?peer|remote process exited|NCCL communicator was aborted"
+    r"|gloo/transport.{0,200}(Broken pipe|Read error|Socket (unexpectedly )?closed|Connection refused)"
+)
 _labels: dict[str, str] = {}
+
+
+@dataclass(frozen=True)
+class Frame:
+    file: str  # a path, or "Cell In[3]"
+    line: int
+    function: str
+    code: str
+    is_user: bool
+
+
+@dataclass(frozen=True)
+class Crash:
+    """An exception that ended a rank."""
+
+    type: str
+    message: str
+    frames: list[Frame]  # outermost first, without the runner's own
+    traceback: str  # as Python prints it, chained exceptions included
+    time: float
+    bad_input: bool = False  # it was a BadInput: the user's arguments are at fault, not their training
+
+    @property
+    def lost_peer(self) -> bool:
+        """Whether this is what a rank says when another has gone: a consequence, and not the cause."""
+        return self.type.startswith(("RuntimeError", "Dist")) and _LOST_PEER.search(self.message) is not None
 
 
 def remember_source(filename: str, label: str, lines: list[str]) -> None:
@@ -67,7 +98,7 @@ def user_frames(frame: FrameType | None = None) -> list[Frame]:
 def crash_from(error: BaseException) -> Crash:
     failed_at = time.time()
     trace = error.__traceback__
-    while trace and _is_trainkit(trace.tb_frame.f_code.co_filename):
+    while trace and is_trainkit(trace.tb_frame.f_code.co_filename):
         trace = trace.tb_next
     trace = trace or error.__traceback__  # nothing but our own frames: then they are the evidence
     frames = [frame_at(f.f_code.co_filename, line, f.f_code.co_name) for f, line in traceback.walk_tb(trace)]
@@ -88,7 +119,7 @@ def parse_dump(dump: str) -> list[Frame]:
     crashed = [text for text in threads if text.startswith("Current") and "Fatal Python error" in dump]
     for text in (*crashed, threads[-1]):
         found = [(file, int(line), function) for file, line, function in _DUMPED_FRAME.findall(text)]
-        while found and (_is_trainkit(found[-1][0]) or found[-1][0] == "<string>"):
+        while found and (is_trainkit(found[-1][0]) or found[-1][0] == "<string>"):
             found.pop()
         if found:
             return [frame_at(_unescape(file), line, _unescape(function)) for file, line, function in reversed(found)]
@@ -102,7 +133,7 @@ def _unescape(text: str) -> str:
     return re.sub(r"\\(x[\da-f]{2}|u[\da-f]{4}|U[\da-f]{8})", lambda match: chr(int(match[1][1:], 16)), text)
 
 
-def _is_trainkit(filename: str) -> bool:
+def is_trainkit(filename: str) -> bool:
     return filename.startswith(_PACKAGE) and not filename.startswith(_LESSONS)
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from trainkit.errors import BadInput
-from trainkit.runner import wire
+from trainkit.observers import wire
 
 if TYPE_CHECKING:
     import torch

@@ -5,10 +5,10 @@ Files work from spawned workers too, never block the writer, and keep what a kil
 
 import os
 import pickle
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-
-from trainkit.observers.heap.records import Entry, Life, Recording
+from typing import Any
 
 MAIN = "main"
 STOP = "stop"  # the kernel creates this file when it has seen enough
@@ -19,7 +19,7 @@ class Journal:
         # Opened once, so that it can still be written when the job has run out of descriptors.
         self._file = open(folder / f"{name}.journal", "ab", buffering=0)  # noqa: SIM115
 
-    def write(self, entry: Entry) -> None:
+    def write(self, entry: object) -> None:
         with suppress(OSError):  # a full disk must not become the job's failure
             self._file.write(pickle.dumps(entry))
 
@@ -29,22 +29,15 @@ class JournalReader:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.recording = Recording()
-        self._lives = {MAIN: self.recording.main}
         self._offsets: dict[str, int] = {}
 
-    def read(self) -> Recording:
+    def news(self) -> Iterator[tuple[str, Any]]:
+        """Each entry that has not been read yet, with its journal's name."""
         for path in sorted(self.folder.glob("*.journal")):
-            offset = self._offsets.get(path.stem, 0)
-            if os.path.getsize(path) > offset:
-                self._offsets[path.stem] = self._read_from(path, offset)
-        return self.recording
-
-    def _read_from(self, path: Path, offset: int) -> int:
-        life = self._lives.setdefault(path.stem, Life())
-        with path.open("rb") as file, suppress(EOFError, pickle.UnpicklingError):  # the last entry may be partial
-            file.seek(offset)
-            while True:
-                self.recording.add(life, pickle.load(file))
-                offset = file.tell()
-        return offset
+            if os.path.getsize(path) > self._offsets.get(path.stem, 0):
+                with path.open("rb") as file, suppress(EOFError, pickle.UnpicklingError):  # the last may be partial
+                    file.seek(self._offsets.get(path.stem, 0))
+                    while True:
+                        entry = pickle.load(file)
+                        self._offsets[path.stem] = file.tell()
+                        yield path.stem, entry

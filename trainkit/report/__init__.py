@@ -5,6 +5,7 @@ from importlib import import_module
 from os import PathLike
 from typing import Any, Literal
 
+from trainkit import display
 from trainkit.report.exhibits import Basis, Exhibit
 
 Verdict = Literal["healthy", "faulty", "inconclusive"]
@@ -76,7 +77,7 @@ class Report:
         import_module("trainkit.report.storage").save(self, path)
 
     def __repr__(self) -> str:
-        return import_module("trainkit.views.render.text").render(self)
+        return display.forms["text"](self)
 
     def _repr_mimebundle_(self, **_: Any) -> dict[str, Any]:
-        return import_module("trainkit.views.render.html").bundle(self)
+        return display.forms["bundle"](self)

@@ -1,8 +1,9 @@
 """Evidence as plain data. Verbs describe a table or a picture here, and every view can draw it."""
 
 from dataclasses import dataclass, field
-from importlib import import_module
 from typing import Any, Literal
+
+from trainkit import display
 
 Basis = Literal["measured", "recorded", "modelled"]
 Unit = Literal["bytes", "seconds", "count", "number"]
@@ -12,7 +13,7 @@ Tone = Literal["good", "bad", "warn", "quiet", ""]
 
 class _Displayed:
     def _repr_mimebundle_(self, **_: Any) -> dict[str, Any]:
-        return import_module("trainkit.views.render.html").bundle([self])
+        return display.forms["bundle"]([self])
 
 
 @dataclass

@@ -4,12 +4,13 @@ import json
 import os
 import shutil
 from contextlib import suppress
-from importlib import import_module
 from pathlib import Path
 
+from trainkit import display
 from trainkit.errors import BadInput
 from trainkit.report import Report
 from trainkit.report import format as report_format
+from trainkit.report.redaction import redact
 from trainkit.units import MiB, format_bytes
 
 LARGEST_REPORT = 256 * MiB
@@ -43,11 +44,9 @@ def save(report: Report, path: str | os.PathLike[str]) -> None:
                 f"{format_bytes(LARGEST_REPORT)} that `load` opens. Save `report.results` separately."
             )
     elif suffix == ".html":
-        text = import_module("trainkit.views.render.html").page(report)
+        text = display.forms["page"](report)
     else:
-        text = import_module("trainkit.views.render.markdown").render(
-            import_module("trainkit.report.redaction").redact(report)
-        )
+        text = display.forms["markdown"](redact(report))
     try:
         _write_atomically(target.resolve(), text)
     except OSError as error:

@@ -16,7 +16,8 @@ from typing import Any
 import psutil
 
 from trainkit.meters import tree
-from trainkit.runner import interpreter, rank, wire
+from trainkit.observers import wire
+from trainkit.runner import interpreter, rank
 
 JANITOR_SECONDS = 1.0
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36

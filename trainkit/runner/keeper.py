@@ -17,7 +17,8 @@ from typing import Any, NoReturn
 
 import psutil
 
-from trainkit.runner import children, imports, wire
+from trainkit.observers import wire
+from trainkit.runner import children, imports
 from trainkit.runner.outbox import Outbox
 from trainkit.runner.shipping import Parcel
 from trainkit.runner.supervision import SupervisedJob

@@ -5,7 +5,7 @@ import threading
 import time
 from collections.abc import Callable
 
-from trainkit.runner import wire
+from trainkit.observers import wire
 
 BACKED_UP_AT = 200
 

@@ -18,8 +18,8 @@ from typing import Any, NoReturn, TextIO
 
 from trainkit.errors import BadInput
 from trainkit.meters import cuda
-from trainkit.observers import frames, inside
-from trainkit.runner import imports, shipping, spawned_workers, wire
+from trainkit.observers import frames, inside, wire
+from trainkit.runner import imports, shipping, spawned_workers
 from trainkit.runner.records import Job
 
 DUMP_SIGNAL = getattr(signal, "SIGUSR2", None)

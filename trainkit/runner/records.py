@@ -1,16 +1,13 @@
 """What goes to child processes and what comes back, as plain data."""
 
-import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from trainkit.observers.frames import Crash, Frame
+
 Ending = Literal["exited", "timeout", "memory-limit", "stopped", "lost"]
 KEPT_OUTPUT_BYTES = 32_768
-_LOST_PEER = re.compile(
-    r"Connection (closed|reset) by (remote )?peer|remote process exited|NCCL communicator was aborted"
-    r"|gloo/transport.{0,200}(Broken pipe|Read error|Socket (unexpectedly )?closed|Connection refused)"
-)
 
 
 @dataclass(frozen=True)
@@ -32,32 +29,6 @@ class Job:
     memory_limit: int | None = None  # None: a little below what the machine or the cgroup has left
     sample_seconds: float | None = 0.1  # the shortest interval between memory samples; None takes none
     grace_seconds: float = 1.0  # how long peers may outlive a rank that failed
-
-
-@dataclass(frozen=True)
-class Frame:
-    file: str  # a path, or "Cell In[3]"
-    line: int
-    function: str
-    code: str
-    is_user: bool
-
-
-@dataclass(frozen=True)
-class Crash:
-    """An exception that ended a rank."""
-
-    type: str
-    message: str
-    frames: list[Frame]  # outermost first, without the runner's own
-    traceback: str  # as Python prints it, chained exceptions included
-    time: float
-    bad_input: bool = False  # it was a BadInput: the user's arguments are at fault, not their training
-
-    @property
-    def lost_peer(self) -> bool:
-        """Whether this is what a rank says when another has gone: a consequence, and not the cause."""
-        return self.type.startswith(("RuntimeError", "Dist")) and _LOST_PEER.search(self.message) is not None
 
 
 @dataclass

@@ -5,9 +5,9 @@ import time
 import traceback
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
-from importlib import import_module
 from typing import Any, Literal
 
+from trainkit import display
 from trainkit.errors import BadInput
 from trainkit.meters import machine
 from trainkit.report import Finding, Report
@@ -77,11 +77,11 @@ class Run:
         return repr(self.report) if self.report else f"<trainkit {self.verb}: running; .wait() gives the report>"
 
     def _ipython_display_(self) -> None:
-        import_module("trainkit.views.widgets.live").show(self)
+        display.forms["live"](self)
 
     def _watching(self) -> AbstractContextManager[Callable[[], None] | None]:
         if machine.in_kernel() and threading.current_thread() is threading.main_thread():
-            return import_module("trainkit.views.widgets.live").watching(self)
+            return display.forms["waiting"](self)
         return nullcontext()
 
     def _work(self, drive: Callable[[Session], Report]) -> None:

@@ -11,8 +11,9 @@ from itertools import count
 from typing import Any
 
 from trainkit.errors import BadInput
+from trainkit.observers import wire
 from trainkit.report import Report
-from trainkit.runner import shipping, starting, wire
+from trainkit.runner import shipping, starting
 from trainkit.runner.history import History
 from trainkit.runner.job_handle import JobHandle, OnEvent, OnSample
 from trainkit.runner.keeper import Setting

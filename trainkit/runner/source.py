@@ -16,7 +16,6 @@ from trainkit.errors import BadInput
 from trainkit.observers import frames
 from trainkit.units import MiB, format_bytes
 
-MODULE_NAME = "trainkit_source"  # not "__main__", so that a script's guarded training loop stays idle
 LARGEST_FILE = 10 * MiB
 
 
@@ -75,7 +74,7 @@ class Source:
 
     def load(self) -> dict[str, Any]:
         """Run the code in this process, as importing it would, and return its globals."""
-        module = sys.modules[MODULE_NAME] = ModuleType(MODULE_NAME)
+        module = sys.modules[frames.SOURCE_MODULE] = ModuleType(frames.SOURCE_MODULE)
         vars(module).update(self.inherited, __source__=self)
         if self.folder is not None:
             module.__file__ = self.filename

@@ -6,8 +6,9 @@ from multiprocessing import reduction
 from multiprocessing.process import BaseProcess
 from typing import Any
 
+from trainkit.observers.frames import SOURCE_MODULE
 from trainkit.runner.shipping import Shipper, publish_in_main
-from trainkit.runner.source import MODULE_NAME, Source
+from trainkit.runner.source import Source
 
 _plain_dump = reduction.dump
 
@@ -35,7 +36,7 @@ def _dump(obj: Any, file: Any, protocol: int | None = None) -> None:
     if not isinstance(obj, BaseProcess):
         return _plain_dump(obj, file, protocol)
     # A source is run again before anything else is loaded, as spawn does with a script.
-    source = getattr(sys.modules.get(MODULE_NAME), "__source__", None)
+    source = getattr(sys.modules.get(SOURCE_MODULE), "__source__", None)
     shipper = _WorkerShipper(file, protocol)
     shipper.dump(_Call(_arrive, source and _Call(Source.load, source), obj, shipper.definitions))
 

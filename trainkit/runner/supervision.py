@@ -14,7 +14,8 @@ from typing import Any
 
 import psutil
 
-from trainkit.runner import children, interpreter, rank, wire
+from trainkit.observers import wire
+from trainkit.runner import children, interpreter, rank
 from trainkit.runner.memory_guard import MemoryGuard
 from trainkit.runner.outbox import Outbox
 from trainkit.runner.records import KEPT_OUTPUT_BYTES, Ending, Job

@@ -20,7 +20,7 @@ from torch.utils._pytree import tree_flatten
 from trainkit.observers.ddp.records import Firing, Region, Trace, Use
 from trainkit.observers.ddp.sites import is_users, stack, statement_at, user_frame, user_site, user_sites
 from trainkit.observers.ddp.tensors import leaves, sketch, tensors_in
-from trainkit.observers.frames import frame_at
+from trainkit.observers.frames import frame_at, is_trainkit
 
 LOW_PRECISION = (torch.float16, torch.bfloat16)
 _UNSTABLE = 0.1  # a relative change that no difference of precision explains
@@ -134,11 +134,10 @@ class Observer:
             (frame.f_locals.get("self") for frame in stack() if frame.f_code.co_varnames[:1] == ("self",)),
         )
         region.module = next((self.paths[id(owner)] for owner in owners if id(owner) in self.paths), "")
-        ours = ("trainkit.observers.", "trainkit.job.", "trainkit.verbs.")
-        plumbing = (*ours, "torch.utils.checkpoint", "torch._", "torch.autograd", "contextlib")
+        plumbing = ("torch.utils.checkpoint", "torch._", "torch.autograd", "contextlib")
         for frame in stack():
             name = str(frame.f_globals.get("__name__"))
-            if not name.startswith(plumbing):
+            if not name.startswith(plumbing) and not is_trainkit(frame.f_code.co_filename):
                 region.caller = "" if is_users(frame) else name
                 region.site = region.site or frame_at(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name)
                 break

@@ -8,8 +8,7 @@ from collections.abc import Iterator
 from functools import cache
 from types import FrameType
 
-from trainkit.observers.frames import frame_at, is_user_file
-from trainkit.runner.records import Frame
+from trainkit.observers.frames import Frame, frame_at, is_user_file
 
 _frame_at = cache(frame_at)
 

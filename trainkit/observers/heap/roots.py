@@ -11,11 +11,10 @@ from itertools import islice
 from types import FrameType, ModuleType
 from typing import Any
 
-from trainkit.observers.frames import is_user_file
+from trainkit.observers.frames import SOURCE_MODULE, is_user_file
 from trainkit.observers.heap.objects import per_type
-from trainkit.runner.source import MODULE_NAME
 
-SCRIPT_MODULES = ("__main__", "__mp_main__", MODULE_NAME)  # their variables need no prefix
+SCRIPT_MODULES = ("__main__", "__mp_main__", SOURCE_MODULE)  # their variables need no prefix
 _REGISTRIES = {
     "torch.nn.modules.module": (
         "_global_forward_hooks",
@@ -88,7 +87,7 @@ def threads() -> list[Threads]:
     for thread in threading.enumerate():
         target = getattr(thread, "_target", None) or type(thread).run
         function = getattr(target, "__qualname__", type(thread).__name__)
-        ours = str(getattr(target, "__module__", "")).startswith("trainkit.runner")
+        ours = thread.name.startswith("trainkit-")
         if thread in (threading.current_thread(), threading.main_thread()) or ours or function in _LOADER_THREADS:
             continue
         if getattr(target, "__module__", "") == "concurrent.futures.thread":

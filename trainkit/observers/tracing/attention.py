@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from trainkit.allocator.settings import round_up
 from trainkit.observers.tracing.launch import MULTIPROCESSORS, Launch, ceil_div, kernel, shape_rule, size_of
+from trainkit.units import round_up
 
 aten = torch.ops.aten
 _HALF = (torch.float16, torch.bfloat16)

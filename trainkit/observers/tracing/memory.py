@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from torch import Tensor, UntypedStorage
 
-from trainkit.verbs.fit.records import Allocation, Trace
+from trainkit.observers.tracing.records import Allocation, Trace
 
 
 @dataclass(slots=True)

@@ -13,10 +13,10 @@ from trainkit.observers.tracing.launch import Action
 from trainkit.observers.tracing.memory import DeviceMemory
 from trainkit.observers.tracing.operands import replace, tensors_in
 from trainkit.observers.tracing.pretend import META, cuda_means, is_gpu, meta_is_cuda, replaced
+from trainkit.observers.tracing.records import Allocation
 from trainkit.observers.tracing.shapes import Blueprint, launch, traits
 from trainkit.observers.tracing.values import NeedsValues, UnknownFloat, Values
 from trainkit.units import GiB, KiB
-from trainkit.verbs.fit.records import Allocation
 
 aten = torch.ops.aten
 CUBLAS_WORKSPACE = (2 * 4096 + 8 * 16) * KiB  # PyTorch's default, ":4096:2:16:8", for each thread that multiplies

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 from itertools import chain
 from statistics import median
 
-from trainkit.observers.ddp.records import Sketch, Trial
+from trainkit.observers.ddp.records import Sketch
+from trainkit.verbs.check.trial import Trial
 
 # Relative errors that rounding can explain. GPUs may round float32 products to TF32.
 FULL_PRECISION, GPU_PRECISION, HALF_PRECISION = 1e-3, 1e-2, 5e-2

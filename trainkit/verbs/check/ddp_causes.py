@@ -3,11 +3,12 @@
 import re
 
 from trainkit.messages import crashes
-from trainkit.observers.ddp.records import Trace, Trial
+from trainkit.observers.ddp.records import Trace
 from trainkit.report import Finding, Fix
 from trainkit.runner.records import RankRecord
 from trainkit.units import name_ranks
 from trainkit.verbs.check.evidence import Evidence, counted, firing_counts, locate, locate_uses, named
+from trainkit.verbs.check.trial import Trial
 
 _READY_TWICE = "ready only once|marked as ready twice"
 _UNFINISHED = "finished reduction|undefined, but still allreduced"

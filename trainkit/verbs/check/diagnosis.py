@@ -3,11 +3,11 @@
 import re
 
 from trainkit.messages import crashes
-from trainkit.observers.ddp.records import Trial
 from trainkit.report import Finding
 from trainkit.report.exhibits import Listing
 from trainkit.verbs.check import checkpoint_causes, ddp_causes
 from trainkit.verbs.check.evidence import Evidence, named
+from trainkit.verbs.check.trial import Trial
 
 # A cause comes before the ones that it can pose as: a starved checkpoint looks like unused parameters.
 _CAUSES = (

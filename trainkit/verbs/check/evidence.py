@@ -6,11 +6,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
-from trainkit.observers.ddp.records import Region, Settings, Trace, Trial
+from trainkit.observers.ddp.records import Region, Settings, Trace
+from trainkit.observers.frames import Crash, Frame
 from trainkit.report import Location
-from trainkit.runner.records import Crash, Frame
 from trainkit.units import plural
 from trainkit.verbs.check.comparison import Comparison
+from trainkit.verbs.check.trial import Trial
 
 MOST_LOCATIONS = 6
 

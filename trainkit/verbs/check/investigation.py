@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from trainkit.meters.host import limits
-from trainkit.observers.ddp.records import Plan, Trial, Weight
+from trainkit.observers.ddp.records import Plan, Weight
 from trainkit.report import Finding, Report
 from trainkit.report.exhibits import Note
 from trainkit.units import format_bytes, plural
@@ -11,6 +11,7 @@ from trainkit.verbs.check import diagnosis, reporting, switches
 from trainkit.verbs.check.comparison import Comparison, compare, repeats
 from trainkit.verbs.check.evidence import Evidence
 from trainkit.verbs.check.switches import Attempt, Switch
+from trainkit.verbs.check.trial import Trial
 from trainkit.verbs.check.trials import Trials
 
 _MOST_COMBINATIONS = 8

@@ -4,10 +4,11 @@ from dataclasses import dataclass, replace
 from itertools import combinations
 from statistics import median
 
-from trainkit.observers.ddp.records import Checkpointing, Plan, Setup, Trial
+from trainkit.observers.ddp.records import Checkpointing, Plan, Setup
 from trainkit.report import Outcome
 from trainkit.verbs.check.comparison import Comparison
 from trainkit.verbs.check.evidence import counted, format_error
+from trainkit.verbs.check.trial import Trial
 
 
 @dataclass(frozen=True)

@@ -8,11 +8,12 @@ from typing import Any
 
 import psutil
 
-from trainkit.observers.ddp.records import Plan, RankLog, Trial
+from trainkit.observers.ddp.records import Plan, RankLog
 from trainkit.runner.job_handle import JobHandle
 from trainkit.runner.records import Job, JobRecord
 from trainkit.runner.session import Session
 from trainkit.verbs.check.torchrun import Cluster
+from trainkit.verbs.check.trial import Trial
 
 RANK_MODULES = ["trainkit.verbs.check.training", "trainkit.verbs.check.fake"]
 _POLL_SECONDS = 0.2

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 
 from trainkit.allocator.model import Allocator, Block, OutOfMemory
 from trainkit.allocator.segments import Segment
-from trainkit.verbs.fit.records import Kind, Phase, Settings, Trace
+from trainkit.observers.tracing.records import Kind, Phase, Trace
+from trainkit.verbs.fit.records import Settings
 
 
 @dataclass

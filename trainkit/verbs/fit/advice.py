@@ -1,12 +1,13 @@
 """The words around `fit`'s figures: what to try, and what was assumed or left out."""
 
+from trainkit.observers.tracing.records import Caveat, Trace
 from trainkit.report import Fix
 from trainkit.report.exhibits import Note
 from trainkit.units import format_bytes
 from trainkit.verbs.fit.accounting import fixed_bytes
 from trainkit.verbs.fit.exploring import EXPANDABLE
 from trainkit.verbs.fit.ledger import short_path
-from trainkit.verbs.fit.records import Caveat, Evidence, Trace
+from trainkit.verbs.fit.records import Evidence
 
 _REMEDIES = {
     "expandable-segments": ("Let the allocator's segments grow.", f"export PYTORCH_CUDA_ALLOC_CONF={EXPANDABLE}"),

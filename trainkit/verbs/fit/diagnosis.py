@@ -5,9 +5,9 @@ from itertools import pairwise
 from typing import Any
 
 from trainkit.allocator.cards import CARD_SIZES
+from trainkit.observers.frames import Frame
 from trainkit.report import Finding, Fix, Location, Report
 from trainkit.report.exhibits import Exhibit, Listing, Note
-from trainkit.runner.records import Frame
 from trainkit.units import MiB, format_bytes, plural
 from trainkit.verbs.fit import ledger
 from trainkit.verbs.fit.accounting import fixed_bytes, held_after_each_step, replay

@@ -3,8 +3,9 @@
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
+from trainkit.observers.tracing.records import Allocation, Trace
 from trainkit.verbs.fit.accounting import fixed_bytes, replay
-from trainkit.verbs.fit.records import Allocation, Largest, Remedy, Settings, Trace
+from trainkit.verbs.fit.records import Largest, Remedy, Settings
 
 Retrace = Callable[[Settings], Trace | str]
 LARGEST_TRIED = 1 << 20

@@ -7,11 +7,12 @@ from functools import cached_property
 
 from trainkit.allocator.segment_map import segment_map
 from trainkit.allocator.segments import bytes_in
+from trainkit.observers.frames import Frame
+from trainkit.observers.tracing.records import Kind, Trace
 from trainkit.report.exhibits import Basis, Color, Curves, Lane, Lanes, Line, Mark, Span, Table, Tone
-from trainkit.runner.records import Frame
 from trainkit.units import format_bytes
 from trainkit.verbs.fit.accounting import Moment, Replay, kinds, moment, phase_at, replay
-from trainkit.verbs.fit.records import Kind, Settings, Trace
+from trainkit.verbs.fit.records import Settings
 
 TOP = 8
 _POINTS = 400

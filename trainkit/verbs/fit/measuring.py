@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from trainkit.meters import cuda
-from trainkit.runner.records import Frame
+from trainkit.observers.frames import Frame
+from trainkit.observers.tracing.records import Allocation, Kind, Phase, Stage, Trace
 from trainkit.verbs.fit.batches import resized
-from trainkit.verbs.fit.records import Allocation, Device, Kind, Measurement, Phase, Settings, Stage, Trace
+from trainkit.verbs.fit.records import Device, Measurement, Settings
 from trainkit.verbs.fit.training import batch_of, model_of, train
 from trainkit.verbs.fit.whereabouts import is_model_code, site_at
 

@@ -14,11 +14,12 @@ from torch.utils._python_dispatch import _disable_current_modes
 from trainkit.job.weightless import build
 from trainkit.observers import inside
 from trainkit.observers.tracing.pretend import HOST, META, cuda_means, replaced
+from trainkit.observers.tracing.records import Allocation, Kind, Phase, Stage, Trace
 from trainkit.observers.tracing.tracer import Tracer
 from trainkit.observers.tracing.values import NeedsValues, worth_keeping
 from trainkit.verbs.fit.batches import map_tensors, resized
 from trainkit.verbs.fit.exploring import explore
-from trainkit.verbs.fit.records import Allocation, Kind, Obstacle, Phase, Settings, Stage, Trace
+from trainkit.verbs.fit.records import Obstacle, Settings
 from trainkit.verbs.fit.training import batch_of, dtype_for, loss_of, model_of, train
 from trainkit.verbs.fit.whereabouts import innermost_site
 

@@ -1,15 +1,13 @@
 """What goes to `fit`'s child processes and what comes back."""
 
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any
 
 from trainkit.allocator.cards import ASSUMED_CONTEXT
 from trainkit.errors import BadInput
-from trainkit.runner.records import Frame
+from trainkit.observers.frames import Frame
+from trainkit.observers.tracing.records import Trace
 
-Kind = Literal["parameters", "gradients", "optimizer state", "activations", "temporaries"]
-Stage = Literal["set-up", "forward", "backward", "optimizer"]
-Caveat = Literal["to-cpu", "host-operands", "cudnn", "cudnn-rnn", "no-step", "eval-mode", "no-blocks", "sequence-first"]
 _DTYPES = {"bf16": "bfloat16", "fp16": "float16", "half": "float16", "fp32": "float32"}
 
 
@@ -41,37 +39,6 @@ class Settings:
     context: int = ASSUMED_CONTEXT
     switched_off: tuple[str, ...] = ()  # backends that the caller has disabled: cudnn, flash_sdp, mem_efficient_sdp
     from_source: tuple[str, ...] = ()  # the constants, such as AUTOCAST, that no option overrides
-
-
-@dataclass(slots=True)
-class Allocation:
-    size: int
-    module: str | None = None  # the path of the module that owns or was running; "" is the model itself
-    site: Frame | None = None  # the innermost line outside torch
-    kind: Kind | None = None  # None: its lifetime says whether it is an activation or a temporary
-
-
-@dataclass(frozen=True)
-class Phase:
-    start: int  # the index of its first event
-    step: int
-    stage: Stage
-
-
-@dataclass
-class Trace:
-    """An event is the index of an allocation, its complement (`~`) for the free, or None for `empty_cache`."""
-
-    allocations: list[Allocation] = field(default_factory=list)
-    events: list[int | None] = field(default_factory=list)
-    phases: list[Phase] = field(default_factory=list)
-    shapes: list[tuple[tuple[int, ...], ...]] = field(default_factory=list)  # of each step's batch
-    batch_size: int | None = None
-    caveats: set[Caveat] = field(default_factory=set)
-
-    @property
-    def shapes_change(self) -> bool:
-        return len(set(self.shapes)) > 1
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,9 @@ from torch import Tensor, nn
 
 from trainkit.errors import BadInput
 from trainkit.observers import inside
+from trainkit.observers.tracing.records import Kind, Stage, Trace
 from trainkit.verbs.fit.batches import map_tensors, shapes_of, size_of
-from trainkit.verbs.fit.records import Kind, Settings, Stage, Trace
+from trainkit.verbs.fit.records import Settings
 from trainkit.verbs.fit.variants import Buckets, checkpointed, make_optimizer
 from trainkit.verbs.fit.whereabouts import following_modules
 

@@ -9,8 +9,7 @@ from types import FrameType
 import torch
 from torch import nn
 
-from trainkit.observers.frames import frame_at, is_user_file
-from trainkit.runner.records import Frame
+from trainkit.observers.frames import Frame, frame_at, is_user_file
 
 _TORCH = os.path.join(os.path.dirname(torch.__file__), "")
 _TRAINKIT = os.path.join(os.path.dirname(os.path.dirname(os.path.dirname(__file__))), "")

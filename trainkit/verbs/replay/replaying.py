@@ -8,8 +8,8 @@ from trainkit.allocator.cards import ASSUMED_CONTEXT
 from trainkit.allocator.model import Allocator, Claim, OutOfMemory
 from trainkit.allocator.pool import Pool
 from trainkit.allocator.segments import Segment
-from trainkit.allocator.settings import parse_conf, round_up
-from trainkit.units import GiB
+from trainkit.allocator.settings import parse_conf
+from trainkit.units import GiB, round_up
 from trainkit.verbs.replay.layout import segments_at
 from trainkit.verbs.replay.recording import BEFORE, EMPTY_CACHE, Extent, Failure, Recording
 

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from trainkit.observers.heap import remedies
-from trainkit.observers.heap.records import PATIENT_SECONDS, Plan, Recording
+from trainkit.observers.heap.records import PATIENT_SECONDS, Life, Plan, Recording
 from trainkit.observers.heap.standalone import standalone
-from trainkit.observers.journal import STOP, JournalReader
+from trainkit.observers.journal import MAIN, STOP, JournalReader
 from trainkit.report import Report
 from trainkit.report.exhibits import Curves, Note
 from trainkit.runner.records import Job
@@ -61,11 +61,11 @@ def _watch(shipped: dict[str, Any], plan: Plan) -> None:
 
 def _run(session: Session, options: Options, plan: Plan, follow: Callable[[Pass, Path], None] | None = None) -> Pass:
     watched = Pass()
-    readers: list[JournalReader] = []
+    readers: list[_RecordingReader] = []
 
     def on_event(rank: int, kind: str, payload: Any) -> None:
         if kind == "journal":
-            readers.append(JournalReader(payload))
+            readers.append(_RecordingReader(payload))
 
     job = Job(_watch, (plan,), process_group=False, env=options.env, memory_limit=options.memory_limit)
     shown = follow is not None
@@ -139,3 +139,15 @@ def _try_remedies(session: Session, options: Options, first: Recording, report: 
         report.facts["remedies"] = {fix.id: {"outcome": fix.outcome, **fix.facts} for fix in fixes}
     for finding in report.findings[:1]:
         finding.fixes += sorted(fixes, key=lambda fix: fix.outcome != "works")
+
+
+class _RecordingReader(JournalReader):
+    def __init__(self, folder: Path) -> None:
+        super().__init__(folder)
+        self._recording = Recording()
+        self._lives = {MAIN: self._recording.main}
+
+    def read(self) -> Recording:
+        for name, entry in self.news():
+            self._recording.add(self._lives.setdefault(name, Life()), entry)
+        return self._recording
