@@ -17,7 +17,7 @@ WIDGET = "application/vnd.jupyter.widget-view+json"
 SETTLE = """
 import gc
 from trainkit.runner.run import Run
-from trainkit.views.panel import Panel
+from trainkit.views.widgets.panel import Panel
 for found in [each for each in gc.get_objects() if issubclass(type(each), (Run, Panel))]:
     found.wait(120)
 """
