@@ -15,7 +15,7 @@ from trainkit.report import Report, storage
 
 EXIT_STATUS = {"healthy": 0, "faulty": 1, "bad-input": 2, "inconclusive": 3}
 _OPERANDS = {
-    "check": ("FILE.py", None, "defines make_model and make_batch, and optionally step, DDP and AUTOCAST"),
+    "check": ("FILE.py", "?", "a training script, or a file that defines make_model and make_batch; or -- COMMAND"),
     "watch": ("FILE.py", "?", "defines make_loader, and optionally step and EPOCHS; or give --pid, or -- COMMAND"),
     "fit": ("FILE.py", None, "defines make_model and make_batch, and optionally step and AUTOCAST"),
     "explain": ("LOG", "+", "a log, a folder of logs or a notebook, or - for standard input"),
@@ -64,7 +64,7 @@ def _parser(verb: str) -> Parser:
 
 def _run(verb: str, arguments: list[str]) -> int:
     command = {}
-    if verb == "watch" and "--" in arguments:
+    if verb in ("check", "watch") and "--" in arguments:
         split = arguments.index("--")
         arguments, command = arguments[:split], {"command": arguments[split + 1 :]}
     options = vars(_parser(verb).parse_args(arguments)) | command

@@ -1,10 +1,6 @@
 """Drives the watch of a job from outside: one that is already running, or a command that is started here."""
 
-import os
-import shlex
-import shutil
 import time
-from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 
@@ -44,21 +40,6 @@ def readable_process(pid: object) -> psutil.Process:
     except (psutil.AccessDenied, PermissionError):
         raise BadInput(f"Not permitted to read process {number}. Run trainkit as the user who started it.") from None
     return process
-
-
-def runnable_command(command: object) -> tuple[str, ...]:
-    try:
-        words = shlex.split(command) if isinstance(command, str) else command
-    except ValueError as error:
-        raise BadInput(f"command cannot be split into words: {error}") from None
-    if not isinstance(words, Sequence) or not words or not all(isinstance(word, str | os.PathLike) for word in words):
-        raise BadInput(f'command must be a list of words, such as ["python", "train.py"], not {command!r:.80}')
-    return tuple(map(os.fspath, words))
-
-
-def require_program(program: str, env: dict[str, str]) -> None:
-    if shutil.which(program, path=env.get("PATH")) is None:
-        raise BadInput(f"Cannot run {program!r}: there is no such program, or it is not executable")
 
 
 def attach(process: psutil.Process, seconds: float | None, session: Session) -> Report:

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 from trainkit.errors import BadInput, require_callable, require_count, require_env, require_seconds
+from trainkit.job.commands import runnable_command
 from trainkit.observers.heap import remedies as known_remedies
 from trainkit.runner.records import Job
 from trainkit.runner.run import Run
@@ -61,9 +62,7 @@ def watch(
     if pid is not None:
         _refuse("pid", memory_limit=limit, env=env)
         return Run(partial(outside.attach, outside.readable_process(pid), seconds), verb="watch", warm=False)
-    words = outside.runnable_command(command)
-    outside.require_program(words[0], {**os.environ, **variables})
-    job = Job(command=words, env=variables, timeout=seconds, memory_limit=limit)
+    job = Job(command=runnable_command(command, variables), env=variables, timeout=seconds, memory_limit=limit)
     return Run(partial(outside.start, job), verb="watch", warm=False)
 
 
