@@ -1,9 +1,12 @@
 """The `trainkit` command."""
 
+import errno
 import os
 import signal
 import sys
+import threading
 from collections.abc import Sequence
+from contextlib import redirect_stdout, suppress
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -14,6 +17,8 @@ from trainkit.errors import BadInput
 from trainkit.report import Report, storage
 
 EXIT_STATUS = {"healthy": 0, "faulty": 1, "bad-input": 2, "inconclusive": 3}
+_STOPPING, _PASSED_ON = ("SIGINT", "SIGTERM", "SIGHUP"), ("SIGUSR1", "SIGUSR2")
+_MOST_INTERRUPTS = 3  # one more gives up on the report
 _OPERANDS = {
     "check": ("FILE.py", "?", "a training script, or a file that defines make_model and make_batch; or -- COMMAND"),
     "watch": ("FILE.py", "?", "defines make_loader, and optionally step and EPOCHS; or give --pid, or -- COMMAND"),
@@ -70,15 +75,18 @@ def _run(verb: str, arguments: list[str]) -> int:
     options = vars(_parser(verb).parse_args(arguments)) | command
     as_json = options.pop("json", False)
     destinations = [storage.require_destination(path) for path in options.pop("save", [])]
-    result = getattr(trainkit, verb)(*_operands(verb, options.pop("operand")), **options)
+    with redirect_stdout(sys.stderr if as_json else sys.stdout):  # where a watched job's output goes
+        result = getattr(trainkit, verb)(*_operands(verb, options.pop("operand")), **options)
     report = result if isinstance(result, Report) else _wait(result)
     is_bad_input = any(finding.id == "bad-input" for finding in report.findings[:1])
     if is_bad_input and not as_json:
         raise BadInput(report.findings[0].headline)
     if not _is_torchrun_peer(verb):
-        _print(storage.to_json(report) if as_json else repr(report))
-        for destination in destinations:
-            report.save(destination)
+        try:
+            for destination in destinations:  # first, since the terminal may have gone
+                report.save(destination)
+        finally:
+            _print(storage.to_json(report) if as_json else repr(report))
     return EXIT_STATUS["bad-input" if is_bad_input else report.verdict]
 
 
@@ -95,12 +103,30 @@ def _operands(verb: str, operand: Any) -> list[Any]:
 
 
 def _wait(run: Any) -> Report:
-    """Ctrl-C stops the run and still gives what it has found."""
+    """Ctrl-C and SIGTERM stop the run, and still give what it has found."""
+    interrupts = 0
+
+    def receive(number: int, _frame: object) -> None:
+        nonlocal interrupts
+        interrupts += number == signal.SIGINT
+        if interrupts > _MOST_INTERRUPTS:
+            raise SystemExit(128 + number)
+        if signal.Signals(number).name in _PASSED_ON:
+            return run.session.pass_on(number)
+        run.session.stop(number)
+        if run.session.echoes and interrupts < 2:
+            with suppress(OSError):
+                os.write(2, b"\ntrainkit: waiting for the job to end. Ctrl-C kills it.\n")
+
+    numbers = [getattr(signal, name) for name in (*_STOPPING, *_PASSED_ON) if hasattr(signal, name)]
+    is_main = threading.current_thread() is threading.main_thread()
+    # One that is ignored stays so, as under nohup.
+    before = {n: signal.signal(n, receive) for n in numbers if is_main and signal.getsignal(n) != signal.SIG_IGN}
     try:
-        return import_module("trainkit.views.render.terminal").wait(run)
-    except KeyboardInterrupt:
-        run.stop()
-        return run.wait()
+        return run.wait() if run.session.echoes else import_module("trainkit.views.render.terminal").wait(run)
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
 
 
 def _is_torchrun_peer(verb: str) -> bool:
@@ -110,5 +136,7 @@ def _is_torchrun_peer(verb: str) -> bool:
 def _print(text: str) -> None:
     try:
         print(text, flush=True)
-    except BrokenPipeError:  # `| head` has seen enough
+    except OSError as error:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        if error.errno not in (errno.EPIPE, errno.EIO):  # `| head` has seen enough, or the terminal was closed
+            raise BadInput(f"Cannot write the report to standard output: {error.strerror}") from None

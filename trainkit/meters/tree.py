@@ -49,3 +49,11 @@ def is_janitor(process: psutil.Process) -> bool:
         command = " ".join(process.cmdline())
         return "multiprocessing.resource_tracker" in command or "torch_shm_manager" in command
     return False
+
+
+def is_forked_or_spawned(process: psutil.Process) -> bool:
+    """True for multiprocessing's children, and False for a program that was started as a shell starts Python."""
+    with suppress(psutil.Error):
+        command = process.cmdline()
+        return command == psutil.Process(process.ppid()).cmdline() or "multiprocessing" in " ".join(command)
+    return True

@@ -3,6 +3,7 @@
 import ctypes
 import os
 import signal
+import struct
 import subprocess
 import sys
 import threading
@@ -18,18 +19,20 @@ import psutil
 from trainkit.meters import tree
 from trainkit.observers import wire
 from trainkit.runner import interpreter, rank
+from trainkit.runner.records import Console
 
 JANITOR_SECONDS = 1.0
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 
 keeper_descriptors: set[int] = set()  # a forked rank closes these, or nobody would see their end of file
+spared: set[psutil.Process] = set()  # what a real job left running on purpose, such as TensorBoard
 
 
 @dataclass
 class Child:
     process: psutil.Process  # refuses to signal a pid that has been reused
     events: int | None
-    output: int
+    outputs: list[int]
     wait: Callable[[], int]
 
 
@@ -59,7 +62,7 @@ def fork_rank(orders: rank.Orders) -> Child:
             os._exit(1)
     os.close(events_end)
     os.close(output_end)
-    return Child(psutil.Process(pid), events, output, lambda: os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
+    return Child(psutil.Process(pid), events, [output], lambda: os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
 
 
 def spawn_rank(orders: rank.Orders) -> Child:
@@ -79,17 +82,32 @@ def spawn_rank(orders: rank.Orders) -> Child:
         close(orders_pipe)
         return process.wait()
 
-    return Child(psutil.Process(process.pid), events, output, send_orders_and_wait)
+    return Child(psutil.Process(process.pid), events, [output], send_orders_and_wait)
 
 
-def spawn_command(command: tuple[str, ...], env: dict[str, str]) -> Child:
-    output, output_end = _pipe()
+def spawn_command(command: tuple[str, ...], env: dict[str, str], console: Console) -> Child:
+    outputs, ends = zip(*(_terminal(size) if size else _pipe() for size in console.outputs), strict=True)
     try:
-        streams: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": output_end, "stderr": output_end}
+        stdin = subprocess.DEVNULL if console.stdin is None else console.stdin
+        streams: dict[str, Any] = {"stdin": stdin, "stdout": ends[0], "stderr": ends[-1]}
         process = subprocess.Popen(command, env=os.environ | env, start_new_session=True, **streams)
     finally:
-        os.close(output_end)
-    return Child(psutil.Process(process.pid), None, output, process.wait)
+        for end in ends:
+            os.close(end)
+    return Child(psutil.Process(process.pid), None, list(outputs), process.wait)
+
+
+def _terminal(size: tuple[int, int]) -> tuple[int, int]:
+    """Behind a pipe, a program would hold its lines back and drop its colours and progress bars."""
+    import fcntl
+    import termios
+    import tty
+
+    ours, theirs = os.openpty()
+    keeper_descriptors.add(ours)
+    tty.setraw(theirs)
+    fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("4H", *size, 0, 0))
+    return ours, theirs
 
 
 descriptor_lock = threading.Lock()  # held while children start, so that the set above is true at a fork
@@ -117,13 +135,13 @@ def family(leaders: Iterable[int] | None = None) -> set[psutil.Process]:
                 found.add(psutil.Process(pid))
                 if wanted is not None:
                     wanted.add(pid)
-    return found
+    return found - spared
 
 
 def end_all(find: Callable[[], set[psutil.Process]], patience: float = 10.0) -> None:
     """Kill whatever `find` returns until nothing is left, since a process may fork while it is being killed."""
     started = time.monotonic()
-    while (alive := [p for p in find() if _is_alive(p)]) and (waited := time.monotonic() - started) < patience:
+    while (alive := [p for p in find() if is_alive(p)]) and (waited := time.monotonic() - started) < patience:
         for process in alive:
             if waited > JANITOR_SECONDS or not tree.is_janitor(process):
                 with suppress(psutil.Error):
@@ -138,7 +156,7 @@ def reap_orphans() -> None:
             pass
 
 
-def _is_alive(process: psutil.Process) -> bool:
+def is_alive(process: psutil.Process) -> bool:
     with suppress(psutil.Error):
         # A killed process shows as a zombie while its other threads are still on their way out.
         return process.is_running() and (process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1)

@@ -20,6 +20,7 @@ import psutil
 from trainkit.observers import wire
 from trainkit.runner import children, imports
 from trainkit.runner.outbox import Outbox
+from trainkit.runner.records import Ending
 from trainkit.runner.shipping import Parcel
 from trainkit.runner.supervision import SupervisedJob
 
@@ -67,7 +68,7 @@ class _Keeper:
 
     def run(self) -> None:
         children.adopt_orphans()
-        signal.signal(signal.SIGTERM, lambda *_: self._quit())
+        signal.signal(signal.SIGTERM, lambda *_: self._terminated())
         for target in (self._listen, self._watch_owner):
             threading.Thread(target=target, daemon=True).start()
         os.environ.clear()
@@ -106,14 +107,26 @@ class _Keeper:
             except queue.Empty:
                 kind, details = "wake", []
             if self._quitting:  # ahead of what is queued: a run that was stopped while torch loaded starts nothing
-                return
-            if kind == "start":
+                if not any(job.wind_down for job in self._jobs.values()):
+                    return
+            elif kind == "start":
                 self._start(scratch, *details)
             for number, job in list(self._jobs.items()):
-                if ending := "stopped" if (kind, details) == ("stop", [number]) else job.tend():
+                if ending := self._tend(number, job, kind, details):
                     self._jobs.pop(number).end(ending)
                     if self._setting.preload:  # what the ranks imported late, such as transformers' lazy modules
                         self._wanted += [(module, ()) for module in job.imported]
+
+    def _tend(self, number: int, job: SupervisedJob, kind: str, details: list[Any]) -> Ending | None:
+        if kind == "stop" and details[0] == number:
+            return job.stop(details[1])
+        if self._quitting or (kind == "terminated" and not job.wind_down):
+            return job.stop(None)
+        if job.wind_down and kind == "terminated":
+            job.wind_down.note_broadcast()
+        elif job.wind_down and kind == "signal":
+            job.wind_down.send(details[0])
+        return job.tend()
 
     def _start(self, scratch: Path, number: int, pickled_job: bytes) -> None:
         if not self._jobs:  # a running job must not go untended
@@ -139,6 +152,13 @@ class _Keeper:
             while owner.is_running() and owner.status() != psutil.STATUS_ZOMBIE:
                 time.sleep(0.2)
         self._quit()
+
+    def _terminated(self) -> None:
+        """Slurm signals every process of a job, and the report so far still needs the keeper's last messages."""
+        if self._jobs:
+            self._inbox.put(("terminated",))
+        else:
+            self._quit()
 
     def _quit(self) -> None:
         self._quitting = True

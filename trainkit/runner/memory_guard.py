@@ -25,7 +25,7 @@ class MemoryGuard:
             self._reserve = (usable - limit) // 2
         self.limit = limit
         self.exceeded = False
-        self._total = self._rss_then = 0
+        self.total = self._rss_then = 0
         self._young_until = time.monotonic() + YOUNG_SECONDS
         self._next_check = time.monotonic() + SHORTEST_CHECK
         self._next_sample = self._next_early_sample = time.monotonic() + (sample_seconds or float("inf"))
@@ -40,15 +40,15 @@ class MemoryGuard:
         if now < self.due:
             return None
         rss = self._sampler.summed_rss()
-        estimate = self._total + rss - self._rss_then
+        estimate = self.total + rss - self._rss_then
         if 0 < self._reserve < estimate and (left := host.limits().usable_bytes) < self._reserve:
             self.limit = min(self.limit, max(self._reserve, estimate + left - self._reserve))  # others took the room
         sample = None
         is_young = now < self._young_until
-        has_moved = is_young and abs(rss - self._rss_then) > max(NOTABLE_CHANGE, NOTABLE_SHARE * self._total)
+        has_moved = is_young and abs(rss - self._rss_then) > max(NOTABLE_CHANGE, NOTABLE_SHARE * self.total)
         if now >= self._next_sample or (has_moved and now >= self._next_early_sample) or estimate > self.limit:
             sample = self.sample()
-            estimate, self._rss_then = self._total, rss
+            estimate, self._rss_then = self.total, rss
         wait = (self.limit - estimate) / FASTEST_GROWTH_PER_SECOND
         longest = self._sample_seconds if is_young and self._sample_seconds else LONGEST_CHECK
         self._next_check = time.monotonic() + max(SHORTEST_CHECK, min(longest, wait))
@@ -59,8 +59,8 @@ class MemoryGuard:
 
     def sample(self) -> TreeSample:
         sample = self._sampler.sample()
-        self._total = sample.total_bytes
-        self.exceeded = self.exceeded or self._total > self.limit
+        self.total = sample.total_bytes
+        self.exceeded = self.exceeded or self.total > self.limit
         if self._sample_seconds is not None:
             pause = self._sampler.pause(self._sample_seconds)
             if time.monotonic() > self._young_until:

@@ -12,6 +12,7 @@ import time
 import traceback
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NoReturn, TextIO
@@ -19,7 +20,7 @@ from typing import Any, NoReturn, TextIO
 from trainkit.errors import BadInput
 from trainkit.meters import cuda
 from trainkit.observers import frames, inside, wire
-from trainkit.runner import imports, shipping, spawned_workers
+from trainkit.runner import exiting, imports, shipping, spawned_workers
 from trainkit.runner.records import Job
 
 DUMP_SIGNAL = getattr(signal, "SIGUSR2", None)
@@ -58,9 +59,18 @@ def serve(orders: Orders, events: int) -> NoReturn:
             kind, data = "result", shipping.pack_result(None, [])
         else:
             kind, data = "crash", pickle.dumps(frames.crash_from(error))
+    report = partial(_report_and_exit, kind, data, inherited_modules)
     try:
-        if kind == "result":
+        if orders.job.exits_as_script:
+            exiting.as_a_script(give_up=report if kind == "crash" else None)
+        elif kind == "result":
             atexit._run_exitfuncs()
+    finally:
+        report()
+
+
+def _report_and_exit(kind: str, data: bytes, inherited_modules: set[str]) -> NoReturn:
+    try:
         _report_progress()
         for stream in (sys.stdout, sys.stderr):
             with suppress(Exception):

@@ -52,9 +52,17 @@ class Run:
         return time.monotonic() - self._started
 
     def stop(self) -> None:
-        """End the run, keeping what it has found. Returns once its processes are gone."""
+        """End the run, keeping what it has found. Returns once its processes are gone.
+
+        A watched command gets Ctrl-C and the time to save. Interrupting this, or calling it again, kills it.
+        """
         self.session.stop()
-        self.done.wait(30)
+        try:
+            is_patient = self.session.shown is not None and self.session.shown.job.patient
+            self.done.wait(None if is_patient else 30)
+        except KeyboardInterrupt:
+            self.session.stop()
+            raise
 
     def wait(self, timeout: float | None = None) -> Report:
         """The report. Interrupting this stops the run; a TimeoutError leaves it running."""

@@ -3,6 +3,7 @@
 import os
 import pickle
 import shutil
+import signal
 import sys
 import threading
 from collections.abc import Sequence
@@ -15,7 +16,7 @@ from trainkit.observers import wire
 from trainkit.report import Report
 from trainkit.runner import shipping, starting
 from trainkit.runner.history import History
-from trainkit.runner.job_handle import JobHandle, OnEvent, OnSample
+from trainkit.runner.job_handle import JobHandle, OnEvent, OnOutput, OnSample
 from trainkit.runner.keeper import Setting
 from trainkit.runner.outbox import Outbox
 from trainkit.runner.records import Job, JobRecord
@@ -35,6 +36,7 @@ class Session:
         self.shown: JobRecord | None = None
         self.environment: dict[str, str] = {}
         self.failed = False
+        self.echoes = False  # a job's output goes to the terminal, which a status line would overwrite
         self.error: Exception | None = None  # raised by a verb's callback
         try:
             cwd = os.getcwd()
@@ -54,12 +56,19 @@ class Session:
         self._closed = threading.Event()
 
     def start(
-        self, job: Job, *, on_event: OnEvent | None = None, on_sample: OnSample | None = None, shown: bool = True
+        self,
+        job: Job,
+        *,
+        on_event: OnEvent | None = None,
+        on_sample: OnSample | None = None,
+        on_output: OnOutput | None = None,
+        shown: bool = True,
     ) -> JobHandle:
         """Start a job. The ranks and curves of a `shown` one appear in the live view."""
         number, pickled = next(self._numbers), pickle.dumps(job)
         history = self.history if shown else None
-        handle = JobHandle(job, partial(self._stop_job, number), self._definitions, history, on_event, on_sample)
+        stop = partial(self._stop_job, number)
+        handle = JobHandle(job, stop, self._definitions, history, on_event, on_sample, on_output)
         with self._lock:
             if self.stopping.is_set():
                 handle.finish("stopped")
@@ -83,11 +92,17 @@ class Session:
     def publish(self, partial_report: Report) -> None:
         self.partial = partial_report
 
-    def stop(self) -> None:
+    def stop(self, received: int | None = signal.SIGINT) -> None:
+        """End the jobs. A patient command gets the signal `received`, and is killed by a second SIGINT."""
         with self._lock:
             self.stopping.set()
             for number in list(self._jobs):
-                self._stop_job(number)
+                self._stop_job(number, received)
+
+    def pass_on(self, received: int) -> None:
+        """Give patient commands a signal that asks for no end, such as Slurm's warning that time is short."""
+        if self._outbox is not None:
+            self._outbox.put(("signal", received))
 
     def close(self) -> None:
         """Let the keeper go. If the run was cut short, return only once its processes and files are gone."""
@@ -98,10 +113,10 @@ class Session:
             if self._scratch is not None and (self.stopping.is_set() or self._jobs):
                 self._closed.wait(CLOSING_SECONDS)
 
-    def _stop_job(self, number: int) -> None:
+    def _stop_job(self, number: int, received: int | None = None) -> None:
         with self._lock:
             if number in self._jobs and self._outbox is not None:
-                self._outbox.put(("stop", number))
+                self._outbox.put(("stop", number, received))
                 if self._scratch is None:  # nothing has started, and Stop should not wait for torch to load
                     self._jobs.pop(number).finish("stopped")
 
@@ -110,7 +125,8 @@ class Session:
             assert self._setting is not None
             modules = [getattr(first.fn, "__module__", ""), *self._setting.preload_modules]
             ours = [module for module in modules if module.startswith("trainkit.")]
-            outgoing, incoming = starting.open_keeper(self._setting.env, self._warm, ours)
+            stdin = first.console.stdin if first.console else None
+            outgoing, incoming = starting.open_keeper(self._setting.env, self._warm, ours, stdin)
             self._outbox = Outbox(outgoing, os.close)
             self._outbox.put(self._setting)
             self._setting = None  # it may hold a whole model
@@ -144,6 +160,6 @@ class Session:
                 handle.receive(kind, *details)
             except Exception as error:
                 self.error = self.error or error
-                self.stop()
+                self.stop(None)
                 if kind == "ended":
                     handle.finish("lost", repr(error))

@@ -45,16 +45,20 @@ _server: _Server | None = None
 _lock = threading.Lock()
 
 
-def open_keeper(env: Mapping[str, str], warm: bool, modules: list[str]) -> tuple[int, int]:
-    """Descriptors to write to the keeper and to read from it. The server keeps `modules` loaded for later runs."""
+def open_keeper(env: Mapping[str, str], warm: bool, modules: list[str], inherited: int | None) -> tuple[int, int]:
+    """Descriptors to write to the keeper and to read from it.
+
+    The server keeps `modules` loaded for later runs. The keeper gets the descriptor `inherited` under the same number.
+    """
     keeper_reads, we_write = os.pipe()
     we_read, keeper_writes = os.pipe()
     try:
-        if warm and interpreter.can_fork():
+        if warm and inherited is None and interpreter.can_fork():
             _request_fork(env, modules, [keeper_reads, keeper_writes])
         else:
             streams = {"stdin": keeper_reads, "stdout": keeper_writes, "stderr": subprocess.DEVNULL}
-            _reap_later(interpreter.start("keeper", env=env, **streams))
+            kept = () if inherited is None else (inherited,)
+            _reap_later(interpreter.start("keeper", env=env, pass_fds=kept, **streams))
     except OSError:
         os.close(we_write)
         os.close(we_read)

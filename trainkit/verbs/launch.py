@@ -38,6 +38,7 @@ def launch(
     require_choice("device", device, ("auto", "cpu", "cuda"))
     job = Job(
         fn=_call,
+        exits_as_script=True,
         ranks=require_count("ranks", ranks, most=MOST_RANKS),
         device=device,
         env=require_env(env),

@@ -1,5 +1,6 @@
 """Drives the watch of a job from outside: one that is already running, or a command that is started here."""
 
+import shlex
 import time
 from contextlib import suppress
 from dataclasses import replace
@@ -8,12 +9,13 @@ import psutil
 
 from trainkit.errors import BadInput, require_count
 from trainkit.messages import crashes
-from trainkit.meters import host
+from trainkit.meters import host, tree
 from trainkit.meters.samples import ProcessSample, TreeSample
 from trainkit.observers.heap.records import USUAL_SECONDS
 from trainkit.report import Report
 from trainkit.report.exhibits import Listing
 from trainkit.runner.records import Job
+from trainkit.runner.relay import Relay
 from trainkit.runner.session import Session
 from trainkit.verbs.watch.diagnosis import from_outside
 from trainkit.verbs.watch.reporting import curves, outside_report
@@ -63,11 +65,12 @@ def attach(process: psutil.Process, seconds: float | None, session: Session) -> 
     return outside_report.build(watched.samples, seen, limits, ending, [])
 
 
-def start(job: Job, session: Session) -> Report:
+def start(job: Job, relay: Relay, session: Session) -> Report:
     watched = _Watched(session)
     session.status(shlex.join(job.command))
     limits = host.limits()
-    record = session.run(job, on_sample=watched.add)
+    with relay.console() as console:
+        record = session.run(replace(job, console=console), on_sample=watched.add, on_output=relay.write)
     was_cut = record.ending in ("timeout", "stopped")  # its time being up is no failure of the command's
     failures = [] if was_cut else crashes.diagnose(record)
     session.failed = bool(failures)
@@ -137,8 +140,6 @@ def _rank_of(pid: int) -> str | None:
 
 
 def _is_forked_or_spawned(process: ProcessSample) -> bool:
-    """False for a program that its parent started, as a shell script starts Python."""
     with suppress(psutil.Error):
-        command = psutil.Process(process.pid).cmdline()
-        return command == psutil.Process(process.parent).cmdline() or "multiprocessing" in " ".join(command)
+        return tree.is_forked_or_spawned(psutil.Process(process.pid))
     return True

@@ -9,6 +9,7 @@ from trainkit.errors import BadInput, require_callable, require_count, require_e
 from trainkit.job.commands import runnable_command
 from trainkit.observers.heap import remedies as known_remedies
 from trainkit.runner.records import Job
+from trainkit.runner.relay import Relay
 from trainkit.runner.run import Run
 from trainkit.runner.source import Source
 from trainkit.units import parse_size
@@ -62,8 +63,12 @@ def watch(
     if pid is not None:
         _refuse("pid", memory_limit=limit, env=env)
         return Run(partial(outside.attach, outside.readable_process(pid), seconds), verb="watch", warm=False)
-    job = Job(command=runnable_command(command, variables), env=variables, timeout=seconds, memory_limit=limit)
-    return Run(partial(outside.start, job), verb="watch", warm=False)
+    words = runnable_command(command, variables)
+    job = Job(command=words, env=variables, timeout=seconds, memory_limit=limit, patient=True)
+    relay = Relay()
+    run = Run(partial(outside.start, job, relay), verb="watch", warm=False)
+    run.session.echoes = relay.echoes
+    return run
 
 
 def _refuse(target: str, **arguments: object) -> None:

@@ -1,0 +1,164 @@
+"""A real job gets its signals, its time and its terminal, and a launched function ends as a script would."""
+
+import gzip
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+import zipfile
+from contextlib import contextmanager
+
+import psutil
+import pytest
+
+import trainkit as tk
+from tests.kernel import eventually, is_alive
+
+pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="uses signals")
+
+SAVES_SLOWLY = """
+import os, signal, sys, time
+def save(number, _):
+    with open("last.pt", "a") as file:
+        file.write(signal.Signals(number).name)
+        file.flush()
+        time.sleep(float(os.environ.get("SAVE_SECONDS", 1.5)))
+        file.write(" whole")
+    sys.exit(0)
+for name in sys.argv[1:]:
+    signal.signal(getattr(signal, name), save)
+open("ready", "w").write(str(os.getpid()))
+time.sleep(600)
+"""
+JOB = [sys.executable, "job.py", "SIGINT", "SIGTERM"]
+
+
+@contextmanager
+def trainkit(folder, *arguments, script=SAVES_SLOWLY, **options):
+    (folder / "job.py").write_text(script)
+    with subprocess.Popen(
+        [sys.executable, "-m", "trainkit", *arguments],
+        cwd=folder,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+        **{"stdout": subprocess.PIPE, "text": True} | options,
+    ) as process:
+        eventually(lambda: (folder / "ready").exists() and (folder / "ready").read_text(), 100)
+        yield process
+
+
+@pytest.mark.parametrize(
+    ("name", "command"),
+    [("SIGINT", JOB), ("SIGTERM", JOB), ("SIGTERM", ["sh", "-c", " ".join(JOB) + "; echo done"])],
+)
+def test_the_job_gets_the_signal_and_its_time_and_the_report_is_saved(tmp_path, name, command):
+    with trainkit(tmp_path, "watch", "--save", "report.json", "--", *command) as process:
+        process.send_signal(getattr(signal, name))
+        assert "INCONCLUSIVE" in process.stdout.read()
+    assert (tmp_path / "last.pt").read_text() == f"{name} whole"
+    assert tk.load(tmp_path / "report.json").findings == []
+
+
+def test_a_signal_sent_to_every_process_reaches_the_job_once(tmp_path):
+    with trainkit(tmp_path, "watch", "--json", "--", *JOB) as process:
+        for each in [psutil.Process(process.pid), *psutil.Process(process.pid).children(recursive=True)]:
+            each.terminate()
+        assert json.load(process.stdout)["findings"] == []
+    assert (tmp_path / "last.pt").read_text() == "SIGTERM whole"
+
+
+def test_a_second_ctrl_c_forces_the_end(tmp_path):
+    with trainkit(tmp_path, "watch", "--", *JOB, env=os.environ | {"SAVE_SECONDS": "600"}) as process:
+        process.send_signal(signal.SIGINT)
+        eventually((tmp_path / "last.pt").exists)
+        time.sleep(0.4)
+        process.send_signal(signal.SIGINT)
+        assert "INCONCLUSIVE" in process.stdout.read()
+    assert not psutil.pid_exists(int((tmp_path / "ready").read_text()))
+
+
+def test_the_job_still_saves_when_trainkit_is_killed(tmp_path):
+    with trainkit(tmp_path, "watch", "--", *JOB) as process:
+        job = psutil.Process(int((tmp_path / "ready").read_text()))
+        process.kill()
+    eventually(lambda: not is_alive(job))
+    assert (tmp_path / "last.pt").read_text() == "SIGTERM whole"
+
+
+def test_a_schedulers_warning_is_passed_on(tmp_path):
+    with trainkit(tmp_path, "watch", "--", *JOB, "SIGUSR1") as process:
+        process.send_signal(signal.SIGUSR1)
+        process.stdout.read()
+    assert (tmp_path / "last.pt").read_text() == "SIGUSR1 whole"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the job's handlers from /proc")
+@pytest.mark.parametrize("handled", ["SIGTERM", "SIGINT"])
+def test_the_time_limit_uses_the_signal_that_the_job_handles(tmp_path, handled):
+    with trainkit(tmp_path, "watch", "--seconds", "2", "--", sys.executable, "job.py", handled) as process:
+        process.stdout.read()
+    assert (tmp_path / "last.pt").read_text() == f"{handled} whole"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells how a file was opened")
+def test_the_time_limit_waits_for_a_checkpoint_that_is_being_written(tmp_path):
+    script = (
+        "import time\nwith open('last.pt', 'w') as f:\n open('ready', 'w').write('1'); time.sleep(3); f.write('whole')"
+    )
+    with trainkit(tmp_path, "watch", "--seconds", "1.5", "--", *JOB, script=f"{script}\ntime.sleep(600)") as process:
+        process.stdout.read()
+    assert (tmp_path / "last.pt").read_text() == "whole"
+
+
+def test_all_output_and_input_pass_through_on_their_own_streams():
+    script = "import sys; print(input() * 500_000); print('warned', file=sys.stderr)"
+    command = [sys.executable, "-m", "trainkit", "watch", "--", sys.executable, "-c", script]
+    done = subprocess.run(command, input="ab\n", capture_output=True, text=True)
+    assert done.stdout.startswith("ab" * 500_000 + "\n") and done.stderr == "warned\n"
+    done = subprocess.run([*command[:4], "--json", *command[4:]], input="ab\n", capture_output=True, text=True)
+    assert json.loads(done.stdout)["verb"] == "watch" and "ab" * 500_000 in done.stderr
+
+
+def test_on_a_terminal_the_job_has_a_terminal(tmp_path):
+    ours, theirs = os.openpty()
+    script = "import sys; open('ready', 'w').write(str(sys.stdout.isatty()))"
+    with trainkit(tmp_path, "watch", "--", *JOB, script=script, stdout=theirs, stderr=theirs):
+        os.close(theirs)
+        assert os.read(ours, 1 << 16)
+    os.close(ours)
+    assert (tmp_path / "ready").read_text() == "True"
+
+
+def test_what_a_job_leaves_running_is_not_killed(tmp_path):
+    tk.watch(command=["sh", "-c", f"(sleep 4; touch {tmp_path}/uploaded) >/dev/null 2>&1 &"]).wait()
+    eventually((tmp_path / "uploaded").exists)
+
+
+def test_sigterm_to_a_watch_of_functions_saves_the_report_so_far(tmp_path):
+    script = "import itertools\nmake_loader = itertools.count\ndef step(n):\n if n == 99: open('ready', 'w').write('1')"
+    with trainkit(tmp_path, "watch", "job.py", "--save", "report.json", script=script) as process:
+        process.terminate()
+        assert "until it was stopped" in " ".join(process.stdout.read().split())
+    assert tk.load(tmp_path / "report.json").facts["steps"] > 90
+
+
+@pytest.mark.parametrize("raises", [False, True])
+def test_a_launched_function_finishes_its_threads_and_files(tmp_path, raises):
+    def train():
+        import threading
+
+        global left_open
+        threading.Thread(target=lambda: time.sleep(0.5) or (tmp_path / "last.pt").write_text("whole")).start()
+        left_open = [open(tmp_path / "log", "w"), gzip.open(tmp_path / "log.gz", "wt")]  # noqa: SIM115
+        for file in left_open:
+            file.write("loss")
+        left_open.append(zipfile.ZipFile(tmp_path / "all.zip", "w"))
+        left_open[-1].writestr("entry", "loss")
+        if raises:
+            raise ValueError("after the save began")
+
+    assert tk.launch(train).wait().verdict == ("faulty" if raises else "healthy")
+    assert (tmp_path / "last.pt").read_text() == "whole"
+    assert (tmp_path / "log").read_bytes() == gzip.decompress((tmp_path / "log.gz").read_bytes()) == b"loss"
+    assert zipfile.ZipFile(tmp_path / "all.zip").read("entry") == b"loss"
