@@ -33,6 +33,7 @@ class Job:
     ranks: int = 1
     device: str = "auto"  # "auto", "cpu" or "cuda"
     process_group: bool = True
+    like_torchrun: bool = False  # set torchrun's variables, and leave it to the job to join a group
     env: dict[str, str] = field(default_factory=dict)
     timeout: float | None = None
     memory_limit: int | None = None  # None: a little below what the machine or the cgroup has left
