@@ -111,3 +111,11 @@ def test_the_site_skips_torch_and_python_but_not_other_libraries(python):
     ]
     stack = tuple(Frame(file, 1, "f") for file in files)
     assert (site(stack), own_line(stack)) == (stack[2], stack[3])
+
+
+@pytest.mark.parametrize("file", ["/a/proj/lib/model.py", "C:/proj/lib/model.py", "/home/a/torch/train.py"])
+def test_a_folder_called_lib_or_torch_may_be_the_users(file):
+    stack = (Frame("/src/torch/nn/modules/linear.py", 1, "forward"), Frame(file, 7, "forward"))
+    assert site(stack) == own_line(stack) == stack[1]
+    log = f'Traceback (most recent call last):\n  File "{file}", line 7, in forward\n    y = self.head(x)\n'
+    assert tk.explain(log + "RuntimeError: CUDA error: out of memory").findings[0].locations[0].file == file

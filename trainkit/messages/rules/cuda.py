@@ -1,7 +1,8 @@
 """Messages of the CUDA and ROCm allocators and runtimes."""
 
+from trainkit.allocator.shortage import Cause, Occupancy, cause_of
 from trainkit.messages.rules import advice, versions
-from trainkit.messages.rules.oom_cause import Card, Cause, cause_of, divide, is_crowded
+from trainkit.messages.rules.oom_cause import divide, is_crowded
 from trainkit.messages.rules.oom_figures import SIZE, OomFigures, read_figures
 from trainkit.messages.rules.rule import Context, Diagnosis, Rule, Sighting, Weight
 from trainkit.messages.rules.tracebacks import has_frames
@@ -77,7 +78,7 @@ def _allocator_fixes(seen: Sighting, context: Context) -> list[Fix]:
     return [*fixes, _need_less()]
 
 
-def _explain(card: Card, cause: Cause) -> tuple[str, str]:
+def _explain(card: Occupancy, cause: Cause) -> tuple[str, str]:
     """The headline and the reasoning."""
     asked, tensors, unused, total = size(card.requested), size(card.allocated), size(card.unused), size(card.total)
     no_flags = "No allocator setting will help, whatever the message suggests."
@@ -123,7 +124,7 @@ def _explain(card: Card, cause: Cause) -> tuple[str, str]:
     return f"The card is full: tensors hold {tensors} of {total}, and {asked} more was asked for", detail
 
 
-def _picture(card: Card) -> Lanes:
+def _picture(card: Occupancy) -> Lanes:
     parts: list[tuple[str, int, Color]] = [
         ("tensors", card.allocated, "blue"),
         ("reserved but unused", card.unused, "orange"),

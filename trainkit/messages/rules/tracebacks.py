@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 
+from trainkit.messages.origins import is_library
 from trainkit.messages.rules.squeezed import Squeezed, phrase
 from trainkit.report import Location
 
@@ -10,7 +11,6 @@ MOST_FRAMES = 200
 HEADER = r"Traceback \(most recent call last\)"
 _FRAME_END = r", line (\d{1,7}), in"
 _NOTEBOOK_FRAME = re.compile(r"^(?:Cell (In ?\[\d{1,6}\]), line |File (\S{1,300}\.py):)(\d{1,7})", re.M)
-_LIBRARY = re.compile(r"(?:site|dist)-packages|[/\\]lib(?:64)?[/\\]python|[/\\]torch[/\\]|^<?frozen |runpy\.py", re.I)
 _EXCEPTION_END = re.compile(r"(?:Error|Exception|Interrupt)(?::(?!:)| *$)", re.M)
 _TYPE_START = re.compile(r"(?:[a-z_]\w*\.)*_?(?:[A-Z]\w*)?$", re.ASCII)
 # An exception of any name: the first line at the margin after a frame and its code.
@@ -82,12 +82,12 @@ def user_location(traceback: Squeezed) -> list[Location]:
         end = traceback.origin(match.start())
         _, opening, written = traceback.raw[max(0, end - 400) : end].replace("\n", "").rpartition("File ")
         file = written.strip(" \"'“”")
-        if opening and not _LIBRARY.search(file) and '"' not in file:
+        if opening and not is_library(file) and '"' not in file:
             following = traceback.raw[traceback.after(match.end()) :][:1000].split("\n", 2)
             code = following[1].strip() if len(following) == 3 and len(following[0]) < 80 else ""
             return [Location(file, int(match[1]), "" if code.startswith("File ") else code[:200])]
     for match in reversed(list(_NOTEBOOK_FRAME.finditer(traceback.raw))):
-        if not _LIBRARY.search(match[2] or ""):
+        if not is_library(match[2] or ""):
             arrow = re.search(rf"^-*> ?{match[3]} (.*)", traceback.raw[match.end() :], re.M)
             return [Location(match[2] or f"Cell {match[1]}", int(match[3]), arrow[1].strip()[:200] if arrow else "")]
     return []

@@ -4,12 +4,10 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
+from trainkit.messages.origins import is_library, is_torch_or_python
+
 _NATIVE_FILE = re.compile(r"^\?*$|\.(c|cc|cpp|cxx|h|hpp|cu|cuh|inc|tcc|S|so[.0-9]*|dll)$")
 _TELLING_NATIVE_FRAME = re.compile(r"\w+Backward\d*(?=::apply)|AccumulateGrad|emptyCache")
-_PLUMBING = re.compile(
-    r"(-packages|pytorch)/torch/|^torch/|/lib/(python[\d.]+/)?(?!.*-packages/)\w+\.py$|^<frozen", re.I
-)
-_INSTALLED = re.compile(r"(site|dist)-packages/")
 _LONGEST_TEXT = 300
 
 
@@ -71,13 +69,13 @@ def _tidy(text: str) -> str:
 
 def site(stack: Stack) -> Frame | None:
     """The innermost line outside torch and Python itself, or failing that the innermost frame."""
-    outside = (frame for frame in stack if frame.file and not _PLUMBING.search(frame.file))
+    outside = (frame for frame in stack if frame.file and not is_torch_or_python(frame.file))
     return next(outside, stack[0] if stack else None)
 
 
 def own_line(stack: Stack) -> Frame | None:
     """The innermost line that is in no installed library."""
-    own = (f for f in stack if f.file and not _PLUMBING.search(f.file) and not _INSTALLED.search(f.file))
+    own = (f for f in stack if f.file and not is_library(f.file))
     return next(own, None)
 
 
