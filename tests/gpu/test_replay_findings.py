@@ -1,3 +1,5 @@
+import pickle
+
 import pytest
 
 import trainkit as tk
@@ -119,3 +121,61 @@ def test_a_folder_called_lib_or_torch_may_be_the_users(file):
     assert site(stack) == own_line(stack) == stack[1]
     log = f'Traceback (most recent call last):\n  File "{file}", line 7, in forward\n    y = self.head(x)\n'
     assert tk.explain(log + "RuntimeError: CUDA error: out of memory").findings[0].locations[0].file == file
+
+
+FIRST_STEP = """
+import pickle, sys, torch
+class Looping(torch.optim.Optimizer):
+    @torch.no_grad()
+    def step(self):
+        for p in self.param_groups[0]["params"]:
+            self.state[p]["mean"] = sum(p.grad * share for share in range(12))
+model = torch.nn.Sequential(*(torch.nn.Linear(1024, 1024, bias=False) for _ in range(20))).cuda()
+torch.cuda.memory._record_memory_history(stacks="python")
+model(torch.zeros(8, 1024, device="cuda")).sum().backward()
+Looping(model.parameters(), {}).step()
+torch.cuda.memory._dump_snapshot(sys.argv[1])
+"""
+
+
+@pytest.mark.mock_cuda
+def test_one_step_is_seen_as_one_however_many_parameters_it_updates(mock_cuda, tmp_path):
+    mock_cuda("-c", FIRST_STEP, tmp_path / "first.pickle")
+    snapshot = pickle.loads((tmp_path / "first.pickle").read_bytes())
+    for version in (snapshot, snapshot | {"external_annotations": []}):
+        report = report_on(version)
+        assert (report.verdict, report.facts["steps"]) == ("healthy", 1)
+        assert "No optimizer" not in repr(report)
+
+
+def test_a_trace_of_one_event_says_nothing():
+    snapshot = contents("steady")
+    snapshot["device_traces"] = [snapshot["device_traces"][0][-1:]]
+    assert report_on(snapshot).verdict == "inconclusive"
+
+
+def segment(used, unused=0, device=0):
+    blocks = [{"size": used, "state": "active_allocated"}, {"size": unused, "state": "inactive"}][: 1 + bool(unused)]
+    return {"device": device, "address": 1 << 40, "total_size": used + unused, "blocks": blocks}
+
+
+OOM = {"action": "oom", "size": 512 * MiB, "device_free": 100 * MiB}
+
+
+@pytest.mark.parametrize("unused", [300, 1400, 2000, 6000])
+def test_replay_and_explain_agree_on_why_it_ran_out(unused):
+    used = 24 * 1024 - 512 - 100 - unused
+    message = (
+        "CUDA out of memory. Tried to allocate 512.00 MiB. GPU 0 has a total capacity of 24.00 GiB of which 100.00 "
+        f"MiB is free. Of the allocated memory {used} MiB is allocated by PyTorch, and {unused} MiB is reserved by "
+        "PyTorch but unallocated."
+    )
+    replayed = report_on({"segments": [segment(used * MiB, unused * MiB)], "device_traces": [[OOM]]})
+    assert replayed.findings[0].id == tk.explain(message).findings[0].id
+    assert (replayed.findings[0].id == "cuda-oom-fragmentation") == (unused >= 2000)
+
+
+@pytest.mark.parametrize("sizes, first_fix", [((8, 78, 20), "balance-devices"), ((70, 78, 75), "use-less-memory")])
+def test_devices_that_are_far_from_even_are_the_first_thing_to_mend(sizes, first_fix):
+    segments = [segment(size * GiB, device=device) for device, size in enumerate(sizes)]
+    assert report_on({"segments": segments, "device_traces": [[], [OOM], []]}).findings[0].fixes[0].id == first_fix

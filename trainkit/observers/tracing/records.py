@@ -1,13 +1,27 @@
-"""What the tracer writes down."""
+"""What the tracer is told, and what it writes down."""
 
 from dataclasses import dataclass, field
 from typing import Literal
 
 from trainkit.observers.frames import Frame
+from trainkit.units import KiB, MiB
 
 Kind = Literal["parameters", "gradients", "optimizer state", "activations", "temporaries"]
-Stage = Literal["set-up", "forward", "backward", "optimizer"]
-Caveat = Literal["to-cpu", "host-operands", "cudnn", "cudnn-rnn", "no-step", "eval-mode", "no-blocks", "sequence-first"]
+Stage = Literal["set-up", "forward", "backward", "optimizer", "validation"]
+
+
+@dataclass(frozen=True)
+class Chip:
+    """What decides a card's kernels."""
+
+    name: str = "A100"
+    capability: tuple[int, int] = (8, 0)
+    multiprocessors: int = 108
+
+    @property
+    def cublas_workspace(self) -> int:
+        """PyTorch's default, for each thread and stream that multiplies."""
+        return 32 * MiB if self.capability >= (9, 0) else (2 * 4096 + 8 * 16) * KiB
 
 
 @dataclass(slots=True)
@@ -16,6 +30,9 @@ class Allocation:
     module: str | None = None  # the path of the module that owns or was running; "" is the model itself
     site: Frame | None = None  # the innermost line outside torch
     kind: Kind | None = None  # None: its lifetime says whether it is an activation or a temporary
+    stream: int = 0
+    workspace: int = 0  # what cuDNN may take beside it, which is not among the events
+    is_output: bool = False  # the model returned it, so a loop may well keep it
 
 
 @dataclass(frozen=True)
@@ -34,8 +51,20 @@ class Trace:
     phases: list[Phase] = field(default_factory=list)
     shapes: list[tuple[tuple[int, ...], ...]] = field(default_factory=list)  # of each step's batch
     batch_size: int | None = None
-    caveats: set[Caveat] = field(default_factory=set)
+    caveats: set[str] = field(default_factory=set)  # the keys of verbs/fit/advice.py's warnings
+    settings: dict[str, object] = field(default_factory=dict)  # the model, and how it was seen to be trained
+    # What memory would still gain after the trace: in loops that were cut short, and in queues that are filling.
+    still_to_come: dict[str, int] = field(default_factory=dict)
 
     @property
     def shapes_change(self) -> bool:
         return len(set(self.shapes)) > 1
+
+    def spans(self) -> list[tuple[Phase, range]]:
+        """Each phase, with the positions of its events."""
+        ends = [*(phase.start for phase in self.phases[1:]), len(self.events)]
+        return [(phase, range(phase.start, end)) for phase, end in zip(self.phases, ends, strict=False)]
+
+    def step_ends(self) -> list[int]:
+        """The position of each optimizer step's last event."""
+        return list({phase.step: span.stop - 1 for phase, span in self.spans() if phase.stage == "optimizer"}.values())

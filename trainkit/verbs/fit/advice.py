@@ -1,6 +1,6 @@
 """The words around `fit`'s figures: what to try, and what was assumed or left out."""
 
-from trainkit.observers.tracing.records import Caveat, Trace
+from trainkit.observers.tracing.records import Trace
 from trainkit.report import Fix
 from trainkit.report.exhibits import Note
 from trainkit.units import format_bytes
@@ -25,7 +25,7 @@ _REMEDIES = {
     ),
 }
 # These change what the figures mean, so they are shown unfolded.
-_WARNINGS: dict[Caveat, str] = {
+_WARNINGS: dict[str] = {
     "no-step": "No `step` was given, so the loss is the model's own, or else the mean of its outputs.",
     "eval-mode": "The model is in eval mode, so dropout keeps no masks. Return `model.train()` to count them.",
     "no-blocks": "`checkpoint` changed nothing: the model has no repeated blocks in a ModuleList or Sequential.",

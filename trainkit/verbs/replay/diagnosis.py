@@ -6,12 +6,12 @@ from trainkit.report import Report
 from trainkit.report.exhibits import Mark, Note
 from trainkit.units import format_bytes, plural
 from trainkit.verbs.replay import tables
-from trainkit.verbs.replay.failures import modelled_failure, recorded_failure
+from trainkit.verbs.replay.failures import imbalance, modelled_failure, recorded_failure
 from trainkit.verbs.replay.growth import find_steps, growth_finding, step_table
 from trainkit.verbs.replay.holders import MOST_HOLDERS, holder_table, holders, in_use_at, stack_listing
 from trainkit.verbs.replay.layout import segments_at
 from trainkit.verbs.replay.pictures import timeline
-from trainkit.verbs.replay.recording import Recording
+from trainkit.verbs.replay.recording import BEFORE, NEVER, Recording
 from trainkit.verbs.replay.trials import Alternative, Trials
 
 _RECORD_HISTORY = "Call `torch.cuda.memory._record_memory_history()` before the work that you want to see."
@@ -45,6 +45,11 @@ def diagnose(recordings: list[Recording], shown: Recording, conf: str | None, gp
     else:
         _describe_moment(report, shown)
         _add_peak(report, shown)
+    if uneven := imbalance(recordings):
+        report.summary += f" {uneven.summary}"
+        if shown.peak_allocated == max(recording.peak_allocated for recording in recordings):
+            for finding in report.findings:
+                finding.fixes[:0] = [uneven] if finding.id == "cuda-oom-capacity" else []
     return report
 
 
@@ -59,6 +64,7 @@ def _describe_moment(report: Report, recording: Recording) -> None:
 
 
 def _describe_trace(report: Report, recording: Recording) -> None:
+    blocks = recording.blocks
     report.summary = (
         f"Over {plural(recording.events, 'event')}{' from mid-run' if recording.starts_mid_run else ''}, tensors "
         f"peaked at {format_bytes(recording.peak_allocated)} and PyTorch reserved up to "
@@ -71,6 +77,9 @@ def _describe_trace(report: Report, recording: Recording) -> None:
     if recording.failures:
         marks = [Mark(recording.failures[-1].event + 1, "out of memory")]
     report.exhibits.append(timeline(recording, marks))
+    if not any(born != BEFORE and freed != NEVER for born, freed in zip(blocks.born, blocks.freed, strict=True)):
+        report.verdict = "inconclusive"
+        report.summary += f" No tensor both begins and ends in the trace, so it holds no step. {_RECORD_HISTORY}"
     if recording.contradictions:
         report.verdict = "inconclusive"
         report.summary += (
@@ -106,7 +115,7 @@ def _add_growth(report: Report, recording: Recording) -> None:
         return
     report.exhibits.append(step_table(recording, steps))
     if steps.per_step is None:
-        report.unknown["growth_bytes_per_step"] = f"{plural(len(steps.ends), steps.noun)} are too few to judge growth"
+        report.unknown["growth_bytes_per_step"] = f"growth cannot be judged over {plural(len(steps.ends), steps.noun)}"
     elif steps.kept:
         report.findings.append(growth_finding(recording, steps))
         report.verdict = "faulty" if steps.by_optimizer and not recording.contradictions else "inconclusive"

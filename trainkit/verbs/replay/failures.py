@@ -7,15 +7,16 @@ from trainkit.allocator.model import OutOfMemory
 from trainkit.allocator.segment_map import segment_map
 from trainkit.allocator.segments import Segment, bytes_in
 from trainkit.allocator.settings import LARGEST_SMALL_BLOCK, parse_conf
+from trainkit.allocator.shortage import cause_alone, finding_id
 from trainkit.report import Finding, Fix
 from trainkit.report.exhibits import Exhibit
-from trainkit.units import format_bytes, plural
+from trainkit.units import GiB, format_bytes, plural
 from trainkit.verbs.replay.holders import holders, in_use_at, locations
 from trainkit.verbs.replay.layout import segments_at
 from trainkit.verbs.replay.recording import Failure, Recording
 from trainkit.verbs.replay.trials import Alternative, capped, carried_on, room_at
 
-_WORTH_RECOVERING = 0.02  # of the room; with less than this idle, the card is simply full
+_LOPSIDED, _LEAST_IMBALANCE = 1.5, GiB  # the fullest device over the next, and the least that it holds
 _NEED_LESS = Fix(
     "use-less-memory",
     summary="Need less at the peak: a smaller batch, mixed precision, or activation checkpointing.",
@@ -26,7 +27,8 @@ _NEED_LESS = Fix(
 def recorded_failure(recording: Recording, failure: Failure, alternatives: list[Alternative]) -> Finding:
     allocated, reserved = recording.allocated_at(failure.event), recording.reserved_at(failure.event)
     room, segments = room_at(recording, failure), segments_at(recording, failure.event)
-    fragmented = _fragmented(failure.size, allocated, reserved, room)
+    cause = cause_alone(OutOfMemory(failure.size, allocated, reserved, room), ASSUMED_CONTEXT)
+    fragmented = cause == "fragmentation"
     request = format_bytes(failure.size)
     if fragmented:
         headline = f"A request for {request} failed with {format_bytes(reserved - allocated)} reserved but unusable"
@@ -55,7 +57,7 @@ def recorded_failure(recording: Recording, failure: Failure, alternatives: list[
         sentences.insert(1, f"{'Blocks that pin it' if fragmented else 'The largest holders'} are named below.")
     exhibits: list[Exhibit] = [segment_map(segments, "Segments when the request failed", "recorded")]
     return Finding(
-        "cuda-oom-fragmentation" if fragmented else "cuda-oom-capacity",
+        finding_id(cause),
         headline,
         " ".join(sentences),
         names=names,
@@ -75,9 +77,7 @@ def recorded_failure(recording: Recording, failure: Failure, alternatives: list[
 def modelled_failure(error: OutOfMemory, gpu: int, needed: int, alternatives: list[Alternative]) -> Finding:
     """`needed` is the most that the trace has allocated at once."""
     rescuers = [other.conf for other in alternatives if other.on_gpu and other.on_gpu.error is None]
-    fragmented = bool(rescuers) or (
-        needed <= error.limit and _fragmented(error.requested, error.allocated, error.reserved, error.limit)
-    )
+    cause = cause_alone(error, ASSUMED_CONTEXT, needed)
     detail = (
         f"In the replay a request for {format_bytes(error.requested)} fails with {format_bytes(error.allocated)} in "
         f"use and {format_bytes(error.reserved - error.allocated)} reserved but unusable. The trace needs "
@@ -85,11 +85,26 @@ def modelled_failure(error: OutOfMemory, gpu: int, needed: int, alternatives: li
         f"{format_bytes(ASSUMED_CONTEXT)} of CUDA context is taken off."
     )
     return Finding(
-        "cuda-oom-fragmentation" if fragmented else "cuda-oom-capacity",
+        finding_id(cause),
         f"On a card of {format_bytes(gpu)} this trace would run out of memory (modelled)",
         detail,
         facts={"modelled_requested_bytes": error.requested, "modelled_room_bytes": error.limit},
         fixes=[_conf_fix(conf, "Modelled: the whole trace fits that card.") for conf in rescuers[:2]] or [_NEED_LESS],
+    )
+
+
+def imbalance(recordings: list[Recording]) -> Fix | None:
+    """For devices of one process, of which one carries far more than the rest."""
+    *others, fullest = sorted(recordings, key=lambda recording: recording.peak_allocated)
+    if not others or fullest.peak_allocated < max(_LOPSIDED * others[-1].peak_allocated, _LEAST_IMBALANCE):
+        return None
+    rest = ", ".join(f"{format_bytes(other.peak_allocated)} on device {other.device}" for other in others[::-1][:7])
+    return Fix(
+        "balance-devices",
+        summary=f"Even out the devices: tensors peaked at {format_bytes(fullest.peak_allocated)} on device "
+        f"{fullest.device}, against {rest}.",
+        detail="`DataParallel` gathers every output, the loss and the optimizer's state on one device. Compute the "
+        "loss inside `forward`, or use DistributedDataParallel. If the model is split over devices, move layers.",
     )
 
 
@@ -104,15 +119,11 @@ def _pinning(recording: Recording, in_use: list[int], segments: list[Segment]) -
     return pinning
 
 
-def _fragmented(request: int, allocated: int, reserved: int, room: int) -> bool:
-    return allocated + request <= room and reserved - allocated >= _WORTH_RECOVERING * room
-
-
 def _why(failure: Failure, segments: list[Segment], allocated: int, room: int, fragmented: bool) -> str:
     if not fragmented:
         if allocated + failure.size > room:
             return f"Tensors and request together come to {format_bytes(allocated + failure.size)}."
-        return "The card was full: next to nothing was reserved and unused."
+        return "The card was full: too little was reserved and unused for fragmentation to be the cause."
     free = [(segment, piece) for segment in segments for piece in segment.pieces if piece.state != "used"]
     small = failure.size <= LARGEST_SMALL_BLOCK
     own = [piece.size for segment, piece in free if (segment.stream, segment.small) == (failure.lane, small)]

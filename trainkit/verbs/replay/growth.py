@@ -6,15 +6,15 @@ from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from itertools import pairwise
 
+from trainkit.allocator.growth import growth_over
 from trainkit.report import Finding, Fix
 from trainkit.report.exhibits import Table
-from trainkit.units import MiB, format_bytes, plural
+from trainkit.units import format_bytes, plural
 from trainkit.verbs.replay.holders import holder_table, holders, in_use_at, locations
 from trainkit.verbs.replay.recording import BEFORE, Recording
 from trainkit.verbs.replay.stacks import Stack, in_module, in_optimizer, own_line
 
-_FEWEST_TO_JUDGE = 4  # steps between the first, which builds state, and the last, whose tensors may just be in use
-_SHORTEST_STEP = 30  # events; less than this apart, two allocations belong to one call of the optimizer
+_FEWEST_REPEATS = 3
 _MOST_ROWS = 10
 
 
@@ -46,24 +46,40 @@ class Steps:
 
 
 def find_steps(recording: Recording) -> Steps | None:
-    annotated = len(recording.optimizer_steps) >= 3
-    steps = Steps(recording.optimizer_steps, Anchor.OPTIMIZER) if annotated else _recurrence(recording)
-    if steps is None or (judged := len(steps.ends) - 3) < _FEWEST_TO_JUDGE:
-        return steps
-    blocks, ends = recording.blocks, steps.ends
+    annotated = Steps(recording.optimizer_steps, Anchor.OPTIMIZER)
+    if len(annotated.ends) >= _FEWEST_REPEATS:
+        return _judged(recording, annotated)
+    few, recurring = annotated if annotated.ends else _steps_by_stacks(recording), _recurrence(recording)
+    judged = _judged(recording, recurring) if recurring else None
+    # Beside a step or two, another loop is of interest only if it piles memory up, as a validation loop may.
+    if judged and (not 0 < len(few.ends) < _FEWEST_REPEATS or (judged.kept and not judged.by_optimizer)):
+        return judged
+    return few if few.ends else None
+
+
+def _judged(recording: Recording, steps: Steps) -> Steps:
     # A forward pass also piles up blocks layer by layer, but it lets go of them before the trace ends.
-    until = ends[-1] if steps.by_optimizer else recording.events - 1
-    kept = [number for number in in_use_at(recording, until) if ends[1] < blocks.born[number] <= ends[-2]]
-    kept_by_third = [0, 0, 0]
-    for number in kept:
-        kept_by_third[(bisect_left(ends, blocks.born[number]) - 2) * 3 // judged] += blocks.size[number]
-    total, rise = sum(kept_by_third), recording.allocated_at(ends[-2]) - recording.allocated_at(ends[1])
-    # Larger batches raise the level and keep nothing; a full queue keeps blocks and does not raise the level.
-    steady = 10 * min(kept_by_third) > total and 2 * rise > total
-    matters = total >= min(judged * MiB, recording.peak_allocated // 100)
-    if steady and matters and steps.anchor is not Anchor.MODULE:
-        return replace(steps, per_step=total // judged, kept=kept)
-    return replace(steps, per_step=rise // judged)
+    blocks, until = recording.blocks, steps.ends[-1] if steps.by_optimizer else recording.events - 1
+    alive = ((number, blocks.born[number], blocks.size[number]) for number in in_use_at(recording, until))
+    growth = growth_over(steps.ends, alive, recording.allocated_at, recording.peak_allocated)
+    if growth is None:
+        return steps
+    return replace(steps, per_step=growth.per_step, kept=[] if steps.anchor is Anchor.MODULE else growth.kept)
+
+
+def _by_maker(recording: Recording) -> tuple[list[int], list[int]]:
+    """The events at which an optimizer allocated, and those at which anything else did."""
+    updating = [in_optimizer(stack) for stack in recording.stacks]
+    inside: list[int] = []
+    outside: list[int] = []
+    for born, stack in zip(recording.blocks.born, recording.blocks.stack, strict=True):
+        if born != BEFORE:
+            (inside if updating[stack] else outside).append(born)
+    return inside, outside
+
+
+def _steps_by_stacks(recording: Recording) -> Steps:
+    return Steps(_ends_of_bursts(*_by_maker(recording)), Anchor.OPTIMIZER)
 
 
 def _recurrence(recording: Recording) -> Steps | None:
@@ -74,10 +90,10 @@ def _recurrence(recording: Recording) -> Steps | None:
     for born, key in zip(blocks.born, blocks.stack if has_stacks else blocks.requested, strict=True):
         if born != BEFORE and key:
             events[key].append(born)
-    candidates = []
+    candidates, passes = [], _by_maker(recording)[1]
     for key, occurrences in events.items():
         anchor = _anchor(recording.stacks[key]) if has_stacks else Anchor.UNKNOWN
-        ends = _ends_of_bursts(occurrences) if anchor is Anchor.OPTIMIZER else occurrences
+        ends = _ends_of_bursts(occurrences, passes) if anchor is Anchor.OPTIMIZER else occurrences
         if _even(ends, recording.events):
             candidates.append(Steps(ends, anchor))
     # Many lines run once a step and few run once every ten, so the commonest count is the loop's own.
@@ -91,15 +107,14 @@ def _anchor(stack: Stack) -> Anchor:
     return Anchor.OUTER_LOOP if own_line(stack) and not in_module(stack) else Anchor.MODULE
 
 
-def _ends_of_bursts(occurrences: list[int]) -> list[int]:
-    """An optimizer's line runs once per parameter."""
-    gaps = [after - before for before, after in pairwise(occurrences)]
-    pause = max(max(gaps, default=0) / 3, _SHORTEST_STEP)
-    return [event for event, gap in zip(occurrences, gaps, strict=False) if gap > pause] + occurrences[-1:]
+def _ends_of_bursts(occurrences: list[int], passes: list[int]) -> list[int]:
+    """An optimizer's line runs once per parameter. It is another step only once something else has allocated."""
+    pairs = pairwise(occurrences)
+    return [one for one, other in pairs if bisect_left(passes, one) < bisect_left(passes, other)] + occurrences[-1:]
 
 
 def _even(occurrences: list[int], events: int) -> bool:
-    if len(occurrences) < 3 or 3 * (occurrences[-1] - occurrences[0]) < events:
+    if len(occurrences) < _FEWEST_REPEATS or 3 * (occurrences[-1] - occurrences[0]) < events:
         return False
     gaps = sorted(after - before for before, after in pairwise(occurrences[1:]))
     outliers = len(gaps) // 10  # a validation pass or a checkpoint stretches a few steps
