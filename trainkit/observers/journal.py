@@ -7,8 +7,11 @@ import os
 import pickle
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
+
+from trainkit.observers import inside
 
 MAIN = "main"
 STOP = "stop"  # the kernel creates this file when it has seen enough
@@ -22,6 +25,31 @@ class Journal:
     def write(self, entry: object) -> None:
         with suppress(OSError):  # a full disk must not become the job's failure
             self._file.write(pickle.dumps(entry))
+
+
+_folder: list[Path] = []
+_own: dict[int, Journal] = {}  # by process id, since a forked child must not write into its parent's
+
+
+def keep_in(folder: Path) -> None:
+    """From now on, this process and those that it forks each keep a journal there, named by process id."""
+    _folder[:] = [folder]
+
+
+def tell(kind: str, payload: object = None) -> None:
+    """Send plain data to whoever drives the job."""
+    if not _folder:
+        return inside.emit(kind, payload)
+    with suppress(OSError):
+        if os.getpid() not in _own:
+            _own[os.getpid()] = Journal(_folder[0], str(os.getpid()))
+        _own[os.getpid()].write((kind, payload))
+
+
+@cache
+def note(text: str) -> None:
+    """Say, once, something that the report should tell about how the job was run."""
+    tell("note", text)
 
 
 class JournalReader:

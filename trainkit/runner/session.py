@@ -9,6 +9,7 @@ import threading
 from collections.abc import Sequence
 from functools import partial
 from itertools import count
+from pathlib import Path
 from typing import Any
 
 from trainkit.errors import BadInput
@@ -19,7 +20,7 @@ from trainkit.runner.history import History
 from trainkit.runner.job_handle import JobHandle, OnEvent, OnOutput, OnSample
 from trainkit.runner.keeper import Setting
 from trainkit.runner.outbox import Outbox
-from trainkit.runner.records import Job, JobRecord
+from trainkit.runner.records import Console, Job, JobRecord
 from trainkit.runner.source import Source
 
 CLOSING_SECONDS = 15.0
@@ -85,6 +86,22 @@ class Session:
         handle = self.start(job, **options)
         handle.wait()
         return handle.record
+
+    def new_folder(self, console: Console | None = None) -> Path | None:
+        """An empty folder that goes with the run, even if the kernel is killed. None if the run has ended.
+
+        This starts the keeper, which has to know the `console` of the first job.
+        """
+        with self._lock:
+            if not self.stopping.is_set():
+                self._connect(Job(console=console))
+        while self._scratch is None and not (self.stopping.is_set() or self._closed.is_set()):
+            self.stopping.wait(0.005)
+        if self._scratch is None or self._closed.is_set():
+            return None
+        folder = Path(self._scratch, str(next(self._numbers)))
+        folder.mkdir()
+        return folder
 
     def status(self, line: str) -> None:
         self.status_line = line

@@ -65,8 +65,11 @@ class Source:
         """Whether running this may define `name`, judged without running it."""
         nodes = ast.walk(ast.parse(self.text))
         imports_all = any(isinstance(node, ast.alias) and node.name == "*" for node in nodes)
-        table = symtable.symtable(self.text, self.filename, "exec")
-        return imports_all or name in self.inherited or name in _bound_names(table)
+        return imports_all or name in self.inherited or self.binds(name)
+
+    def binds(self, name: str) -> bool:
+        """Whether its own text gives `name` a value."""
+        return name in _bound_names(symtable.symtable(self.text, self.filename, "exec"))
 
     def require(self, *names: str) -> None:
         if missing := [f"{name}()" for name in names if not self.defines(name)]:

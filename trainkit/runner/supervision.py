@@ -113,7 +113,7 @@ class SupervisedJob:
         self._start_ranks(parcel, scratch)
         self.pids = [each.child.process.pid for each in self._ranks]
         names = [f"rank {index}" for index in range(job.ranks)] if job.ranks > 1 or job.process_group else ["main"]
-        roots = dict(zip(self.pids, ["main"] if job.command else names, strict=True))
+        roots = dict(zip(self.pids, ["main"] if job.command and job.ranks == 1 else names, strict=True))
         limit = job.memory_limit or (NO_LIMIT if job.patient else None)
         self._guard = MemoryGuard(roots, limit, job.sample_seconds)
         self.wind_down = WindDown(self._ranks[0].child.process, self._living) if job.patient else None
@@ -215,19 +215,20 @@ class SupervisedJob:
 
     def _start_ranks(self, parcel: Parcel, scratch: Path) -> None:
         job = self._job
-        shared_env = (_group_variables(job.ranks) if job.process_group else {}) | job.env
+        ranked = job.like_torchrun or (job.process_group and not job.command)
+        shared_env = (_group_variables(job.ranks) if ranked else {}) | job.env
         forks = interpreter.can_fork() and _is_clean_to_fork() and not interpreter.start_up_settings(job.env)
         start = children.fork_rank if forks else children.spawn_rank
         rendezvous_file = scratch / f"rendezvous-{self._number}"
         with children.descriptor_lock:
             for index in range(job.ranks):
                 dump_file = scratch / f"stack-{self._number}-{index}"
-                own = dict.fromkeys(("RANK", "LOCAL_RANK", "ROLE_RANK"), str(index)) if job.process_group else {}
+                own = dict.fromkeys(("RANK", "LOCAL_RANK", "ROLE_RANK"), str(index)) if ranked else {}
                 orders = rank.Orders(
                     job, index, parcel, scratch, rendezvous_file, dump_file, own | shared_env, sys.path[:]
                 )
                 console = job.console or Console()
-                child = children.spawn_command(job.command, job.env, console) if job.command else start(orders)
+                child = children.spawn_command(job.command, orders.env, console) if job.command else start(orders)
                 self._ranks.append(_Rank(child, dump_file))
 
     def _ask_for_stacks(self, running: list[_Rank], patience: float) -> None:

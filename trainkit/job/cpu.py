@@ -1,0 +1,215 @@
+"""Lets code that was written for GPUs run on the CPU."""
+
+import os
+import sys
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.jit._builtins import _find_builtin, _register_builtin
+from torch.utils._device import DeviceContext, _device_constructors
+
+from trainkit.job import frameworks
+from trainkit.observers import journal
+from trainkit.observers.frames import is_trainkit, is_user_file
+from trainkit.observers.patches import Patcher
+
+_OTHER_FACTORIES = [f"{kind}_like" for kind in ("empty", "full", "ones", "rand", "randint", "randn", "zeros")]
+_OTHER_FACTORIES += ["normal", "hann_window", "hamming_window", "tril_indices", "triu_indices"]
+_TENSOR_METHODS = ["to", *(f"new_{kind}" for kind in ("empty", "full", "ones", "tensor", "zeros"))]
+_TYPED_TENSORS = [f"{kind}Tensor" for kind in ("Bool", "Byte", "Double", "Float", "Half", "Int", "Long")]
+_CARD = SimpleNamespace(name="CPU", major=8, minor=0, total_memory=80 * 2**30, multi_processor_count=108)
+
+
+class _Stream:
+    """A stream or an event. The CPU does things in order, so there is nothing to wait for."""
+
+    def __init__(self, *_: Any, **__: Any) -> None:
+        self.device, self.cuda_stream = torch.device("cpu"), 0
+
+    def query(self) -> bool:
+        return True
+
+    def elapsed_time(self, _: Any) -> float:
+        return 1.0  # scripts divide by it
+
+    def record_event(self, event: Any = None) -> Any:
+        return event or _Stream()
+
+    def __enter__(self, *_: Any, **__: Any) -> None:
+        return None
+
+    __exit__ = synchronize = wait_stream = wait_event = record = wait = __enter__
+
+
+def send_cuda_to_cpu(patcher: Patcher, claimed_gpus: int) -> None:
+    """Libraries are told the truth, so that they take their CPU paths. The user's code may be told of GPUs."""
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    _move_tensors(patcher)
+    _answer_questions(patcher, claimed_gpus)
+    _use_gloo(patcher)
+    frameworks.run_on_cpu(patcher, claimed_gpus)
+
+
+def _moved() -> None:
+    journal.note("Code that asks for CUDA ran on the CPU, where CUDA's autocast and GradScaler do nothing.")
+
+
+def _on_cpu(value: Any, number_is_device: bool = False) -> Any:
+    names_gpu = isinstance(value, str | torch.device) and str(value).startswith(("cuda", "mps"))
+    if not (names_gpu or (number_is_device and type(value) is int)):
+        return value
+    _moved()
+    return "cpu"
+
+
+def _redirected(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if "device" in kwargs:
+        kwargs["device"] = _on_cpu(kwargs["device"], number_is_device=True)
+    if kwargs.get("pin_memory"):
+        kwargs["pin_memory"] = False
+    return function(*args, **kwargs)
+
+
+def _to(method: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
+    return _redirected(method, self, *(_on_cpu(first, True) for first in args[:1]), *args[1:], **kwargs)
+
+
+def _move_tensors(patcher: Patcher) -> None:
+    for name in {function.__name__ for function in _device_constructors()} | {*_OTHER_FACTORIES}:
+        if operator := _find_builtin(getattr(torch, name, None)):
+            patcher.replace(torch, name, _scriptable(getattr(torch, name), operator))
+    for name in _TENSOR_METHODS:
+        patcher.wrap(torch.Tensor, name, _to if name == "to" else _redirected)
+    patcher.wrap(nn.Module, "to", _to)
+    patcher.wrap(DeviceContext, "__init__", _to)
+    patcher.replace(torch.Tensor, "cuda", lambda self, *_, **__: self.to("cuda"))
+    patcher.replace(torch.Tensor, "pin_memory", lambda self, *_, **__: self)
+    patcher.replace(torch.Tensor, "record_stream", lambda *_: None)
+    patcher.wrap(torch.Tensor, "type", _type)
+    patcher.wrap(torch, "set_default_tensor_type", lambda set_type, kind: set_type(_cpu_type(kind)))
+    for name in _TYPED_TENSORS:
+        patcher.replace(torch.cuda, name, getattr(torch, name), optional=True)
+    patcher.wrap(torch.serialization, "default_restore_location", lambda restore, data, at: restore(data, _on_cpu(at)))
+    patcher.replace(torch, "Generator", _stand_in(torch.Generator))
+    patcher.wrap(nn.parallel.DistributedDataParallel, "__init__", _without_device_ids)
+    # On the CPU the layer falls back to each rank's own statistics only when it finds itself alone.
+    patcher.replace(nn.parallel.DistributedDataParallel, "_passing_sync_batchnorm_handle", lambda *_: None)
+    patcher.replace(nn.SyncBatchNorm, "forward", _local_batch_norm)
+
+
+def _scriptable(factory: Callable[..., Any], operator: str) -> Callable[..., Any]:
+    """TorchScript knows its built-in functions by identity."""
+    redirected: Any = partial(_redirected, factory)
+    redirected.__name__, redirected.__doc__ = factory.__name__, factory.__doc__
+    _register_builtin(redirected, operator)
+    return redirected
+
+
+def _stand_in(real: Any) -> type:
+    """Makes instances of `real` on the CPU, and passes for it in `isinstance`."""
+
+    class StandIn(type):
+        def __call__(cls, device: Any = "cpu") -> Any:
+            return real(_on_cpu(device, number_is_device=True))
+
+        def __instancecheck__(cls, instance: Any) -> bool:
+            return isinstance(instance, real)
+
+        def __getattr__(cls, name: str) -> Any:
+            return getattr(real, name)
+
+    return StandIn(real.__name__, (), {"__module__": "torch"})
+
+
+def _cpu_type(kind: Any) -> Any:
+    return kind.replace("torch.cuda.", "torch.") if isinstance(kind, str) else kind
+
+
+def _type(method: Callable[..., Any], self: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    return method(self, *map(_cpu_type, args), **kwargs)
+
+
+def _without_device_ids(init: Callable[..., None], self: Any, module: Any, *args: Any, **kwargs: Any) -> None:
+    kwargs = {name: value for name, value in kwargs.items() if name not in ("device_ids", "output_device")}
+    init(self, module, None, None, *args[2:], **kwargs)
+
+
+def _local_batch_norm(self: nn.SyncBatchNorm, input: torch.Tensor) -> torch.Tensor:
+    if self.training and dist.is_initialized():
+        journal.note("`SyncBatchNorm` needs GPUs, so it ran as plain BatchNorm.")
+        dist.barrier(self.process_group)  # it still needs every rank there
+    return nn.modules.batchnorm._BatchNorm.forward(self, input)
+
+
+def _answer_questions(patcher: Patcher, gpus: int) -> None:
+    claims: dict[str, Any] = {"is_available": True, "device_count": gpus, "is_bf16_supported": True}
+    claims["current_accelerator"] = torch.device("cuda")
+    answers: dict[str, Any] = {
+        **dict.fromkeys(("set_device", "set_device_index", "set_device_idx", "synchronize", "empty_cache"), None),
+        **dict.fromkeys(("reset_peak_memory_stats", "reset_max_memory_allocated", "set_rng_state"), None),
+        **dict.fromkeys(("set_per_process_memory_fraction", "init", "set_stream"), None),
+        **dict.fromkeys(("current_stream", "default_stream"), _Stream()),
+        **dict.fromkeys(("current_device", "current_device_index", "memory_allocated", "max_memory_allocated"), 0),
+        **dict.fromkeys(("memory_reserved", "max_memory_reserved"), 0),
+        **dict.fromkeys(("stream", "device"), nullcontext()),
+        "get_rng_state": torch.zeros(0, dtype=torch.uint8),
+        "get_device_name": _CARD.name,
+        "get_device_capability": (_CARD.major, _CARD.minor),
+        "get_device_properties": _CARD,
+        "mem_get_info": (_CARD.total_memory, _CARD.total_memory),
+        "memory_summary": "",
+    }
+    for module in filter(None, (torch.cuda, getattr(torch, "accelerator", None))):
+        for name, answer in ((claims if gpus else {}) | answers).items():
+            if not isinstance(getattr(module, name, None), type):
+                patcher.wrap(module, name, partial(_answer, answer, name in claims), optional=True)
+    patcher.wrap(torch.cuda.device, "__init__", lambda init, self, _: init(self, -1))
+    patcher.replace(torch.cuda, "Stream", _Stream)
+    patcher.replace(torch.cuda, "Event", _Stream)
+    if gpus:
+        patcher.wrap(dist, "is_nccl_available", partial(_answer, True, True))
+
+
+def _answer(answer: Any, is_claim: bool, real: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    caller = sys._getframe(1)
+    while caller.f_back and is_trainkit(caller.f_code.co_filename):
+        caller = caller.f_back
+    is_launcher = caller.f_code.co_name == "determine_local_world_size"  # torchrun --nproc-per-node gpu
+    if is_user_file(caller.f_code.co_filename) or (is_claim and is_launcher):
+        if is_claim and not is_launcher:
+            journal.tell("claimed_gpus", True)
+        return answer
+    if is_claim:
+        return real(*args, **kwargs)
+    try:
+        return real(*args, **kwargs)
+    except (AssertionError, AttributeError, RuntimeError, ValueError):  # a library that takes a GPU for granted
+        return answer
+
+
+def _use_gloo(patcher: Patcher) -> None:
+    def init(function: Callable[..., Any], backend: Any = None, *args: Any, **kwargs: Any) -> Any:
+        if "nccl" in str(backend).lower():
+            _moved()
+        kwargs.pop("device_id", None)
+        kwargs.pop("pg_options", None)
+        return function(backend if backend == "fake" else "gloo", *args, **kwargs)
+
+    def new_group(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        return function(
+            *args[:2], **{k: v for k, v in kwargs.items() if k not in ("backend", "pg_options", "device_id")}
+        )
+
+    def mesh(function: Callable[..., Any], device_type: str, *args: Any, **kwargs: Any) -> Any:
+        return function(_on_cpu(device_type), *args, **kwargs)
+
+    patcher.wrap(dist, "init_process_group", init)
+    patcher.wrap(dist, "new_group", new_group)
+    patcher.wrap(dist, "barrier", lambda barrier, *args, device_ids=None, **kwargs: barrier(*args[:2], **kwargs))
+    patcher.wrap(dist.device_mesh, "init_device_mesh", mesh)

@@ -1,0 +1,55 @@
+"""The settings by which Trainer, Accelerate, Lightning and FSDP are told to use the CPU."""
+
+import os
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+
+from trainkit.observers import journal
+from trainkit.observers.patches import Patcher, after_import
+
+_LIGHTNING_CLASSES = {
+    "lightning.pytorch.trainer.connectors.accelerator_connector": "_AcceleratorConnector",
+    "pytorch_lightning.trainer.connectors.accelerator_connector": "_AcceleratorConnector",
+    "lightning.fabric.connector": "_Connector",
+}
+
+
+def run_on_cpu(patcher: Patcher, gpus: int) -> None:
+    """`gpus` is how many processes stand for "all GPUs"."""
+    os.environ["ACCELERATE_USE_CPU"] = "true"
+
+    def wrap(module: str, owner: str, method: str, around: Callable[..., Any]) -> None:
+        after_import(module, lambda found: patcher.wrap(getattr(found, owner, None), method, around, optional=True))
+
+    wrap("transformers.training_args", "TrainingArguments", "__post_init__", _training_arguments)
+    wrap("torch.distributed.fsdp", "FullyShardedDataParallel", "__init__", _fsdp)
+    for module, owner in _LIGHTNING_CLASSES.items():
+        wrap(module, owner, "__init__", partial(_lightning, gpus))
+
+
+def _training_arguments(post_init: Callable[..., None], arguments: Any) -> None:
+    if arguments.fp16 or arguments.bf16:
+        journal.note("Trainer's mixed precision was turned off on the CPU.")
+    arguments.use_cpu, arguments.fp16, arguments.bf16, arguments.tf32 = True, False, False, None
+    arguments.ddp_backend = arguments.ddp_backend and "gloo"
+    post_init(arguments)
+
+
+def _fsdp(init: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    init(*args, **kwargs | {"device_id": torch.device("cpu")})
+
+
+def _lightning(gpus: int, init: Callable[..., None], connector: Any, *args: Any, **kwargs: Any) -> None:
+    devices = kwargs.get("devices", "auto")
+    if isinstance(devices, str) and devices != "auto":
+        devices = devices.strip(",").split(",") if "," in devices else int(devices)
+    count = devices if isinstance(devices, int) else -1 if devices == "auto" else len(devices)
+    if kwargs.get("accelerator") != "cpu":
+        journal.note("Lightning was told to use the CPU.")
+        kwargs |= {"accelerator": "cpu", "devices": count if count > 0 else max(gpus, 1)}
+        if "mixed" in str(kwargs.get("precision")) or kwargs.get("precision") in (16, "16", "bf16"):
+            kwargs["precision"] = "32-true"
+    init(connector, *args, **kwargs)

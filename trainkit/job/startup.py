@@ -1,0 +1,114 @@
+"""How orders reach every Python process of a job, and what it does with them before the job's first line."""
+
+import os
+import pickle
+import re
+import sys
+import traceback
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from importlib import import_module
+from pathlib import Path
+from typing import Any, Literal
+
+from trainkit.observers import journal
+from trainkit.observers.frames import crash_from
+from trainkit.observers.patches import Patcher, after_import
+
+HOOK = str(Path(__file__).with_name("hook"))
+OLDEST_TORCH = (2, 2)
+_TOO_OLD = "too-old"  # sitecustomize writes it too
+_entered: list["Orders"] = []
+
+
+@dataclass(frozen=True)
+class Orders:
+    observer: str  # "module:function", which is called with `plan` and a Patcher once torch has been imported
+    plan: Any = None
+    guard_files: bool = False
+    seed: bool = False  # make an unseeded script repeat, each rank in its own way
+    on_cpu: Literal["never", "if-needed", "always"] = "if-needed"  # where code that asks for CUDA runs
+    gpus: int = 1  # how many the job needs
+    claim_gpus: bool = True  # on the CPU, the user's own code is told that it has them, and takes its usual path
+
+
+def issue(orders: Orders, folder: Path, env: Mapping[str, str]) -> dict[str, str]:
+    """The variables to add to `env` so that the job follows `orders`, and keeps its journals in `folder`."""
+    (folder / "orders").write_bytes(pickle.dumps(orders, protocol=4))
+    added = {"TRAINKIT_JOB": str(folder), "PYTHONPATH": os.pathsep.join(filter(None, (HOOK, env.get("PYTHONPATH"))))}
+    if orders.guard_files:
+        added["TRAINKIT_GUARD"] = "1"
+    if orders.seed:
+        added["PYTHONHASHSEED"] = env.get("PYTHONHASHSEED", "0")
+    return added
+
+
+def too_old(folder: Path) -> str:
+    """The release of Python or torch that the job could not be observed on, or nothing."""
+    return (folder / _TOO_OLD).read_text() if (folder / _TOO_OLD).exists() else ""
+
+
+def enter_with(variables: dict[str, str]) -> None:
+    """For a process that was forked, and so has not run `sitecustomize`."""
+    os.environ.update(variables)
+    enter(variables["TRAINKIT_JOB"])
+
+
+def enter(folder: str) -> None:
+    if _entered:
+        return
+    orders: Orders = pickle.loads(Path(folder, "orders").read_bytes())
+    _entered.append(orders)
+    journal.keep_in(Path(folder))
+    patcher = Patcher()
+    if orders.guard_files:
+        import_module("trainkit.job.file_guard").FileGuard(folder).install()
+        import_module("trainkit.job.shell").guard_commands(patcher, Path(folder))
+    patcher.wrap(sys, "excepthook", _record_uncaught)
+    after_import("multiprocessing.process", lambda module: patcher.wrap(module.BaseProcess, "run", _record_failure))
+    after_import("torch", partial(_observe, orders, Path(folder), Patcher()))
+
+
+def _observe(orders: Orders, folder: Path, patcher: Patcher, torch: Any) -> None:
+    if tuple(map(int, re.findall(r"\d+", torch.__version__)[:2])) < OLDEST_TORCH:
+        (folder / _TOO_OLD).write_text(f"torch {torch.__version__}")
+        return
+    try:
+        journal.tell("torch", str(torch.__version__))
+        if orders.on_cpu == "always" or (orders.on_cpu == "if-needed" and torch.cuda.device_count() < orders.gpus):
+            import_module("trainkit.job.cpu").send_cuda_to_cpu(patcher, orders.gpus if orders.claim_gpus else 0)
+        if orders.seed:
+            import_module("trainkit.job.seeds").seed_process(patcher)
+        module, function = orders.observer.split(":")
+        getattr(import_module(module), function)(orders.plan, patcher)
+    except Exception:
+        patcher.undo()
+        journal.tell("blind", traceback.format_exc())
+    if patcher.missing:
+        journal.tell("blind", f"torch {torch.__version__} has no {', '.join(patcher.missing)}")
+
+
+def _record_uncaught(show: Callable[..., None], kind: type, error: BaseException, trace: Any) -> None:
+    if isinstance(error, Exception):
+        _record(error)
+    show(kind, error, trace)
+
+
+def _record_failure(run: Callable[..., None], process: Any) -> None:
+    try:
+        run(process)
+    except (Exception, SystemExit) as error:
+        # torch's `spawn` turns a rank's exception into an exit status.
+        cause = error.__context__ if isinstance(error, SystemExit) and error.code else error
+        if isinstance(cause, Exception):
+            _record(cause)
+        raise
+
+
+def _record(error: Exception) -> None:
+    crash = crash_from(error)
+    # A launcher raises too when a rank has failed, and only repeats what the rank has recorded.
+    is_echo = crash.type in ("ChildFailedError", "ProcessRaisedException", "ProcessExitedException")
+    if not is_echo:
+        journal.tell("crash", crash)

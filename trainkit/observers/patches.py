@@ -1,0 +1,105 @@
+"""The one way that trainkit changes other people's code. The file guard needs it, so it runs on Python 3.7."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from functools import update_wrapper
+from types import ModuleType
+from typing import Any
+
+_ABSENT = object()
+
+
+class Patcher:
+    """Replaces attributes, puts them back on request, and lists in `missing` those that were not there."""
+
+    def __init__(self) -> None:
+        self.missing: list[str] = []
+        self._replaced: list[tuple[Any, str, Any]] = []
+
+    def __enter__(self) -> Patcher:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.undo()
+
+    def replace(self, owner: Any, name: str, value: Any, optional: bool = False) -> None:
+        """`optional` is for what only some releases have."""
+        if self._find(owner, name, optional) is not _ABSENT:
+            self._set(owner, name, value)
+
+    def wrap(self, owner: Any, name: str, around: Callable[..., Any], optional: bool = False) -> None:
+        """Calls go to `around(original, *args, **kwargs)`, also where a module has already imported the name."""
+        original = self._find(owner, name, optional)
+        if original is _ABSENT:
+            return
+
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            return around(original, *args, **kwargs)
+
+        self.replace_everywhere(owner, name, update_wrapper(wrapper, original))
+
+    def replace_everywhere(self, owner: Any, name: str, value: Any) -> None:
+        original = getattr(owner, name)
+        self._set(owner, name, value)
+        if isinstance(owner, ModuleType):
+            for module in list(sys.modules.values()):
+                # Lazy modules are of other types, and would answer by importing. `posix` is the interpreter's own.
+                is_plain = type(module) is ModuleType and "__file__" in vars(module)
+                if is_plain and vars(module).get(name) is original:
+                    self._set(module, name, value)
+
+    def undo(self) -> None:
+        while self._replaced:
+            owner, name, original = self._replaced.pop()
+            if original is _ABSENT:
+                delattr(owner, name)
+            else:
+                setattr(owner, name, original)
+
+    def _find(self, owner: Any, name: str, optional: bool) -> Any:
+        found = getattr(owner, name, _ABSENT)
+        if found is _ABSENT and not optional:
+            self.missing.append(f"{getattr(owner, '__name__', type(owner).__name__)}.{name}")
+        return found
+
+    def _set(self, owner: Any, name: str, value: Any) -> None:
+        self._replaced.append((owner, name, vars(owner).get(name, _ABSENT)))
+        setattr(owner, name, value)
+
+
+def after_import(name: str, then: Callable[[Any], object]) -> None:
+    """Call `then(module)` as soon as the module has been imported, which may be now or never."""
+    if name in sys.modules:
+        then(sys.modules[name])
+    else:
+        sys.meta_path.insert(0, _ImportListener(name, then))
+
+
+class _ImportListener:
+    def __init__(self, name: str, then: Callable[[Any], object]) -> None:
+        self._name, self._then = name, then
+        self._asking = False
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+        if name != self._name or self._asking:
+            return None
+        self._asking = True
+        try:
+            finders = (finder for finder in list(sys.meta_path) if hasattr(finder, "find_spec"))
+            spec = next(filter(None, (finder.find_spec(name, path, target) for finder in finders)), None)
+        finally:
+            self._asking = False
+        if spec is not None and spec.loader is not None:
+            loader: Any = spec.loader
+            execute = loader.exec_module
+
+            def exec_module(module: Any) -> None:
+                execute(module)
+                if module.__name__ == name and self in sys.meta_path:
+                    sys.meta_path.remove(self)
+                    self._then(module)
+
+            loader.exec_module = exec_module
+        return spec

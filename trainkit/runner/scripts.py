@@ -1,0 +1,134 @@
+"""Runs a user's script or command as it is, with `Orders` for every Python process in it."""
+
+import argparse
+import ast
+import os
+import shutil
+import sys
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
+from multiprocessing import reduction
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from trainkit.errors import BadInput
+from trainkit.job import shell, startup
+from trainkit.observers import frames
+from trainkit.runner import spawned_workers
+from trainkit.runner.records import Job
+from trainkit.runner.source import Source
+
+_LOCAL_TORCHRUN_FLAGS = ("master-port", "master-addr", "rdzv-backend", "rdzv-endpoint", "rdzv-id", "max-restarts")
+
+
+@dataclass(frozen=True)
+class Script(Source):
+    """A source that runs as `__main__`."""
+
+    arguments: tuple[str, ...] = ()
+
+    def load(self) -> dict[str, Any]:
+        module = sys.modules["__main__"] = ModuleType("__main__")
+        vars(module).update(self.inherited)
+        sys.argv = [self.filename, *self.arguments]
+        if self.folder is not None:
+            module.__file__ = self.filename
+            sys.path.insert(0, self.folder)
+            reduction.dump = spawned_workers._plain_dump  # a spawned process imports the file, as it would alone
+        frames.remember_source(self.filename, self.filename, self.text.split("\n"))
+        exec(compile(self.text, self.filename, "exec", dont_inherit=True), vars(module))
+        return {}
+
+
+@dataclass(frozen=True)
+class Program:
+    """A command, or a script that is forked from the warm server and so starts in a fraction of the time."""
+
+    script: Script | None = None
+    command: tuple[str, ...] = ()
+    ranks: int | None = None  # copies to start with torchrun's variables; None for one plain process
+    env: Mapping[str, str] = field(default_factory=dict)
+
+    @classmethod
+    def of_source(cls, source: Source) -> "Program":
+        return cls(Script(source.text, source.filename, source.inherited))
+
+    @classmethod
+    def of_command(cls, words: tuple[str, ...]) -> "Program":
+        """Forked if it is no more than this Python, or its torchrun, and a file. Otherwise the command itself."""
+        with suppress(BadInput, argparse.ArgumentError):
+            ranks, rest = _plain_launch(words)
+            if rest and rest[0].endswith(".py") and not _prepares_imports(source := Source.from_file(rest[0])):
+                return cls(Script(source.text, source.filename, arguments=tuple(rest[1:])), ranks=ranks)
+        return cls(command=words)
+
+    @property
+    def run_options(self) -> dict[str, Any]:
+        """For the `Run` that starts it."""
+        return {"ship": self.script, "preload": True} if self.script else {"warm": False}
+
+    def on_ranks(self, ranks: int) -> "Program":
+        return replace(self, ranks=ranks)
+
+    def job(self, orders: startup.Orders, folder: Path, **options: Any) -> Job:
+        """`folder` is from `Session.new_folder`, and receives the journals. `options` are `Job`'s."""
+        env = {**os.environ, **self.env}
+        added = startup.issue(orders, folder, env)
+        if orders.guard_files:
+            added["PATH"] = shell.guarded_path(folder, env.get("PATH", os.defpath))
+        job = Job(ranks=self.ranks or 1, process_group=False, like_torchrun=bool(self.ranks), **options)
+        if self.script:
+            prepare = partial(startup.enter_with, added)
+            return replace(job, fn=_has_run, prepare=prepare, device="cpu", env=dict(self.env))
+        command = shell.observable(self.command, orders.guard_files)
+        return replace(job, command=command, env={**self.env, **added})
+
+
+def is_script(source: Source, *functions: str) -> bool:
+    """Whether `source` is a program of its own, and not a module that defines `functions` for a verb to call."""
+    body = ast.parse(source.text).body
+    declarations = (ast.Import, ast.ImportFrom, ast.FunctionDef, ast.ClassDef, ast.Assign, ast.AnnAssign)
+    acts = any(not isinstance(node, declarations) and not _is_text(node) for node in body)
+    return acts and not all(map(source.binds, functions))
+
+
+def _is_text(node: ast.stmt) -> bool:
+    return isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
+
+
+def _has_run(_: object) -> None:
+    """Loading a `Script` runs it, so nothing is left to call."""
+
+
+def _plain_launch(words: tuple[str, ...]) -> tuple[int | None, list[str]]:
+    """The ranks and the script's own words, or no words if the command does more than start ranks here."""
+    program = Path(shutil.which(words[0]) or "").absolute()
+    if program.parent != Path(sys.executable).parent:
+        return None, []
+    if program.resolve() == Path(sys.executable).resolve():
+        rest = list(words[2:] if words[1:2] == ("-u",) else words[1:])
+        if rest[:2] != ["-m", "torch.distributed.run"]:
+            return None, rest
+        rest = rest[2:]
+    elif program.stem == "torchrun":
+        rest = list(words[1:])
+    else:
+        return None, []
+    parser = argparse.ArgumentParser(add_help=False, exit_on_error=False, allow_abbrev=False)
+    for flag in ("nproc-per-node", "nnodes", *_LOCAL_TORCHRUN_FLAGS):
+        parser.add_argument(f"--{flag}", *{f"--{flag.replace('-', '_')}"} - {f"--{flag}"}, default="1")
+    parser.add_argument("--standalone", action="store_true")
+    parser.add_argument("rest", nargs=argparse.REMAINDER)
+    known, unknown = parser.parse_known_args(rest)
+    is_plain = not unknown and known.nnodes == "1" and known.nproc_per_node.isdigit()
+    return (int(known.nproc_per_node), known.rest) if is_plain else (None, [])
+
+
+def _prepares_imports(source: Source) -> bool:
+    """A variable that is set before a library loads would come too late in a forked process."""
+    body = ast.parse(source.text).body
+    last = max((index for index, node in enumerate(body) if isinstance(node, ast.Import | ast.ImportFrom)), default=0)
+    return any("environ" in ast.unparse(node) for node in body[:last])
