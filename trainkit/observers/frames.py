@@ -66,7 +66,8 @@ def remember_source(filename: str, label: str, lines: list[str]) -> None:
 def label_of(filename: str) -> str:
     """`Cell In[3]` for a cell, whose real file name is a hash, and otherwise the name itself."""
     shell = sys.modules["IPython"].get_ipython() if hasattr(sys.modules.get("IPython"), "get_ipython") else None
-    if shell is not None and (name := shell.compile.format_code_name(filename)):
+    # IPython 7 keeps no record of a cell's number.
+    if shell is not None and (name := getattr(shell.compile, "format_code_name", lambda _: None)(filename)):
         return " ".join(name)
     return _labels.get(filename, filename)
 
