@@ -12,6 +12,8 @@ from pathlib import Path
 
 CHROMIUM_NAMES = ("chromium", "chromium-browser", "google-chrome")
 QUIET_FLAGS = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
+_CELLS = "window.jupyterapp.shell.currentWidget.content.widgets"
+_HOLDS = "cell.model.type === 'code' && cell.model.sharedModel.getSource().includes(source)"
 
 
 def find_chromium():
@@ -60,13 +62,13 @@ def server(folder, home, dark=False, python=sys.executable):
 
 
 @contextmanager
-def browser(width=1366, height=900):
+def browser(width=1280, height=720):
     from playwright.sync_api import sync_playwright
 
     with sync_playwright() as playwright:
         chromium = playwright.chromium.launch(executable_path=find_chromium(), args=QUIET_FLAGS)
         page = chromium.new_page(viewport={"width": width, "height": height})
-        page.set_default_timeout(90_000)
+        page.set_default_timeout(120_000)
         try:
             yield page
         finally:
@@ -93,5 +95,47 @@ def run_all(page):
 
 
 def wait_for_background_work(page):
-    busy_panel = "[...document.querySelectorAll('.tk-panel')].some(panel => panel.innerText.includes('working…'))"
-    page.wait_for_function(f"!document.querySelector('.tk-live') && !{busy_panel}")
+    page.wait_for_function("!document.querySelector('.tk-live, .tk-stale')")
+
+
+def reload(page):
+    page.on("dialog", lambda dialog: dialog.accept())
+    page.reload()
+    page.locator(".jp-CodeCell").first.wait_for()
+
+
+def save(page):
+    page.evaluate("window.jupyterapp.shell.currentWidget.context.save()")
+
+
+def restart_kernel(page):
+    page.evaluate("window.jupyterapp.shell.currentWidget.sessionContext.restartKernel()")
+
+
+def cell(page, source):
+    """The first code cell that holds `source`."""
+    index = page.evaluate(f"source => {_CELLS}.findIndex(cell => {_HOLDS})", source)
+    assert index >= 0, f"no cell holds {source!r}"
+    return page.locator(".jp-Notebook:visible .jp-Cell").nth(index)
+
+
+def output(page, source):
+    return cell(page, source).locator(".jp-OutputArea")
+
+
+def run_cell(page, source, edit=("", "")):
+    """Start the cell that holds `source`, with one stretch of it replaced."""
+    script = f"""([source, [before, after]]) => {{
+        const notebook = window.jupyterapp.shell.currentWidget.content;
+        notebook.activeCellIndex = {_CELLS}.findIndex(cell => {_HOLDS});
+        notebook.deselectAll();
+        const model = notebook.activeCell.model.sharedModel;
+        model.setSource(model.getSource().replace(before, () => after));
+        window.jupyterapp.commands.execute('notebook:run-cell');
+    }}"""
+    page.evaluate(script, [source, list(edit)])
+
+
+def visible(place, text):
+    """Less the hidden copy that every widget has."""
+    return place.get_by_text(text).filter(visible=True).first

@@ -1,4 +1,4 @@
-"""A newcomer's first minutes, in real JupyterLab in Chromium."""
+"""Widgets through reloads, saves and restarts, in real JupyterLab in Chromium."""
 
 import json
 import re
@@ -9,27 +9,30 @@ import pytest
 
 from tests import jupyterlab
 from tests.conftest import unavailable
+from tests.jupyterlab import output, visible
 from tests.kernel import eventually
 
 pytestmark = pytest.mark.browser
 
 CELLS = [
     """
-import time, torch, trainkit as tk
-def grow():
-    kept = []
-    for step in range(3000):
-        kept.append(torch.ones(2**18 if step < 200 else 2**14))
-        tk.progress(step)
-        time.sleep(0.05)
-run = tk.launch(grow, ranks=2)
-run""",
-    """
+import time, trainkit as tk
 def divide(by_zero=False):
     return tk.launch(lambda: 1 / (not by_zero))
 tk.panel(divide, by_zero=False)""",
     "tk.paste_box()",
+    """
+def grow():
+    import torch
+    kept = []
+    for step in range(9000):
+        kept.append(torch.ones(2**18 if step < 200 else 2**10))
+        tk.progress(step)
+        time.sleep(0.05)
+run = tk.launch(grow, ranks=2)
+run""",
 ]
+KEYWORD_ERROR = "ValueError: Unexpected keyword arguments: use_reentrant"
 
 
 @pytest.fixture(scope="module")
@@ -50,40 +53,91 @@ def test_the_server_keeps_its_token_and_loopback_and_opens_the_first_lesson(serv
         page.get_by_role("heading", name="Start here").wait_for()
 
 
-def test_a_curve_grows_a_control_reruns_stop_stops_and_the_saved_notebook_reads(server):
+def run_new_notebook(page, server, name, cells):
     import nbformat
 
-    path = server["folder"] / "mine.ipynb"
-    kernelspec = {"name": "python3", "display_name": "Python 3"}
-    cells = [nbformat.v4.new_code_cell(cell.strip()) for cell in CELLS]
-    nbformat.write(nbformat.v4.new_notebook(cells=cells, metadata={"kernelspec": kernelspec}), path)
+    path = server["folder"] / f"{name}.ipynb"
+    metadata = {"kernelspec": {"name": "python3", "display_name": "Python 3"}}
+    cells = [nbformat.v4.new_code_cell(cell.strip()) for cell in cells]
+    nbformat.write(nbformat.v4.new_notebook(cells=cells, metadata=metadata), path)
+    jupyterlab.open_notebook(page, server, path.name)
+    jupyterlab.command(page, "notebook:run-all-cells")
+    return path, *(output(page, source) for source in ("tk.panel", "paste_box", "def grow"))
+
+
+def wait_for_a_growing_curve(run):
+    frames = set()
+    eventually(lambda: frames.add(run.locator(".tk-live img").get_attribute("src")) or len(frames) > 2)
+    run.get_by_text(re.compile(r"rank 1: running, step [\d,]{2,}")).wait_for()
+
+
+def test_stop_works_during_run_all_and_a_control_that_has_to_wait_says_so(server):
     with jupyterlab.browser(height=2200) as page:
-        jupyterlab.open_notebook(page, server, path.name)
-        jupyterlab.run_all(page)
-        run, panel, paste = (page.locator(".jp-CodeCell .jp-OutputArea").nth(index) for index in range(3))
-
-        frames = set()
-        eventually(lambda: frames.add(run.locator(".tk-live img").get_attribute("src")) or len(frames) > 2)
-        run.get_by_text(re.compile(r"rank 1: running, step [\d,]{3,}")).wait_for()
-
-        panel.get_by_text("healthy", exact=True).wait_for()
+        path, panel, paste, run = run_new_notebook(page, server, "busy", [*CELLS, "run.wait();", "print('next')"])
+        wait_for_a_growing_curve(run)
+        visible(panel, "finished").wait_for()
         panel.get_by_role("checkbox").click()
-        panel.get_by_text("ZeroDivisionError").first.wait_for()
-
-        paste.get_by_role("textbox").fill("ValueError: Unexpected keyword arguments: use_reentrant")
-        paste.get_by_text("checkpoint-kwarg").wait_for()
+        panel.locator(".tk-stale").get_by_text("waiting for the running cell").wait_for()
 
         run.get_by_role("button", name="Stop").click()
-        run.get_by_text("stopped after").wait_for()
-        jupyterlab.command(page, "docmanager:save")
-        eventually(lambda: "stopped after" in path.read_text() and path.read_text().endswith("}\n"))
-        (saved,) = json.loads(path.read_text())["cells"][0]["outputs"]
-        assert set(saved["data"]) == {"text/html", "image/png", "text/plain"}
+        visible(run, "stopped after").wait_for()
+        visible(output(page, "print('next')"), "next").wait_for()
+        visible(panel, "ZeroDivisionError").wait_for()
+        jupyterlab.wait_for_background_work(page)
+        jupyterlab.save(page)
+        saved = json.loads(path.read_text())["cells"][2]["outputs"]
+        assert set(saved[0]["data"]) == {"text/html", "image/png", "text/plain"}
+        assert "stopped after" in "".join(saved[0]["data"]["text/plain"]) and "not live" not in json.dumps(saved)
 
-        page.evaluate("window.jupyterapp.shell.currentWidget.sessionContext.shutdown()")
-        jupyterlab.open_notebook(page, server, path.name)
-        panel.get_by_text("ZeroDivisionError").first.wait_for()
-        panel.get_by_text("model not found").wait_for(state="attached")
-        assert not panel.get_by_text("model not found").is_visible()
-        first, _, peak = run.locator("img").get_attribute("alt").partition("total: first ")[2].partition(", peak ")
-        assert float(peak.split()[0]) > float(first.split()[0])
+        box = paste.get_by_role("textbox")
+        box.evaluate("box => { box.value = 'x'.repeat(12e6); box.dispatchEvent(new Event('input', {bubbles: true})) }")
+        visible(paste, "type the file's path here").wait_for()
+        (log := server["folder"] / "my job.log").write_text(KEYWORD_ERROR)
+        box.fill(f' "{log}" ')
+        visible(paste, "checkpoint-kwarg").wait_for()
+
+        jupyterlab.run_cell(page, "def grow")
+        jupyterlab.run_cell(page, "run.wait()")
+        wait_for_a_growing_curve(run)
+        jupyterlab.command(page, "notebook:interrupt-kernel")
+        visible(output(page, "run.wait()"), "Interrupted").wait_for()
+        assert output(page, "run.wait()").inner_text().strip() == "Interrupted: the run was stopped."
+
+
+def test_after_a_reload_every_widget_still_works(server):
+    with jupyterlab.browser(height=2200) as page:
+        _, panel, paste, run = run_new_notebook(page, server, "reloaded", CELLS)
+        paste.get_by_role("textbox").fill(KEYWORD_ERROR)
+        visible(paste, "checkpoint-kwarg").wait_for()
+        wait_for_a_growing_curve(run)
+        jupyterlab.save(page)
+        jupyterlab.reload(page)
+
+        paste.get_by_role("textbox").fill("RuntimeError: DataLoader worker (pid 41) is killed by signal: Bus error.")
+        visible(paste, "shm-exhausted").wait_for()
+        panel.get_by_role("checkbox").click()
+        visible(panel, "ZeroDivisionError").wait_for()
+        run.get_by_role("button", name="Stop").click()
+        visible(run, "stopped after").wait_for()
+        for stale in ("checkpoint-kwarg", "not live", "finished in"):
+            assert not visible(page, stale).count()
+
+
+def test_a_restart_during_a_run_keeps_the_pictures_and_says_how_to_go_on(server):
+    with jupyterlab.browser(height=2200) as page:
+        path, panel, _, run = run_new_notebook(page, server, "restarted", CELLS)
+        wait_for_a_growing_curve(run)
+        run.locator(".tk-copy img").wait_for(state="attached")
+        visible(panel, "finished").wait_for()
+        jupyterlab.restart_kernel(page)
+        for is_reopened in (False, True):
+            if is_reopened:
+                jupyterlab.save(page)
+                page.evaluate("window.jupyterapp.shell.currentWidget.sessionContext.shutdown()")
+                jupyterlab.open_notebook(page, server, path.name)
+                panel.get_by_text("model not found").wait_for(state="attached")
+            visible(run, "how far the run had got").wait_for()
+            visible(panel, "Run this cell to get its controls").wait_for()
+            assert run.locator("img").filter(visible=True).count() == 1 and visible(panel, "finished").count()
+            assert not any(visible(page.locator(".jp-OutputArea"), word).count() for word in ("running", "not found"))
+            assert not panel.get_by_role("checkbox").count()

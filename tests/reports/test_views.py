@@ -1,4 +1,5 @@
 import io
+import re
 import subprocess
 import sys
 from html.parser import HTMLParser
@@ -7,9 +8,10 @@ import mistune
 import pytest
 from PIL import Image
 
+import trainkit as tk
 from tests.reports.samples import full_report
 from trainkit.errors import BadInput
-from trainkit.report.exhibits import Curves, Lane, Lanes, Line
+from trainkit.report.exhibits import Curves, Lane, Lanes, Line, Listing, Span
 from trainkit.units import format_bytes, name_ranks, parse_size
 from trainkit.views.render import html, markdown, plots
 
@@ -38,7 +40,7 @@ def structure(page):
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("text", HOSTILE)
 def test_users_text_stays_text(text):
-    plain, hostile = full_report("plain"), full_report(f"x{text}x")
+    plain, hostile = full_report("数" if "数" in text else "plain"), full_report(f"x{text}x")
     assert structure(html.page(hostile)) == structure(html.page(plain))
     assert structure(mistune.html(markdown.render(hostile))) == structure(mistune.html(markdown.render(plain)))
     assert repr(hostile).replace("\n", "").isprintable()
@@ -51,12 +53,77 @@ def test_a_report_shows_itself_as_html_a_picture_and_text():
         assert all(word in shown for word in ("ddp-ready-twice", "measured", "recorded", "modelled", "Unknown (peak)"))
 
 
+@pytest.mark.parametrize("form", [repr, html.render, markdown.render])
+def test_every_form_gives_the_line_and_the_edit_before_the_evidence(form):
+    report = full_report()
+    finding = report.findings[0]
+    finding.locations[0].code, finding.fixes[0].edit, finding.detail = "myline", "+ myedit", "mydetail"
+    finding.exhibits.append(Listing("mymessage"))
+    finding.fixes[1].outcome = "untested"
+    shown = form(report)
+    places = [shown.index(word) for word in ("myline", "myedit", "mydetail", "mymessage", "Figures are")]
+    assert places == sorted(places) and "not run" in shown and "untested" not in shown
+    if form is not repr:
+        assert shown.index("mydetail") < shown.index("<details") < shown.index("mymessage")
+
+
+def test_a_verb_that_looks_for_no_fault_shows_no_green_verdict():
+    for verb in ("launch", "compare"):
+        shown = html.render(tk.Report(verb, "healthy", "before: leak"))
+        assert "healthy" not in shown and html.TONES["good"] not in shown
+    assert "from your log" in html.render(tk.explain("Killed"))
+
+
+def test_a_lesson_is_linked_only_if_it_is_there_and_not_open(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert "href" not in html.render(full_report()) and "trainkit lab" in html.render(full_report())
+    (tmp_path / "02_marked_ready_twice.ipynb").touch()
+    assert "href" in html.render(full_report())
+    monkeypatch.setenv("JPY_SESSION_NAME", str(tmp_path / "02_marked_ready_twice.ipynb"))
+    assert "Lesson" not in html.render(full_report())
+
+
+def test_a_saved_page_names_its_job_and_its_date():
+    page = html.page(full_report("src/train.py"))
+    assert ">trainkit check of train.py: faulty</h1>" in page and re.search(r"Saved \d{4}-\d\d-\d\d", page)
+
+
+def test_text_speaks_of_no_dots():
+    caption = "DDP expects one dot in each row. It stopped at the red one. 2 of 9 are shown."
+    picture = Lanes("", [Lane("w", [Span(1, 0, "ready")])], {}, "measured", dots=True, caption=caption)
+    assert picture._repr_mimebundle_()["text/plain"].split("\n")[1:] == ["  w  ready ×1", "  2 of 9 are shown."]
+
+
+def test_a_plot_starts_where_the_difference_shows_but_does_not_magnify_noise():
+    def y_range(*values):
+        return plots.y_range(Curves("", [Line("", [0, 1], list(values))], "measured"))
+
+    assert y_range(10, 300)[0] <= 0 and 200 < y_range(220, 300)[0] < 220
+    low, high = y_range(300, 301)
+    assert low < 300 and high - low > 50
+
+
+def test_equal_curves_can_all_be_seen():
+    lines = [Line("", [*range(0, 61, n)], [5] * (60 // n + 1), c) for n, c in enumerate(["blue", "red", "green"], 1)]
+    image = Image.open(io.BytesIO(plots.png(Curves("", lines, "measured"), live=True))).convert("RGB")
+    counts = {"#%02x%02x%02x" % color: n for n, color in image.getcolors(1 << 20)}  # noqa: UP031
+    assert all(counts[plots.COLORS[line.color]] > 800 for line in lines)
+
+
+def test_a_label_that_the_font_lacks_is_spelled_out_under_the_picture():
+    def curves(label):
+        return Curves("", [Line(label, [0, 1], [1, 2])], "measured")
+
+    assert plots.png(curves("编码器.décodeur")) == plots.png(curves("[1].décodeur"))
+    assert "[1] 编码器" in html.render([curves("编码器.décodeur")])
+
+
 def test_a_reading_that_is_missing_is_drawn_as_a_gap():
     def blue_columns(middle):
         line = Line("", [0, 1, 2, 3, 4], [5, 5, middle, 5, 5], "blue")
         image = Image.open(io.BytesIO(plots.png(Curves("", [line], "measured"), live=True)))
         return len(
-            {x for x in range(image.width) for y in range(60, 120) if image.getpixel((x, y))[:3] == (61, 134, 216)}
+            {x for x in range(image.width) for y in range(60, 260) if image.getpixel((x, y))[:3] == (61, 134, 216)}
         )
 
     assert 0.4 < blue_columns(None) / blue_columns(5) < 0.6

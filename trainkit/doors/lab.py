@@ -23,14 +23,32 @@ def main(arguments: list[str]) -> int:
         return 0
     if importlib.util.find_spec("jupyterlab") is None:
         raise BadInput("JupyterLab is not installed in this environment. Run `pip install jupyterlab ipywidgets`.")
-    has_folder = bool(arguments) and not arguments[0].startswith("-")
-    folder = Path(arguments[0] if has_folder else DEFAULT_FOLDER).expanduser().resolve()
+    given, options = split_arguments(arguments)
+    folder = Path(given).expanduser().resolve()
     for name in copy_lessons(folder):
         print(f"Kept your {name}, which differs from the installed lesson.", flush=True)
-    command = jupyter_command(folder, arguments[has_folder:])
+    command = jupyter_command(folder, options)
     if os.name == "posix":
         os.execv(command[0], command)  # JupyterLab takes over this process, and with it Ctrl-C
     return subprocess.call(command)
+
+
+def split_arguments(arguments: list[str]) -> tuple[str, list[str]]:
+    """The folder, wherever it stands, and JupyterLab's options."""
+    folders: list[str] = []
+    options: list[str] = []
+    for before, argument in zip(["", *arguments], arguments, strict=False):
+        (options if argument.startswith("-") or _takes_value(before) else folders).append(argument)
+    if len(folders) > 1:
+        raise BadInput(f"lab takes one folder, and got {' and '.join(map(repr, folders))}")
+    return folders[0] if folders else DEFAULT_FOLDER, options
+
+
+def _takes_value(argument: str) -> bool:
+    """As `--port` does in `--port 8890`, and `--no-browser` does not."""
+    if not argument.startswith("-") or "=" in argument:
+        return False
+    return argument.lstrip("-") not in importlib.import_module("jupyterlab.labapp").LabApp.flags
 
 
 def lessons() -> list[Path]:

@@ -4,9 +4,13 @@ Styles are inline and colours translucent, because JupyterLab drops style sheets
 not yet trust, and one page has to suit the light theme and the dark one.
 """
 
+import os
+import struct
 from base64 import b64encode
+from datetime import datetime
 from html import escape
 from importlib import import_module
+from pathlib import Path, PurePath
 from typing import Any
 from urllib.parse import quote
 
@@ -28,29 +32,37 @@ _MONO = "font-family:Menlo,Consolas,'DejaVu Sans Mono',monospace"
 _PAGE = """<!doctype html>
 <html lang="en"><head><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
 <title>{title}</title>
-<style>:root{{color-scheme:light dark}}body{{font-family:system-ui,sans-serif;max-width:900px;margin:2em auto}}</style>
-</head><body>{body}</body></html>
+<style>:root{{color-scheme:light dark}}
+body{{font-family:system-ui,sans-serif;max-width:900px;margin:2em auto;padding:0 1em;overflow-wrap:anywhere}}</style>
+</head><body><h1 style="font-size:20px;margin:0">{title}</h1>{body}</body></html>
 """
 
 Shown = Report | list[Exhibit]
 
 
-def render(shown: Shown, links: bool = True) -> str:
-    """`links` leads to the lessons, which lie beside a notebook but not beside a saved page."""
+def render(shown: Shown, picture_first: bool = False) -> str:
     if not isinstance(shown, Report):
         return card(blocks(outline.exhibits(shown)), None)
-    first, *rest = outline.outline(shown)
-    if not links:
-        rest = [SmallPrint(f"Lesson: `{b.name}.ipynb`") if isinstance(b, Lesson) else b for b in rest]
-    assert isinstance(first, Badged)
-    return card(blocks([first, *rest]), first.tone)
+    found = [block for block in outline.outline(shown, picture_first=picture_first) if block != _open_lesson()]
+    # The versions go into the last fold, so that they add no line to every run of a notebook.
+    if folds := [block for block in found if isinstance(block, Folded)]:
+        folds[-1].blocks.append(outline.provenance(shown))
+    return card(blocks(found), outline.verdict(shown).tone)
 
 
 def page(report: Report) -> str:
-    return _PAGE.format(title=escape(f"trainkit {report.verb}: {report.verdict}"), body=render(report, links=False))
+    """A whole document, which has no lessons beside it to link to."""
+    places = (PurePath(place.file).name for finding in report.findings for place in finding.locations)
+    job = report.environment.get("job") or next(places, "")
+    heading = f"trainkit {report.verb}{f' of {job}' if job else ''}: {outline.verdict(report).badge}"
+    found = [_named(block) if isinstance(block, Lesson) else block for block in outline.outline(report)]
+    body = card(blocks([*found, outline.provenance(report)]), outline.verdict(report).tone)
+    return _PAGE.format(
+        title=_plain(heading), body=small(f"Saved {datetime.now().astimezone():%Y-%m-%d %H:%M %Z}") + body
+    )
 
 
-def bundle(shown: Shown) -> dict[str, Any]:
+def bundle(shown: Shown, picture_first: bool = False) -> dict[str, Any]:
     """HTML, the first picture, and plain text, of which a front end shows the richest that it can."""
     if isinstance(shown, Report):
         found = [*(each for finding in shown.findings for each in finding.exhibits), *shown.exhibits]
@@ -58,8 +70,16 @@ def bundle(shown: Shown) -> dict[str, Any]:
     else:
         found, data = shown, {"text/plain": "\n\n".join(map(text.render_exhibit, shown))}
     if pictures := [each for each in found if isinstance(each, Curves | Lanes) and not each.folded]:
-        data["image/png"] = _encode(pictures[0])
-    return data | {"text/html": render(shown)}
+        data["image/png"] = b64encode(_plots().png(pictures[0])).decode()
+    return data | {"text/html": render(shown, picture_first)}
+
+
+def _open_lesson() -> Lesson:
+    return Lesson(Path(os.environ.get("JPY_SESSION_NAME", "")).stem)
+
+
+def _named(lesson: Lesson) -> SmallPrint:
+    return SmallPrint(f"Lesson: `{lesson.name}.ipynb`, which `trainkit lab` opens")
 
 
 def card(body: str, tone: Tone | None) -> str:
@@ -87,7 +107,7 @@ def blocks(found: list[Block]) -> str:
 def _block(block: Block) -> str:
     match block:
         case Badged():
-            return _paragraph(badge(block.badge, block.tone) + prose(block.text))
+            return _paragraph(badge(block.badge, block.tone) + prose(block.text) + _tag(block.basis))
         case Headline():
             style = f"{_MONO};font-size:11px;font-weight:400;opacity:0.7;white-space:nowrap"
             tag = f'<span style="{style}">{_plain(block.id)}</span>'
@@ -100,8 +120,10 @@ def _block(block: Block) -> str:
             summary = f'<summary style="cursor:pointer;font-size:13px">{prose(block.title)}</summary>'
             inner = f'<div style="margin-left:14px">{blocks(block.blocks)}</div>'
             return f'<details style="margin:4px 0">{summary}{inner}</details>'
+        case Lesson() if not os.path.exists(f"{block.name}.ipynb"):
+            return _block(_named(block))
         case Lesson():
-            link = f'<a href="{quote(block.name)}.ipynb">{_plain(block.name)}</a>'
+            link = f'<a href="{quote(block.name)}.ipynb" target="_blank">{_plain(block.name)}</a>'
             return _paragraph(f"Lesson: {link}", "font-size:13px")
         case SmallPrint():
             return small(block.text)
@@ -112,14 +134,22 @@ def _block(block: Block) -> str:
         case Table():
             return title(block.title, block.basis) + _table(block) + small(block.caption)
         case Curves() | Lanes():
-            alt = "; ".join(f"{label}: {figures}" for label, figures in outline.in_words(block)[:8])
-            source = f"data:image/png;base64,{_encode(block)}"
-            image = f'<img src="{source}" alt="{_plain(alt)}" width="{PICTURE_WIDTH}" style="max-width:100%;margin:0">'
-            return title(block.title, block.basis) + f"<div>{image}</div>" + small(block.caption)
+            return picture(block)
 
 
-def _encode(picture: Curves | Lanes) -> str:
-    return b64encode(import_module("trainkit.views.render.plots").png(picture)).decode()
+def picture(shown: Curves | Lanes, live: bool = False) -> str:
+    alt = "; ".join(f"{label}: {figures}" for label, figures in outline.in_words(shown)[:8])
+    png = _plots().png(shown, live)
+    width, height = struct.unpack(">II", png[16:24])  # given both, the page does not jump while a frame loads
+    size = f'width="{PICTURE_WIDTH}" height="{height * PICTURE_WIDTH // width}"'
+    source = f"data:image/png;base64,{b64encode(png).decode()}"
+    image = f'<img src="{source}" alt="{_plain(alt)}" {size} style="max-width:100%;height:auto;margin:0">'
+    spelled = ", ".join(f"{stand_in} {words}" for words, stand_in in _plots().stand_ins(shown).items())
+    return title(shown.title, shown.basis) + f"<div>{image}</div>" + small(spelled) + small(shown.caption)
+
+
+def _plots() -> Any:
+    return import_module("trainkit.views.render.plots")  # a report without a picture needs no matplotlib
 
 
 def _listing(listing: Listing) -> str:
@@ -150,9 +180,13 @@ def _table(table: Table) -> str:
 
 
 def title(words: str, basis: str | None) -> str:
-    style = f"font-size:11px;font-weight:400;border:{RULE};border-radius:8px;padding:0 7px;opacity:0.85"
-    tag = f' <span style="{style}">{_plain(basis)}</span>' if basis else ""
-    return _paragraph(prose(words) + tag, "font-size:13px;font-weight:600;margin:10px 0 2px 0") if words or tag else ""
+    heading = prose(words) + _tag(basis)
+    return _paragraph(heading, "font-size:13px;font-weight:600;margin:10px 0 2px 0") if heading else ""
+
+
+def _tag(basis: str | None) -> str:
+    style = f"font-size:11px;font-weight:400;border:{RULE};border-radius:8px;padding:0 7px;white-space:nowrap"
+    return f' <span style="{style};opacity:0.85">{_plain(basis)}</span>' if basis else ""
 
 
 def small(words: str) -> str:

@@ -12,7 +12,8 @@ MOST_LANES = 20
 
 
 def render(report: Report) -> str:
-    return f"# trainkit {_escape(report.verb)}\n\n{_join(outline.outline(report, background=False))}\n"
+    blocks = [*outline.outline(report, background=False), outline.provenance(report)]
+    return f"# trainkit {_escape(report.verb)}\n\n{_join(blocks)}\n"
 
 
 def _join(blocks: list[Block]) -> str:
@@ -51,7 +52,7 @@ def _figure(exhibit: Table | Curves | Lanes, columns: list[str], rows: list[list
     header, *body = ("| " + " | ".join(_prose(cell).replace("|", "\\|") for cell in r) + " |" for r in [columns, *rows])
     table = "\n".join([header, "|" + " --- |" * len(columns), *body])
     title = f"{exhibit.title} ({exhibit.basis})".strip() if exhibit.basis else exhibit.title
-    return _titled(title, f"{table}\n\n{_prose(exhibit.caption)}".strip())
+    return _titled(title, f"{table}\n\n{_prose(outline.caption_in_words(exhibit))}".strip())
 
 
 def _titled(title: str, body: str) -> str:

@@ -6,13 +6,28 @@ from dataclasses import dataclass, replace
 
 from trainkit import catalog
 from trainkit.report import Finding, Fix, Location, Report
-from trainkit.report.exhibits import Curves, Exhibit, Lanes, Listing, Note, Tone, Unit
-from trainkit.units import format_bytes, format_seconds
+from trainkit.report.exhibits import Curves, Exhibit, Lanes, Listing, Note, Table, Tone, Unit
+from trainkit.units import format_bytes, format_seconds, plural
 
 MOST_NAMES = 6
-MOST_LOCATIONS = 8
+MOST_LOCATIONS = 3
 _VERDICT_TONES: dict[str, Tone] = {"healthy": "good", "faulty": "bad", "inconclusive": "warn"}
-_OUTCOME_TONES: dict[str, Tone] = {"works": "good", "fails": "bad", "wrong-gradients": "warn", "untested": "quiet"}
+# These verbs look for no fault, so a green "healthy" would promise more than they know.
+_VERDICT_WORDS: dict[tuple[str, str], tuple[str, Tone]] = {
+    ("launch", "healthy"): ("finished", "quiet"),
+    ("allocator", "healthy"): ("no failure", "quiet"),
+    ("drill", "healthy"): ("solved", "good"),
+    ("exercise", "healthy"): ("right", "good"),
+    ("exercise", "faulty"): ("not right", "bad"),
+    ("exercise", "inconclusive"): ("your turn", "quiet"),
+    **{("compare", verdict): ("compared", "quiet") for verdict in _VERDICT_TONES},
+}
+_OUTCOMES: dict[str, tuple[str, Tone]] = {
+    "works": ("works", "good"),
+    "fails": ("fails", "bad"),
+    "wrong-gradients": ("wrong gradients", "warn"),
+    "untested": ("not run", "quiet"),
+}
 _ESCAPE_SEQUENCE = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]{0,2000}(?:\x07|\x1b\\))")
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -24,6 +39,7 @@ class Badged:
     badge: str
     tone: Tone
     text: str
+    basis: str = ""
 
 
 @dataclass
@@ -51,34 +67,56 @@ class SmallPrint:
 Block = Exhibit | Badged | Headline | Location | Folded | Lesson | SmallPrint
 
 
-def outline(report: Report, background: bool = True) -> list[Block]:
-    """`background` adds each finding's catalog entry."""
-    blocks: list[Block] = [Badged(report.verdict, _VERDICT_TONES[report.verdict], report.summary)]
+def outline(report: Report, background: bool = True, picture_first: bool = False) -> list[Block]:
+    """The verdict, then each finding's line and edit, then the evidence.
+
+    `background` adds each finding's catalog entry. `picture_first` is for a panel, whose controls it has to be near.
+    """
+    everything = [*(each for finding in report.findings[:1] for each in finding.exhibits), *report.exhibits]
+    picture = next((each for each in everything if isinstance(each, Curves | Lanes) and not each.folded), None)
+    blocks: list[Block] = [verdict(report)]
     explained: set[str] = set()
     for finding in report.findings:
-        blocks += _finding(finding)
-        if finding.id not in explained and (entry := catalog.entries().get(finding.id)):
+        blocks += _answer(finding)
+        evidence = finding.exhibits
+        if finding is report.findings[0] and report.verdict != "healthy":
+            evidence = everything
+        blocks += _evidence(evidence, picture)
+        if others := finding.fixes[1:]:
+            title = "Other fixes: " + ", ".join(f"{fix.id} ({_OUTCOMES[fix.outcome][0]})" for fix in others)
+            blocks.append(Folded(title, [block for fix in others for block in _fix(fix)]))
+        entry = catalog.entries().get(finding.id)
+        if entry and entry.lesson and finding.id not in explained:
             explained.add(finding.id)
-            if background and entry.lesson:
+            if background:
                 sections: list[Block] = [Note(text, heading) for heading, text in entry.sections()]
                 blocks.append(Folded(f"Background: {entry.title}", sections))
-            if entry.lesson:
+            if Lesson(entry.lesson) not in blocks:
                 blocks.append(Lesson(entry.lesson))
-    blocks += exhibits(report.exhibits)
+    if not report.findings or report.verdict == "healthy":
+        blocks += exhibits(report.exhibits)
+    if picture and picture_first:
+        blocks = [blocks[0], picture, *(block for block in blocks[1:] if block is not picture)]
     reasons: dict[str, list[str]] = {}
     for key, reason in report.unknown.items():
         reasons.setdefault(reason, []).append(key.removesuffix("_bytes").replace("_", " "))
-    blocks += [SmallPrint(f"Unknown ({', '.join(keys)}): {reason}") for reason, keys in reasons.items()]
-    blocks.append(SmallPrint(_provenance(report)))
-    return blocks
+    return blocks + [SmallPrint(f"Unknown ({', '.join(keys)}): {reason}") for reason, keys in reasons.items()]
+
+
+def verdict(report: Report) -> Badged:
+    word, tone = _VERDICT_WORDS.get((report.verb, report.verdict), (report.verdict, _VERDICT_TONES[report.verdict]))
+    return Badged(word, tone, report.summary, _basis(report))
 
 
 def exhibits(found: list[Exhibit]) -> list[Block]:
-    return [Folded(each.title or "Details", [replace(each, title="")]) if each.folded else each for each in found]
+    return [_folded([each]) if each.folded else each for each in found]
 
 
-def _finding(finding: Finding) -> Iterator[Block]:
+def _answer(finding: Finding) -> Iterator[Block]:
     yield Headline(finding.headline, finding.id)
+    yield from finding.locations[:MOST_LOCATIONS]
+    if finding.fixes:
+        yield from _fix(finding.fixes[0])
     if finding.detail:
         yield Note(finding.detail)
     said = " ".join([finding.headline, finding.detail, *(place.code for place in finding.locations[:MOST_LOCATIONS])])
@@ -86,32 +124,42 @@ def _finding(finding: Finding) -> Iterator[Block]:
         more = f" and {len(unmentioned) - MOST_NAMES:,} more" if len(unmentioned) > MOST_NAMES else ""
         lead = "Names" if len(unmentioned) == len(finding.names) else "Also"
         yield Note(f"{lead}: " + ", ".join(f"`{name}`" for name in unmentioned[:MOST_NAMES]) + more)
-    yield from finding.locations[:MOST_LOCATIONS]
     if rest := finding.locations[MOST_LOCATIONS:]:
-        yield Folded(f"{len(rest):,} more places", list(rest))
-    yield from exhibits(finding.exhibits)
-    if finding.fixes:
-        first, *others = finding.fixes
-        yield from _fix(first)
-        if others:
-            title = "Other fixes: " + ", ".join(f"{fix.id} ({_outcome(fix)})" for fix in others)
-            yield Folded(title, [block for fix in others for block in _fix(fix)])
+        yield Folded(plural(len(rest), "more place"), list(rest))
+
+
+def _evidence(found: list[Exhibit], picture: Exhibit | None) -> list[Block]:
+    """One picture stays in sight, and so do notes, which may qualify the answer."""
+
+    def stays(each: Exhibit) -> bool:
+        return each is picture or (isinstance(each, Note) and not each.folded)
+
+    hidden = [each for each in found if not stays(each)]
+    return [*filter(stays, found), *([_folded(hidden)] if hidden else [])]
+
+
+def _folded(found: list[Exhibit]) -> Folded:
+    if len(found) == 1:
+        return Folded(found[0].title or "Details", [replace(found[0], title="")])
+    titles = " · ".join(dict.fromkeys(each.title for each in found if each.title))
+    return Folded(f"Evidence: {titles}" if titles else "Evidence", list(found))
 
 
 def _fix(fix: Fix) -> Iterator[Block]:
-    yield Badged(f"fix: {_outcome(fix)}", _OUTCOME_TONES[fix.outcome], f"{fix.summary or fix.id} {fix.detail}".strip())
+    word, tone = _OUTCOMES[fix.outcome]
+    yield Badged(f"fix: {word}", tone, f"{fix.summary or fix.id} {fix.detail}".strip())
     if fix.edit:
         yield Listing(fix.edit, diff=True)
 
 
-def _outcome(fix: Fix) -> str:
-    return fix.outcome.replace("-", " ")
-
-
-def _provenance(report: Report) -> str:
-    basis = f"Figures are {report.basis}" + (" unless marked." if len(_bases(report)) > 1 else ".")
+def provenance(report: Report) -> SmallPrint:
+    basis = f"Figures are {_basis(report)}" + (" unless marked." if len(_bases(report)) > 1 else ".")
     parts = [value if key in ("system", "hardware") else f"{key} {value}" for key, value in report.environment.items()]
-    return " ".join([basis, " · ".join(parts)]).strip()
+    return SmallPrint(" ".join([basis, " · ".join(parts)]).strip())
+
+
+def _basis(report: Report) -> str:
+    return "from your log" if (report.verb, report.basis) == ("explain", "recorded") else report.basis
 
 
 def _bases(report: Report) -> set[str]:
@@ -136,6 +184,14 @@ def format_value(value: float, unit: Unit) -> str:
     if unit == "bytes":
         return format_bytes(value)
     return format_seconds(value) if unit == "seconds" else f"{value:,.0f}" if abs(value) >= 1e4 else f"{value:.4g}"
+
+
+def caption_in_words(exhibit: Table | Curves | Lanes) -> str:
+    """The caption, less its sentences about dots and colours that a text form does not draw."""
+    if isinstance(exhibit, Table):
+        return exhibit.caption
+    sentences = re.split(r"(?<=\.) ", exhibit.caption)
+    return " ".join(each for each in sentences if not re.search(r"\b(dots?|red|colours?|dashed|drawn?)\b", each))
 
 
 def in_words(picture: Curves | Lanes) -> list[tuple[str, str]]:

@@ -1,12 +1,15 @@
 """Curves and lanes as PNG pictures: transparent, in colours that read on a light page and on a dark one."""
 
 import io
+import re
 import threading
 from collections import OrderedDict
+from dataclasses import replace
 from functools import cache
 from itertools import cycle
 from typing import Any
 
+import numpy as np
 from matplotlib import font_manager
 from matplotlib.axes import Axes
 from matplotlib.backends.backend_agg import FigureCanvasAgg
@@ -20,27 +23,35 @@ from trainkit.report.exhibits import Curves, Lanes, Line, Mark, Unit
 from trainkit.units import byte_unit
 from trainkit.views.render.outline import printable
 
+# Okabe and Ito's hues, which stay apart in the common forms of colour blindness. Shapes tell the rest apart.
 COLORS = {
     "blue": "#3d86d8",
-    "orange": "#ee8a2a",
-    "green": "#3aa55d",
-    "red": "#e05252",
+    "orange": "#e69f00",
+    "green": "#009e73",
+    "red": "#dc4a26",
     "purple": "#9a6fd6",
-    "teal": "#22a7a7",
-    "pink": "#dd6fb0",
-    "yellow": "#c9a911",
+    "teal": "#56b4e9",
+    "pink": "#cc79a7",
+    "yellow": "#b5ad1e",
     "brown": "#a87b5a",
     "grey": "#8a9099",
     "pale": "#8a909947",
 }
+SHAPES = "os^DvP*<>h"
+_DOT_SHAPES = {"red": "X", "teal": "D", "grey": "s"}
 INK, GRID = "#828a94", "#80808033"
 WIDTH, DPI = 7.5, 144  # inches, and half as many pixels again as the page shows
 CHARACTER, LEGEND_ROW = 0.068, 0.19  # inches
 MOST_LANES = 60
 REMEMBERED = 32
+MARKERS_PER_LINE = 7
+CLOSE = 0.02  # of the height of the axes: lines that are nearer hide each other
+NARROWEST_RANGE = 0.2  # of the highest value: zooming in any further would make noise look like growth
 # Users' text is never TeX or mathtext, whatever it holds and whatever their matplotlibrc says.
 _TEXT: dict[str, Any] = {"color": INK, "fontsize": 8.5, "family": "DejaVu Sans", "parse_math": False, "usetex": False}
 _SMALL_TEXT: dict[str, Any] = _TEXT | {"fontsize": 7.5}
+
+_NOT_ASCII = re.compile(r"[^\x00-\x7f]+")
 
 Key = tuple[str, dict[str, Any]]  # a legend's label, and the style of its sample
 
@@ -68,6 +79,7 @@ def _encode(image: Image.Image, **options: Any) -> bytes:
 
 
 def _draw(picture: Curves | Lanes) -> Image.Image:
+    picture = _with_stand_ins(picture)
     figure = _curves(picture) if isinstance(picture, Curves) else _lanes(picture)
     canvas = FigureCanvasAgg(figure)
     canvas.draw()
@@ -81,23 +93,25 @@ def _curves(curves: Curves) -> Figure:
     taken = {line.color for line in curves.lines}
     spare = cycle([color for name, color in COLORS.items() if name not in {*taken, "grey", "pale"}] or [INK])
     colors = [COLORS[line.color] if line.color else next(spare) for line in curves.lines]
-    keys: list[Key] = [
-        (line.label, {"color": color, "linewidth": 2, "linestyle": "--" if line.dashed else "-"})
-        for line, color in zip(curves.lines, colors, strict=True)
+    styles: list[dict[str, Any]] = [
+        {"color": color, "linestyle": "--" if line.dashed else "-", "marker": shape, "markersize": 4.5}
+        for line, color, shape in zip(curves.lines, colors, cycle(SHAPES))
     ]
+    keys = [(line.label, style) for line, style in zip(curves.lines, styles, strict=True)]
     figure, axes = _frame(1.75, 0.8, keys, curves.x_label)
-    for index, (line, color) in enumerate(zip(curves.lines, colors, strict=True)):
-        width = 3.6 if any(_coincide(line, later) for later in curves.lines[index + 1 :]) else 1.6
-        ys = [float("nan") if y is None else y for y in line.y]
-        style = {"linestyle": "--" if line.dashed else "-", "marker": "o" if len(ys) <= 12 else ""}
-        axes.plot(line.x, ys, color=color, linewidth=width, markersize=3, **style)  # type: ignore[arg-type]
     xs = [x for line in curves.lines for x in line.x] or [0]
-    values = [y for line in curves.lines for y in line.y if y is not None] + [level.at for level in curves.levels]
-    low, high = min([0, *values]), max([0, *values])
+    low, high = y_range(curves)
+    for index, (line, style) in enumerate(zip(curves.lines, styles, strict=True)):
+        covering = sum(_is_hidden(line, later, CLOSE * (high - low)) for later in curves.lines[index + 1 :])
+        # Each line has its markers at other places, so they show where lines run together.
+        stride = max(len(curves.lines), len(line.x) // MARKERS_PER_LINE) if len(line.x) > 12 else 1
+        markers = (index * stride // len(curves.lines), stride)
+        ys = np.array(line.y, dtype=float)
+        axes.plot(line.x, ys, linewidth=1.5 + 2.2 * min(covering, 2), markevery=markers, **style)
     span = max(xs) - min(xs) or 1
     whole = all(float(x).is_integer() for x in xs)
-    _scale(axes, "x", min(xs) - span * 0.005, min(xs) + span * 1.01, "count" if whole else "number")
-    _scale(axes, "y", low * 1.1, high * 1.14 or (0 if low else 1), curves.unit)
+    _scale(axes, "x", min(xs) - span * 0.01, min(xs) + span * 1.01, "count" if whole else "number")
+    _scale(axes, "y", low, high, curves.unit)
     for level in curves.levels:
         axes.axhline(level.at, color=COLORS["red"], linewidth=1, linestyle=":")
         axes.text(0.005, level.at, _label(level.label, 70), va="bottom", transform=axes.get_yaxis_transform(), **_TEXT)
@@ -105,11 +119,24 @@ def _curves(curves: Curves) -> Figure:
     return figure
 
 
-def _coincide(line: Line, other: Line) -> bool:
-    """Whether one would hide the other, as the curves of two ranks often do."""
-    pairs = [(a, b) for a, b in zip(line.y, other.y, strict=False) if a is not None and b is not None]
-    close = 0.03 * max((abs(a) for a, _ in pairs), default=0)
-    return line.x == other.x and bool(pairs) and all(abs(a - b) <= close for a, b in pairs)
+def y_range(curves: Curves) -> tuple[float, float]:
+    """From zero, unless the lines are all so far above it that their differences would be lost."""
+    values = [y for line in curves.lines for y in line.y if y is not None] + [level.at for level in curves.levels]
+    least, most = min(values, default=0), max(values, default=0)
+    if least > most / 2 > 0:
+        span = max(most - least, NARROWEST_RANGE * most)
+        middle = (least + most) / 2
+        return middle - 0.58 * span, middle + 0.66 * span
+    low, high = min(0, least) * 1.1, max(0, most) * 1.14 or (0 if least < 0 else 1)
+    return low - 0.03 * (high - low), high  # a line at zero is then drawn whole
+
+
+def _is_hidden(line: Line, other: Line, close: float) -> bool:
+    """Whether most of it lies under the other, as the curves of two ranks often do."""
+    if not line.x or not other.x:
+        return False
+    above = np.interp(line.x, other.x, np.array(other.y, dtype=float), left=np.nan, right=np.nan)
+    return bool(np.mean(np.abs(above - np.array(line.y, dtype=float)) <= close) > 0.5)
 
 
 def _lanes(picture: Lanes) -> Figure:
@@ -119,8 +146,9 @@ def _lanes(picture: Lanes) -> Figure:
         labels.append(f"and {len(picture.lanes) - MOST_LANES:,} more")
     present = {span.kind for lane in lanes for span in lane.spans}
     colors = {kind: COLORS[color] for kind, color in picture.legend.items() if kind in present}
-    swatch = {"marker": "o" if picture.dots else "s", "markersize": 7, "markeredgewidth": 0}
-    keys: list[Key] = [(kind, {"color": color, **swatch}) for kind, color in colors.items()]
+    shapes = {kind: _DOT_SHAPES.get(picture.legend[kind], "o") if picture.dots else "s" for kind in colors}
+    swatch: dict[str, Any] = {"linestyle": "", "markersize": 7, "markeredgewidth": 0}
+    keys: list[Key] = [(kind, {"color": color, "marker": shapes[kind], **swatch}) for kind, color in colors.items()]
     row = 0.38 if len(labels) <= 3 and not picture.dots else 0.21 if len(labels) <= 16 else 0.15
     left = 0.25 + CHARACTER * max(map(len, labels), default=0)
     headroom = 0.16 if any(mark.label for mark in picture.marks) else 0
@@ -130,8 +158,10 @@ def _lanes(picture: Lanes) -> Figure:
     edges = [s.start for _, s in spans] + [s.start + s.size for _, s in spans] + [mark.at for mark in picture.marks]
     low, high = min([0, *edges]), max([0, *edges]) or 1
     if picture.dots:
-        axes.scatter([s.start + s.size / 2 for _, s in spans], [y for y, _ in spans], 42, fills, linewidths=0, zorder=3)
-        axes.hlines(range(len(lanes)), low - 1, high * 2 + 1, color=GRID, linewidth=0.8)
+        for kind in sorted(present):
+            places = [(s.start + s.size / 2, y) for y, s in spans if s.kind == kind]
+            axes.plot(*np.transpose(places), color=colors.get(kind, INK), marker=shapes.get(kind, "o"), **swatch)
+        axes.hlines(range(len(lanes)), low - 1, high * 2 + 1, color=GRID, linewidth=0.8, zorder=0)
         low, high = min(edges, default=0) - (high - low) * 0.03, high + (high - low) * 0.02
     else:
         gap = (high - low) * 0.0015  # so that neighbours of one colour can be told apart
@@ -169,8 +199,7 @@ def _frame(height: float, left: float, keys: list[Key], x_label: str, headroom: 
     for number, row in enumerate(rows):
         y = total - LEGEND_ROW * (number + 0.6)
         for x, label, style in row:
-            sample = [x + 0.15] if "marker" in style else [x, x + 0.2]
-            figure.add_artist(Line2D(sample, [y] * len(sample), transform=inches, **style))
+            figure.add_artist(Line2D([x, x + 0.1, x + 0.2], [y] * 3, markevery=[1], transform=inches, **style))
             figure.text(x + 0.26, y, label, va="center_baseline", transform=inches, **_TEXT)
     return figure, axes
 
@@ -216,7 +245,8 @@ def _marks(axes: Axes, marks: list[Mark], inside: bool) -> None:
     for mark in marks:
         label = _label(mark.label, 40)
         width = per_character * (len(label) + 1)
-        start = min(mark.at + per_character / 2, high - width)
+        start = mark.at - width if label.startswith("end of") else mark.at + per_character / 2
+        start = min(max(start, low), high - width)
         if label and start >= free_from:
             height, side = (0.99, "top") if inside else (1.0, "bottom")
             axes.text(start, height, label, va=side, transform=along_x, **_SMALL_TEXT)
@@ -227,7 +257,37 @@ def _label(text: str, longest: int) -> str:
     text = printable(text).replace("\n", " ").replace("`", "")
     if len(text) > longest:
         text = f"{text[: longest // 3]}…{text[longest // 3 + 1 - longest :]}"
-    return "".join(c if c.isascii() or ord(c) in _glyphs() else "□" for c in text)
+    return text
+
+
+def stand_ins(picture: Curves | Lanes) -> dict[str, str]:
+    """A number for each word that the font cannot draw, such as a Chinese name. The page spells them out."""
+    parts: list[Any] = [*picture.marks]
+    if isinstance(picture, Curves):
+        parts += [*picture.lines, *picture.levels]
+    else:
+        parts += [*picture.lanes, *(span for lane in picture.lanes for span in lane.spans)]
+    labels = [picture.x_label, *(part.label for part in parts), *getattr(picture, "legend", ())]
+    words = (word for label in labels for word in _NOT_ASCII.findall(label))
+    missing = dict.fromkeys(word for word in words if not _glyphs().issuperset(map(ord, printable(word))))
+    return {word: f"[{number}]" for number, word in enumerate(missing, 1)}
+
+
+def _with_stand_ins(picture: Curves | Lanes) -> Curves | Lanes:
+    numbers = stand_ins(picture)
+
+    def swap(value: Any) -> Any:
+        if isinstance(value, str):
+            return _NOT_ASCII.sub(lambda word: numbers.get(word[0], word[0]), value)
+        if isinstance(value, list):
+            return [*map(swap, value)]
+        if isinstance(value, dict):
+            return {swap(key): item for key, item in value.items()}
+        if hasattr(value, "__dataclass_fields__"):
+            return replace(value, **{name: swap(item) for name, item in vars(value).items()})
+        return value
+
+    return swap(picture) if numbers else picture
 
 
 @cache

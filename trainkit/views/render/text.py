@@ -14,7 +14,7 @@ MOST_LANES = 12
 
 
 def render(report: Report) -> str:
-    return _join(outline.outline(report, background=False))
+    return _join([*outline.outline(report, background=False), outline.provenance(report)])
 
 
 def render_exhibit(exhibit: Exhibit) -> str:
@@ -58,7 +58,8 @@ def _block(block: Block) -> str:
 
 def _figure(exhibit: Table | Curves | Lanes, lines: list[str]) -> str:
     title = f"{exhibit.title} ({exhibit.basis})".strip() if exhibit.basis else exhibit.title
-    return _titled(title, lines + ([textwrap.indent(_wrap(exhibit.caption), "  ")] if exhibit.caption else []))
+    caption = outline.caption_in_words(exhibit)
+    return _titled(title, lines + ([textwrap.indent(_wrap(caption), "  ")] if caption else []))
 
 
 def _titled(title: str, lines: list[str]) -> str:

@@ -4,41 +4,32 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
 
-from IPython.display import DisplayHandle, display
+from IPython.display import display
 
 from trainkit.meters import machine
 from trainkit.runner.run import Run
 from trainkit.views.render import html
-
-if TYPE_CHECKING:
-    from trainkit.views.widgets.run_widget import RunWidget
+from trainkit.views.widgets import front_end
+from trainkit.views.widgets.run_widget import CUT_SHORT, RunWidget
+from trainkit.views.widgets.view import NOTHING, Bundle, View
 
 TICK_SECONDS = 0.25
 QUIET_SECONDS = 0.6  # a run that ends sooner needs no live view, which would only flicker
-NOTHING = {"text/plain": "", "text/html": ""}
-
-
-def new_widget(run: Run) -> tuple["RunWidget", dict[str, Any]]:
-    """A live widget and its display data."""
-    from trainkit.views.widgets.run_widget import RunWidget
-
-    widget = RunWidget(run)
-    widget.repaint()
-    return widget, widget.box._repr_mimebundle_() | {"text/plain": repr(run)}
 
 
 class LiveView:
-    """One output that follows a run. A saved widget cannot be reopened, so the report takes its place."""
+    """One output that follows a run, until the report takes its place."""
 
     def __init__(self, run: Run, keeps_report: bool = True) -> None:
         self._run, self._keeps_report = run, keeps_report
-        self._widget, data = new_widget(run)
-        self._handle = DisplayHandle()
-        self._handle.display(data, raw=True)
+        self._view = View(CUT_SHORT)
+        self._widget = RunWidget(run, self._view.keep)
+        self._widget.repaint()
+        self._view.fill([self._widget.box])
+        self._view.display()
         self._lock = threading.Lock()
-        self._final: dict[str, Any] | None = None
+        self._final: Bundle | None = None
 
     def repaint(self) -> None:
         self._widget.repaint()
@@ -53,8 +44,9 @@ class LiveView:
             if self._final is None:
                 report = self._run.report
                 self._final = html.bundle(report) if report and self._keeps_report else NOTHING
-            self._handle.update(self._final, raw=True)
-            self._widget.close()
+            self._widget.freeze()
+            self._view.end(self._final)
+            front_end.close(self._widget.box)
 
 
 def show(run: Run) -> None:
@@ -65,7 +57,10 @@ def show(run: Run) -> None:
     else:
         view = LiveView(run)
         run.views.append(view)
-        threading.Thread(target=view.follow, name="trainkit-view", daemon=True).start()
+        if front_end.threads_can_paint():
+            threading.Thread(target=view.follow, name="trainkit-view", daemon=True).start()
+        else:
+            run.wait()
 
 
 @contextmanager
@@ -80,11 +75,13 @@ def watching(run: Run) -> Iterator[Callable[[], None]]:
     def repaint() -> None:
         if not run.views and not passing and time.monotonic() - started > QUIET_SECONDS:
             passing.append(LiveView(run, keeps_report=False))
+        front_end.receive()
         for view in (*run.views, *passing):
             view.repaint()
 
     try:
-        yield repaint
+        with front_end.brief_interrupt():
+            yield repaint
     finally:
         if run.done.is_set():
             passing += run.views

@@ -8,44 +8,54 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import ipywidgets as widgets
-from IPython.display import DisplayHandle, display
+from traitlets import TraitError
 
 from trainkit.errors import BadInput, require_callable
+from trainkit.meters import machine
 from trainkit.report import Report
 from trainkit.report.exhibits import Exhibit, Listing, Note
 from trainkit.runner.run import Run
 from trainkit.views.render import html
-from trainkit.views.widgets import live
+from trainkit.views.widgets import front_end, live
 from trainkit.views.widgets.run_widget import RunWidget
+from trainkit.views.widgets.view import NOTHING, Bundle, View
 
 Result = Run | Report | Exhibit | Sequence[Exhibit] | None
 
-_WITHOUT_KERNEL = "Run this cell to get its controls."
-# Reopened without its kernel, a widget is a bare "model not found". The result under it still reads well.
-_HIDE_DEAD_CONTROLS = (
-    '<span class="tk-panel-result"></span><style>.jp-OutputArea:has(.tk-panel-result) '
-    ".jp-OutputArea-output.jupyter-widgets:not(:has(*)){display:none}</style>"
-)
+_WITHOUT_KERNEL = "Run this cell to get its controls. This is the last result that was kept."
 
 
 class Panel:
-    """Shows what `compute()` returns, and computes again at each `refresh()`. Only the latest request counts."""
+    """Shows what `compute()` returns, and computes again at each `refresh()`.
+
+    A result fades as soon as the controls have left it behind.
+    """
+
+    is_film = False  # each result names its own position, so it is worth showing even when the controls have moved on
 
     def __init__(self, controls: Sequence[widgets.Widget], compute: Callable[[], Result]) -> None:
         self.controls = list(controls)
         self._compute = compute
-        self._busy = widgets.Label(style={"text_color": "#7b838d"})
-        layout = {"flex_flow": "row wrap", "align_items": "center", "max_width": "878px", "grid_gap": "2px 14px"}
-        self._box = widgets.Box([*controls, self._busy], layout=layout).add_class("tk-panel")
-        self._handles: list[DisplayHandle] = []
-        self._data: dict[str, Any] = live.NOTHING
-        self._widget: RunWidget | None = None
+        self._status = widgets.Label().add_class("tk-status")
+        layout = {"flex_flow": "row wrap", "align_items": "center", "grid_gap": "2px 14px"}
+        self._bar = widgets.Box([*controls, self._status], layout=layout).add_class("tk-needs-kernel")
+        self._shown = widgets.HTML().add_class("tk-result")
+        self._view = View(_WITHOUT_KERNEL)
+        self._view.box.add_class("tk-panel")
+        self._data, self._kept, self._settings = NOTHING, NOTHING, ""
         self._result: Any = None
         self._error: Exception | None = None
         self._run: Run | None = None
-        self._lock = threading.RLock()
-        self._wanted, self._idle = False, threading.Event()
+        self._widget: RunWidget | None = None
+        self._widget_run: Run | None = None
+        self._lock, self._painting = threading.RLock(), threading.RLock()
+        self._wanted = self._is_queued = self._is_displayed = False
+        self._idle = threading.Event()
         self._idle.set()
+        if machine.in_kernel():
+            for control in (each for root in controls for each in front_end.descendants(root)):
+                front_end.on_arrival(control, self._on_arrival)
+                front_end.after_handling(control, self._on_handled)
         self.refresh()
 
     def refresh(self, *_: object) -> None:
@@ -55,23 +65,14 @@ class Panel:
                 self._run.session.stop()
             if self._idle.is_set():
                 self._idle.clear()
-                self._busy.value = "working…"
                 threading.Thread(target=self._work, name="trainkit-panel", daemon=True).start()
+        self._paint_status()
+        if self._is_displayed and not front_end.threads_can_paint():
+            self._follow()
 
     def wait(self, timeout: float | None = None) -> Any:
         """The result for the controls as they stand: a run's report, or whatever else was computed."""
-        deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
-        try:
-            while not self._idle.wait(0.05):
-                if time.monotonic() > deadline:
-                    raise TimeoutError("the panel is still working")
-                if widget := self._widget:
-                    widget.repaint()
-        except KeyboardInterrupt:
-            if run := self._run:
-                run.stop()
-            raise
-        self._show(self._data)  # again from this thread, for front ends that ignore the others
+        self._follow(timeout)
         if self._error is not None:
             raise self._error
         return self._result
@@ -81,34 +82,64 @@ class Panel:
         return ""
 
     def _ipython_display_(self) -> None:
-        fallback = {"text/plain": _WITHOUT_KERNEL, "text/html": html.card(html.small(_WITHOUT_KERNEL), None)}
-        display(self._box._repr_mimebundle_() | fallback, raw=True)
-        with self._lock:
-            self._handles.append(DisplayHandle())
-            self._handles[-1].display(self._data, raw=True)
+        self._paint()
+        with self._painting:
+            self._view.display()
+            self._is_displayed = True
+        if not front_end.threads_can_paint():
+            self._follow()
+
+    def _on_arrival(self) -> None:
+        self._is_queued = True
+        if front_end.threads_can_paint():
+            self._paint_status()
+
+    def _on_handled(self) -> None:
+        self._is_queued = False
+        self._paint_status()
+
+    def _follow(self, timeout: float | None = None) -> None:
+        """Paint from this thread until the result is there, for front ends that ignore the others."""
+        deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
+        with front_end.brief_interrupt():
+            try:
+                while not self._idle.wait(0.05):
+                    if time.monotonic() > deadline:
+                        raise TimeoutError("the panel is still working")
+                    if threading.current_thread() is threading.main_thread():
+                        front_end.receive()
+                    self._paint()
+            except KeyboardInterrupt:
+                if run := self._run:
+                    run.stop()
+                    self._idle.wait(live.QUIET_SECONDS)
+                raise
+            finally:
+                self._kept = NOTHING
+                self._paint()
 
     def _work(self) -> None:
         while True:
             with self._lock:
                 if not self._wanted:
-                    self._busy.value = ""
                     self._idle.set()
-                    return
+                    break
                 self._wanted = False
             settings = self.settings()
             try:
                 self._result, self._error = self._finish(self._compute()), None
-                data = html.bundle(_showable(self._result))
+                is_worth_showing = self.is_film or not self._wanted
+                data = html.bundle(_showable(self._result), picture_first=True) if is_worth_showing else None
             except Exception as error:
                 self._result, self._error = None, error
                 problem = Note(str(error)) if isinstance(error, BadInput) else Listing(traceback.format_exc())
                 data = html.bundle([problem])
-            if not self._wanted:
-                data["text/html"] = _HIDE_DEAD_CONTROLS + html.card(html.small(settings), None) + data["text/html"]
-                self._show(data)
-            if self._widget is not None:
-                self._widget.close()
-                self._widget = None
+            with self._painting:
+                self._run = None
+                if data is not None:
+                    self._data, self._settings = data, settings
+            self._paint_from_thread()
+        self._paint_from_thread()
 
     def _finish(self, result: Result) -> Any:
         if not isinstance(result, Run):
@@ -117,20 +148,44 @@ class Panel:
             self._run = result
             if self._wanted:
                 result.session.stop()
-        if not result.done.wait(live.QUIET_SECONDS) and not self._wanted:
-            self._widget, data = live.new_widget(result)
-            self._show(data)
         while not result.done.wait(live.TICK_SECONDS):
-            if self._widget is not None:
-                self._widget.repaint()
-        self._run = None
+            self._paint_from_thread()
         return result.report
 
-    def _show(self, data: dict[str, Any]) -> None:
+    def _paint_from_thread(self) -> None:
+        if front_end.threads_can_paint():
+            self._paint()
+
+    def _paint(self) -> None:
+        with self._painting:
+            run = self._run
+            run = run if run and run.seconds > live.QUIET_SECONDS else None
+            leaving = self._widget if run is not self._widget_run else None
+            if run is not self._widget_run:
+                self._widget, self._widget_run = RunWidget(run, self._keep_unfinished) if run else None, run
+            if self._widget:
+                self._widget.repaint()
+            self._shown.value = self._data["text/html"]
+            self._view.fill([self._bar, self._widget.box if self._widget else self._shown])
+            self._paint_status()
+            if leaving:
+                front_end.close(leaving.box)
+            if self._idle.is_set() and self._kept is not self._data:
+                self._keep(self._data, self._settings)
+
+    def _paint_status(self) -> None:
         with self._lock:
-            self._data = data
-            for handle in self._handles:
-                handle.update(data, raw=True)
+            is_behind = self._is_queued or not (self._idle.is_set() or self.is_film)
+            if is_behind and not self.is_film:
+                self._status.value = "waiting for the running cell…" if self._is_queued else "working…"
+            (self._view.box.add_class if is_behind else self._view.box.remove_class)("tk-stale")
+
+    def _keep_unfinished(self, so_far: Bundle) -> None:
+        self._keep(so_far, f"{self.settings()} (the run had not ended)")
+
+    def _keep(self, data: Bundle, settings: str) -> None:
+        self._kept = data
+        self._view.keep(data | {"text/html": html.card(html.small(settings), None) + data["text/html"]})
 
 
 class KeywordPanel(Panel):
@@ -151,10 +206,13 @@ class KeywordPanel(Panel):
         """Move controls from code, and compute once for all of them."""
         if unknown := sorted(set(values) - set(self._named)):
             raise BadInput(f"The panel has no control {unknown[0]!r}. It has {', '.join(self._named)}.")
+        values = {name: _accepted(name, self._named[name], value) for name, value in values.items()}
         self._setting = True
         try:
             for name, value in values.items():
                 self._named[name].value = value
+        except TraitError as error:
+            raise BadInput(f"{name} cannot be {value!r:.80}. {error}") from None
         finally:
             self._setting = False
             self.refresh()
@@ -189,9 +247,24 @@ def panel(fn: Callable[..., Result], /, **controls: Any) -> KeywordPanel:
     return KeywordPanel(fn, made)
 
 
+def _accepted(name: str, control: Any, value: Any) -> Any:
+    """A menu's entry may be spelled with other case and spaces. A slider would silently move to its nearest end."""
+    if control.has_trait("label"):
+        entries = dict(zip(control._options_labels, control._options_values, strict=True))
+        spelled = {label.replace(" ", "").lower(): entry for label, entry in entries.items()}
+        if value in entries.values():
+            return value
+        if (key := str(value).replace(" ", "").lower()) in spelled:
+            return spelled[key]
+        raise BadInput(f"{name} must be one of {', '.join(map(repr, entries))}, not {value!r:.80}")
+    if control.has_trait("max") and isinstance(value, int | float) and not control.min <= value <= control.max:
+        raise BadInput(f"{name} must be from {control.min} to {control.max}, not {value}")
+    return value
+
+
 def _tidy(control: Any) -> None:
     control.style.description_width = "initial"
-    control.layout.width = "260px" if control.has_trait("readout") else "max-content"
+    control.layout.width = "220px" if control.has_trait("readout") else "max-content"
     for trait in ("continuous_update", "indent"):
         if control.has_trait(trait):
             setattr(control, trait, False)

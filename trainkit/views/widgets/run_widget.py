@@ -2,38 +2,47 @@
 
 import threading
 import time
+from collections.abc import Callable
 from typing import Any
 
 import ipywidgets as widgets
 
-from trainkit.report.exhibits import Curves, Listing
+from trainkit.report.exhibits import Listing
 from trainkit.runner.records import JobRecord, RankRecord
 from trainkit.runner.run import Run
 from trainkit.units import format_seconds
-from trainkit.views.render import html, outline, plots
+from trainkit.views.render import html, outline
+from trainkit.views.widgets import front_end
+from trainkit.views.widgets.view import Bundle
 
+CUT_SHORT = (
+    "This is how far the run had got. It ended with its kernel, or out of this page's sight. Run this cell again."
+)
 DRAWING_SHARE = 0.025  # of a core
 SHORTEST_FRAME, LONGEST_FRAME = 0.25, 2.0
+COPY_SECONDS = 2.0
 OUTPUT_LINES, OUTPUT_CHARACTERS = 6, 1500
 MOST_RANKS = 8
 _STATE_TONES: dict[str, Any] = {"finished": "good", "failed": "bad"}
 
 
 class RunWidget:
-    def __init__(self, run: Run) -> None:
-        self._run = run
+    def __init__(self, run: Run, keep: Callable[[Bundle], None]) -> None:
+        """`keep` is given the results so far now and then, for a notebook that is saved during the run."""
+        self._run, self._keep = run, keep
         self._status = widgets.HTML(layout={"flex": "1 1 auto"})
-        self._stop = widgets.Button(description="Stop", icon="stop", layout={"width": "84px", "flex": "0 0 auto"})
-        self._stop.on_click(self._on_stop)
-        self._ranks, self._findings, self._output = widgets.HTML(), widgets.HTML(), widgets.HTML()
-        self._pictures = widgets.VBox()
+        self._stop = widgets.Button(description="Stop", icon="stop", layout={"width": "auto", "flex": "0 0 auto"})
+        self._stop.on_click(lambda _: run.session.stop())
+        if not front_end.on_arrival(self._stop, run.session.stop):
+            self._stop.description = "Stop (while a cell runs, use Interrupt)"
+        self._ranks, self._pictures, self._findings, self._output = (widgets.HTML() for _ in range(4))
         header = widgets.HBox([self._status, self._stop], layout={"align_items": "center"})
-        edge = {"border_left": "4px solid #3d86d8", "padding": "0 0 0 12px", "max_width": "878px"}
-        self.box = widgets.VBox([header, self._ranks, self._pictures, self._findings, self._output], layout=edge)
-        self.box.add_class("tk-live")
+        progress = widgets.VBox([header, self._ranks]).add_class("tk-needs-kernel")
+        self.box = widgets.VBox([progress, self._findings, self._pictures, self._output]).add_class("tk-live")
         self._lock = threading.Lock()
-        self._closed = False
+        self._is_frozen = False
         self._next_frame, self._drawn_version = 0.0, -1
+        self._next_copy, self._copied = 0.0, ""
         self._shown_partial: object = None
 
     def repaint(self) -> None:
@@ -41,20 +50,17 @@ class RunWidget:
         if not self._lock.acquire(blocking=False):
             return
         try:
-            if not self._closed:
+            if not self._is_frozen:
                 self._paint_text()
                 self._paint_pictures()
+                self._copy()
         finally:
             self._lock.release()
 
-    def close(self) -> None:
+    def freeze(self) -> None:
+        """No repainting is under way, or will follow, once this returns."""
         with self._lock:
-            self._closed = True
-            close_all(self.box)
-
-    def _on_stop(self, button: widgets.Button) -> None:
-        button.disabled = True
-        self._run.session.stop()
+            self._is_frozen = True
 
     def _paint_text(self) -> None:
         session = self._run.session
@@ -65,44 +71,35 @@ class RunWidget:
         words = " · ".join(
             filter(None, [self._run.verb, format_seconds(elapsed).replace(".0", "") * (elapsed > 0), doing])
         )
-        state = "stopping" if session.stopping.is_set() else "running"
+        self._stop.disabled = session.stopping.is_set()
+        state = "stopping" if self._stop.disabled else "running"
         self._status.value = html.card(html.badge(state, "quiet") + html.prose(words), None)
         if record is not None:
             self._ranks.value = html.card("".join(_rank_row(record, r) for r in record.ranks[:MOST_RANKS]), None)
             self._output.value = html.render([*_output_tails(record)])
         if session.partial is not self._shown_partial and (partial := session.partial) is not None:
             self._shown_partial = partial
-            self._findings.value = html.card(html.blocks(outline.outline(partial, background=False)[1:-1]), None)
+            found = outline.outline(partial, background=False)[1:]
+            self._findings.value = html.card(html.blocks([b for b in found if not isinstance(b, outline.Lesson)]), None)
 
     def _paint_pictures(self) -> None:
         history = self._run.session.history
         if time.monotonic() < self._next_frame or history.version == self._drawn_version:
             return
         started, self._drawn_version = time.thread_time(), history.version
-        found = history.exhibits()
-        while len(self._pictures.children) < 2 * len(found):
-            image = widgets.Image(format="png", layout={"width": f"{html.PICTURE_WIDTH}px", "max_width": "100%"})
-            self._pictures.children += (widgets.HTML(), image)
-        for index, curves in enumerate(found):
-            self._paint_curves(curves, *self._pictures.children[2 * index : 2 * index + 2])
+        self._pictures.value = html.card("".join(html.picture(each, live=True) for each in history.exhibits()), None)
         # A young run is redrawn eagerly. In an old one, a new point barely shows.
         affordable = (time.thread_time() - started) / DRAWING_SHARE
         self._next_frame = time.monotonic() + max(
             SHORTEST_FRAME, min(self._run.seconds / 20, max(affordable, LONGEST_FRAME))
         )
 
-    @staticmethod
-    def _paint_curves(curves: Curves, title: widgets.HTML, image: widgets.Image) -> None:
-        title.value = html.card(html.title(curves.title, curves.basis), None)
-        image.value = plots.png(curves, live=True)
-
-
-def close_all(widget: widgets.Widget) -> None:
-    """ipywidgets keeps every widget, and its layout and style, until each is closed."""
-    for part in (*getattr(widget, "children", ()), getattr(widget, "layout", None), getattr(widget, "style", None)):
-        if isinstance(part, widgets.Widget):
-            close_all(part)
-    widget.close()
+    def _copy(self) -> None:
+        so_far = html.card("", None) + self._findings.value + self._pictures.value + self._output.value
+        if so_far != self._copied and time.monotonic() >= self._next_copy:
+            self._copied = so_far
+            self._next_copy = time.monotonic() + min(self._run.seconds / 4, COPY_SECONDS)
+            self._keep({"text/html": so_far, "text/plain": repr(self._run)})
 
 
 def _rank_row(record: JobRecord, rank: RankRecord) -> str:

@@ -13,6 +13,8 @@ from trainkit.views.widgets.panel import Panel
 
 
 class Scrubber(Panel):
+    is_film = True
+
     def __init__(self, recording: Recording) -> None:
         self._recording, self._timeline = recording, timeline(recording, [])
         stops = {"peak allocated": recording.peak_event, "peak reserved": recording.reserved_peak_event}
