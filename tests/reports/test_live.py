@@ -122,3 +122,9 @@ tk.launch(job, 15)
         send(kernel, slider, {"method": "update", "state": {"value": 12}, "buffer_paths": []})
         next_message(kernel, lambda m: m["msg_type"] == "comm_msg" and "made 12" in str(m["content"]))
         assert kernel.run("print(senders)") == "{'MainThread'}\n"
+
+
+def test_a_run_saves_its_report_and_says_where_the_reports_members_are(kernel):
+    kernel.run("run = tk.launch(int)\nrun.save('run.json')\nassert tk.load('run.json').results == [0]")
+    with pytest.raises(CellFailed, match=r"write `run.wait\(\).facts`"):
+        kernel.run("run.facts")

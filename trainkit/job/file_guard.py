@@ -76,7 +76,9 @@ class FileGuard:
             **dict.fromkeys(("remove", "unlink", "rmdir"), self._remove),
             **dict.fromkeys(("rename", "replace"), self._rename),
             **dict.fromkeys(("symlink", "link"), self._link),
-            "open": self._os_open, "listdir": self._listdir, "scandir": self._scandir,
+            "open": self._os_open,
+            "listdir": self._listdir,
+            "scandir": self._scandir,
         }
         for name, around in arounds.items():
             self._wrap(os, name, around)

@@ -1,16 +1,18 @@
 """A verb at work in the background."""
 
+import os
 import threading
 import time
 import traceback
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
-from typing import Any, Literal
+from os import PathLike
+from typing import TYPE_CHECKING, Any, Literal
 
 from trainkit import display
 from trainkit.errors import BadInput
 from trainkit.meters import machine
-from trainkit.report import Finding, Report
+from trainkit.report import Finding, Report, storage
 from trainkit.report.exhibits import Listing
 from trainkit.runner.session import Session
 from trainkit.runner.source import Source
@@ -39,6 +41,7 @@ class Run:
         self._started = time.monotonic()
         self.done = threading.Event()
         self.views: list[Any] = []
+        self._job = {"job": os.path.basename(ship.filename)} if isinstance(ship, Source) else {}
         threading.Thread(target=self._work, args=(drive,), name=f"trainkit-{verb}", daemon=True).start()
 
     @property
@@ -81,6 +84,25 @@ class Run:
         assert self.report is not None
         return self.report
 
+    def wait_within(self, outer: Session) -> Report:
+        """The report, for a verb that runs another. Stopping the outer run stops this one."""
+        while not self.done.wait(0.05):
+            outer.shown = self.session.shown
+            if outer.stopping.is_set() and not self.session.stopping.is_set():
+                self.session.stop()
+        return self.wait()
+
+    def save(self, path: str | PathLike[str]) -> None:
+        """Wait for the report, and save it."""
+        storage.require_destination(path)
+        self.wait().save(path)
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any:
+            hint = f", but its report has: write `run.wait().{name}`" if name in Report.__dataclass_fields__ else ""
+            raise AttributeError(f"A run has no {name!r}{hint}")
+
     def __repr__(self) -> str:
         return repr(self.report) if self.report else f"<trainkit {self.verb}: running; .wait() gives the report>"
 
@@ -108,7 +130,7 @@ class Run:
             report = Report(self.verb, "inconclusive", "", findings=[finding], exhibits=[*session.history.exhibits()])
         stopped = session.stopping.is_set()
         session.close()
-        report.environment = machine.describe() | session.environment | report.environment
+        report.environment = self._job | machine.describe() | session.environment | report.environment
         self.report = report
         self.state = "failed" if session.failed else "stopped" if stopped else "finished"
         self.done.set()

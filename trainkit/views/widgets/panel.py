@@ -17,7 +17,7 @@ from trainkit.report.exhibits import Exhibit, Listing, Note
 from trainkit.runner.run import Run
 from trainkit.views.render import html
 from trainkit.views.widgets import front_end, live
-from trainkit.views.widgets.run_widget import RunWidget
+from trainkit.views.widgets.run_widget import RunWidget, stop_once
 from trainkit.views.widgets.view import NOTHING, Bundle, View
 
 Result = Run | Report | Exhibit | Sequence[Exhibit] | None
@@ -62,7 +62,7 @@ class Panel:
         with self._lock:
             self._wanted = True
             if self._run is not None:
-                self._run.session.stop()
+                stop_once(self._run)
             if self._idle.is_set():
                 self._idle.clear()
                 threading.Thread(target=self._work, name="trainkit-panel", daemon=True).start()
@@ -147,7 +147,7 @@ class Panel:
         with self._lock:
             self._run = result
             if self._wanted:
-                result.session.stop()
+                stop_once(result)
         while not result.done.wait(live.TICK_SECONDS):
             self._paint_from_thread()
         return result.report

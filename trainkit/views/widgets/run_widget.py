@@ -32,8 +32,8 @@ class RunWidget:
         self._run, self._keep = run, keep
         self._status = widgets.HTML(layout={"flex": "1 1 auto"})
         self._stop = widgets.Button(description="Stop", icon="stop", layout={"width": "auto", "flex": "0 0 auto"})
-        self._stop.on_click(lambda _: run.session.stop())
-        if not front_end.on_arrival(self._stop, run.session.stop):
+        self._stop.on_click(self._on_stop)
+        if not front_end.on_arrival(self._stop, self._on_stop):
             self._stop.description = "Stop (while a cell runs, use Interrupt)"
         self._ranks, self._pictures, self._findings, self._output = (widgets.HTML() for _ in range(4))
         header = widgets.HBox([self._status, self._stop], layout={"align_items": "center"})
@@ -61,6 +61,9 @@ class RunWidget:
         """No repainting is under way, or will follow, once this returns."""
         with self._lock:
             self._is_frozen = True
+
+    def _on_stop(self, *_: object) -> None:
+        stop_once(self._run)
 
     def _paint_text(self) -> None:
         session = self._run.session
@@ -100,6 +103,12 @@ class RunWidget:
             self._copied = so_far
             self._next_copy = time.monotonic() + min(self._run.seconds / 4, COPY_SECONDS)
             self._keep({"text/html": so_far, "text/plain": repr(self._run)})
+
+
+def stop_once(run: Run) -> None:
+    """A click is heard twice, and a second stop would kill a job that is saving its checkpoint."""
+    if not run.session.stopping.is_set():
+        run.session.stop()
 
 
 def _rank_row(record: JobRecord, rank: RankRecord) -> str:
