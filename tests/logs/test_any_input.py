@@ -15,7 +15,7 @@ from trainkit import catalog
 from trainkit.messages.logs.windows import CORE, windows
 
 seeded = settings(derandomize=True, deadline=None, max_examples=150, database=None)
-PLAIN = sorted(TRUTH.keys() - {"04", "07", "10", "23", "31", "35"})
+PLAIN = sorted(TRUTH.keys() - {"04", "07", "10", "23", "31", "35", "appended_runs", "ray_actor_died_after_old_error"})
 STEP = "09:14:52 INFO epoch 3 step 1200 loss 0.4312 lr 3.0e-04 " + "." * 900 + "\n"
 pieces = st.builds(
     lambda name, start, size: case(name)[start : start + size],

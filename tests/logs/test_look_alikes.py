@@ -65,29 +65,15 @@ UNKNOWN = {
     "in-place LayerNorm weight": LAYER_NORM + traceback(in_place("FloatTensor [64]", 4, 3)),
     "timeout after a peer's error": traceback(SHAPES, rank=1) + WATCHDOG.format(0, "ALLREDUCE"),
     "timeout printed before a peer's error": WATCHDOG.format(0, "ALLREDUCE") + traceback(SHAPES, rank=1),
-    "rendezvous timeout": traceback(
-        "torch.distributed.DistStoreError: Timed out after 601 seconds waiting for clients"
-    ),
     "peer went away": traceback("RuntimeError: [gloo/transport/tcp/pair.cc:534] Connection closed by peer"),
-    "Apple GPU": traceback(
-        "RuntimeError: MPS backend out of memory (MPS allocated: 9 GB). Tried to allocate 256 bytes on"
-    ),
-    "Intel GPU": traceback(new_oom(1, 16, 15, 0.1, 0.2, device="XPU")),
     "Triton's shared memory": traceback("triton.OutOfResources: out of resource: shared memory, Required: 131072"),
-    "cuBLAS": traceback("RuntimeError: CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`"),
     "out of memory in prose": "I got past the CUDA out of memory problem, but now:\n" + traceback("KeyError: 'mask'"),
     "another error in a reply": traceback(SHAPES) + "\nIs this like received 0 items of ancdata?",
     "driver will not start": traceback("RuntimeError: CUDA error: initialization error"),
-    "worker segfault": traceback("RuntimeError: DataLoader worker (pid 9) is killed by signal: Segmentation fault. "),
     "worker terminated": traceback("RuntimeError: DataLoader worker (pid 9) is killed by signal: Terminated. "),
-    "worker gone": traceback("RuntimeError: DataLoader worker (pid(s) 9) exited unexpectedly"),
-    "rank segfault": torchrun_summary((1, -11)),
     "SIGKILL as clean-up": traceback(SHAPES, rank=0) + torchrun_summary((0, 1), [(1, -9)]),
-    "time limit": "slurmstepd: error: JOB 8 CANCELLED DUE TO TIME LIMIT\nsrun: error: n1: task 0: Killed",
     "container not OOM-killed": '"OOMKilled": false,',
     "killed in prose": "Killed it by hand, as the loss was flat. The next run was killed too.",
-    "full disk": traceback("OSError: [Errno 28] No space left on device: '/data/epoch_3.pt'"),
-    "full disk in a worker": traceback("OSError: [Errno 28] No space left on device", WORKER),
     "shared object missing": traceback(f"{SHARED}: No such file or directory (2)"),
     "shared object forbidden": traceback(f"{SHARED}: Permission denied (13)"),
     "NCCL may not open shared memory": f"NCCL WARN Call to shm_open failed : Permission denied\n{SEGMENT}",
@@ -96,23 +82,14 @@ UNKNOWN = {
     "driver will not start beside a loader": "4 DataLoader workers\n"
     + traceback("RuntimeError: CUDA error: initialization error"),
     "in-place row without DDP": traceback(in_place("FloatTensor [1, 64]", 4, 3)),
-    "bus error outside training": "$ ./convert big.tiff\nBus error (core dumped)",
-    "source in a notebook's traceback": QUOTED_SOURCE,
-    "warning above a launcher's status": IMPLICIT + "[ERROR] ['python', 'fit.py'] exits with return code = -11",
-    "warning above an IDE's status": IMPLICIT + "Process finished with exit code -1073741819 (0xC0000005)",
-    "warning above an arithmetic trap": IMPLICIT + "Floating point exception (core dumped)",
     "warning above a stuck watchdog": NO_GRAD + "[Rank 0] ProcessGroupNCCL's watchdog got stuck for 480 seconds",
-    "timeout after a segfault": "run.sh: line 3: 812 Segmentation fault      python fit.py\n" + TIMEOUT,
     "timeout after a kernel's assertion": "Loss.cu:250: thread: [0,0,0] Assertion `t >= 0` failed.\n" + TIMEOUT,
-    "timeout after an illegal access": f"[rank1]:[E] watchdog thread terminated with exception: {ILLEGAL}{TIMEOUT}",
-    "timeout after a network fault": "n1:8:9 [0] NCCL WARN NET/IB : Got completion with error 12\n" + TIMEOUT,
     "no parameters from a dead peer": traceback(SHAPES, rank=1) + traceback(f"{NO_PARAMS}inconsistent 0 params."),
     "absurd size from a dead peer": traceback(SHAPES, rank=1) + traceback(ABSURD, GATHER, rank=0),
     "overflow elsewhere": traceback(OVERFLOW),
     "Lightning's clean-up": "terminated with code -6. Forcefully terminating all other processes\nKilled",
     "cancelled job": "*** STEP 8.0 ON n1 CANCELLED AT 2024-03-01T10:00:00 ***\nsrun: error: n1: task 0: Killed",
     "srun's clean-up": "srun: error: n1: task 1: Exited with exit code 1\nsrun: error: n1: task 0: Killed",
-    "kill after an interrupt": traceback("KeyboardInterrupt") + "Killed",
     "worker killed on the way out": traceback(SHAPES)
     + "Exception ignored in: <function _MultiProcessingDataLoaderIter.__del__ at 0x7f>\n"
     + traceback("RuntimeError: DataLoader worker (pid 9) is killed by signal: Killed."),
@@ -122,6 +99,57 @@ UNKNOWN = {
     "silenced warning": 'warnings.filterwarnings("ignore", message="None of the inputs have requires_grad")',
     "file watchers": "OSError: [Errno 24] inotify instance limit reached",
     "healthy log": "epoch 1 loss 0.52 error: 0.11\nepoch 2 loss 0.31 error: 0.08\n",
+}
+# Each reads like a lack of memory, a mismatch or a checkpoint's fault, and is another failure.
+ANOTHER = {
+    "rendezvous timeout": (
+        "process-group-setup",
+        traceback("torch.distributed.DistStoreError: Timed out after 601 seconds waiting for clients"),
+    ),
+    "Apple GPU": (
+        "cuda-oom-capacity",
+        traceback("RuntimeError: MPS backend out of memory (MPS allocated: 9 GB). Tried to allocate 256 bytes on"),
+    ),
+    "Intel GPU": ("cuda-oom-capacity", traceback(new_oom(1, 16, 15, 0.1, 0.2, device="XPU"))),
+    "cuBLAS": (
+        "cuda-oom-capacity",
+        traceback("RuntimeError: CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`"),
+    ),
+    "worker segfault": (
+        "worker-crashed",
+        traceback("RuntimeError: DataLoader worker (pid 9) is killed by signal: Segmentation fault. "),
+    ),
+    "worker gone": ("worker-crashed", traceback("RuntimeError: DataLoader worker (pid(s) 9) exited unexpectedly")),
+    "rank segfault": ("process-died", torchrun_summary((1, -11))),
+    "time limit": (
+        "stopped-from-outside",
+        "slurmstepd: error: JOB 8 CANCELLED AT 10:00 DUE TO TIME LIMIT\nsrun: error: n1: task 0: Killed",
+    ),
+    "full disk": ("file-error", traceback("OSError: [Errno 28] No space left on device: '/data/epoch_3.pt'")),
+    "full disk in a worker": ("file-error", traceback("OSError: [Errno 28] No space left on device", WORKER)),
+    "source in a notebook's traceback": ("worker-crashed", QUOTED_SOURCE),
+    "warning above a launcher's status": (
+        "process-died",
+        IMPLICIT + "[ERROR] ['python', 'fit.py'] exits with return code = -11",
+    ),
+    "warning above an IDE's status": (
+        "process-died",
+        IMPLICIT + "Process finished with exit code -1073741819 (0xC0000005)",
+    ),
+    "warning above an arithmetic trap": ("process-died", IMPLICIT + "Floating point exception (core dumped)"),
+    "timeout after a segfault": (
+        "process-died",
+        "run.sh: line 3: 812 Segmentation fault      python fit.py\n" + TIMEOUT,
+    ),
+    "timeout after an illegal access": (
+        "cuda-kernel-fault",
+        f"[rank1]:[E] watchdog thread terminated with exception: {ILLEGAL}{TIMEOUT}",
+    ),
+    "timeout after a network fault": (
+        "nccl-setup",
+        "n1:8:9 [0] NCCL WARN NET/IB : Got completion with error 12\n" + TIMEOUT,
+    ),
+    "kill after an interrupt": ("stopped-from-outside", traceback("KeyboardInterrupt") + "Killed"),
 }
 KNOWN = {
     "checkpoint-kwarg": [
@@ -138,7 +166,7 @@ KNOWN = {
         "This began when I enabled gradient checkpointing for LoRA.\n" + traceback(NO_GRAPH),
         IMPLICIT + NO_GRAD,
         '  warnings.warn("None of the inputs have requires_grad=True. Gradients will be None")',
-        "INFO skipping fused kernels: ImportError: no module\n" + NO_GRAD + traceback("KeyboardInterrupt"),
+        "INFO skipping fused kernels: ImportError: no module\n" + NO_GRAD,
         NO_GRAD + traceback("AssertionError: No inf checks were recorded for this optimizer."),
         NO_GRAD + traceback(NO_GRAPH, rank=2),
         "LoraConfig(r=8), gradient_checkpointing=True\n" + traceback(NO_GRAPH),
@@ -249,6 +277,12 @@ def test_a_look_alike_is_not_recognised(name):
     assert report.summary.startswith("Not recognised")
 
 
+@pytest.mark.parametrize("name", ANOTHER)
+def test_a_look_alike_is_taken_for_what_it_is(name):
+    id, text = ANOTHER[name]
+    assert ids(tk.explain(text))[:1] == [id]
+
+
 @pytest.mark.parametrize(
     ("id", "text"), [(id, text) for id, texts in KNOWN.items() for text in texts], ids=lambda v: v[:30]
 )
@@ -266,7 +300,7 @@ def test_an_unknown_failure_shows_the_exception_behind_the_wrapper():
     "message",
     [
         "torch.multiprocessing.spawn.ProcessExitedException: process 0 terminated with exit code 1",
-        f"RuntimeError: {ILLEGAL}",
+        "RuntimeError: Assertion `pitch > 0` failed.",
     ],
 )
 def test_a_native_failure_inside_an_exception_is_shown_with_it(message):
@@ -274,6 +308,5 @@ def test_a_native_failure_inside_an_exception_is_shown_with_it(message):
 
 
 def test_a_near_miss_says_why_it_is_one():
-    assert "full disk" in repr(tk.explain(UNKNOWN["full disk"]))
-    assert "earlier kernel" in repr(tk.explain(UNKNOWN["cuBLAS"]))
-    assert "native code" in repr(tk.explain(UNKNOWN["worker segfault"]))
+    assert "set_detect_anomaly" in repr(tk.explain(UNKNOWN["in-place weight matrix"]))
+    assert "earlier kernel" in repr(tk.explain(traceback("RuntimeError: CUDA error: CUBLAS_STATUS_NOT_INITIALIZED")))

@@ -184,7 +184,7 @@ SCENARIOS = [
     (worker_killed, 1, "host-oom-kill", {}),
     (worker_bus_error, 1, "shm-exhausted", {}),
     (huge_tensor, 1, "host-alloc-failed", {}),
-    (worker_segfault, 1, None, {}),
+    (worker_segfault, 1, "worker-crashed", {}),
     (activation_changed_in_place, 1, None, {}),
 ]
 

@@ -8,6 +8,7 @@ from tests.logs.messages import (
     READY_TWICE,
     RECOMPUTE,
     SHAPES,
+    TORCH,
     UNFINISHED,
     UNUSED,
     WATCHDOG,
@@ -93,6 +94,27 @@ def test_out_of_memory_is_told_apart_by_its_figures(message, cause):
     assert any("ALLOC_CONF" in fix.edit for fix in finding.fixes) == (cause == "fragmentation")
 
 
+def test_one_huge_request_is_not_a_full_card():
+    finding = root(old_oom(15.2, 15.8, 1.1, 13.5, 1.3))
+    assert "One request" in finding.headline and fixes(finding)[0] == "split-the-tensor"
+    assert "card is full" in root(old_oom(1, 15.8, 15, 0.1, 15.1)).headline
+
+
+@pytest.mark.parametrize(
+    ("frame", "fix"),
+    [
+        (("optim/adamw.py", "_init_group", 'state["exp_avg"] = torch.zeros_like('), "smaller-optimizer"),
+        (("optim/adam.py", "step", "state['exp_avg'] = torch.zeros_like(p, memory_format=f)"), "smaller-optimizer"),
+        (("optim/adam.py", "_multi_tensor_adam", "torch._foreach_sqrt(device_exp_avg_sqs)"), "smaller-optimizer"),
+        (("nn/modules/module.py", "_apply", "param_applied = fn(param)"), "smaller-weights"),
+        (("optim/adam.py", "step", "loss = closure()"), "need-less"),
+    ],
+)
+def test_a_smaller_batch_is_not_advised_where_no_batch_is_in_use(frame, fix):
+    file, *rest = frame
+    assert fixes(root(traceback(new_oom(0.2, 24, 23, 0.1, 0.1), (f"{TORCH}/{file}", *rest)))) == [fix]
+
+
 def test_the_card_is_drawn_from_the_message():
     card, request = exhibit(root(new_oom(2, 40, 4, 1, 1, own=6, listed=[33])), Lanes).lanes
     drawn = {span.kind: span.size / GiB for span in card.spans}
@@ -160,7 +182,7 @@ def test_a_missing_use_reentrant_that_raised_is_no_mere_warning():
     ],
 )
 def test_the_flag_is_set_where_the_framework_wraps_the_model(file, setting):
-    assert setting in root(traceback(UNUSED, (file, "forward", "run()"))).fixes[1].edit
+    assert setting in "".join(fix.edit for fix in root(traceback(UNUSED, (file, "forward", "run()"))).fixes)
 
 
 def test_lightnings_own_wordings_are_read():
@@ -261,10 +283,46 @@ def test_ranks_that_say_the_same_are_one_finding():
     assert "ranks 0–63" in finding.detail
 
 
-def test_ranks_that_wait_in_different_collectives_are_compared():
-    finding = root(WATCHDOG.format(0, "BROADCAST") + WATCHDOG.format(1, "ALLREDUCE") + WATCHDOG.format(2, "ALLREDUCE"))
+def test_ranks_that_report_one_collective_differently_are_said_to_differ():
+    waiting = WATCHDOG.format(0, "ALLREDUCE")
+    for other in (WATCHDOG.format(1, "BROADCAST"), WATCHDOG.format(1, "ALLREDUCE").replace("In=64", "In=4096")):
+        finding = root(waiting + other)
+        assert "differ on collective 90" in finding.headline and "never joined" not in finding.detail
+        assert fixes(finding) == ["same-collectives"]
+    uneven = WATCHDOG.format(0, "ALLTOALL_BASE") + WATCHDOG.format(1, "ALLTOALL_BASE").replace("In=64", "In=9")
+    assert "never joined" in root(uneven).detail
+
+
+def test_ranks_that_wait_in_later_and_earlier_collectives_are_compared():
+    finding = root(WATCHDOG.format(0, "BROADCAST").replace("=90", "=91") + WATCHDOG.format(1, "ALLREDUCE"))
     rows = exhibit(finding, Table).rows
-    assert [(row[1], "BROADCAST" in row[2]) for row in rows] == [("rank 0", True), ("ranks 1 and 2", False)]
+    assert [(row[1], "BROADCAST" in row[2]) for row in rows] == [("rank 0", True), ("rank 1", False)]
+
+
+def test_only_the_jobs_very_first_collectives_point_at_the_network():
+    first = WATCHDOG.format(0, "ALLGATHER").replace("=90", "=1")
+    assert ids(tk.explain(first)) == ["nccl-setup"]
+    assert ids(tk.explain("step 900 loss 0.41\n" + first)) == ["ddp-rank-mismatch"]  # the first of a subgroup
+    assert ids(tk.explain(first + WATCHDOG.format(1, "ALLREDUCE").replace("=90", "=1"))) == ["ddp-rank-mismatch"]
+
+
+def test_a_senseless_count_does_not_mean_that_the_models_differ():
+    finding = root(case("garbage_parameter_count"))
+    assert "senseless" in finding.headline and fixes(finding) == ["wrap-together"]
+
+
+def test_a_gan_is_given_its_strategys_flag_first():
+    lightning = "RuntimeError: It looks like your LightningModule has parameters that were not used in producing"
+    assert "DDPStrategy(" in root(lightning).fixes[0].edit
+    assert fixes(root("building the discriminator\n" + traceback(UNUSED)))[0] == "find-unused-on"
+    assert fixes(root(traceback(UNUSED)))[0] == "use-or-freeze"
+
+
+@pytest.mark.parametrize("name", ["编码器.0.weight", "décodeur.0.weight", "кодер.bias", "परत.weight", "权重"])
+def test_names_in_other_scripts_stay_as_written(name):
+    assert root(READY_TWICE.format(name)).names == [name]
+    listed = f"{UNFINISHED}Parameters which did not receive grad for rank 0: {name}, b.bias"
+    assert root(f"{listed}\nParameter indices which did not receive grad for rank 0: 1 2").names == [name, "b.bias"]
 
 
 def test_a_killed_rank_is_named_by_its_global_number():

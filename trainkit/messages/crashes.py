@@ -6,19 +6,24 @@ from collections.abc import Callable, Hashable, Iterable
 from contextlib import suppress
 
 from trainkit.messages import rules
+from trainkit.messages.logs.sources import Log
+from trainkit.messages.reading import Reading
+from trainkit.messages.rules.rule import Weight
+from trainkit.messages.rules.tracebacks import user_location
 from trainkit.observers.frames import Crash, Frame
 from trainkit.report import Finding, Location, Verdict
 from trainkit.report.exhibits import Exhibit, Listing
 from trainkit.runner.records import JobRecord, RankRecord
 from trainkit.units import format_bytes, format_seconds, name_ranks
 
-_SAYS_NOTHING_OF_THE_CODE = {"bad-input", "internal-error", "timeout"}
+_SAYS_NOTHING_OF_THE_CODE = {"bad-input", "internal-error", "timeout", "stopped-from-outside"}
 
 
 def diagnose(record: JobRecord) -> list[Finding]:
     """The first failure first, with ranks that failed alike merged. Empty if nothing went wrong."""
     if record.ending == "lost":
-        return [Finding("internal-error", f"The job could not be run: {record.problem}")]
+        limits = [found for found in rules.recognise(f"OSError: {record.problem}") if _is_limit(found)]
+        return limits[:1] or [Finding("internal-error", f"The job could not be run: {record.problem}")]
     crashes = sorted(((rank, rank.crash) for rank in record.ranks if rank.crash), key=lambda pair: pair[1].time)
     own = [rank for rank, crash in crashes if not crash.lost_peer]
     died = [rank for rank in record.ranks if rank.state == "failed" and not rank.crash]
@@ -39,7 +44,11 @@ def diagnose(record: JobRecord) -> list[Finding]:
 def verdict_for(findings: list[Finding]) -> Verdict:
     if not findings:
         return "healthy"
-    return "inconclusive" if findings[0].id in _SAYS_NOTHING_OF_THE_CODE else "faulty"
+    return "inconclusive" if findings[0].id in _SAYS_NOTHING_OF_THE_CODE or _is_limit(findings[0]) else "faulty"
+
+
+def _is_limit(finding: Finding) -> bool:
+    return bool(finding.facts.get("machine_limit"))
 
 
 def whereabouts(ranks: list[RankRecord]) -> tuple[list[Location], list[Exhibit]]:
@@ -69,17 +78,16 @@ def _explain_crash(record: JobRecord, ranks: list[RankRecord]) -> list[Finding]:
         findings[0].exhibits.append(Listing(crash.traceback, title, folded=is_secondary))
         findings[0].facts.setdefault("exception", crash.type)
         findings[0].facts.setdefault("message", crash.message)
-    findings[0].locations = _innermost_user_line(crash.frames, _who(ranks) if len(record.ranks) > 1 else "")
+    # A worker's frames are only in the text of the exception that the loader raises again.
+    in_worker = findings[0].locations if "in DataLoader worker process" in crash.message else []
+    findings[0].locations = in_worker or _innermost_user_line(crash.frames, _who(ranks) * (len(record.ranks) > 1))
     findings[0].facts |= {"rank": ranks[0].rank, "ranks": sorted(rank.rank for rank in ranks)}
     return findings
 
 
 def _user_error(crash: Crash) -> Finding:
-    # A DataLoader wraps its worker's whole traceback in the message, and the cause is the last line.
-    lines = crash.message.strip().splitlines() or [""]
-    if "in DataLoader worker process" in lines[0]:
-        return Finding("user-error", f"{lines[-1][:300]} (in a DataLoader worker)")
-    return Finding("user-error", f"{crash.type}: {lines[0][:300]}".removesuffix(": "))
+    first_line = crash.message.strip().partition("\n")[0]
+    return Finding("user-error", f"{crash.type}: {first_line:.300}".removesuffix(": "))
 
 
 def _explain_death(record: JobRecord, ranks: list[RankRecord]) -> Finding:
@@ -90,16 +98,28 @@ def _explain_death(record: JobRecord, ranks: list[RankRecord]) -> Finding:
         with suppress(ValueError):
             how = f"was killed by {signal.Signals(-code).name} ({signal.strsignal(-code)})"
     # What it printed last may be the cause, where a native library gave up or a command raised.
-    may_have_said_why = code == -signal.SIGABRT or record.job.command
-    said = rules.recognise(ranks[0].output, torch_version=record.torch_version) if may_have_said_why else []
-    said = [finding for finding in said if finding.id != "checkpoint-implicit-reentrant"]
-    finding = said[0] if said else Finding("process-died", f"{who.capitalize()} {how}")
-    if code == -9 and not said:
+    said = _last_words(ranks[0].output, record) if code > 0 or code == -signal.SIGABRT else None
+    finding = said or Finding("process-died", f"{who.capitalize()} {how}")
+    if code == -9:
         finding.detail = "trainkit did not send it. The usual sender is the kernel's out-of-memory killer: see `dmesg`."
     locations, stacks = whereabouts(ranks)
     finding.locations = locations or finding.locations
     finding.exhibits += stacks
     finding.facts |= {"rank": ranks[0].rank, "ranks": [rank.rank for rank in ranks], "exit_code": code}
+    return finding
+
+
+def _last_words(output: str, record: JobRecord) -> Finding | None:
+    reading = Reading(record.torch_version)
+    found = reading.conclusion([Log("the kept output", [output])])
+    if found.causes and found.weight != Weight.MENTION and not reading.was_outlived:
+        return found.causes[0]
+    error = found.first_exception
+    if error is None or error not in found.unexplained or not error.first.is_uncaught:
+        return None
+    traceback = error.first.traceback
+    finding = Finding("user-error", error.first.message.partition("\n")[0][:300], locations=user_location(traceback))
+    finding.exhibits.append(Listing(traceback.raw + error.first.message, "Traceback", folded=True))
     return finding
 
 

@@ -22,6 +22,16 @@ _LESSONS = os.path.join(_PACKAGE, "lessons", "")
 _LIBRARIES = tuple(
     os.path.join(folder, "") for folder in (*map(sysconfig.get_path, ("stdlib", "purelib")), site.getusersitepackages())
 )
+# Paths are judged by their shape too, since those in a log or a snapshot come from another machine.
+_INSTALLED = re.compile(r"(?:site|dist)-packages/|/(?:bin|Scripts)/(?:torchrun|accelerate|deepspeed)\b")
+# site-packages/torch/storage.py, or a checkout's torch/nn/modules/linear.py and torch/_tensor.py; not ~/torch/train.py
+_TORCH = re.compile(
+    r"(?:-packages|pytorch)/torch/|(?:^|/)torch/(?:_[a-z]|(?:functional|overrides|serialization|storage)\.py"
+    r"|(?:amp|autograd|cuda|distributed|distributions|fx|jit|multiprocessing|nn|optim|utils/data)/"
+    r"|utils/(?:_|checkpoint\.py))"
+)
+_PYTHON = re.compile(r"/lib(?:64)?/python[\d.]+t?/|^<?frozen |(?:^|/)runpy\.py")  # /usr/lib/python3.12/copy.py
+_WINDOWS_PYTHON = re.compile(r"^[a-z]:.*/lib/(\w+)", re.IGNORECASE)  # C:/env/Lib/copy.py; not C:/proj/lib/model.py
 _DUMPED_FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
 _LOST_PEER = re.compile(
     r"Connection (closed|reset) by (remote )?peer|remote process exited|NCCL communicator was aborted"
@@ -77,9 +87,18 @@ def is_user_file(filename: str) -> bool:
     """False for the standard library, installed packages and trainkit, whose lesson code counts as the user's."""
     if filename.startswith(_LESSONS):
         return True
-    if filename.startswith(("<frozen", "<eval_with_key", "<__array_function__", _PACKAGE)) or filename == "<string>":
+    if filename.startswith(("<eval_with_key", "<__array_function__", _PACKAGE)) or filename == "<string>":
         return False
-    return not (filename.startswith(_LIBRARIES) or re.search(r"[/\\](site|dist)-packages[/\\]", filename))
+    is_installed = filename.startswith(_LIBRARIES) or _INSTALLED.search(filename.replace("\\", "/"))
+    return not (is_installed or is_torch_or_python(filename))
+
+
+def is_torch_or_python(filename: str) -> bool:
+    """Whether a file of this machine or another is torch's or the standard library's, and so no model's code."""
+    path = filename.replace("\\", "/")
+    on_windows = _WINDOWS_PYTHON.search(path)
+    is_python = _PYTHON.search(path) or (on_windows and on_windows[1] in sys.stdlib_module_names)
+    return bool(_TORCH.search(path) or (is_python and not _INSTALLED.search(path)))
 
 
 def frame_at(filename: str, line: int, function: str = "") -> Frame:

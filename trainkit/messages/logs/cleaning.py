@@ -21,7 +21,18 @@ _IS_ESCAPED = re.compile(r"\\n(?![a-z])|\\n[a-z_.]{1,60}\.\w{0,40}Error|\\\"|\\u
 _ESCAPE = re.compile(r"\\(u[0-9a-fA-F]{4}|x[0-9a-fA-F]{2}|[nrt\"'\\/])")
 _ESCAPED = {"n": "\n", "r": "\r", "t": "\t"}
 _ENTITY = re.compile(r"&(?:lt|gt|quot|amp|nbsp|#\d{2,4}|#x[0-9a-fA-F]{2,4});")
-_KILLED_IN_TRANSLATION = re.compile(r"(?:^|(?<=\d )|(?<=\]))(?:已杀死|已砍掉|強制終了|Getötet|Убито|죽었음)(?= *$|  )")
+# The shell names a fatal signal in the user's language. These are glibc's words.
+_SIGNALS = {
+    "Killed": "已杀死|已被杀死|已砍掉|強制結束|強制終了|죽었음|Getötet|Убито|Вбито|Processus arrêté"
+    "|Terminado \\(killed\\)|Morto|Ucciso|Unicestwiony|Süreç durduruldu",
+    "Bus error": "总线错误|匯流排錯誤|バスエラー|버스 오류|Bus-Zugriffsfehler|Ошибка шины|Erreur du bus|Error del bus"
+    "|Erro no barramento|Errore di bus|Błąd szyny",
+    "Segmentation fault": "段错误|程式記憶體區段錯誤|세그멘테이션 오류|Speicherzugriffsfehler|Ошибка сегментирования"
+    "|Erreur de segmentation|Violación de segmento|Falha de segmentação|Errore di segmentazione",
+}
+_IN_ENGLISH = {word.replace("\\", ""): english for english, words in _SIGNALS.items() for word in words.split("|")}
+# Alone on its line, or after a pid or a progress bar: `总线错误 (核心已转储)`, `run.sh: 行 4: 812 已杀死    python`
+_SIGNAL = re.compile(rf"({'|'.join(_SIGNALS.values())})(?= *$|  | ?\()")
 _FULL_WIDTH = str.maketrans("\uff1a\uff1b\uff0c\uff08\uff09", ":;,()")  # as CJK editors and translators write them
 _TEXT_KEYS = ("log", "message", "msg", "text", "textPayload", "data")
 DEEPEST_ESCAPING = 3
@@ -40,12 +51,18 @@ def clean_lines(line: str) -> Iterator[str]:
         line = _TERMINAL_CODE.sub("", line)
     if not line.isprintable():
         line = _UNPRINTABLE.sub("", line.rstrip("\r")).replace("\xa0", " ").replace("\r\n", "\n").replace("\r", "\n")
-    if not line.isascii():
-        line = _KILLED_IN_TRANSLATION.sub(r"\g<0> (Killed)\n", line.translate(_FULL_WIDTH))
     for part in line.split("\n"):
+        if not part.isascii() and 'File "' not in part:  # a path stays as it is written
+            part = part.translate(_FULL_WIDTH)
+        part = _SIGNAL.sub(_with_english, part)
         for piece in _without_bars(part) if "%|" in part else (part,):
             # A rank's tag in mid-line: it wrote after an unfinished line, or the traceback was flattened.
             yield from filter(None, _RANK_TAG.split(piece)) if "[rank" in piece else (piece,)
+
+
+def _with_english(signal: re.Match[str]) -> str:
+    is_notice = re.search(r"(^\s*|\d |\])$", signal.string[max(0, signal.start() - 8) : signal.start()])
+    return f"{signal[0]} ({_IN_ENGLISH[signal[0]]})" if is_notice else signal[0]
 
 
 def _unescape(match: re.Match[str]) -> str:

@@ -2,11 +2,11 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from trainkit.messages.logs.cleaning import clean_lines
+from trainkit.messages.logs.runs import Runs
 from trainkit.messages.logs.windows import Window
 from trainkit.messages.rules.evidence import Passage
 from trainkit.messages.rules.tracebacks import STARTS_AFRESH
@@ -27,6 +27,7 @@ _LABEL = re.compile(
     r" {0,4}(?P<task>\d{1,5}):(?= |$)|(?P<host>[a-z][a-z_.-]{0,40}\d[\w.-]{0,40}|\d{1,3}(?:\.\d{1,3}){3}):(?= |$)"
 )
 MOST_PREFIXES = 6
+BEFORE, CORE, AFTER = range(3)
 
 
 class Speaker(NamedTuple):
@@ -38,45 +39,48 @@ class Speaker(NamedTuple):
 _NOBODY = Speaker()
 
 
-@dataclass
-class _Lines:
-    texts: list[str] = field(default_factory=list)
-    places: list[tuple[int, int]] = field(default_factory=list)
-    parts: list[int] = field(default_factory=list)  # 0, 1 and 2 for before, core and after
+class _Line(NamedTuple):
+    region: int  # BEFORE, CORE or AFTER
+    number: int
+    text: str
+    bars: int  # progress bars that were taken out just before it
 
 
-def passages(window: Window, source: str, rank: int | None, position: int) -> Iterator[Passage]:
-    """One passage for each speaker. `position` is above that of any line in an earlier window."""
+def passages(window: Window, source: str, rank: int | None, position: int, runs: Runs) -> Iterator[tuple[int, Passage]]:
+    """One passage for each speaker in each part of the log. `position` is above that of any earlier window's line."""
     lines = list(_numbered(window))
-    stripped = [_strip(text, False) for _, _, text in lines]
+    stripped = [_strip(line.text, False) for line in lines]
     labelled = sum(bool(_LABEL.match(text)) for _, text in stripped)
     if labelled >= 3 or (labelled and 2 * labelled >= sum(bool(text) for _, text in stripped)):
-        stripped = [_strip(text, True) for _, _, text in lines]
-    spoken: dict[Speaker, _Lines] = {}
+        stripped = [_strip(line.text, True) for line in lines]
+    runs.look_ahead(window.core)
+    spoken: dict[tuple[int, Speaker], list[int]] = {}
     speaker = _NOBODY
-    for index, ((part, number, _), (named, text)) in enumerate(zip(lines, stripped, strict=True)):
+    for index, ((named, text), (_, following)) in enumerate(pairwise([*stripped, (_NOBODY, "")])):
         # A line with no prefix continues the one above, as wrapped lines do, unless it plainly starts something.
         if named != _NOBODY or (speaker != _NOBODY and STARTS_AFRESH.match(text)):
             speaker = named
-        own = spoken.get(speaker) or spoken.setdefault(speaker, _Lines())
-        own.texts.append(text)
-        own.places.append((position + index, number))
-        own.parts.append(part)
-    for speaker, own in spoken.items():
-        if 1 in own.parts:
-            starts = [0, *accumulate(len(text) + 1 for text in own.texts)]
-            first = own.parts.index(1)
-            owned = range(starts[first], starts[first + own.parts.count(1)])
+        if lines[index].region == CORE:
+            runs.read(text, following, named.rank if named.is_certain else None, lines[index].bars)
+        spoken.setdefault((runs.part, speaker), []).append(index)
+    for (part, speaker), indices in spoken.items():
+        regions, texts = [lines[index].region for index in indices], [stripped[index][1] for index in indices]
+        if CORE in regions:
+            starts, first = [0, *accumulate(len(text) + 1 for text in texts)], regions.index(CORE)
+            owned = range(starts[first], starts[first + regions.count(CORE)])
+            places = [(position + index, lines[index].number) for index in indices]
             known = rank if speaker.rank is None else speaker.rank
-            yield Passage("\n".join(own.texts), starts[:-1], own.places, owned, known, speaker.is_certain, source)
+            yield part, Passage("\n".join(texts), starts[:-1], places, owned, known, speaker.is_certain, source)
 
 
-def _numbered(window: Window) -> Iterator[tuple[int, int, str]]:
-    number = window.first_line
-    for part, text in enumerate((window.before, window.core, window.after)):
+def _numbered(window: Window) -> Iterator[_Line]:
+    number, bars = window.first_line, 0
+    for region, text in ((BEFORE, window.before), (CORE, window.core), (AFTER, window.after)):
         for offset, line in enumerate(text.removesuffix("\n").split("\n") if text else ()):
+            bars += line.count("%|")
             for clean in clean_lines(line):
-                yield part, number + offset, clean
+                yield _Line(region, number + offset, clean, bars)
+                bars = 0
         number += text.count("\n")
 
 

@@ -6,7 +6,7 @@ from trainkit.report import Finding
 
 
 def recognise(text: str, *, torch_version: str | None = None) -> list[Finding]:
-    """The failures in one clean traceback or output, root cause first; empty if none is known."""
+    """The failures in one clean traceback or output, root cause first; empty if none is known, or only a warning."""
     evidence = Evidence()
     evidence.read(Passage.whole(text))
-    return conclude(evidence, torch_version).findings
+    return conclude(evidence, torch_version).causes

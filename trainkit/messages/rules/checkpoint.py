@@ -199,11 +199,10 @@ def recompute_mismatch(seen: Sighting, context: Context) -> Diagnosis:
     first, second = seen.message.find("saved" + metadata), seen.message.find("recomputed" + metadata)
     if first and second and first[1] != second[1]:
         shapes = [f"`[{match[1].replace(',', ', ')}]`" for match in (first, second)]
-        detail = f"A tensor of shape {shapes[0]} came back as {shapes[1]}. " + (
-            "An empty tensor suggests a parameter that ZeRO-3 or FSDP had released by then."
-            if second[1] == "0"
-            else "Look for a key-value cache or another buffer that grows, or a shape that depends on chance."
-        )
+        detail = f"A tensor of shape {shapes[0]} came back as {shapes[1]}."
+        if second[1] == "0":
+            return Diagnosis(_released_weight(detail), precedence=1)
+        detail += " Look for a key-value cache or another buffer that grows, or a shape that depends on chance."
     elif first and second and first[2] != second[2]:
         detail = f"A `{first[2]}` tensor came back as `{second[2]}`, so the two runs differ in autocast or in a cast."
     fixes = [
@@ -218,6 +217,21 @@ def recompute_mismatch(seen: Sighting, context: Context) -> Diagnosis:
     headline = "A checkpointed block did something different when it was run again"
     finding = Finding("checkpoint-recompute-mismatch", headline, detail, fixes=fixes)
     return Diagnosis(finding, yields_to=() if first or saved is not None else (finding.id,))
+
+
+def _released_weight(shapes: str) -> Finding:
+    detail = f"{shapes} That is how a partitioned parameter looks. It happens most to frozen ones, as with LoRA."
+    fixes = [
+        Fix(
+            "reentrant",
+            summary="Under ZeRO-3, checkpoint with `use_reentrant=True`.",
+            detail="With a frozen embedding, also call `enable_input_require_grads()`.",
+            edit='gradient_checkpointing_kwargs={"use_reentrant": True}',
+        ),
+        Fix("zero2", summary="Or use ZeRO-2, which keeps the weights whole, or try a newer DeepSpeed."),
+    ]
+    headline = "ZeRO-3 had released a weight by the time its checkpointed block was run again"
+    return Finding("checkpoint-recompute-mismatch", headline, detail, fixes=fixes)
 
 
 def grad_through_reentrant(seen: Sighting, context: Context) -> Diagnosis:

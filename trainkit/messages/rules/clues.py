@@ -7,6 +7,7 @@ from trainkit.messages.rules.squeezed import Squeezed
 CLUES = {
     "accelerate": (r"accelerate/?(accelerator|utils/?operations)\.py",),
     "adapters": ("enable_input_require_grads",),
+    "adversarial": ("discriminator",),
     "checkpointing": ("checkpoint",),
     "checkpointing-on": (
         "gradient_checkpointing(=True|: ?True|_enable| True)",
@@ -28,8 +29,10 @@ CLUES = {
         r"find_unused_parameters=True(\)|,(?!to|and|this|but|which)| was specified)",
         "ddp_find_unused_parameters[=:]?True",
     ),
-    "lightning": ("your LightningModule", r"strategies/?ddp\.py"),
+    "gathered-scalars": ("Was asked to gather along dimension 0, but all input tensors were scalars",),
+    "lightning": ("your LightningModule", r"strategies/?ddp\.py", r"lightning/?(pytorch/?)?(trainer|loops)/"),
     "loader-worker": ("DataLoader worker", "in _worker_loop", "is killed by signal: Aborted"),
+    "nccl-failed": ("NCCL error", "nccl(System|Remote|Internal|UnhandledCuda)Error"),
     "no-grad-warning": ("None of the inputs have requires_grad",),
     "no-expandable": ("expandable_segments not supported on this platform", "Lib site-packages", ":Users"),
     "stopped-on-purpose": (
@@ -40,7 +43,10 @@ CLUES = {
     ),
     "trainer": (r"transformers/?trainer\.py", "gradient_checkpointing_kwargs", "TrainingArguments"),
     "training": ("torch", "dataloader", "nccl", "epoch", "train"),
+    "training-began": (r"loss[:=]? \d+\.\d",),
+    "zero3": ("ZeRO-?3", "ZeRO stage 3", r"zero/?(stage3|partition_parameters|parameter_offload)\.py", r"stage: 3[,}]"),
 }
+OF_ONE_FAILURE = {"nccl-failed", "stopped-on-purpose"}  # these say nothing about a later run
 # Too short to look for without spaces and case: "add parameters" holds "ddp", and "colorama" holds "lora".
 _WORDS = {
     "distributed": re.compile("DDP"),

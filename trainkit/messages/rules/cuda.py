@@ -17,6 +17,10 @@ CAPACITY, FRAGMENTATION, OTHER_PROCESS = OOM_IDS = (
 )
 _WITH_FIGURES = rf"Tried to allocate ({SIZE}[.(]? GPU|more than 1EB)"
 _OBJECT_COLLECTIVE = "in (all_gather_object|gather_object|broadcast_object_list)"
+_IN_OPTIMIZER = r"optim/?\w{1,20}\.py.{0,30}? in (\w{1,20}\.)?(_init_group|_(multi|single)_tensor)|zeros_like\(p[,.)]"
+_MOVING_WEIGHTS = r"module\.py.{0,30}? in (\w{1,20}\.)?_apply"
+_LAST_FRAMES = 500  # characters
+LARGE_REQUEST_SHARE = 0.25  # of the card
 _FIGURES = ("requested", "total", "free", "allocated", "reserved")
 
 
@@ -36,6 +40,38 @@ def _check_shape() -> Fix:
         detail="Look for an accidental broadcast, or attention over a very long input. In `all_gather_object` and its "
         "kin, the size came from another rank, and an absurd one suggests that the ranks are in different collectives.",
     )
+
+
+def _split_request() -> Fix:
+    return Fix(
+        "split-the-tensor",
+        summary="Make that one tensor smaller, or compute it in chunks.",
+        detail="Look at the last frame for pairwise distances, an accidental broadcast, logits over a large "
+        "vocabulary, or attention over a very long input.",
+    )
+
+
+def _is_one_request(card: Occupancy) -> bool:
+    return card.requested > max(card.allocated, LARGE_REQUEST_SHARE * card.total)
+
+
+def _where_it_ran_out(finding: Finding, seen: Sighting) -> None:
+    """Weights and the optimizer's state take the same room at any batch size."""
+    figures = finding.headline
+    if seen.traceback.find(_IN_OPTIMIZER, within=-_LAST_FRAMES):
+        is_first = seen.traceback.find("in _init_group|zeros_like", within=-_LAST_FRAMES)
+        finding.headline = "The optimizer's state does not fit" if is_first else "The optimizer's step does not fit"
+        summary = "Shrink the optimizer's state: train fewer parameters, use an 8-bit optimizer, or shard it."
+        detail = "`foreach=False` or `fused=True` also saves a temporary copy of every parameter."
+        fix = Fix("smaller-optimizer", summary=summary, detail=detail)
+    elif seen.traceback.find(_MOVING_WEIGHTS, within=-_LAST_FRAMES):
+        finding.headline = "The model's weights do not fit"
+        summary = "Load the weights in half precision or quantised, shard them, or free an earlier model first."
+        fix = Fix("smaller-weights", summary=summary)
+    else:
+        return
+    finding.detail = f"{figures}. {finding.detail} It ran out where a smaller batch is unlikely to help."
+    finding.fixes = [fix]
 
 
 def _raise_cap() -> Fix:
@@ -111,6 +147,9 @@ def _explain(card: Occupancy, cause: Cause) -> tuple[str, str]:
             "driver met another limit, such as host memory or the page file on Windows and WSL."
         )
         return f"The driver refused {asked} although {size(card.free)} was free", detail
+    if _is_one_request(card):
+        detail = f"Tensors hold only {tensors}, and {size(card.free)} was free. {no_flags}"
+        return f"One request for {asked} does not fit beside the rest on the {total} card", detail
     unused_is_small = card.unused and card.allocated + card.requested <= card.total
     detail = advice.sentences(
         f"Only {size(card.free)} was free.",
@@ -183,6 +222,10 @@ def allocator_oom(seen: Sighting, context: Context) -> Diagnosis | None:
             "refused": (CAPACITY, [_look_at_card(), _need_less()]),
         }.get(cause, (CAPACITY, [_need_less()]))
         finding = Finding(id, *_explain(card, cause), facts={"cause": cause}, fixes=fixes, exhibits=[_picture(card)])
+        if cause == "full" and _is_one_request(card):
+            finding.fixes.insert(0, _split_request())
+        elif cause == "full":
+            _where_it_ran_out(finding, seen)
     else:
         finding = _without_figures(figures, seen)
     finding.facts |= {f"{name}_bytes": getattr(figures, name) for name in _FIGURES}

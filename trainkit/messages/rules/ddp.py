@@ -5,12 +5,17 @@ from typing import Any
 
 from trainkit.messages.rules import advice, versions
 from trainkit.messages.rules.rule import Context, Diagnosis, Rule, Sighting, Weight
-from trainkit.messages.rules.squeezed import phrase
+from trainkit.messages.rules.squeezed import Squeezed, phrase
 from trainkit.report import Finding, Fix
 from trainkit.units import format_seconds
 
 LONG_LIST = 40_000  # characters: the message names every parameter without a gradient
 MOST_NAMES = 100
+MOST_PARAMETERS = 10**6  # tensors in one model; a count above this is noise
+FIRST_COLLECTIVES = 5  # about what DDP takes to compare and broadcast the model
+_WORK = r"^.{0,60}?SeqNum=(\d{1,12}), OpType=(\w{1,40}?),(?: NumelIn=(\d{1,15}),)?"
+# `decoder.bias请问`: prose in a script without spaces, straight after the last name
+_GLUED_PROSE = re.compile(r"(?:(?<=weight)|(?<=bias))[^\x00-\x7f].*")
 
 
 def _without_gradient(seen: Sighting) -> tuple[list[str], dict[str, Any], int | None]:
@@ -19,9 +24,9 @@ def _without_gradient(seen: Sighting) -> tuple[list[str], dict[str, Any], int | 
     if cut := seen.message.find(r"Parameters which did not receive grad for rank \d{1,6}:"):
         whole = phrase("(.+?) Parameter indices").match(seen.message.text, cut.end())
         # Without the next sentence to end it, the list runs for as long as commas join it.
-        joined = re.match(r"\s*[\w.]+(?:,\s+[\w.]+)*", seen.message.rest(cut, LONG_LIST), re.ASCII)
+        joined = re.match(r"\s*[\w.]+(?:,\s+[\w.]+)*", seen.message.rest(cut, LONG_LIST))
         names = seen.message.name(whole).split(",") if whole else re.findall(r"[\w.]+", joined[0] if joined else "")
-    names = [name.strip(".") for name in names if name.strip(".")][:MOST_NAMES]
+    names = [_GLUED_PROSE.sub("", name).strip(".") for name in names if name.strip(".")][:MOST_NAMES]
     indices = seen.message.find(r"Parameter indices which did not receive grad for rank \d+:")
     first = re.match(r"\s*([0-9]{1,9})", seen.message.rest(indices, 200)) if indices else None
     facts = {"parameter_name": names[0] if names else None, "parameter_index": int(first[1]) if first else None}
@@ -48,7 +53,8 @@ def unfinished_reduction(seen: Sighting, context: Context) -> Diagnosis | None:
         detail="It walks the graph in every step, and it does not work with reentrant checkpoints.",
         edit=advice.find_unused(True, context),
     )
-    fixes = [use_or_freeze, flag_on]
+    # A GAN's two halves take turns, so neither can be frozen. Lightning hides which parameters they are.
+    fixes = [flag_on, use_or_freeze] if context.clues & {"lightning", "adversarial"} else [use_or_freeze, flag_on]
     reason = (
         "DDP was still waiting for them when the next forward pass began. "
         "A step that skips `backward()`, say after a NaN, has the same effect."
@@ -152,13 +158,10 @@ def different_models(seen: Sighting, context: Context) -> Diagnosis:
     )
     index = seen.message.number(r"^params\[(\d{1,9})\]")
     stated = seen.before.find(r"\[(\d{1,6})\]:?$", within=-12)
-    is_noise = counts and not 0 < int(counts[4]) < 10**6
     if counts:
         detail = f"Rank {counts[1]} has {counts[2]} trainable parameters, and rank {counts[3]} reports {counts[4]}."
-        if is_noise:
-            detail += (
-                " Such a count usually means that the exchange itself failed: that rank was late, or NCCL is stuck."
-            )
+        if not 0 < int(counts[4]) < MOST_PARAMETERS:
+            return Diagnosis(_failed_exchange(detail), Weight.SYMPTOM, rank=int(counts[1]))
     elif index is not None:
         detail = f"Parameter {index} has another shape or memory layout than on rank 0."
     fix = Fix(
@@ -169,17 +172,28 @@ def different_models(seen: Sighting, context: Context) -> Diagnosis:
     facts = {} if index is None else {"parameter_index": index}
     finding = Finding("ddp-rank-mismatch", "The ranks do not agree on the model", detail, facts=facts, fixes=[fix])
     rank = counts or stated
-    return Diagnosis(finding, Weight.SYMPTOM if is_noise else Weight.ERROR, rank=int(rank[1]) if rank else None)
+    return Diagnosis(finding, rank=int(rank[1]) if rank else None)
 
 
 def senseless_count(seen: Sighting, context: Context) -> Diagnosis | None:
     """What the peer of a rank with "inconsistent 0 params" may raise. Elsewhere it is any overflow."""
     if not seen.traceback.find("_verify_params_across_processes", within=-300):
         return None
-    headline = "DDP got a senseless parameter count from another rank"
-    detail = "The exchange itself probably failed: that rank was late or had died, or NCCL is stuck."
-    finding = Finding("ddp-rank-mismatch", headline, detail, fixes=[_same_collectives()])
-    return Diagnosis(finding, Weight.SYMPTOM, yields_to=(finding.id,))
+    return Diagnosis(_failed_exchange(""), Weight.SYMPTOM, yields_to=("ddp-rank-mismatch",))
+
+
+def _failed_exchange(counts: str) -> Finding:
+    detail = advice.sentences(
+        counts,
+        "Such a count does not show that the models differ. The other rank was in another collective, was late or "
+        "had died, or NCCL is stuck.",
+    )
+    fix = Fix(
+        "wrap-together",
+        summary="Make every rank reach the line that wraps the model, with the same collectives before it.",
+        detail="Look for a `barrier()` or long work on one rank only. If there is none, run with `NCCL_DEBUG=INFO`.",
+    )
+    return Finding("ddp-rank-mismatch", "DDP got a senseless parameter count from another rank", detail, fixes=[fix])
 
 
 def _same_collectives() -> Fix:
@@ -199,36 +213,56 @@ def different_collectives(seen: Sighting, context: Context) -> Diagnosis:
     ]
     detail = f"At that point {' and '.join(told)}." if told else "They disagree on the operation or on its size."
     finding = Finding("ddp-rank-mismatch", "The ranks ran different collectives", detail, fixes=[_same_collectives()])
-    return Diagnosis(finding, rank=int(sides[0][1]) if sides else None)
+    return Diagnosis(finding, yields_to=() if sides else (finding.id,), rank=int(sides[0][1]) if sides else None)
+
+
+def _collective(message: Squeezed) -> tuple[int, str] | None:
+    """The number of the collective that timed out, and what it was."""
+    if not (work := message.find(_WORK)):
+        return None
+    # The sizes of these differ from rank to rank by design, and a send is paired with a receive.
+    if re.search("alltoall|send|recv|coalesced", work[2]):
+        return int(work[1]), ""
+    return int(work[1]), f"`{message.name(work, 2)}`" + (f" of {int(work[3]):,} elements" if work[3] else "")
 
 
 def collective_timeout(seen: Sighting, context: Context) -> Diagnosis:
-    number = seen.message.number(r"^.{0,60}SeqNum=(\d{1,12})")
-    operation = seen.message.find(r"^.{0,90}OpType=(\w{1,40}?),")
-    elements = seen.message.number(r"^.{0,140}NumelIn=(\d{1,15}),")
+    number, what = _collective(seen.message) or (None, "")
     waited = seen.message.number(r"^.{0,200}?(?:Timeout\(ms\)=|waiting |Barrier in )(\d{1,12})")
-    what = advice.sentences(
-        "a collective" if number is None else f"collective {number:,}",
-        f"(`{seen.message.name(operation)}`{'' if elements is None else f' of {elements:,} elements'})"
-        if operation
-        else "",
-    )
-    detail = advice.sentences(
-        "At least one rank never joined it. A timeout does not say why: that rank took another path, was busy, "
-        "had died, or could not be reached. Look at the ranks that do not report it.",
-        "This was among the job's first collectives, so check the network and NCCL's set-up first."
-        if number is not None and number <= 5
-        else "",
-    )
+    stated = seen.before.find(r"Rank (\d{1,6})\]:? (Watchdog|Ranks? [\d,]{1,200})?$", within=-220)
+    reported = dict.fromkeys(filter(None, map(_collective, seen.alike)))
+    forms = [form for other, form in reported if other == number and form]
+    where = "a collective" if number is None else f"collective {number:,}" + f" ({what})" * bool(what)
+    headline = f"A rank waited {format_seconds(waited / 1000) if waited else 'in vain'} for its peers in {where}"
     longer = Fix(
         "longer-timeout",
-        summary="Only if one rank has long work of its own, such as evaluating or saving, raise the timeout.",
+        summary="Only if one rank has long work of its own, such as preparing data or saving, raise the timeout.",
         edit="init_process_group(..., timeout=datetime.timedelta(hours=2))",
     )
-    headline = f"A rank waited {format_seconds(waited / 1000) if waited else 'in vain'} for its peers in {what}"
-    stated = seen.before.find(r"Rank (\d{1,6})\]:? (Watchdog|Ranks? [\d,]{1,200})?$", within=-220)
-    finding = Finding("ddp-rank-mismatch", headline, detail, fixes=[_same_collectives(), longer])
-    return Diagnosis(finding, Weight.SYMPTOM, () if waited else (finding.id,), rank=int(stated[1]) if stated else None)
+    finding = Finding("ddp-rank-mismatch", headline, fixes=[_same_collectives(), longer])
+    if forms[1:]:
+        finding.headline = f"The ranks differ on collective {number:,}: {' against '.join(forms[:4])}"
+        finding.detail = "They all joined it, with different operations or sizes, so it could never complete."
+        finding.fixes = [_same_collectives()]
+    elif number is not None and max(reported)[0] <= FIRST_COLLECTIVES and "training-began" not in context.clues:
+        finding.id, finding.fixes = "nccl-setup", [_test_the_transport(), longer]
+        finding.detail = "This is among the job's first collectives, which points at the launch or the network."
+    else:
+        finding.detail = (
+            "At least one rank never joined it. A timeout does not say why: that rank took another path, was busy, "
+            "had died, or could not be reached. Look at the ranks that do not report it."
+        )
+    yields_to = () if waited else ("ddp-rank-mismatch", "nccl-setup")
+    return Diagnosis(finding, Weight.SYMPTOM, yields_to, rank=int(stated[1]) if stated else None)
+
+
+def _test_the_transport() -> Fix:
+    return Fix(
+        "test-the-transport",
+        summary="Check that every rank started on its own GPU, and read NCCL's own log.",
+        detail="Then try `NCCL_P2P_DISABLE=1` on one node, or set `NCCL_SOCKET_IFNAME` across nodes.",
+        edit="export NCCL_DEBUG=INFO",
+    )
 
 
 RULES = (
@@ -245,6 +279,7 @@ RULES = (
     Rule(r"params\[\d{1,9}\] in this process with (sizes|strides)", different_models),
     Rule(r"replicas\[\d\]\[\d{1,9}\] in this process with (sizes|strides)", different_models),
     Rule("Detected mismatch between collectives on ranks", different_collectives),
+    Rule("Collectives differ in the following aspects", different_collectives),
     Rule("NCCL WARN Mismatched collective detected", different_collectives, is_notice=True),
     Rule("Received data size doesnt match expected size", different_collectives),
     Rule(r"op\.(preamble\.length|nread)=+ op\.(preamble\.)?nbytes", different_collectives),

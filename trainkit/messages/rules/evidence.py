@@ -1,33 +1,26 @@
 """Collects what the rules need from a log, one passage at a time, in bounded memory."""
 
+import re
 from bisect import bisect_right
 from collections import defaultdict, deque
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
-from trainkit.messages.rules import checkpoint, cuda, ddp, host, ready_twice
-from trainkit.messages.rules.clues import clues_in
+from trainkit.messages.rules import checkpoint, cuda, ddp, host, ready_twice, simple
+from trainkit.messages.rules.clues import OF_ONE_FAILURE, clues_in
+from trainkit.messages.rules.excerpts import Excerpt, Place, Raised
 from trainkit.messages.rules.rule import Rule
 from trainkit.messages.rules.smi import MemoryFigures
 from trainkit.messages.rules.squeezed import Squeezed, phrase
 from trainkit.messages.rules.tracebacks import HEADER, exception_starts
 from trainkit.messages.rules.versions import reported_version
 
-RULES = (*checkpoint.RULES, *ready_twice.RULES, *ddp.RULES, *cuda.RULES, *host.RULES)
+RULES = (*checkpoint.RULES, *ready_twice.RULES, *ddp.RULES, *cuda.RULES, *host.RULES, *simple.RULES)
 LOOK_BACK = 16_000  # characters: room for a deep traceback
 FIRST_KEPT, LAST_KEPT = 24, 8  # occurrences of one phrase
 MOST_RANKS = 100_000
+MOST_EXCEPTIONS = 64
 _LAUNCHER_RANK = r"Root Cause \(first observed failure\):.{0,300}?rank ?:? (\d{1,6}) \(local_rank"
-
-
-@dataclass(frozen=True, order=True)
-class Place:
-    order: tuple[int, int]  # the line's position among all that were read, then the column
-    line: int
-    source: str = ""
-
-    def __str__(self) -> str:
-        return f"at line {self.line:,}{' of ' if self.source else ''}{self.source}" if self.line else ""
 
 
 @dataclass
@@ -51,17 +44,6 @@ class Passage:
         index = bisect_right(self.line_starts, offset) - 1
         position, number = self.line_places[index]
         return Place((position, offset - self.line_starts[index]), number, self.source)
-
-
-@dataclass(frozen=True)
-class Excerpt:
-    """The text around a phrase or an exception."""
-
-    before: str
-    after: str
-    place: Place
-    rank: int | None
-    rank_is_certain: bool
 
 
 Item = TypeVar("Item")
@@ -90,7 +72,7 @@ class Ends(Generic[Item]):
 class Evidence:
     excerpts: dict[Rule, Ends[Excerpt]] = field(default_factory=lambda: defaultdict(Ends))
     ranks: dict[Rule, set[int]] = field(default_factory=lambda: defaultdict(set))  # also of excerpts not kept
-    exceptions: dict[str, Excerpt] = field(default_factory=dict)  # the latest of each wording, oldest first
+    exceptions: dict[str, Raised] = field(default_factory=dict)  # by wording
     clues: set[str] = field(default_factory=set)
     memory: MemoryFigures = field(default_factory=MemoryFigures)
     torch_version: str | None = None
@@ -108,6 +90,23 @@ class Evidence:
         self.torch_version = self.torch_version or reported_version(passage.text)
         if self.first_failed_rank is None:
             self.first_failed_rank = text.number(_LAUNCHER_RANK)
+
+    def sequel(self) -> "Evidence":
+        """For the next part of the same file, with what still holds there."""
+        return Evidence(clues=self.clues - OF_ONE_FAILURE, memory=self.memory, torch_version=self.torch_version)
+
+    def absorb(self, other: "Evidence") -> None:
+        for rule, excerpts in other.excerpts.items():
+            self.ranks[rule] |= other.ranks[rule]
+            for excerpt in excerpts.items():
+                self.excerpts[rule].add(excerpt)
+        for wording, error in other.exceptions.items():
+            self._add_exception(wording, error)
+        self.clues |= other.clues
+        self.memory.absorb(other.memory)
+        self.torch_version = self.torch_version or other.torch_version
+        if self.first_failed_rank is None:
+            self.first_failed_rank = other.first_failed_rank
 
     def _collect(self, rule: Rule, passage: Passage, text: Squeezed) -> None:
         pattern = phrase(rule.phrase)
@@ -127,11 +126,19 @@ class Evidence:
     def _collect_exceptions(self, passage: Passage) -> None:
         starts = [start for start in exception_starts(passage.text) if start in passage.owned]
         for start in starts[:FIRST_KEPT] + starts[FIRST_KEPT:][-FIRST_KEPT:]:
-            wording = f"{passage.rank} {passage.text[start : start + 200].partition(chr(10))[0]}"
-            self.exceptions.pop(wording, None)
-            self.exceptions[wording] = _cut(passage, start, start + 2000, LOOK_BACK // 2)
-            if len(self.exceptions) > 8 * FIRST_KEPT:
-                del self.exceptions[list(self.exceptions)[FIRST_KEPT]]
+            excerpt = _cut(passage, start, start + 2000, LOOK_BACK)
+            # Ranks quote their own numbers. A copy in mid-line was only logged, and must not stand for the real one.
+            wording = re.sub(r"\d+", "", excerpt.after[:200].partition("\n")[0]).strip() + "\n" * bool(excerpt.lead)
+            ranks = set() if passage.rank is None else {passage.rank}
+            self._add_exception(wording, Raised(excerpt, excerpt.place, ranks))
+
+    def _add_exception(self, wording: str, error: Raised) -> None:
+        known = self.exceptions.setdefault(wording, error)
+        known.first = min(known.first, error.first, key=lambda excerpt: (not excerpt.has_frames, excerpt.place))
+        known.last_place = max(known.last_place, error.last_place)
+        known.ranks |= error.ranks
+        if len(self.exceptions) > MOST_EXCEPTIONS:
+            del self.exceptions[list(self.exceptions)[FIRST_KEPT]]
 
 
 def _cut(passage: Passage, start: int, end: int, look_back: int) -> Excerpt:

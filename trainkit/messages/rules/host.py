@@ -6,9 +6,9 @@ from trainkit.messages.rules.rule import Context, Diagnosis, Rule, Sighting, Wei
 from trainkit.report import Finding, Fix
 
 # The shell's notice: alone on its line, or after a pid, a task number or an unfinished line of progress.
-_BEFORE_KILLED = re.compile(r"(?:^[\s*`]*|\b\d{2,8} +|tasks? [\d,-]{1,40}: |zsh: |\]\+? +|[\]%.\d]|/s|[^ -~] \()$")
+_BEFORE_KILLED = re.compile(r"(?:^[\s*`]*|\b\d{2,8} +|tasks? [\d,-]{1,40}: |zsh: |\]\+? +|[\]%.\d]|/s| \()$")
 _KILLED = re.compile(
-    r"Killed(?:: 9)?(?:[ \t*`)]*(?:\n|$)| {2,}\S| (?:\S{0,80}/)?(?:python|torchrun|CUDA_))|killed {2,}\S"
+    r"Killed(?:: 9)?(?:[ \t*`)]*(?:\n|$)|\)? {2,}\S| (?:\S{0,80}/)?(?:python|torchrun|CUDA_))|killed {2,}\S"
 )
 # Someone had begun to end the job: a launcher, Slurm or the user.
 _ENDING = (
@@ -54,7 +54,8 @@ def _killed(who: str) -> Finding:
 
 
 def worker_killed(seen: Sighting, context: Context) -> Diagnosis:
-    is_leaving = seen.before.find("Exception ignored in.{0,40}DataLoaderIter", within=-1500)
+    in_cleanup = seen.before.find("Exception ignored in.{0,40}DataLoaderIter", within=-1500)
+    is_leaving = in_cleanup or "stopped-on-purpose" in context.clues
     return Diagnosis(_killed("A DataLoader worker"), Weight.SYMPTOM if is_leaving else Weight.ERROR)
 
 
@@ -205,11 +206,12 @@ def too_many_files(seen: Sighting, context: Context) -> Diagnosis | None:
     finding = _descriptors(
         "The process ran out of file descriptors", "Each tensor from a worker holds one while it lives."
     )
-    sharing = "multiprocessing|utils/?data|dataloader|shared memory|/torch_|Communication with the workers"
+    sharing = r"reductions?\.py|resource_sharer|_share_fd|shared memory|/torch_|Communication with the workers"
     is_shared = seen.traceback.find(sharing) or seen.message.find(sharing, within=100)
     if not is_shared:
         finding.detail = "The log does not show what holds them. `ls -l /proc/PID/fd` does, while the job runs."
         finding.fixes = [Fix("close-files", summary="Close the files or sockets that pile up."), *finding.fixes[:2]]
+        finding.facts["machine_limit"] = True
     return Diagnosis(finding, yields_to=() if is_shared else (finding.id,))
 
 
@@ -254,7 +256,7 @@ RULES = (
     Rule("is killed by signal: Bus error", worker_bus_error),
     Rule("Unexpected bus error encountered in (DataLoader )?worker", worker_bus_error),
     Rule("dataloaders workers are out of shared memory", worker_bus_error),
-    Rule(r"Bus error \(core dumped\)", process_bus_error),
+    Rule(r"Bus error(\)|\(core dumped\)|(?<=\d Bus error))", process_bus_error),
     Rule(r"Signal( 7 \((SIGBUS|Bus error)| SIGBUS|s\.SIGBUS)", process_bus_error),
     Rule(r"exit(code: -7\)|s with return code = -7(?!\d))", process_bus_error),
     Rule("No space left on device", no_space),

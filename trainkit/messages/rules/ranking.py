@@ -1,161 +1,153 @@
-"""From the evidence to findings: judges each message, merges the ranks and puts the root cause first."""
+"""From the evidence to findings: merges the ranks and puts the root cause first."""
 
+import re
 from dataclasses import dataclass, field
 
-from trainkit.messages.rules.evidence import Evidence, Excerpt
-from trainkit.messages.rules.rule import Context, Diagnosis, Rule, Sighting, Weight
-from trainkit.messages.rules.squeezed import Squeezed, phrase
-from trainkit.messages.rules.tracebacks import NATIVE_FAILURE, has_frames, is_wrapper, message_lines, user_location
+from trainkit.messages.rules.evidence import Evidence
+from trainkit.messages.rules.excerpts import Raised
+from trainkit.messages.rules.judging import Judged, in_dataset, judge
+from trainkit.messages.rules.rule import Context, Weight
+from trainkit.messages.rules.tracebacks import is_wrapper
 from trainkit.messages.rules.versions import parse_version
 from trainkit.report import Finding
-from trainkit.report.exhibits import Listing, Table
+from trainkit.report.exhibits import Table
 from trainkit.units import name_ranks, plural
 
-NEARBY_LINES = 300  # an exception this close to a kill or a timeout is taken for its cause
 MOST_ROWS = 12
-_TRAINING_GOES_ON = r"loss [:=]? \d"  # after an error that was caught and printed, as by a search for the batch size
-_SPAWNED_RANK = r"-- Process (\d{1,6}) terminated with the following error"
+STOPPED = "stopped-from-outside"
+_EXITED_BY_ITSELF = re.compile(r"failed \(exitcode: [1-9]|Exited with exit code [1-9](?!\d\d)")
 
 
 @dataclass
 class Conclusion:
-    findings: list[Finding]
-    only_warnings: bool = False
-    unexplained: list[Excerpt] = field(default_factory=list)  # exceptions that no rule knows, in the log's order
-    wrappers: list[Excerpt] = field(default_factory=list)  # exceptions that only pass a failure on
+    context: Context
+    findings: list[Finding] = field(default_factory=list)
+    weight: Weight | None = None  # of the first finding
+    line: int = 0  # at which the first finding's message stands
+    unexplained: list[Raised] = field(default_factory=list)  # exceptions that no rule knows, in the log's order
+    wrappers: list[Raised] = field(default_factory=list)  # exceptions that only pass a failure on
     set_aside: list[Finding] = field(default_factory=list)  # recognised, but no explanation of `unexplained`
 
+    @property
+    def causes(self) -> list[Finding]:
+        """The findings, if the first is something that a job can die of."""
+        return self.findings if self.weight is not None and self.weight < Weight.WARNING else []
 
-@dataclass
-class Judged:
-    rule: Rule
-    excerpt: Excerpt
-    diagnosis: Diagnosis
-    rank: int | None
+    @property
+    def first_exception(self) -> Raised | None:
+        """The unknown exception that began the failure."""
+        errors = [error for error in self.unexplained if not error.first.was_survived] or self.wrappers
+        errors = [error for error in errors if error.first.has_frames] or errors or self.unexplained
+        if any(error.first.is_uncaught for error in errors):
+            return next(error for error in errors if error.first.is_uncaught or error.first.link)
+        # One far above the last was outlived.
+        ends = {error.first.place.source: error.first.place for error in errors}
+        near = (error for error in errors if error.last_place.is_near(ends[error.first.place.source]))
+        return next(near, errors[-1] if errors else None)
 
 
 def conclude(evidence: Evidence, torch_version: str | None = None) -> Conclusion:
     context = Context(parse_version(torch_version or evidence.torch_version or ""), frozenset(evidence.clues))
-    judged = _without_vague(everything := _judge(evidence, context))
-    exceptions = sorted(evidence.exceptions.values(), key=lambda excerpt: excerpt.place)
-    answered = {item.rule.phrase for item in everything}
-    unknown = [error for error in exceptions if not any(map(Squeezed(_message(error)).find, answered))]
-    unexplained = [error for error in unknown if not is_wrapper(_message(error))]
-    wrappers = [error for error in unknown if error not in unexplained]
+    judged, result = judge(evidence, context), Conclusion(context)
+    answered = {item.rule.phrase for item in judged if item.rule}
+    for error in sorted(evidence.exceptions.values(), key=lambda error: error.first.place):
+        if any(map(error.first.says, answered)):
+            continue
+        if sample := None if error.first.after.startswith("KeyboardInterrupt") else in_dataset(error):
+            judged.append(sample)
+        else:
+            (result.wrappers if is_wrapper(error.first.message) else result.unexplained).append(error)
 
     groups: dict[str, list[Judged]] = {}
-    for item in sorted(judged, key=lambda item: (item.diagnosis.weight, item.excerpt.place)):
+    for item in sorted(_worth_reporting(judged), key=lambda item: (item.diagnosis.weight, item.excerpt.place)):
         groups.setdefault(item.diagnosis.finding.id, []).append(item)
-    causes = [group for group in groups.values() if _can_be_root(group, unexplained, wrappers)]
-    if not causes:
-        aside = [_merge(group, evidence) for group in groups.values()] + evidence.memory.findings(context)
-        if unknown:
-            return Conclusion([], False, unexplained, wrappers, aside)
-        return Conclusion(aside)
-    kept = causes + [group for group in groups.values() if group not in causes]
-    kept = [group for group in kept if group is causes[0] or group[0].diagnosis.weight != Weight.MENTION]
-    findings = [_merge(group, evidence) for group in kept] + evidence.memory.findings(context)
-    weight = causes[0][0].diagnosis.weight
-    if findings[0].facts.get("rank") is None and weight <= Weight.SYMPTOM and evidence.first_failed_rank is not None:
-        findings[0].facts["rank"] = evidence.first_failed_rank
-    return Conclusion(findings, weight >= Weight.WARNING, unexplained, wrappers)
+    root = next((group for group in groups.values() if _can_be_root(group, result)), None)
+    gap = evidence.memory.findings(context)
+    if root is None:
+        aside = [_merge(group) for group in groups.values()] + gap
+        (result.set_aside if result.unexplained or result.wrappers else result.findings).extend(aside)
+        return result
+    others = [group for group in groups.values() if group is not root and not _is_aftermath(group[0])]
+    result.findings = [_merge(group) for group in (root, *others)] + gap
+    result.weight, result.line = root[0].diagnosis.weight, root[0].excerpt.place.line
+    facts = result.findings[0].facts
+    if facts.get("rank") is None and result.weight <= Weight.SYMPTOM and evidence.first_failed_rank is not None:
+        facts["rank"] = evidence.first_failed_rank
+    return result
 
 
-def _message(exception: Excerpt) -> str:
-    return message_lines(exception.after)
-
-
-def _judge(evidence: Evidence, context: Context) -> list[Judged]:
-    judged = []
-    for rule, excerpts in evidence.excerpts.items():
-        for excerpt in excerpts.items():
-            sighting = Sighting(Squeezed(excerpt.before), Squeezed(excerpt.after))
-            diagnosis = rule.judge(sighting, context)
-            if diagnosis is None or (sighting.is_quoted and not _has_runtime_values(diagnosis.finding)):
-                continue
-            if diagnosis.weight == Weight.ERROR and not rule.is_notice:
-                if sighting.is_raised:
-                    diagnosis.finding.locations = user_location(sighting.traceback)
-                elif not _has_runtime_values(diagnosis.finding) or sighting.message.find(_TRAINING_GOES_ON):
-                    diagnosis.weight = Weight.MENTION
-            diagnosis.finding.exhibits.append(_quote(sighting, excerpt))
-            judged.append(Judged(rule, excerpt, diagnosis, _rank(excerpt, diagnosis, sighting)))
-    return judged
-
-
-def _has_runtime_values(finding: Finding) -> bool:
-    return any(type(value) is int for value in finding.facts.values())
-
-
-def _rank(excerpt: Excerpt, diagnosis: Diagnosis, sighting: Sighting) -> int | None:
-    if excerpt.rank_is_certain:
-        return excerpt.rank
-    wrapped = phrase(_SPAWNED_RANK).findall(sighting.before.text)
-    spawned = int(wrapped[-1]) if wrapped else None
-    return next((rank for rank in (diagnosis.rank, spawned, excerpt.rank) if rank is not None), None)
-
-
-def _quote(sighting: Sighting, excerpt: Excerpt) -> Listing:
-    return Listing(message_lines(sighting.lead + excerpt.after), f"The message {excerpt.place}".strip())
-
-
-def _without_vague(judged: list[Judged]) -> list[Judged]:
+def _worth_reporting(judged: list[Judged]) -> list[Judged]:
+    """Without vague messages that have a precise twin, and without what a signal from outside brought on."""
     precise = {(item.diagnosis.finding.id, item.diagnosis.weight) for item in judged if not item.diagnosis.yields_to}
-    return [
-        item
-        for item in judged
-        if not any(id in item.diagnosis.yields_to and weight <= item.diagnosis.weight for id, weight in precise)
-    ]
+    stop = min((item.excerpt.place for item in judged if item.diagnosis.finding.id == STOPPED), default=None)
+
+    def is_vague(item: Judged) -> bool:
+        return any(id in item.diagnosis.yields_to and weight <= item.diagnosis.weight for id, weight in precise)
+
+    def follows_stop(item: Judged) -> bool:
+        place, may_follow = item.excerpt.place, item.is_common or item.diagnosis.weight == Weight.SYMPTOM
+        is_later = stop is not None and place.source == stop.source and place > stop
+        return is_later and may_follow and item.diagnosis.finding.id != STOPPED
+
+    return [item for item in judged if not is_vague(item) and not follows_stop(item)]
 
 
-def _can_be_root(group: list[Judged], unexplained: list[Excerpt], wrappers: list[Excerpt]) -> bool:
-    first = group[0]
-    if first.diagnosis.weight == Weight.ERROR:
-        return True
-    if first.diagnosis.weight == Weight.MENTION:
-        return not unexplained
-    if first.diagnosis.weight != Weight.SYMPTOM:
-        crashes = [error for error in (*unexplained, *wrappers) if not error.after.startswith("KeyboardInterrupt")]
-        return all(error.place < first.excerpt.place and _was_handled(error) for error in crashes)
-    waiting = {item.rank for item in group}
-    return not any(_brought_on(error, first.excerpt, waiting) for error in unexplained)
+def _is_aftermath(item: Judged) -> bool:
+    weight = item.diagnosis.weight
+    return weight == Weight.MENTION or (item.is_common and weight == Weight.SYMPTOM)
 
 
-def _was_handled(error: Excerpt) -> bool:
-    """Whether the job outlived an exception: one in mid-line of logging, or a failed import before training."""
-    if Squeezed(error.after).find(r"^(Import|ModuleNotFound)Error:.*(loss|epoch|step) [:=\[]* \d"):
-        return True
-    if NATIVE_FAILURE.match(error.after):
+def _can_be_root(group: list[Judged], found: Conclusion) -> bool:
+    first, weight = group[0], group[0].diagnosis.weight
+    if weight == Weight.MENTION:
+        return not found.unexplained
+    if weight >= Weight.WARNING:
+        return all(error.first.was_survived for error in (*found.unexplained, *found.wrappers))
+    errors = [error for error in found.unexplained if not error.first.was_survived]
+    if first.is_common:  # native code's last words belong to a known crash, and are no rival to it
+        errors = [error for error in errors if not error.first.is_native]
+    if weight == Weight.ERROR:
+        return not first.is_common or not any(_outranks(error, first) for error in errors)
+    if first.diagnosis.finding.id == STOPPED:
+        errors += [error for error in found.wrappers if _EXITED_BY_ITSELF.match(error.first.after)]
+    return not any(_brought_on(error, first, {item.rank for item in group}) for error in errors)
+
+
+def _outranks(unknown: Raised, known: Judged) -> bool:
+    """Whether a common error came of cleaning up after an unknown exception, or was caught before it."""
+    error, excerpt = unknown.first, known.excerpt
+    if not error.has_frames or error.place.source != excerpt.place.source:
         return False
-    return bool(error.before.rpartition("\n")[2].strip()) and not has_frames(Squeezed(error.before[-1500:]))
+    if error.place < excerpt.place:
+        return error.link == "during" or (error.is_uncaught and not error.link)
+    is_notice = known.rule is not None and known.rule.is_notice
+    was_caught = known.rule is not None and not (excerpt.is_uncaught or excerpt.link or is_notice)
+    return error.is_uncaught and was_caught and excerpt.has_frames
 
 
-def _brought_on(error: Excerpt, symptom: Excerpt, waiting: set[int | None]) -> bool:
+def _brought_on(error: Raised, symptom: Judged, waiting: set[int | None]) -> bool:
     """Whether a kill or a timeout may be no more than the aftermath of an exception."""
-    if _was_handled(error):
-        return False
-    is_peer = error.rank is not None and error.rank not in waiting
-    if error.place.source != symptom.place.source:
-        return is_peer or error.rank is None
-    return abs(error.place.line - symptom.place.line) <= NEARBY_LINES and (error.place < symptom.place or is_peer)
+    place, is_stop = symptom.excerpt.place, symptom.diagnosis.finding.id == STOPPED
+    is_peer = bool(error.ranks - waiting)
+    if error.first.place.source != place.source:
+        return is_peer or not error.ranks
+    if error.first.place > place:
+        return is_peer and not is_stop and error.first.place.is_near(place)
+    return error.first.is_uncaught or error.first.place.is_near(place) or error.last_place.is_near(place)
 
 
-def _merge(group: list[Judged], evidence: Evidence) -> Finding:
+def _merge(group: list[Judged]) -> Finding:
     """One finding for all who report the same cause: the first of those that say the most."""
     strongest = [item for item in group if item.diagnosis.weight == group[0].diagnosis.weight]
-    chosen = max(strongest, key=lambda item: _substance(item.diagnosis.finding))
+    chosen = max(strongest, key=lambda item: (item.diagnosis.precedence, _substance(item.diagnosis.finding)))
     finding = chosen.diagnosis.finding
-    ranks = {item.rank for item in group if item.rank is not None}
-    for rule in {item.rule for item in group}:
-        agreeing = [item for item in group if item.rule is rule and item.rank == item.excerpt.rank]
-        if len(agreeing) == len(evidence.excerpts[rule].items()):
-            ranks |= evidence.ranks[rule]
+    ranks = {rank for item in group for rank in (item.rank, *item.other_ranks) if rank is not None}
     finding.names = list(dict.fromkeys(name for item in (chosen, *group) for name in item.diagnosis.finding.names))
     finding.locations = next((found for item in (chosen, *group) if (found := item.diagnosis.finding.locations)), [])
     if ranks:
-        first = next(item.rank for item in (chosen, *group) if item.rank is not None)
+        first = next((item.rank for item in (chosen, *group) if item.rank is not None), min(ranks))
         finding.facts |= {"rank": first, "ranks": sorted(ranks)}
-        finding.detail = f"{finding.detail} Reported by {_name(ranks)}.".strip()
+        finding.detail = f"{finding.detail} Reported by {who(ranks)}.".strip()
     finding.exhibits += _differences([item for item in strongest if item.rule is chosen.rule])
     return finding
 
@@ -171,12 +163,12 @@ def _differences(group: list[Judged]) -> list[Table]:
     if len(versions) < 2:
         return []
     rows = [
-        [f"{items[0].excerpt.place.line:,}", _name({i.rank for i in items if i.rank is not None}), headline]
+        [f"{items[0].excerpt.place.line:,}", who({i.rank for i in items if i.rank is not None}), headline]
         for headline, items in list(versions.items())[:MOST_ROWS]
     ]
     return [Table("It is reported in more than one form", ["Line", "From", "Report"], rows, "recorded", folded=True)]
 
 
-def _name(ranks: set[int]) -> str:
+def who(ranks: set[int]) -> str:
     is_short = len(ranks) <= MOST_ROWS or max(ranks) - min(ranks) < len(ranks)
     return "an unnamed rank" if not ranks else name_ranks(ranks) if is_short else plural(len(ranks), "rank")

@@ -26,7 +26,7 @@ ROUTES = {
 }
 _BACKWARD_FRAME = r"checkpoint(ing)?\.py((, line |:)\d{1,7},?)? in ([\w.]{1,60}\.)?backward"
 _ELISION = re.compile(r"^ {0,8}[\[(]?(?:\.\.\.(?!<\d+ lines?>)|…)", re.M)  # not Python 3.13's shortened statements
-_PARAMETER = r"Parameter at index (\d{1,9}) (?:with name (.{1,400}?) )?has (?:been marked|b[a-z]{0,8}$)"
+_PARAMETER = r"Parameter at index (\d{1,9}) (?:with name (.{0,400}?) )?has (?:been marked|b[a-z]{0,8}$)"
 
 
 def _reenters(traceback: Squeezed) -> bool:
@@ -88,7 +88,7 @@ def _route_table(routes: list[str]) -> Table:
 def ready_twice(seen: Sighting, context: Context) -> Diagnosis:
     parameter = seen.message.find(_PARAMETER)
     index = seen.message.number(r"Parameter at index (\d{1,9}) (?:with|has)")
-    name = seen.message.name(parameter, 2) if parameter and parameter[2] else ""
+    name = seen.message.name(parameter, 2) if parameter and parameter[2] is not None else ""
     routes, reason = _routes(seen, name, context)
     subject = f"`{name}`" if name else "a parameter" if index is None else f"parameter {index}"
     finding = Finding(
@@ -105,6 +105,6 @@ def ready_twice(seen: Sighting, context: Context) -> Diagnosis:
 
 RULES = (
     Rule("Expected to mark a variable ready only", ready_twice),
-    Rule(r"Parameter at index \d{1,9} (with name .{1,400}? )?has been marked as ready", ready_twice),
+    Rule(r"Parameter at index \d{1,9} (with name .{0,400}? )?has been marked as ready", ready_twice),
     Rule("has been marked as ready twice", ready_twice),
 )

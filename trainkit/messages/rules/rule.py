@@ -7,7 +7,7 @@ from enum import IntEnum
 from functools import cached_property
 
 from trainkit.messages.rules.squeezed import Squeezed
-from trainkit.messages.rules.tracebacks import own_traceback
+from trainkit.messages.rules.tracebacks import message_lines, own_traceback
 from trainkit.messages.rules.versions import Version
 from trainkit.report import Finding
 
@@ -40,6 +40,12 @@ class Sighting:
 
     before: Squeezed
     message: Squeezed
+    alike: list[Squeezed]  # every kept message with this phrase, from all ranks
+
+    @cached_property
+    def own_lines(self) -> str:
+        """The whole message, without the output that follows it."""
+        return message_lines(self.lead + self.message.raw)
 
     @property
     def lead(self) -> str:
@@ -83,6 +89,7 @@ class Diagnosis:
     weight: Weight = Weight.ERROR
     yields_to: tuple[str, ...] = ()  # a vague message gives way to a precise one with any of these ids
     rank: int | None = None  # as the message itself states it
+    precedence: int = 0  # among messages with one id, the highest is reported
 
 
 @dataclass(frozen=True)
@@ -91,3 +98,4 @@ class Rule:
     judge: Callable[[Sighting, Context], Diagnosis | None]  # None for a look-alike
     reach: int = field(default=3000, kw_only=True)  # how many characters the message may run to
     is_notice: bool = field(default=False, kw_only=True)  # counts without an exception type before it
+    is_common: bool = field(default=False, kw_only=True)  # jobs often catch it, or meet it while they are dying

@@ -40,6 +40,11 @@ class MemoryFigures:
             if self.cards[0] in cards:
                 self.processes = {card: [used for on, used in rows if on == card] for card in dict(rows)}
 
+    def absorb(self, other: "MemoryFigures") -> None:
+        self.peak = max(self.peak or 0, other.peak or 0) or None
+        if other.cards > self.cards:
+            self.cards, self.processes = other.cards, other.processes
+
     def findings(self, context: Context) -> list[Finding]:
         if not self.peak or not self.cards:
             return []

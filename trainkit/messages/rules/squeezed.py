@@ -10,6 +10,7 @@ from array import array
 from collections import Counter
 from functools import cache, cached_property
 from itertools import compress
+from unicodedata import category
 
 # Encoding turns every non-ASCII character into one "?", which drops box drawing and smart quotes as well.
 IGNORED = bytes(range(33)) + b"\x7f_`*\\|<>\"'?"
@@ -61,7 +62,8 @@ class Squeezed:
     def name(self, match: re.Match[str], group: int = 1) -> str:
         """A group that holds identifiers, with their case and underscores back."""
         written = self.raw[self.after(match.start(group)) : self.origin(match.end(group))]
-        return re.sub(r"[^\w.,:/-]", "", written, flags=re.ASCII)
+        # Letters and marks of any script stay. Quotes, box drawing and whatever wrapping added go.
+        return "".join(char for char in written if char in "_.,:/-" or category(char)[0] in "LMN")
 
     def rest(self, match: re.Match[str], most: int) -> str:
         """What follows a match as written, with lines that a terminal broke mid-word joined again."""

@@ -3,8 +3,8 @@
 import re
 from collections.abc import Iterator
 
-from trainkit.messages.origins import is_library
 from trainkit.messages.rules.squeezed import Squeezed, phrase
+from trainkit.observers.frames import is_user_file
 from trainkit.report import Location
 
 MOST_FRAMES = 200
@@ -19,7 +19,8 @@ _AFTER_FRAME = re.compile(r", in \S{1,80}\n(?: {4}.{0,400}\n){1,4}(?=(?:\w{1,40}
 NATIVE_FAILURE = re.compile(
     r"Segmentation fault|Illegal instruction|Floating point exception|Aborted \(core dumped\)|terminate called "
     r"|Assertion `.{1,200}` failed|(?:CUDA|HIP) error: (?:an illegal|device-side|unspecified|uncorrectable|misaligned)"
-    r"|NET/IB ?: Got completion|watchdog got stuck"
+    r"|NET/IB ?: Got completion|watchdog got stuck|LLVM ERROR|Fatal Python error|double free or|(?:malloc|free)\(\): "
+    r"|error: (?:unrecognized arguments|the following arguments are|argument -)|can't open file "
     r"|(?:failed \(exitcode:|exits with return code =|(?:finished|Exited|terminated) with (?:exit )?code) -?[1-9]"
 )
 _IN_MESSAGE = re.compile(r"(?:[a-z]Error|Exception|signal): .*\Z")
@@ -28,7 +29,7 @@ _IN_MESSAGE = re.compile(r"(?:[a-z]Error|Exception|signal): .*\Z")
 _WRAPPERS = (
     r"^[\w.]{0,80}(ChildFailedError|ProcessRaisedException|ProcessExitedException|CalledProcessError|SignalException"
     r"|BrokenPipeError|EOFError|Connection(Reset|Refused)Error|KeyboardInterrupt|Empty|Rendezvous\w{0,20}Error"
-    r"|Dist(Backend|Network|Store)Error|Ray\w{0,20}Error|ActorDiedError|BrokenProcessPool)"
+    r"|Dist(Backend|Network|Store)Error|RayTaskError|BrokenProcessPool)"
     r"|Connection (reset|closed)|Broken pipe|Socket (closed|timeout)|exited unexpectedly|Caught \w{1,40} in"
     r"|NCCL communicator (was aborted|encountered)|remote process exit|ncclRemoteError"
     r"|NCCL error|ncclSystemError|failed to recv|^terminate called|^Aborted|killed by signal: Terminated"
@@ -82,12 +83,12 @@ def user_location(traceback: Squeezed) -> list[Location]:
         end = traceback.origin(match.start())
         _, opening, written = traceback.raw[max(0, end - 400) : end].replace("\n", "").rpartition("File ")
         file = written.strip(" \"'“”")
-        if opening and not is_library(file) and '"' not in file:
+        if opening and is_user_file(file) and '"' not in file:
             following = traceback.raw[traceback.after(match.end()) :][:1000].split("\n", 2)
             code = following[1].strip() if len(following) == 3 and len(following[0]) < 80 else ""
             return [Location(file, int(match[1]), "" if code.startswith("File ") else code[:200])]
     for match in reversed(list(_NOTEBOOK_FRAME.finditer(traceback.raw))):
-        if not is_library(match[2] or ""):
+        if is_user_file(match[2] or ""):
             arrow = re.search(rf"^-*> ?{match[3]} (.*)", traceback.raw[match.end() :], re.M)
             return [Location(match[2] or f"Cell {match[1]}", int(match[3]), arrow[1].strip()[:200] if arrow else "")]
     return []
@@ -101,8 +102,8 @@ STARTS_AFRESH = re.compile(
 )
 _GOES_ON = re.compile(
     r"\s*(?:Parameter|making sure|If you already|In addition|tensor at|saved meta|recomputed meta|Number of tensors"
-    r"|Currently allocated|Requested|Device limit|Free \(|PyTorch limit"
-    r"|Tried to allocate|\(?GPU \d|Process \d+ has|Including non|Of the al)"
+    r"|Currently allocated|Requested|Device limit|Free \(|PyTorch limit|nccl[A-Z]\w{1,30}:|Last error:"
+    r"|Tensor shapes|Tried to allocate|\(?GPU \d|Process \d+ has|Including non|Of the al)"
 )
 
 
@@ -112,7 +113,10 @@ def message_lines(raw: str, most: int = 2000) -> str:
     kept = [first]
     for line in others:
         is_wrapped = len(kept[-1]) >= 30 and len(kept[-1]) <= 250 and not kept[-1].rstrip().endswith((".", ")", "!"))
-        if STARTS_AFRESH.match(line) or not (is_wrapped or _GOES_ON.match(line) or len(line) == len(kept[-1])):
+        is_announced = kept[-1].rstrip().endswith(":")  # as by NCCL's `Last error:`
+        if STARTS_AFRESH.match(line) or not (
+            is_wrapped or is_announced or _GOES_ON.match(line) or len(line) == len(kept[-1])
+        ):
             break
         kept.append(line)
     text = "\n".join(kept)

@@ -1,79 +1,68 @@
-"""Words a conclusion as a report, including the one that says "not recognised"."""
+"""Words a conclusion as a report."""
 
-from trainkit.messages.rules.evidence import Excerpt
+from trainkit.messages.reading import Reading
 from trainkit.messages.rules.ranking import Conclusion
-from trainkit.messages.rules.squeezed import Squeezed
-from trainkit.messages.rules.tracebacks import has_frames, message_lines, own_traceback
-from trainkit.report import Report, Verdict
-from trainkit.report.exhibits import Exhibit, Listing, Note
+from trainkit.report import Report
+from trainkit.report.exhibits import Exhibit, Listing, Note, Table
 from trainkit.units import plural
+from trainkit.verbs.explain import symptoms, unrecognised
 
-MOST_TRACEBACK_LINES = 14
 MOST_OTHERS = 5
-# Errors that are often taken for one that trainkit knows, and why they are not.
-_NEAR_MISSES = {
-    "Segmentation fault|SIGSEGV": "A segmentation fault is a crash in native code, and no sign of a lack of memory. "
-    "`python -X faulthandler` with `num_workers=0` shows the line.",
-    "modified by an inplace operation": "The message does not show a tensor like the buffers that DDP overwrites. "
-    "`torch.autograd.set_detect_anomaly(True)` shows the operation that needed it.",
-    "does not require grad and does not have": "Nothing here points to checkpointing. Look for `no_grad`, `.detach()` "
-    "or `.item()` on the way to the loss. If you do checkpoint, paste the warnings above the error too.",
-    "No space left on device": "Nothing here points to shared memory, so this looks like a full disk.",
-    "CUBLAS_STATUS_(ALLOC_FAILED|NOT_INITIALIZED)": "cuBLAS says this on a full card, but also after an earlier kernel "
-    "failed, as on an index out of range. Check `nvidia-smi`, then run with `CUDA_LAUNCH_BLOCKING=1`.",
-    "Pin memory thread exited": "The thread printed its own exception further up. It is often the descriptor limit.",
-    "exited unexpectedly": "This says that a worker died, but not why. The reason is printed earlier, or appears "
-    "with `num_workers=0`.",
-    "ChildFailedError|Connection (reset|closed) by": "This only says that another process failed. The cause is in "
-    "that rank's own output, usually further up.",
-}
 
 
-def build_report(conclusion: Conclusion, torch_version: str | None, notes: list[str]) -> Report:
-    findings, unexplained = conclusion.findings, conclusion.unexplained
-    last = next(reversed(unexplained or conclusion.wrappers), None)
-    verdict: Verdict = "inconclusive"
-    exhibits: list[Exhibit] = []
-    if not findings:
-        summary = "Not recognised. " + (
-            "The last exception is below." if last else "The text holds no exception and no known message."
+def build_report(conclusion: Conclusion, reading: Reading, notes: list[str]) -> Report:
+    findings = conclusion.findings
+    report = Report("explain", "inconclusive", "", "recorded", findings)
+    error = None if findings else conclusion.first_exception
+    if conclusion.causes:
+        report.verdict = "faulty"
+        report.summary = (
+            f"{len(findings)} findings, the root cause first." if findings[1:] else "The failure is recognised."
         )
-        exhibits += _unrecognised(last, conclusion) if last else []
-    elif findings[0].id == "cuda-smi-gap":
-        summary = "The text shows no failure. Its two memory figures count different things."
+    elif error and not (reading.earlier and error.first.was_survived):
+        unrecognised.describe(error, conclusion, report)
+    elif reading.earlier:
+        report.summary = "The last run in the log shows no failure. Those below belong to earlier runs."
+    elif conclusion.weight is not None:
+        report.verdict, report.summary = "faulty", f"The log shows no crash, only {plural(len(findings), 'warning')}."
+    elif findings:
+        report.summary = "The text shows no failure. Its two memory figures count different things."
+    elif "few-words" in conclusion.context.clues and (symptom := symptoms.finding_for(reading.words)):
+        report.summary, report.findings = "This is a symptom and no log, so here is where to look.", [symptom]
     else:
-        verdict = "faulty"
-        summary = (
-            "The failure is recognised." if len(findings) == 1 else f"{len(findings)} findings, the root cause first."
+        report.summary = "Not recognised. The text holds no exception and no known message."
+        report.exhibits.append(Note(unrecognised.NO_EXCEPTION))
+    report.exhibits += _other_errors(conclusion, shown=error.first.message if error else "")
+    if reading.earlier:
+        report.facts["earlier_failures"] = [found.causes[0].id if found.causes else None for found in reading.earlier]
+        rows = [_earlier_row(found) for found in reading.earlier]
+        report.exhibits.append(
+            Table("Earlier failures, which did not end the last run", ["Line", "Failure"], rows, None)
         )
-        if conclusion.only_warnings:
-            summary = f"The log shows no crash, only {plural(len(findings), 'warning')}."
-    others = [error for error in unexplained if findings or error is not last]
-    if lines := list(dict.fromkeys(message_lines(error.after, 300) for error in others)):
-        title = "Other exceptions in the log, not recognised"
-        exhibits.append(Listing("\n".join(lines[-MOST_OTHERS:]), title))
-    if findings and torch_version:
-        notes = [*notes, f"The advice is for torch {torch_version}."]
-    exhibits += [Note(note) for note in notes]
-    facts = {
-        "torch_version": torch_version,
-        "last_exception": message_lines(last.after) if last and not findings else None,
-    }
-    report = Report("explain", verdict, summary, "recorded", findings, exhibits=exhibits)
-    report.facts = {key: value for key, value in facts.items() if value is not None}
+    if reading.was_outlived and len(reading.names) == 1:
+        report.verdict = "inconclusive"
+        report.summary = "The job went on after the failure below, and the log shows no later one."
+    elif reading.goes_on_at and len(reading.names) == 1:
+        notes = [*notes, f"Output follows from line {reading.goes_on_at:,}: the job went on, or it was still buffered."]
+    if reading.torch_version:
+        report.facts["torch_version"] = reading.torch_version
+        notes = [*notes, f"The advice is for torch {reading.torch_version}."] if findings else notes
+    report.exhibits += [Note(note) for note in notes]
     if findings and (missing := [key for key, value in findings[0].facts.items() if value is None]):
         report.unknown = dict.fromkeys(missing, "the message does not give it")
     return report
 
 
-def _unrecognised(last: Excerpt, conclusion: Conclusion) -> list[Exhibit]:
-    message = message_lines(last.after)
-    frames = own_traceback(Squeezed(last.before))
-    lines = frames.split("\n")[-MOST_TRACEBACK_LINES:] if has_frames(Squeezed(frames)) else []
-    title = f"The last exception, {last.place}" + ("" if last.rank is None else f", from rank {last.rank}")
-    exhibits: list[Exhibit] = [Listing("\n".join(line[-300:] for line in lines) + message, title)]
-    exhibits += [Note(why) for pattern, why in _NEAR_MISSES.items() if Squeezed(message).find(pattern)][:1]
-    exhibits += [
-        Note(f"Also in the log, but probably not the cause: {aside.headline}.") for aside in conclusion.set_aside
-    ]
-    return exhibits
+def _other_errors(conclusion: Conclusion, shown: str) -> list[Exhibit]:
+    others = {error.first.message[:300]: error.first for error in conclusion.unexplained}
+    others.pop(shown[:300], None)
+    titles = {True: "Printed outside Python, and may hold the cause", False: "Other exceptions in the log"}
+    groups = {title: [text for text in others if others[text].is_native == native] for native, title in titles.items()}
+    return [Listing("\n".join(texts[-MOST_OTHERS:]), title) for title, texts in groups.items() if texts]
+
+
+def _earlier_row(found: Conclusion) -> list[str]:
+    if found.causes or not (error := found.first_exception):
+        cause = found.causes[0]
+        return [f"{found.line:,}", f"`{cause.id}`: {cause.headline}"]
+    return [f"{error.first.place.line:,}", error.first.message.partition("\n")[0][:200]]

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from trainkit.messages.origins import is_library, is_torch_or_python
+from trainkit.observers.frames import is_torch_or_python, is_user_file
 
 _NATIVE_FILE = re.compile(r"^\?*$|\.(c|cc|cpp|cxx|h|hpp|cu|cuh|inc|tcc|S|so[.0-9]*|dll)$")
 _TELLING_NATIVE_FRAME = re.compile(r"\w+Backward\d*(?=::apply)|AccumulateGrad|emptyCache")
@@ -75,7 +75,7 @@ def site(stack: Stack) -> Frame | None:
 
 def own_line(stack: Stack) -> Frame | None:
     """The innermost line that is in no installed library."""
-    own = (f for f in stack if f.file and not is_library(f.file))
+    own = (f for f in stack if f.file and is_user_file(f.file))
     return next(own, None)
 
 

@@ -1,0 +1,68 @@
+"""From whole logs to one conclusion about the last failure in them."""
+
+from collections import deque
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from trainkit.errors import BadInput
+from trainkit.messages.logs.runs import Runs
+from trainkit.messages.logs.sources import Log
+from trainkit.messages.logs.speakers import passages
+from trainkit.messages.logs.windows import CORE, windows
+from trainkit.messages.rules.evidence import Evidence
+from trainkit.messages.rules.ranking import Conclusion, conclude
+
+MOST_PARTS = 8  # of one file, counted from its end
+FEW_WORDS = 600  # characters: a question or a fragment, and no log
+
+
+@dataclass
+class Reading:
+    torch_version: str | None = None
+    evidence: Evidence = field(default_factory=Evidence)
+    earlier: deque[Conclusion] = field(default_factory=lambda: deque(maxlen=MOST_PARTS))
+    goes_on_at: int | None = None  # the line from which output with no failure follows the last one
+    was_outlived: bool = False  # and it is too long to have come from a buffer
+    names: list[str] = field(default_factory=list)
+    skipped: list[str] = field(default_factory=list)  # why files in a folder could not be read
+    words: str = ""  # the start of the text
+    _position: int = 0
+
+    def conclusion(self, logs: Iterable[Log]) -> Conclusion:
+        for log in logs:
+            self.names.append(log.name)
+            try:
+                self._read(log)
+            except BadInput as error:
+                if not log.is_optional:
+                    raise
+                self.skipped.append(str(error))
+        if len(self.words) <= FEW_WORDS:
+            self.evidence.clues.add("few-words")
+        self.torch_version = self.torch_version or self.evidence.torch_version
+        return conclude(self.evidence, self.torch_version)
+
+    def _read(self, log: Log) -> None:
+        runs, parts = Runs(), deque([Evidence()], maxlen=MOST_PARTS)
+        current = last_begins = 0
+        for window in windows(log.blocks):
+            self.words += window.core.strip("\ufeff\0 \t\r\n")[: FEW_WORDS + 1 - len(self.words)]
+            for part, passage in passages(window, log.name, log.rank, self._position, runs):
+                if part > current:
+                    parts.append(parts[-1].sequel())
+                    current, last_begins = part, passage.place(0).line
+                parts[-1].read(passage)
+            self._position += 2 * CORE  # more than a window has lines
+        last = parts.pop()
+        failures = [(part, found) for part in parts if _has_failure(found := conclude(part, self.torch_version))]
+        if failures and not runs.is_new_run and not _has_failure(ending := conclude(last)):
+            # What follows may be the failure's own tail: a launcher's summary, or output that was still in a buffer.
+            self.evidence.absorb(failures.pop()[0])
+            self.goes_on_at = None if ending.wrappers else last_begins
+            self.was_outlived = runs.outlived_failure and not ending.wrappers
+        self.evidence.absorb(last)
+        self.earlier.extend(found for _, found in failures)
+
+
+def _has_failure(found: Conclusion) -> bool:
+    return bool(found.causes) or any(not error.first.was_survived for error in found.unexplained)

@@ -1,0 +1,54 @@
+"""Makes rules and hints of the sections of failures.ini."""
+
+from configparser import ConfigParser, SectionProxy
+from functools import partial
+from pathlib import Path
+
+from trainkit.messages.rules.rule import Context, Diagnosis, Rule, Sighting, Weight
+from trainkit.messages.rules.squeezed import Squeezed
+from trainkit.report import Finding, Fix
+
+NEAR_FRAMES = 1500  # characters at the end of a traceback in which `under` and `not_under` look
+
+_file = ConfigParser(interpolation=None, delimiters=["="])
+_file.read_string(Path(__file__).with_name("failures.ini").read_text(encoding="utf-8"))
+SECTIONS = [_file[name] for name in _file.sections()]
+
+
+def _sentences(section: SectionProxy) -> str:
+    return section["fix"].replace("\n", " ")
+
+
+def _has_clue(section: SectionProxy, context: Context) -> bool:
+    return "clue" not in section or section["clue"] in context.clues
+
+
+def _judge(section: SectionProxy, position: int, seen: Sighting, context: Context) -> Diagnosis | None:
+    around = Squeezed(seen.traceback.raw[-NEAR_FRAMES:] + seen.own_lines)
+    if not (_has_clue(section, context) and around.find(section.get("under", ""))):
+        return None
+    if "not_under" in section and around.find(section["not_under"]):
+        return None
+    traits = section.get("is", "").split()
+    fix = Fix(section.name, summary=_sentences(section), edit=section.get("edit", ""))
+    finding = Finding(section["id"], section["headline"], fixes=[fix])
+    if "limit" in traits:
+        finding.facts["machine_limit"] = True
+    return Diagnosis(finding, Weight.SYMPTOM if "symptom" in traits else Weight.ERROR, precedence=-position)
+
+
+def hint_for(message: str, context: Context) -> tuple[str, str]:
+    """What is known about an exception that no rule explains, if anything, and the verb that would find out more."""
+    words = Squeezed(message)
+    for section in SECTIONS:
+        if "id" not in section and _has_clue(section, context) and words.find(section["says"]):
+            return _sentences(section), section.get("verb", "check")
+    return "", "check"
+
+
+RULES = tuple(
+    Rule(says, partial(_judge, section, position), is_notice="notice" in section.get("is", ""), is_common=True)
+    for position, section in enumerate(SECTIONS, 1)
+    if "id" in section
+    for says in section["says"].splitlines()
+)

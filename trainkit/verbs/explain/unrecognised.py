@@ -1,0 +1,56 @@
+"""For a failure that no rule knows: what a colleague would look for, and the command that would find out more."""
+
+import re
+import shlex
+
+from trainkit.messages.rules.excerpts import Raised
+from trainkit.messages.rules.ranking import Conclusion, who
+from trainkit.messages.rules.simple import hint_for
+from trainkit.messages.rules.tracebacks import user_location
+from trainkit.observers.frames import is_user_file
+from trainkit.report import Report
+from trainkit.report.exhibits import Listing, Note
+
+MOST_TRACEBACK_LINES = 14
+NO_EXCEPTION = (
+    "If the job died, its error may be in another file, such as Slurm's `.err`: `trainkit explain FOLDER` reads "
+    "them together. If it hung or vanished, `trainkit watch -- COMMAND` shows where it waits and whether memory climbs."
+)
+_FINDS_OUT = {
+    "check": "runs a few steps on this machine, with or without a GPU, and shows whether the failure comes back",
+    "watch": "runs the job, and shows whether its memory or open files climb until it dies",
+    "fit": "shows whether a step fits on the card, with or without a GPU",
+}
+_SCRIPT = re.compile(r'File "([^"\n]{1,300}\.py)"')
+
+
+def describe(error: Raised, conclusion: Conclusion, report: Report) -> None:
+    first = error.first
+    ranks = f", from {who(error.ranks)}" if error.ranks else ""
+    if first.was_survived:
+        report.summary = "Not recognised. The log shows no crash, only an exception that was caught or ignored."
+    elif error in conclusion.wrappers:
+        report.summary = "Not recognised. The log reports a failure, but not the exception that began it."
+    else:
+        report.summary = "Not recognised. The exception that came first is below."
+    frames = [line[-300:] for line in first.traceback.raw.split("\n")[-MOST_TRACEBACK_LINES:]]
+    report.exhibits.append(Listing("\n".join(frames) + first.message, f"The exception {first.place}{ranks}"))
+    last = (conclusion.unexplained or conclusion.wrappers)[-1].first
+    report.facts = {"first_exception": first.message, "last_exception": last.message, "ranks": sorted(error.ranks)}
+    # The first exception of a chain has only the frames below the library that caught it.
+    for at in user_location(first.traceback) or (user_location(last.traceback) if first.link else []):
+        report.facts |= {"file": at.file, "line": at.line}
+        report.exhibits.append(Listing(f"{at.file}, line {at.line}\n    {at.code}", "The innermost line of your code"))
+    hint, verb = hint_for(first.message, conclusion.context)
+    report.exhibits += [Note(hint)] if hint else []
+    report.exhibits += [
+        Note(f"Also in the log, but probably not the cause: {f.headline}.") for f in conclusion.set_aside
+    ]
+    scripts = filter(is_user_file, _SCRIPT.findall((last if first.link else first).traceback.raw))
+    name = re.split(r"[/\\]", next(scripts, "train.py"))[-1]
+    launcher = "torchrun --nproc-per-node 2" if "distributed" in conclusion.context.clues else "python"
+    report.facts["next_command"] = command = f"trainkit {verb} -- {launcher} {shlex.quote(name)}"
+    report.exhibits += [
+        Note(f"To find out more, add your own arguments to this. It {_FINDS_OUT[verb]}."),
+        Listing(command),
+    ]
