@@ -1,11 +1,14 @@
 """From a stream of bytes to blocks of text, whatever its compression and encoding."""
 
-import codecs
 import io
+import re
 import zlib
 from collections.abc import Iterator
 from importlib import import_module
+from itertools import chain, islice
 from typing import Any, BinaryIO
+
+from charset_normalizer import from_bytes
 
 from trainkit.errors import BadInput
 
@@ -18,14 +21,12 @@ _NOT_TEXT = {
     b"PK\x03\x04": "a zip archive or a saved model: unpack the logs first",
     b"\x28\xb5\x2f\xfd": "compressed with zstd: unpack it first",
 }
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
-}
-_CONTROLS = bytes([*range(1, 7), *range(14, 27), *range(28, 32)])
+# Those that consoles write. A word or two can fit several equally well, and then the earlier one is taken.
+_ENCODINGS = ["utf_8", "gb18030", "cp932", "euc_kr", "big5", "cp1252", "cp1251"]
+_WIDE_ENCODINGS = ["utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le"]  # these have NUL bytes
+SAMPLED_LINES = 200
+_CONTROL = re.compile("[\x01-\x06\x0e-\x1a\x1c-\x1f]")
+MOST_CONTROLS = 0.02  # of a text's characters
 
 
 class _Rejoined(io.RawIOBase):
@@ -47,10 +48,36 @@ def text_blocks(stream: BinaryIO, name: str, notes: list[str]) -> Iterator[str]:
     """The stream's text. Damage part of the way through is told in `notes`."""
     blocks = _unpacked(stream, name, notes)
     head = next(blocks, b"")
-    decoder = codecs.getincrementaldecoder(_encoding(head, name))("replace")
-    yield decoder.decode(head)
-    yield from map(decoder.decode, blocks)
-    yield decoder.decode(b"", final=True)
+    _refuse_other_formats(head, name)
+    texts = map(_decode, _cut_between_words(chain([head], blocks)))
+    first = next(texts).removeprefix("\ufeff")
+    # Runs of NUL don't count: a shared file system leaves them in logs that several hosts append to.
+    body = first.replace("\0", "")
+    if len(_CONTROL.findall(body)) > MOST_CONTROLS * len(body) + 1 or (0 < len(head) < BLOCK and first and not body):
+        raise BadInput(f"{name} is a binary file, not a text log.")
+    yield first
+    yield from texts
+
+
+def _decode(block: bytes) -> str:
+    """Each block by itself, since a long log may be plain ASCII until its traceback names a folder."""
+    # ASCII lines and progress bars are most of a log, and would drown the few words that tell encodings apart.
+    worded = (line for line in block.splitlines(keepends=True) if not line.isascii() and b"%|" not in line)
+    lines = dict.fromkeys(islice(worded, SAMPLED_LINES))
+    sample, allowed = (block, _ENCODINGS + _WIDE_ENCODINGS) if b"\0" in block else (b"".join(lines), _ENCODINGS)
+    matches = from_bytes(sample, cp_isolation=allowed, preemptive_behaviour=False)
+    best = min(sorted(matches, key=lambda match: allowed.index(match.encoding)), default=None)
+    return block.decode(best.encoding if best else "utf_8", "replace")
+
+
+def _cut_between_words(blocks: Iterator[bytes]) -> Iterator[bytes]:
+    """So that no character is cut in two. An even length keeps UTF-16 in step."""
+    held = next(blocks)
+    for block in blocks:
+        cut = (max(held.rfind(b"\n"), held.rfind(b" ")) + 1) // 2 * 2 or len(held) // 2 * 2
+        yield held[:cut]
+        held = held[cut:] + block
+    yield held
 
 
 def _unpacked(stream: BinaryIO, name: str, notes: list[str]) -> Iterator[bytes]:
@@ -76,31 +103,9 @@ def _unpacked(stream: BinaryIO, name: str, notes: list[str]) -> Iterator[bytes]:
     yield block
 
 
-def _encoding(head: bytes, name: str) -> str:
-    for mark, encoding in _MARKS.items():
-        if head.startswith(mark):
-            return encoding
+def _refuse_other_formats(head: bytes, name: str) -> None:
     for magic, what in _NOT_TEXT.items():
         if head.startswith(magic):
             raise BadInput(f"{name} is not a text log. It is {what}.")
     if head[257:262] == b"ustar":
         raise BadInput(f"{name} is not a text log. It is a tar archive: unpack it and pass the folder.")
-    even, odd = head[0:4096:2], head[1:4096:2]
-    for zeros, letters, encoding in ((odd, even, "utf-16-le"), (even, odd, "utf-16-be")):
-        if zeros.count(0) > 0.6 * len(zeros) and letters.count(0) < 0.1 * len(letters):
-            return encoding
-    # Runs of NUL don't count: a shared file system leaves them in logs that several hosts append to.
-    body = head.replace(b"\0", b"")
-    if len(body) - len(body.translate(None, _CONTROLS)) > 0.02 * len(body) + 1 or (0 < len(head) < BLOCK and not body):
-        raise BadInput(f"{name} is a binary file, not a text log.")
-    as_utf8 = head.decode("utf-8", "replace")
-    damaged = as_utf8.count("\ufffd")
-    if 2 * damaged <= len(as_utf8) - len(as_utf8.encode("ascii", "ignore")):
-        return "utf-8"
-    try:
-        codecs.getincrementaldecoder("gb18030")().decode(head)
-    except UnicodeDecodeError:
-        return "cp1252"
-    # An accented letter and the ASCII letter after it can pass for one GBK character; real GBK has pairs of high bytes.
-    has_pairs = any(first > 127 and second > 127 for first, second in zip(head, head[1:], strict=False))
-    return "gb18030" if has_pairs else "cp1252"
