@@ -11,6 +11,7 @@ import pytest
 
 import trainkit as tk
 from tests.logs.messages import CASES, SHAPES, UNUSED, WATCHDOG, case, ids, traceback
+from trainkit.doors.command import main
 from trainkit.views.widgets.paste_box import paste_box
 
 FORK = "Cannot re-initialize CUDA in forked subprocess."
@@ -142,7 +143,7 @@ def test_the_command_reads_a_pipe_without_importing_torch():
 
 def test_the_paste_box_explains_what_is_pasted(tmp_path):
     panel = paste_box(case("34"))
-    box, clear = panel.controls
+    box, clear, *_ = panel.controls
     assert ids(panel.wait(30)) == ["fd-exhausted"]
     box.value = case("35")
     assert ids(panel.wait(30)) == ["cuda-fork"]
@@ -153,3 +154,49 @@ def test_the_paste_box_explains_what_is_pasted(tmp_path):
     assert ids(panel.wait(30)) == ["shm-exhausted"]
     clear.click()
     assert "Paste a traceback" in panel.wait(30).text
+
+
+def failure_in(folder):
+    return traceback(UNUSED).replace("/srv/reef/", f"D:/{folder}/")
+
+
+@pytest.mark.parametrize(
+    ("encoding", "folder"),
+    [
+        ("gbk", "毕业设计/图像分类"),
+        ("big5", "桌面/新增資料夾"),
+        ("shift_jis", "デスクトップ/学習データ"),
+        ("shift_jis", "実験/画像分類"),
+        ("cp949", "바탕 화면/학습데이터"),
+        ("cp1251", "Рабочий стол/обучение"),
+        ("cp1252", "données/modèle"),
+        ("utf-16", "実験/данные"),
+        ("utf-16-be", "実験/данные"),
+        ("utf-32", "実験/данные"),
+    ],
+)
+@pytest.mark.parametrize("steps", [0, 14_000], ids=["short", "after blocks of ASCII"])
+def test_a_folder_in_any_script_stays_as_written(encoding, folder, steps):
+    log = "step 1200 loss 0.4312\n" * steps + failure_in(folder)
+    assert tk.explain(log.encode(encoding)).findings[0].locations[0].file == f"D:/{folder}/fit.py"
+
+
+def test_a_progress_bar_cut_inside_a_character_does_not_garble_the_rest():
+    cut = " 41%|████".encode()[:-1]
+    assert "/данные/" in tk.explain(cut + b"\n" + failure_in("данные").encode()).findings[0].locations[0].file
+
+
+@pytest.mark.parametrize("operand", ["job.json", "link.json", ".", "-"])
+def test_a_report_never_replaces_its_own_input(operand, tmp_path):
+    (log := tmp_path / "job.json").write_text(text := json.dumps({"log": case("34")}))
+    (tmp_path / "link.json").symlink_to(log)
+    with log.open() as stdin:
+        command = [sys.executable, "-m", "trainkit", "explain", operand, "--save", "job.json"]
+        done = subprocess.run(command, cwd=tmp_path, stdin=stdin, capture_output=True, text=True)
+    assert (done.returncode, done.stdout, log.read_text()) == (2, "", text) and "its own input" in done.stderr
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="/proc refuses new files even to root")
+def test_an_unwritable_target_is_refused_before_the_log_is_read(capsys):
+    assert main(["explain", "absent.log", "--save", "/proc/report.json"]) == 2
+    assert "no file can be made" in capsys.readouterr().err

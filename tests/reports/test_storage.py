@@ -132,3 +132,47 @@ def test_markdown_names_the_versions_but_no_home_or_host(tmp_path, monkeypatch):
     assert [word for word in private if word in text] == []
     assert all(word in text for word in ("torch 2.4.0", "8 cores", "~/net.py", "12.1.3.1", "torch/root/x"))
     assert "alpha" in report.summary
+
+
+def as_markdown(text, tmp_path):
+    full_report(text).save(tmp_path / "report.md")
+    return (tmp_path / "report.md").read_text()
+
+
+@pytest.mark.parametrize(
+    ("line", "private"),
+    [
+        ("/global/homes/a/alpha7/net.py", "alpha7"),
+        ("/home1/01234/alpha7/net.py", "alpha7"),
+        ("/users/alpha7/net.py", "alpha7"),
+        ("/afs/site.example/user/a/alpha7/net.py", "alpha7"),
+        ("Connection reset by peer [2001:db8:85a3::8a2e:370]:29500", "85a3"),
+        ("Connect to fe80::1ff:fe23%eth0<4711> failed", "fe23"),
+        ("Connection closed by [::ffff:10.1.2.3]:29500", "10.1.2.3"),
+        ("could not reach 10.1.2.3. Giving up", "10.1.2.3"),
+        ("while trying to connect to (cluster-n7, 29500).", "cluster-n7"),
+        ("Connection closed by remote peer cluster-n7.example<45812>", "cluster-n7"),
+        ("  rdzv_endpoint    : cluster-n7:29500", "cluster-n7"),
+        ("torchrun --rdzv-endpoint=cluster-n7:29500", "cluster-n7"),
+        ("SLURM_JOB_NODELIST=cluster-n[07-09],other3", "other3"),
+        ("'SLURM_JOB_NODELIST': 'cluster-n[07-09]'", "cluster-n"),
+    ],
+)
+def test_markdown_loses_the_names_that_clusters_print(line, private, tmp_path):
+    assert private not in as_markdown(line, tmp_path)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "RANK or MASTER_ADDR expected",
+        "(batch, 1024)",
+        "at 2025:09:14:52",
+        "c10::Error",
+        "x[1000::2]",
+        "nvcc 12.1.3.1.7",
+        "[::1]:29500",
+    ],
+)
+def test_markdown_keeps_what_only_looks_like_an_address(line, tmp_path):
+    assert line in as_markdown(line, tmp_path)

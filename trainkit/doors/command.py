@@ -74,7 +74,9 @@ def _run(verb: str, arguments: list[str]) -> int:
         arguments, command = arguments[:split], {"command": arguments[split + 1 :]}
     options = vars(_parser(verb).parse_args(arguments)) | command
     as_json = options.pop("json", False)
-    destinations = [storage.require_destination(path) for path in options.pop("save", [])]
+    names = options["operand"] if isinstance(options["operand"], list) else [options["operand"] or ""]
+    inputs = [0 if name == "-" else os.path.expanduser(name) for name in names]  # 0: standard input's descriptor
+    destinations = [storage.require_destination(path, inputs) for path in options.pop("save", [])]
     with redirect_stdout(sys.stderr if as_json else sys.stdout):  # where a watched job's output goes
         result = getattr(trainkit, verb)(*_operands(verb, options.pop("operand")), **options)
     report = result if isinstance(result, Report) else _wait(result)

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
@@ -21,8 +22,8 @@ def to_json(report: Report) -> str:
     return json.dumps(report.to_dict(), allow_nan=False)
 
 
-def require_destination(path: str | os.PathLike[str]) -> Path:
-    """Check where a report will go. The command does so before a long run, not after it."""
+def require_destination(path: str | os.PathLike[str], inputs: Iterable[str | int] = ()) -> Path:
+    """Check where a report will go, before a long run. It may replace none of `inputs`: paths, or descriptors."""
     target = _as_path(path)
     if target.suffix.lower() not in SUFFIXES:
         raise BadInput(f"Cannot save to {target}: the name must end in .json, .html or .md")
@@ -30,7 +31,30 @@ def require_destination(path: str | os.PathLike[str]) -> Path:
         raise BadInput(f"Cannot save to {target}: the folder {target.parent} does not exist")
     if target.is_dir():
         raise BadInput(f"Cannot save to {target}: it is a folder")
+    if target.exists():
+        if any(_is_part_of(target, source) for source in inputs):
+            raise BadInput(f"Cannot save to {target}: the report would replace its own input. Choose another name.")
+        if not os.access(target, os.W_OK):
+            raise BadInput(f"Cannot save to {target}: it is read-only")
+    try:
+        draft = _draft_beside(target.resolve())
+        draft.touch(exist_ok=False)
+        draft.unlink()
+    except OSError as error:
+        raise BadInput(f"Cannot save to {target}: no file can be made in its folder ({error.strerror})") from None
     return target
+
+
+def _is_part_of(target: Path, source: str | int) -> bool:
+    """Whether it is that file under any name, or one of the logs that are read from that folder."""
+    places = [target, *target.resolve().parents] if target.suffix.lower() == ".json" else [target]
+    with suppress(OSError, ValueError):
+        return any(os.path.samestat(place.stat(), os.stat(source)) for place in places)
+    return False
+
+
+def _draft_beside(target: Path) -> Path:
+    return target.with_name(f".trainkit-{os.urandom(6).hex()}.tmp")
 
 
 def save(report: Report, path: str | os.PathLike[str]) -> None:
@@ -93,7 +117,7 @@ def _as_path(path: object) -> Path:
 
 def _write_atomically(target: Path, text: str) -> None:
     """A reader sees the old file or the new one, whatever happens to this process."""
-    draft = target.with_name(f".trainkit-{os.urandom(6).hex()}.tmp")
+    draft = _draft_beside(target)
     try:
         with draft.open("x", encoding="utf-8", errors="replace") as file:
             file.write(text)
