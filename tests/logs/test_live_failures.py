@@ -1,8 +1,10 @@
 """Real processes that die, explained by the path that every verb shares."""
 
+import mmap
 import os
 import resource
 import sys
+import tempfile
 import threading
 
 import pytest
@@ -70,6 +72,26 @@ def no_threads():
     threading.Thread(target=print).start()
 
 
+def kept_batches_take_the_descriptors():
+    resource.setrlimit(resource.RLIMIT_NOFILE, (100, 100))
+    return [torch.ones(1).share_memory_() for _ in range(100)]
+
+
+def shared_memory_cannot_grow():
+    """Touching a page that the memory's file cannot back is what a full /dev/shm leads to."""
+    with tempfile.TemporaryFile() as file:
+        file.truncate(4096)
+        memory = mmap.mmap(file.fileno(), 4096)
+        file.truncate(0)
+        memory[0] = 1
+
+
+def no_cpu_time():
+    resource.setrlimit(resource.RLIMIT_CPU, (1, 30))
+    while True:
+        pass
+
+
 @pytest.mark.parametrize(
     ("fn", "id", "verdict"),
     [
@@ -82,6 +104,9 @@ def no_threads():
         (save_into_nothing, "file-error", "faulty"),
         (load_half_a_file, "file-error", "faulty"),
         (no_descriptors, "fd-exhausted", "inconclusive"),
+        (kept_batches_take_the_descriptors, "fd-exhausted", "inconclusive"),
+        (shared_memory_cannot_grow, "shm-exhausted", "inconclusive"),
+        (no_cpu_time, "machine-limit", "inconclusive"),
         (no_threads, "machine-limit", "inconclusive"),
         pytest.param(
             full_disk,
@@ -119,7 +144,16 @@ def diagnosed(script, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "printed", [IMPLICIT, NO_GRAD, "WARNING: CUDA out of memory, skipping\n", "cuda out of memory"]
+    "printed",
+    [
+        IMPLICIT,
+        NO_GRAD,
+        "WARNING: CUDA out of memory, skipping\n",
+        "cuda out of memory",
+        "net.py:3: UserWarning: this kernel can end in a Segmentation fault\n",
+        "WARNING:root:pthread_create failed, going on with one thread\n",
+        "WARNING:root:retrying after: Timed out waiting 1000ms for recv operation to complete\n",
+    ],
 )
 def test_a_warning_is_never_the_cause_of_a_death(printed, tmp_path):
     (finding,) = diagnosed(f"print({printed!r})\nraise SystemExit(2)", tmp_path).findings

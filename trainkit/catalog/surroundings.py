@@ -54,10 +54,11 @@ ENTRIES = [
     ),
     Entry(
         "machine-limit",
-        title="The machine refuses another thread or process",
-        symptom="`can't start new thread`, `Thread creation failed`, or `Resource temporarily unavailable` at a fork.",
+        title="The machine refuses another thread, process or second of CPU time",
+        symptom="`can't start new thread`, `Thread creation failed`, `Resource temporarily unavailable` at a fork, or "
+        "`CPU time limit exceeded`.",
         cause="The user or the container has reached its limit on processes, which counts threads too. Every rank and "
-        "worker starts thread pools of its own.",
+        "worker starts thread pools of its own. CPU time is limited by `ulimit -t`, often on login nodes.",
         confirm="Compare `ps -L -u $USER | wc -l` with `ulimit -u` and with the cgroup's `pids.max`.",
         fix="Raise the limit, or lower `num_workers` and `OMP_NUM_THREADS`. If the count climbs, `tk.watch` names the "
         "threads or workers that pile up.",

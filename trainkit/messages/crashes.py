@@ -17,13 +17,20 @@ from trainkit.runner.records import JobRecord, RankRecord
 from trainkit.units import format_bytes, format_seconds, name_ranks
 
 _SAYS_NOTHING_OF_THE_CODE = {"bad-input", "internal-error", "timeout", "stopped-from-outside"}
+# Signals by which the machine enforces a limit, in the words that a shell prints for them.
+_LIMIT_NOTICES = {
+    "SIGBUS": "Bus error (core dumped) python train.py",
+    "SIGXCPU": "CPU time limit exceeded (core dumped)",
+    "SIGXFSZ": "File size limit exceeded (core dumped)",
+}
+LAST_WORDS = 2000  # characters at the end of a process's output
 
 
 def diagnose(record: JobRecord) -> list[Finding]:
     """The first failure first, with ranks that failed alike merged. Empty if nothing went wrong."""
     if record.ending == "lost":
-        limits = [found for found in rules.recognise(f"OSError: {record.problem}") if _is_limit(found)]
-        return limits[:1] or [Finding("internal-error", f"The job could not be run: {record.problem}")]
+        limit = _limit_in(f"OSError: {record.problem}")
+        return [limit or Finding("internal-error", f"The job could not be run: {record.problem}")]
     crashes = sorted(((rank, rank.crash) for rank in record.ranks if rank.crash), key=lambda pair: pair[1].time)
     own = [rank for rank, crash in crashes if not crash.lost_peer]
     died = [rank for rank in record.ranks if rank.state == "failed" and not rank.crash]
@@ -51,6 +58,10 @@ def _is_limit(finding: Finding) -> bool:
     return bool(finding.facts.get("machine_limit"))
 
 
+def _limit_in(text: str) -> Finding | None:
+    return next(filter(_is_limit, rules.recognise(text)), None)
+
+
 def whereabouts(ranks: list[RankRecord]) -> tuple[list[Location], list[Exhibit]]:
     """Where each rank was when it was ended: its own line, and the whole stack folded away."""
     locations: list[Location] = []
@@ -70,7 +81,10 @@ def _explain_crash(record: JobRecord, ranks: list[RankRecord]) -> list[Finding]:
     if crash.bad_input:
         findings = [Finding("bad-input", crash.message)]
     else:
-        findings = rules.recognise(crash.traceback, torch_version=record.torch_version)[:1] or [_user_error(crash)]
+        # OpenBLAS answers a refused thread by printing that, and interrupting its own process.
+        limit = _limit_in(ranks[0].output[-LAST_WORDS:]) if crash.type == "KeyboardInterrupt" else None
+        known = rules.recognise(crash.traceback, torch_version=record.torch_version)
+        findings = [limit or next(iter(known), None) or _user_error(crash)]
         if record.device is None and findings[0].id == "user-error":  # none of the user's code had run yet
             findings[0].id = "internal-error"
         title = f"Traceback of {_who(ranks)}" if len(record.ranks) > 1 else "Traceback"
@@ -80,7 +94,8 @@ def _explain_crash(record: JobRecord, ranks: list[RankRecord]) -> list[Finding]:
         findings[0].facts.setdefault("message", crash.message)
     # A worker's frames are only in the text of the exception that the loader raises again.
     in_worker = findings[0].locations if "in DataLoader worker process" in crash.message else []
-    findings[0].locations = in_worker or _innermost_user_line(crash.frames, _who(ranks) * (len(record.ranks) > 1))
+    note = _who(ranks) if len(record.ranks) > 1 else ""
+    findings[0].locations = in_worker or _innermost_user_line(crash.frames, note)
     findings[0].facts |= {"rank": ranks[0].rank, "ranks": sorted(rank.rank for rank in ranks)}
     return findings
 
@@ -93,12 +108,21 @@ def _user_error(crash: Crash) -> Finding:
 def _explain_death(record: JobRecord, ranks: list[RankRecord]) -> Finding:
     code, who = ranks[0].exit_code or 0, _who(ranks) if len(record.ranks) > 1 else "the process"
     how = f"exited with status {code}" + ("" if record.job.command else " before the function returned")
+    name = ""
     if code < 0:
         how = f"was killed by signal {-code}"
         with suppress(ValueError):
-            how = f"was killed by {signal.Signals(-code).name} ({signal.strsignal(-code)})"
+            name = signal.Signals(-code).name
+            how = f"was killed by {name} ({signal.strsignal(-code)})"
     # What it printed last may be the cause, where a native library gave up or a command raised.
-    said = _last_words(ranks[0].output, record) if code > 0 or code == -signal.SIGABRT else None
+    if code > 0 or name == "SIGABRT":
+        said = _last_words(ranks[0].output, record)
+    elif name in _LIMIT_NOTICES:
+        said = _limit_in(_LIMIT_NOTICES[name])
+        if said:
+            said.exhibits.clear()  # they quote the words above, which the job never printed
+    else:
+        said = _limit_in(ranks[0].output[-LAST_WORDS:]) if name in ("SIGINT", "SIGSEGV") else None
     finding = said or Finding("process-died", f"{who.capitalize()} {how}")
     if code == -9:
         finding.detail = "trainkit did not send it. The usual sender is the kernel's out-of-memory killer: see `dmesg`."

@@ -13,7 +13,7 @@ _LAST_FRAME_WITHIN = 1500  # characters
 # `ValueError: the start of the mess`, at the end of the text before a phrase
 _OWN_OPENING = re.compile(r"[\w.]{0,100}(?:Error|Exception|Interrupt)\b.*$")
 # `x.py:3: UserWarning: no kernels (ImportError: ...)`, `WARNING:root:`, `[W socket.cpp:426]`
-_WARNING = re.compile(r"(?:Warning: |\bWARNING\b|\[W\d{0,4} )(?!.*(?:Traceback|File \"))")
+_WARNING = re.compile(r"(?:Warning: |\bWARNING\b|\[W\d{0,4} )(?!.*(?:Traceback|File \"|ERROR|\bE\d{4} ))")
 _IGNORED = r"Exception ignored|--- Logging error|Error in atexit"
 _FROM_THE_TOP = (
     rf"^{tracebacks.HEADER}:? File [^,]{{1,300}}, line \d+, in (module|_run_module_as_main|_bootstrap(?!_inner))"

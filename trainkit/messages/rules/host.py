@@ -130,7 +130,7 @@ def _shared_memory(headline: str, detail: str) -> Finding:
         Fix("fewer-batches", summary="Have fewer batches in flight: lower `num_workers` or `prefetch_factor`."),
         _copy_batches(),
     ]
-    return Finding("shm-exhausted", headline, detail, fixes=fixes)
+    return Finding("shm-exhausted", headline, detail, facts={"machine_limit": True}, fixes=fixes)
 
 
 def shared_memory_full(seen: Sighting, context: Context) -> Diagnosis:
@@ -197,7 +197,7 @@ def _descriptors(headline: str, detail: str) -> Finding:
             edit='torch.multiprocessing.set_sharing_strategy("file_system")',
         ),
     ]
-    return Finding("fd-exhausted", headline, detail, fixes=fixes)
+    return Finding("fd-exhausted", headline, detail, facts={"machine_limit": True}, fixes=fixes)
 
 
 def too_many_files(seen: Sighting, context: Context) -> Diagnosis | None:
@@ -211,7 +211,6 @@ def too_many_files(seen: Sighting, context: Context) -> Diagnosis | None:
     if not is_shared:
         finding.detail = "The log does not show what holds them. `ls -l /proc/PID/fd` does, while the job runs."
         finding.fixes = [Fix("close-files", summary="Close the files or sockets that pile up."), *finding.fixes[:2]]
-        finding.facts["machine_limit"] = True
     return Diagnosis(finding, yields_to=() if is_shared else (finding.id,))
 
 

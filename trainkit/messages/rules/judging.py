@@ -11,6 +11,7 @@ from trainkit.messages.rules.tracebacks import user_location
 from trainkit.report import Finding, Fix
 from trainkit.report.exhibits import Listing
 
+STOPPED = "stopped-from-outside"
 _TRAINING_GOES_ON = r"loss [:=]? \d"  # after an error that was caught and printed, as by a search for the batch size
 _SPAWNED_RANK = r"-- Process (\d{1,6}) terminated with the following error"
 
@@ -50,6 +51,10 @@ def _weigh(diagnosis: Diagnosis, rule: Rule, seen: Sighting, excerpt: Excerpt, c
     has_figures = any(type(value) is int for value in diagnosis.finding.facts.values())
     if seen.is_quoted and not has_figures:
         return False
+    # A launcher tells of a signal that it got at the level of a warning.
+    if excerpt.is_in_warning and diagnosis.weight < Weight.WARNING and diagnosis.finding.id != STOPPED:
+        diagnosis.weight = Weight.WARNING
+        return not rule.is_common
     if rule.is_common:
         is_raised = seen.is_raised or bool(re.match(r"\w*(Error|Interrupt)", excerpt.after))
         if is_raised and excerpt.has_frames:
@@ -59,9 +64,7 @@ def _weigh(diagnosis: Diagnosis, rule: Rule, seen: Sighting, excerpt: Excerpt, c
         diagnosis.weight = Weight.MENTION
         return "few-words" in context.clues and not excerpt.has_frames and not excerpt.is_in_warning
     if diagnosis.weight == Weight.ERROR and not rule.is_notice:
-        if excerpt.is_in_warning:
-            diagnosis.weight = Weight.WARNING
-        elif seen.is_raised:
+        if seen.is_raised:
             diagnosis.finding.locations = user_location(seen.traceback)
         elif not has_figures or seen.message.find(_TRAINING_GOES_ON):
             diagnosis.weight = Weight.MENTION

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from trainkit.messages.rules.evidence import Evidence
 from trainkit.messages.rules.excerpts import Raised
-from trainkit.messages.rules.judging import Judged, in_dataset, judge
+from trainkit.messages.rules.judging import STOPPED, Judged, in_dataset, judge
 from trainkit.messages.rules.rule import Context, Weight
 from trainkit.messages.rules.tracebacks import is_wrapper
 from trainkit.messages.rules.versions import parse_version
@@ -14,7 +14,6 @@ from trainkit.report.exhibits import Table
 from trainkit.units import name_ranks, plural
 
 MOST_ROWS = 12
-STOPPED = "stopped-from-outside"
 _EXITED_BY_ITSELF = re.compile(r"failed \(exitcode: [1-9]|Exited with exit code [1-9](?!\d\d)")
 
 
