@@ -15,9 +15,9 @@ from trainkit.observers.tracing.records import Allocation, Trace
 from trainkit.report.exhibits import Curves, Lanes, Table
 from trainkit.runner.source import Source
 from trainkit.units import GiB, MiB
-from trainkit.verbs.fit.accounting import replay
 from trainkit.verbs.fit.exploring import largest_batch
 from trainkit.verbs.fit.records import Settings
+from trainkit.verbs.fit.safety import fits
 
 FEW = {"context": 0, "search": False}
 
@@ -62,10 +62,10 @@ def test_the_largest_batch_fits_and_a_larger_one_does_not(roomy):
 
 
 def test_a_job_that_is_too_large_gets_remedies_that_were_modelled():
-    report = fit(gpu="290MiB", context=0)
+    report = fit(gpu="1600MiB", context=0, batch_size=8 * ROWS)
     finding = report.findings[0]
     assert (report.verdict, finding.id, report.facts["fits"]) == ("faulty", "cuda-oom-capacity", False)
-    assert 0 < report.facts["largest_batch"] < ROWS
+    assert 0 < report.facts["largest_batch"] < 8 * ROWS
     helps = {fix.id: fix.facts["fits"] for fix in finding.fixes}
     assert helps["checkpoint"] and helps["smaller-batch"] and not helps["expandable-segments"]
     assert finding.fixes[0].facts["fits"]
@@ -223,7 +223,9 @@ def test_stop_leaves_no_made_up_figures():
         ({"conf": "expandable_segments"}, "expandable_segments"),
         ({"optimizer": 3}, "optimizer must be"),
         ({"ddp": 2}, "ddp must be"),
-        ({"make_batch": iter([])}, "one batch or a function"),
+        ({"cards": 4, "ddp": False}, "both are off"),
+        ({"shard": "full"}, "give their number"),
+        ({"cards": 2, "shard": "zero"}, "shard must be"),
         ({"make_batch": None}, "make_batch is missing"),
         ({"make_model": "resnet"}, "make_model must be"),
     ],
@@ -242,8 +244,8 @@ def test_the_search_ends_at_the_boundary_whatever_the_growth(power, start):
 
     settings = Settings(capacity=8 * GiB, batch_size=start)
     largest = largest_batch(traced(settings), settings, traced).size
-    assert not replay(traced(Settings(batch_size=largest)), settings).failure
-    assert replay(traced(Settings(batch_size=int(1.01 * largest) + 1)), settings).failure
+    assert fits(traced(Settings(batch_size=largest)), settings)
+    assert not fits(traced(Settings(batch_size=int(1.01 * largest) + 1)), settings)
 
 
 def test_the_panel_recomputes():

@@ -19,7 +19,7 @@ class Gpu:
     chip: Chip | None = None  # None for a bare size
 
     def __str__(self) -> str:
-        return f"the {self.chip.name}" if self.chip else f"a card of {format_bytes(self.memory)}"
+        return f"the {self.chip.name}" if self.chip and self.chip.name else f"a card of {format_bytes(self.memory)}"
 
 
 GPUS = {

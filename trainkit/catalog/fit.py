@@ -4,6 +4,19 @@ from trainkit.catalog.entry import Entry
 
 ENTRIES = [
     Entry(
+        id="fit-close",
+        title="The steps fit, with too little to spare",
+        symptom="`fit` says that the job may not fit, although its peak is below the card's size.",
+        cause="The peak is that of the steps as `fit` ran them. A real loop may keep the model's output or its "
+        "gradients for longer, and cuDNN and NCCL take memory that is not traced. With room for those, it is over.",
+        confirm="The report's table, What to plan for, gives each allowance. Give `fit` the script itself to settle "
+        "the loop's part, or run a few steps on the card.",
+        fix="Use the batch size that the report gives, or the first of its other remedies.",
+        cost="The allowances err on the safe side, so a somewhat larger batch may run.",
+        bad_advice="One step that passes proves little: the optimizer's state is there only from the second on.",
+        lesson="03_allocator_cache",
+    ),
+    Entry(
         id="fit-needs-values",
         title="The step's shapes depend on values",
         symptom="`fit` gives no figures, and names a line.",
@@ -22,7 +35,7 @@ ENTRIES = [
         title="The step fails when it is traced",
         symptom="`fit` gives no figures, and shows an exception that you may never have seen in training.",
         cause="Traced tensors have shapes and no memory. Custom CUDA or Triton kernels, sparse and nested tensors, "
-        "streams, and code that reads `data_ptr()` cannot run on them. The exception may also be a real one that "
+        "and code that reads `data_ptr()` cannot run on them. The exception may also be a real one that "
         "occurs only on CUDA, such as an operator that autocast refuses.",
         confirm="Run the same step on a GPU. If it passes there, the tracing is at fault.",
         fix="Run `fit` on a machine with a GPU, where it measures instead. Otherwise replace the named call with "

@@ -23,7 +23,7 @@ def loss_of(step: Callable[[Any, Any], Any] | None, model: Any, batch: Any) -> t
 
 
 def _made_up_loss(model: Any, batch: Any) -> torch.Tensor:
-    args, kwargs, call = _arguments(model.module, batch)
+    args, kwargs, call = call_for(model.module, batch)
     emit("note", f"No `step` was given, so the model was called as `model({call})`.")
     output = model(*args, **kwargs)
     loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
@@ -46,7 +46,7 @@ def _distance_from_a_target(tensor: torch.Tensor) -> torch.Tensor:
     return (tensor.float().nan_to_num(0, 0, 0) - target).square().sum() / max(tensor.numel(), 1)
 
 
-def _arguments(module: nn.Module, batch: Any) -> tuple[tuple[Any, ...], dict[str, Any], str]:
+def call_for(module: nn.Module, batch: Any) -> tuple[tuple[Any, ...], dict[str, Any], str]:
     """As much of the batch as `forward` takes. The rest is presumably the labels."""
     parameters = inspect.signature(module.forward).parameters.values()
     kinds = {parameter.kind for parameter in parameters}

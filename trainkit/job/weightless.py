@@ -3,16 +3,12 @@
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from trainkit.observers.tracing.operands import replace, tensors_in
-from trainkit.observers.tracing.pretend import HOST, META, cuda_means, is_gpu
-from trainkit.units import KiB
-
-_FACTORIES = {"empty", "zeros", "ones", "full", "rand", "randn", "normal"}
-_LARGEST_REAL = 256 * KiB  # smaller tensors stay real, as constructors read their schedules and tables
+from trainkit.observers.tracing.operands import tensors_in
+from trainkit.observers.tracing.pretend import HOST, META, is_gpu, moving, to_host
+from trainkit.observers.tracing.values import without_memory, without_values
 
 
 class _Building(TorchDispatchMode):
@@ -26,24 +22,16 @@ class _Building(TorchDispatchMode):
         kwargs = dict(kwargs or {})
         if is_gpu(kwargs.get("device")) and kwargs["device"] != META:
             kwargs["device"] = HOST
-        operands, name = tensors_in(args), operator.overloadpacket.__name__
-        if self._weightless and name in _FACTORIES and not operands:
-            blank = operator(*args, **kwargs | {"device": META})
-            if blank.is_floating_point() and blank.nbytes > _LARGEST_REAL:
-                return blank
-        elif any(operand.is_meta for operand in operands):
-            if not name.endswith("_"):
-                args = replace(args, lambda operand: operand.to(META))
-            elif not args[0].is_meta:
-                raise RuntimeError(f"{name} reads a meta tensor")
-            elif torch.Tag.inplace_view not in operator.tags and name != "set_":
-                return args[0]
+        if self._weightless and (blank := without_memory(operator, args, kwargs)) is not None:
+            return blank
+        if any(operand.is_meta for operand in tensors_in(args)):
+            return without_values(operator, args, kwargs)
         return operator(*args, **kwargs)
 
 
 def build(make_model: Callable[[], nn.Module], weightless: bool) -> nn.Module:
     """The model, on the host or on `meta`. A constructor that turns out to read its weights gets real ones."""
-    with cuda_means(HOST):
+    with moving(to_host):
         try:
             with _Building(weightless):
                 return make_model()

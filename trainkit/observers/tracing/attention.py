@@ -9,11 +9,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from trainkit.observers.tracing.launch import MULTIPROCESSORS, Launch, ceil_div, kernel, shape_rule, size_of
+from trainkit.observers.tracing.launch import Launch, ceil_div, chip, kernel, shape_rule, size_of
 from trainkit.units import round_up
 
 aten = torch.ops.aten
 _HALF = (torch.float16, torch.bfloat16)
+_VOLTA, _AMPERE = (7, 0), (8, 0)
 _TILE_HEADER = 16  # bytes of lock and counter before each tile of the efficient kernel's workspace
 # Older releases send unbatched inputs, and shared key heads outside flash attention, to the unfused path.
 _WIDER_FUSION = torch.__version__ >= "2.13"
@@ -66,11 +67,15 @@ def _fusable(query: Tensor, key: Tensor, value: Tensor, grouped: bool) -> bool:
 
 def _flash_takes(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool) -> bool:
     suits = query.dtype in _HALF and mask is None and query.shape[3] == value.shape[3] <= 256
+    suits = suits and chip().capability >= _AMPERE
     return torch.backends.cuda.flash_sdp_enabled() and suits and not (causal and query.shape[2] != key.shape[2])
 
 
 def _efficient_takes(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> bool:
-    aligned = all(tensor.shape[3] * tensor.element_size() % 16 == 0 for tensor in (query, value))
+    if query.dtype == torch.bfloat16 and chip().capability < _AMPERE:
+        return False
+    on_tensor_cores = chip().capability >= (_VOLTA if query.dtype in _HALF else _AMPERE)
+    aligned = not on_tensor_cores or all(t.shape[3] * t.element_size() % 16 == 0 for t in (query, value))
     suits = query.dtype in (*_HALF, torch.float32) and (_WIDER_FUSION or query.shape[1] == key.shape[1])
     return (
         torch.backends.cuda.mem_efficient_sdp_enabled() and aligned and suits and (mask is None or mask.stride(-1) == 1)
@@ -121,7 +126,7 @@ def _flash_head(head: int) -> int:
 
 def _key_splits(blocks: int, key_blocks: int) -> int:
     """When there is too little work to fill the card, flash attention divides the keys among more blocks."""
-    slots = 2 * MULTIPROCESSORS
+    slots = 2 * chip().multiprocessors
     if blocks >= 0.8 * slots:
         return 1
     useful = [

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trainkit.observers.tracing.launch import MULTIPROCESSORS, Launch, ceil_div, kernel, layout_of, shape_rule, size_of
+from trainkit.observers.tracing.launch import Launch, ceil_div, chip, kernel, layout_of, shape_rule, size_of
 from trainkit.observers.tracing.reductions import reduce
 
 
@@ -119,7 +119,7 @@ def _layer_norm_backward(call: Launch) -> None:
     call.dense(call.grad_out)
     rows = call.rstd.numel()
     width = call.input.numel() // max(rows, 1)
-    if rows > 64 * 1024 and width // 32 < MULTIPROCESSORS // 2:  # tall and narrow: summed in two passes
+    if rows > 64 * 1024 and width // 32 < chip().multiprocessors // 2:  # tall and narrow: summed in two passes
         blocks = min(32 * 1024 // ceil_div(width, 32), ceil_div(rows, 32))
         partial_sums = [call.input.new_empty(blocks, width) for result in call.results[1:] if result is not None]
         for partial_sum in partial_sums:
@@ -248,6 +248,22 @@ def _distance_backward(call: Launch) -> None:
     call.dense(call.arguments[0])
     call.outputs()
     call.take(size_of(call.cdist) * call.x1.shape[-1])  # each pair's difference, before they are summed
+
+
+@kernel("gemm_4bit")
+def _quantised_product(call: Launch) -> None:
+    """At the sizes of training, bitsandbytes expands the weight and multiplies by that."""
+    expanded = call.take(call.shapeB[0] * call.shapeB[1] * call.A.element_size())
+    call.outputs()
+    call.cublas()
+    call.free(expanded)
+
+
+@shape_rule("int8_vectorwise_quant")
+def _quantised_rows(x: Tensor, threshold: float = 0.0) -> tuple[Tensor, Tensor, Tensor | None]:
+    """With no outlier columns, which are few."""
+    scales = x.new_empty(x.shape[:-1].numel(), dtype=torch.float32)
+    return x.new_empty(x.shape, dtype=torch.int8), scales, x.new_empty(0, dtype=torch.int64) if threshold else None
 
 
 @kernel("where")

@@ -7,10 +7,20 @@ import torch
 from torch import Tensor
 
 from trainkit.observers.tracing.operands import tensors_in
+from trainkit.observers.tracing.records import Chip
 
 # (output, its position among the results), (take, bytes), (free, the position of that `take`), (cublas, 0)
 Action = tuple[Literal["output", "take", "free", "cublas"], int]
-MULTIPROCESSORS = 108  # an A100, whose compute capability of 8.0 is the one modelled
+_chip = [Chip()]
+
+
+def chip() -> Chip:
+    """The card whose kernels are being modelled."""
+    return _chip[0]
+
+
+def model_kernels_of(new: Chip) -> None:
+    _chip[0] = new
 
 
 class Launch:

@@ -10,35 +10,21 @@ from unittest.mock import patch
 import torch
 import torch._dynamo  # optimizers import it, and it must not catalogue the patches
 from torch import Tensor
+from torch.utils import _device as default_device
 
-from trainkit.observers.tracing.launch import MULTIPROCESSORS
-from trainkit.units import GiB
+from trainkit.observers.tracing.records import Chip
 
 CUDA, META, HOST = torch.device("cuda", 0), torch.device("meta"), torch.device("cpu")
-_native = Tensor.__base__  # the C++ class, whose attributes the patches only hide
-_device, _to = _native.device.__get__, _native.to  # type: ignore[union-attr]
-_A100 = SimpleNamespace(
-    name="NVIDIA A100 (modelled)",
-    major=8,
-    minor=0,
-    multi_processor_count=MULTIPROCESSORS,
-    total_memory=80 * GiB,
-    memory_clock_rate=1_593_000,
-    memory_bus_width=5120,
-    is_integrated=False,
+_native: Any = Tensor.__base__  # the C++ class, whose attributes the patches only hide
+_device, _to = _native.device.__get__, _native.to
+_TYPED_TENSORS = ("Bool", "Byte", "Float", "Half", "Int", "Long")
+_DO_NOTHING = (
+    *("set_rng_state", "set_rng_state_all", "init", "reset_peak_memory_stats", "reset_max_memory_allocated"),
+    *("set_per_process_memory_fraction", "manual_seed", "manual_seed_all", "ipc_collect"),
 )
-_ANSWERS = {
-    "is_available": True,
-    "device_count": 1,
-    "current_device": 0,
-    "get_device_properties": _A100,
-    "is_bf16_supported": True,
-    "is_current_stream_capturing": False,
-    "get_rng_state": torch.zeros(0, dtype=torch.uint8),
-    "set_rng_state": None,
-    "_exchange_device": 0,
-    "_maybe_exchange_device": 0,
-}
+
+# Carries out `tensor.to`, given the tensor, the device asked for, and the native call as a function of a device.
+Move = Callable[[Tensor, torch.device, Callable[..., Tensor]], Tensor]
 
 
 def is_gpu(device: Any) -> bool:
@@ -57,29 +43,44 @@ def replaced(owner: Any, **attributes: Any) -> Iterator[None]:
         yield
 
 
+def native_to(tensor: Tensor, device: torch.device | None, **options: Any) -> Tensor:
+    with torch._C.DisableTorchFunction():  # a subclass or a mode would send the call back to the patch
+        return _to(tensor, device=device, **options)
+
+
+def to_host(tensor: Tensor, device: torch.device, call: Callable[..., Tensor]) -> Tensor:
+    """The `Move` for building: what has no memory stays without, and the rest stays on the host."""
+    return call(META if tensor.is_meta or device == META else HOST)
+
+
 @contextmanager
-def cuda_means(destination: torch.device, kept_from_host: Callable[[], None] = lambda: None) -> Iterator[None]:
-    """Send whatever is moved to CUDA to `destination`."""
+def moving(move: Move) -> Iterator[None]:
+    """Have `move` carry out whatever sends a tensor to a device."""
+    default_device._device_constructors()  # it remembers the functions that it first finds
 
     def to(self: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        def redirect(device: Any) -> Any:
-            if self.is_meta and isinstance(device, str | torch.device | int):
-                if not is_gpu(device):
-                    kept_from_host()
-                return META
-            return destination if is_gpu(device) and str(device) != "meta" else device
+        device = kwargs.pop("device", None)
+        if args and isinstance(args[0], Tensor):
+            device, args = args[0].device, (args[0].dtype, *args[1:])
+        elif args and (args[0] is None or isinstance(args[0], str | torch.device) or type(args[0]) is int):
+            device, args = args[0], args[1:]
+        kwargs |= dict(zip(("dtype", "non_blocking", "copy"), args, strict=False))
 
-        if "device" in kwargs:
-            kwargs["device"] = redirect(kwargs["device"])
-        elif args:
-            args = (redirect(args[0]), *args[1:])
-        return _to(self, *args, **kwargs)
+        def call(where: torch.device | None, **changes: Any) -> Tensor:
+            return native_to(self, where, **kwargs | changes)
+
+        if device is None:
+            return call(None)
+        return move(self, CUDA if is_gpu(device) and str(device) != "meta" else torch.device(device), call)
 
     def by_way_of_host(make: Callable[..., Tensor]) -> Callable[..., Tensor]:
         # These copy their data to the device behind the dispatcher's back.
         def made(data: Any, *args: Any, device: Any = None, requires_grad: bool = False, **kwargs: Any) -> Tensor:
+            device = default_device.CURRENT_DEVICE if device is None else device
+            if isinstance(data, list | tuple) and data and isinstance(data[0], Tensor) and data[0].is_meta:
+                data = [item.item() for item in data]
             if is_gpu(device):
-                tensor = to(make(data, *args, **kwargs), device)
+                tensor = to(make(data, *args, device=None if isinstance(data, Tensor) else HOST, **kwargs), device)
             else:
                 tensor = make(data, *args, device=device, **kwargs)
             return tensor.requires_grad_() if requires_grad else tensor
@@ -89,9 +90,23 @@ def cuda_means(destination: torch.device, kept_from_host: Callable[[], None] = l
     def new_tensor(self: Tensor, data: Any, *, dtype: Any = None, device: Any = None, **kwargs: Any) -> Tensor:
         return torch.tensor(data, dtype=dtype or self.dtype, device=device or self.device, **kwargs)
 
+    def module_to(self: Any, *args: Any, **kwargs: Any) -> Any:
+        # torch asks the build which accelerator a bare number means.
+        kwargs |= {"device": CUDA} if type(kwargs.get("device")) is int else {}
+        return move_module(self, *(CUDA if type(first) is int else first for first in args[:1]), *args[1:], **kwargs)
+
+    def set_data(self: Tensor, data: Tensor) -> None:
+        if self.is_meta == data.is_meta:
+            _native.data.__set__(self, data)
+        else:  # torch refuses this, where between the host and a real card it keeps the Parameter, and so its ties
+            torch._C._swap_tensor_impl(self, data.detach().requires_grad_(self.requires_grad))
+
+    move_module: Any = torch.nn.Module.to
     with (
-        replaced(Tensor, to=to, new_tensor=new_tensor, pin_memory=lambda self, *_: self),
-        replaced(Tensor, cuda=lambda self, *_, **__: to(self, CUDA)),
+        replaced(Tensor, to=to, new_tensor=new_tensor, pin_memory=lambda self, *_, **__: self),
+        replaced(Tensor, cuda=lambda self, *_, **__: to(self, CUDA), data=property(_native.data.__get__, set_data)),
+        replaced(torch.nn.Module, to=module_to),
+        replaced(torch, _has_compatible_shallow_copy_type=_always(True)),
         replaced(torch, **{name: by_way_of_host(getattr(torch, name)) for name in ("tensor", "as_tensor", "asarray")}),
         replaced(torch.cuda, _lazy_init=_always(None), synchronize=_always(None), set_device=_always(None)),
         torch._dynamo.config.patch(disable=True),
@@ -101,31 +116,71 @@ def cuda_means(destination: torch.device, kept_from_host: Callable[[], None] = l
 
 
 @contextmanager
-def meta_is_cuda(showing: Callable[[], bool], autocast_moved: Callable[[], None]) -> Iterator[None]:
-    """Report one CUDA card, and have meta tensors say that they are on it whenever `showing()`."""
-    start_autocast = torch.autocast.__init__
+def showing_a_card(chip: Chip, memory: int, count: int, place: Callable[[Tensor], torch.device]) -> Iterator[None]:
+    """Report `count` CUDA cards, and have each meta tensor say that it is where `place` puts it."""
+    major, minor = chip.capability
+    properties = SimpleNamespace(
+        name=f"NVIDIA {chip.name} (modelled)",
+        major=major,
+        minor=minor,
+        multi_processor_count=chip.multiprocessors,
+        total_memory=memory,
+        memory_clock_rate=1_593_000,
+        memory_bus_width=5120,
+        is_integrated=False,
+    )
+    answers: dict[str, Any] = {
+        **dict.fromkeys(_DO_NOTHING),
+        **dict.fromkeys(("is_available", "is_initialized"), True),
+        **dict.fromkeys(("current_device", "_exchange_device", "_maybe_exchange_device"), 0),
+        **dict.fromkeys(("memory_allocated", "max_memory_allocated", "memory_reserved", "max_memory_reserved"), 0),
+        "device_count": count,
+        "get_device_properties": properties,
+        "mem_get_info": (memory, memory),
+        "memory_summary": "",
+        "memory_stats": {},
+        "is_current_stream_capturing": False,
+        "get_rng_state": torch.zeros(0, dtype=torch.uint8),
+        "get_rng_state_all": [],
+    }
 
-    def autocast(
-        self: Any, device_type: str, dtype: Any = None, enabled: bool = True, *args: Any, **kwargs: Any
-    ) -> None:
-        if device_type == "cpu" and enabled:  # a `device` variable again, on a machine without a GPU
-            autocast_moved()
-            device_type, dtype = "cuda", dtype or torch.bfloat16
-        start_autocast(self, device_type, dtype, enabled, *args, **kwargs)
+    def typed(name: str) -> Any:
+        return lambda *args: getattr(torch, f"{name}Tensor")(*args).cuda()
+
+    def type_as(self: Tensor, other: Tensor) -> Tensor:
+        return self.to(other)
 
     with (
         replaced(
             Tensor,
-            device=property(lambda self: CUDA if self.is_meta and showing() else _device(self)),
-            is_cuda=property(lambda self: self.is_meta and showing()),
-            get_device=lambda self: 0 if self.is_meta else -1,
+            device=property(lambda self: place(self) if self.is_meta else _device(self)),
+            is_cuda=property(lambda self: self.is_meta and place(self) == CUDA),
+            get_device=lambda self: 0 if self.is_cuda else -1,
+            type_as=type_as,
         ),
-        replaced(torch.cuda, **{name: _always(answer) for name, answer in _ANSWERS.items()}),
+        replaced(torch.cuda, **{name: _always(answer) for name, answer in answers.items()}),
+        replaced(torch.cuda, is_bf16_supported=lambda including_emulation=True: including_emulation or major >= 8),
+        replaced(torch.cuda, **{f"{name}Tensor": typed(name) for name in _TYPED_TENSORS}),
         replaced(torch.cuda.amp.common, amp_definitely_not_available=_always(False)),
-        replaced(torch.autocast, __init__=autocast),
+        replaced(torch.amp.grad_scaler, amp_definitely_not_available=_always(False)),
         replaced(torch.backends.cudnn, is_acceptable=_always(False)),  # RNNs ask before flattening their weights
         replaced(getattr(torch, "accelerator", None), current_accelerator=_always(None), is_available=_always(False)),
     ):
+        yield
+
+
+@contextmanager
+def cpu_autocast_as_cudas(noted: Callable[[], None]) -> Iterator[None]:
+    """For a `device` variable that was set on a machine without a GPU."""
+    start = torch.autocast.__init__
+
+    def autocast(self: Any, device_type: str, dtype: Any = None, enabled: bool = True, *args: Any, **kw: Any) -> None:
+        if device_type == "cpu" and enabled:
+            noted()
+            device_type, dtype = "cuda", dtype or torch.bfloat16
+        start(self, device_type, dtype, enabled, *args, **kw)
+
+    with replaced(torch.autocast, __init__=autocast):
         yield
 
 

@@ -33,6 +33,7 @@ class Allocation:
     stream: int = 0
     workspace: int = 0  # what cuDNN may take beside it, which is not among the events
     is_output: bool = False  # the model returned it, so a loop may well keep it
+    is_attention: bool = False  # a fused attention kernel's result
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from trainkit.observers.tracing.launch import MULTIPROCESSORS, Launch, ceil_div, kernel, shape_rule, size_of
+from trainkit.observers.tracing.launch import Launch, ceil_div, chip, kernel, shape_rule, size_of
 
 _WARP, _BLOCK_THREADS, _MULTIPROCESSOR_THREADS = 32, 512, 2048
 _LEAST_PER_THREAD, _MOST_PER_THREAD = 16, 256
@@ -35,7 +35,7 @@ def reduce(call: Launch, x: Tensor, dims: Iterable[int] | None = None, accumulat
     width = min(width, threads // height)
     per_thread = ceil_div(inputs, width * height if along_fastest else height)
     grid = outputs if along_fastest else ceil_div(outputs // vector, width)
-    full_grid = MULTIPROCESSORS * (_MULTIPROCESSOR_THREADS // (width * height))
+    full_grid = chip().multiprocessors * (_MULTIPROCESSOR_THREADS // (width * height))
     if per_thread < _MOST_PER_THREAD or grid > full_grid:
         return
     blocks = min(ceil_div(full_grid, grid), ceil_div(per_thread, _LEAST_PER_THREAD))

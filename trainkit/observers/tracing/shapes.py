@@ -10,7 +10,7 @@ from torch import Tensor
 from torch._C import DispatchKey
 from torch._C import _get_cudnn_enabled as _cudnn_enabled
 
-from trainkit.observers.tracing.launch import KERNELS, SHAPES, Action, Launch
+from trainkit.observers.tracing.launch import KERNELS, SHAPES, Action, Launch, chip
 from trainkit.observers.tracing.operands import named_arguments, replace, tensors_in
 
 for _module in ("attention", "kernels", "reductions", "sorting"):
@@ -27,7 +27,8 @@ _SEE_THROUGH = {
     "affine_grid_generator",
     "soft_margin_loss_backward",
 }
-_ALIASING_UNDECLARED = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "lift_fresh"}
+_READING = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
+_ALIASING_UNDECLARED = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "lift_fresh", "wait_tensor"}
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,7 @@ class Traits:
     is_view: bool
     reshapes: bool  # it changes an argument's shape or storage
     writes: tuple[tuple[int, str], ...]  # the position and name of each argument that it writes to
+    is_collective: bool
     reads_values: bool  # its result, or the shape of it, may depend on values
     parts: DispatchKey | None  # the key of a kernel that only calls other operators
 
@@ -62,7 +64,9 @@ def traits(operator: Any) -> Traits:
         is_view=operator.is_view or name in _ALIASING_UNDECLARED,
         reshapes=torch.Tag.inplace_view in tags or any(declared[at].kwarg_only for at, _ in writes),
         writes=writes,
-        reads_values=torch.Tag.dynamic_output_shape in tags or torch.Tag.data_dependent_output in tags,
+        is_collective=operator.namespace == "c10d",
+        # Other libraries' operators, such as torchvision's `nms`, do not say.
+        reads_values=operator.namespace != "aten" or bool(_READING & {*tags}),
         parts=parts,
     )
 
@@ -106,7 +110,7 @@ def launch(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tupl
         return result, Launch({}, result).actions()
     if about.writes and not operator._schema.returns:
         return None, []
-    key = operator, _signature(args), tuple(kwargs), _signature(tuple(kwargs.values())), _cudnn_enabled()
+    key = operator, _signature(args), tuple(kwargs), _signature(tuple(kwargs.values())), _cudnn_enabled(), chip()
     if key not in _answers or about.name in ("arange", "range") or "sample" in about.name:
         result, actions = _work_out(operator, args, kwargs)
         given = {tensor.untyped_storage()._cdata for tensor in tensors_in(args)}

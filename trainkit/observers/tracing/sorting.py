@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trainkit.observers.tracing.launch import MULTIPROCESSORS, Launch, ceil_div, kernel, shape_rule, size_of
+from trainkit.observers.tracing.launch import Launch, ceil_div, chip, kernel, shape_rule, size_of
 
 _MOST_UNSORTED_INDICES = 3072  # with more, an embedding's backward sorts them
 _ROWS_PER_PARTIAL_SUM = 10
@@ -26,7 +26,7 @@ def _topk(call: Launch) -> None:
     length = x.shape[call.dim]
     rows = x.numel() // length
     if length >= next(shortest for most, shortest in _SHARED_ROW_LENGTHS if rows <= most):
-        per_thread = ceil_div(x.numel(), MULTIPROCESSORS * _TOPK_BLOCKS_PER_MULTIPROCESSOR * _TOPK_THREADS)
+        per_thread = ceil_div(x.numel(), chip().multiprocessors * _TOPK_BLOCKS_PER_MULTIPROCESSOR * _TOPK_THREADS)
         blocks = rows * ceil_div(length, min(max(per_thread, 4), 64) * _TOPK_THREADS)
         histograms = 2 * _RADIX_DIGITS * blocks, 4 * _RADIX_DIGITS * rows
         call.briefly(rows * x.element_size(), 4 * rows, 8 * rows, 8 * rows, *histograms, 4 * blocks, 4 * blocks)

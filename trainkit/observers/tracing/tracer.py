@@ -1,7 +1,9 @@
-"""The dispatch mode that stands where the CUDA kernels would, and keeps the books as they would."""
+"""The dispatch mode that stands where the CUDA kernels would, and allocates as they would."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,24 +11,55 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from trainkit.observers.tracing import composites
-from trainkit.observers.tracing.launch import Action
+from trainkit.observers.tracing.collectives import communicate
+from trainkit.observers.tracing.launch import Action, model_kernels_of, size_of
 from trainkit.observers.tracing.memory import DeviceMemory
 from trainkit.observers.tracing.operands import replace, tensors_in
-from trainkit.observers.tracing.pretend import META, cuda_means, is_gpu, meta_is_cuda, replaced
-from trainkit.observers.tracing.records import Allocation
+from trainkit.observers.tracing.pretend import (
+    CUDA,
+    HOST,
+    META,
+    cpu_autocast_as_cudas,
+    is_gpu,
+    moving,
+    native_to,
+    replaced,
+    showing_a_card,
+)
+from trainkit.observers.tracing.records import Allocation, Chip
 from trainkit.observers.tracing.shapes import Blueprint, launch, traits
-from trainkit.observers.tracing.values import NeedsValues, UnknownFloat, Values
-from trainkit.units import GiB, KiB
+from trainkit.observers.tracing.streams import counting_streams
+from trainkit.observers.tracing.values import (
+    KeepingIndices,
+    NeedsValues,
+    UnknownFloat,
+    Values,
+    without_memory,
+    without_values,
+)
+from trainkit.units import GiB
 
 aten = torch.ops.aten
-CUBLAS_WORKSPACE = (2 * 4096 + 8 * 16) * KiB  # PyTorch's default, ":4096:2:16:8", for each thread that multiplies
 # Under any dispatch mode, backward formulas use these in place of the in-place forms that they use on CUDA.
 _IN_PLACE_UNTRACED = {"add", "index_put", "index_add", "scatter", "scatter_add", "masked_scatter", "sub", "mul"}
 _UNINITIALISED = {"empty", "empty_strided", "empty_like", "new_empty", "new_empty_strided"}
+_FUSED_ATTENTION = {"_scaled_dot_product_flash_attention", "_scaled_dot_product_efficient_attention"}
+_FAKE_MODE = torch._C._TorchDispatchModeKey.FAKE
 
 
 def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
+
+
+@dataclass(frozen=True)
+class Pretence:
+    """The machine that the traced code is shown."""
+
+    chip: Chip = Chip()
+    memory: int = 80 * GiB
+    cards: int = 1
+    # A script was told of the card from its first line. Functions may hold a `device` that was chosen without one.
+    cpu_means_cpu: bool = False
 
 
 class Tracer(TorchDispatchMode):
@@ -35,13 +68,20 @@ class Tracer(TorchDispatchMode):
     With `real_values`, forward passes are also computed on the CPU. Gradients and updates never are.
     """
 
-    def __init__(self, describe: Callable[[int], Allocation], real_values: bool = False) -> None:
+    def __init__(
+        self, describe: Callable[[int], Allocation], real_values: bool = False, pretence: Pretence | None = None
+    ) -> None:
         super().__init__()
         self.memory = DeviceMemory(describe)
         self.values = Values(self.memory, everything=real_values)
         self.updating = False  # set during the optimizer's step
-        self._in_kernel = False
-        self._threads_with_workspace: set[bool] = set()
+        self.setting_up = False  # then `device="meta"` is the job's own wish, and not torch copying a tensor's device
+        self.may_guess: Callable[[], bool] = lambda: False  # whether an unknown value may be made up now
+        self.makes_weights: Callable[[], bool] = lambda: False  # whether a large host tensor can do without memory
+        self._pretence = pretence or Pretence()
+        self._hidden = False
+        self._destination: torch.device | None = None
+        self._with_workspace: set[tuple[bool, int]] = set()
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -49,40 +89,119 @@ class Tracer(TorchDispatchMode):
 
     @contextmanager
     def tracing(self) -> Iterator[None]:
-        native_item, native_tolist = Tensor.item, Tensor.tolist
+        native_item, native_tolist, native_resize = Tensor.item, Tensor.tolist, torch.UntypedStorage.resize_
+        pretence = self._pretence
 
         def item(tensor: Tensor) -> Any:
             if tensor.is_floating_point() and tensor.numel() == 1 and not self.values.known(tensor):
-                return 1.0 if self.updating else UnknownFloat(1.0)
+                return 1.0 if self.updating or self.may_guess() else UnknownFloat(1.0)
             return native_item(tensor)
-
-        def cpu_read_as_cuda() -> None:
-            self.memory.trace.caveats.add("to-cpu")
 
         def formatted(tensor: Tensor, specification: str) -> str:
             return format(tensor.item(), specification) if tensor.dim() == 0 else str(tensor)
 
+        def resize(storage: Any, size: int) -> Any:
+            native_resize(storage, size)
+            self.memory.resized(storage)
+            return storage
+
+        model_kernels_of(pretence.chip)
         with (
-            cuda_means(META, kept_from_host=cpu_read_as_cuda),
-            meta_is_cuda(lambda: not self._in_kernel, autocast_moved=cpu_read_as_cuda),
+            moving(self._move),
+            showing_a_card(pretence.chip, pretence.memory, pretence.cards, self._shown_place),
+            nullcontext() if pretence.cpu_means_cpu else cpu_autocast_as_cudas(self._note_cpu_read_as_cuda),
+            counting_streams(self.memory),
             replaced(Tensor, item=item, __format__=formatted, tolist=lambda tensor: native_tolist(tensor.cpu())),
+            replaced(Tensor, cpu=lambda tensor, **_: self._move(tensor, HOST, partial(native_to, tensor), True)),
+            replaced(torch.UntypedStorage, resize_=resize),
             replaced(torch.cuda, empty_cache=lambda: self.memory.trace.events.append(None)),
             composites.cuda_decisions(),
+            KeepingIndices() if self.values.everything else nullcontext(),
             self,
         ):
             yield
 
+    @contextmanager
+    def hidden(self) -> Iterator[None]:
+        """Have meta tensors say that they are."""
+        before, self._hidden = self._hidden, True
+        try:
+            yield
+        finally:
+            self._hidden = before
+
+    def _shown_place(self, tensor: Tensor) -> torch.device:
+        return META if self._hidden else self.memory.place_of(tensor)
+
+    def _note_cpu_read_as_cuda(self) -> None:
+        self.memory.trace.caveats.add("to-cpu")
+
+    def _move(self, tensor: Tensor, device: torch.device, call: Callable[..., Tensor], meant: bool = False) -> Tensor:
+        place = self.memory.place_of(tensor) if tensor.is_meta else HOST
+        if self._hidden or place == device:
+            return call(META if is_gpu(device) or tensor.is_meta else device)
+        if place == CUDA and device == HOST:
+            if not (meant or self._pretence.cpu_means_cpu):
+                self._note_cpu_read_as_cuda()
+                return call(META)
+            if not isinstance(tensor, torch.nn.Parameter) or self.values.known(tensor):
+                return call(HOST)
+        self._destination = device
+        try:
+            return call(META, copy=True)
+        finally:
+            self._destination = None
+
+    def _place_for(self, name: str, device: Any, operands: list[Tensor]) -> torch.device | None:
+        """Where an operator's result is taken to be. None if it is an ordinary operator on the host."""
+        if self._destination is not None:
+            return self._destination
+        if is_gpu(device) and (device != META or not self.setting_up):
+            return CUDA
+        if device == META and (not operands or name.endswith("_like")):
+            return META
+        places = [self.memory.place_of(operand) for operand in operands if operand.is_meta]
+        if not places:
+            return CUDA if device == META else None
+        if name == "copy_" and operands[0].is_meta:
+            return places[0]
+        return CUDA if CUDA in places else HOST if device == HOST else places[0]
+
+    def _off_card(self, operator: Any, args: Any, kwargs: dict[str, Any], place: torch.device) -> Any:
+        about = traits(operator)
+        if about.name == "_local_scalar_dense":
+            return 1
+        if about.name == "copy_":
+            return args[0]
+        given = {id(operand) for operand in tensors_in(args)}
+        with self.hidden():
+            result = without_values(operator, args, kwargs | {"device": META} if "device" in kwargs else kwargs)
+        for tensor in tensors_in(result):
+            if tensor.is_meta and not about.is_view and id(tensor) not in given:
+                self.memory.put(tensor, place)
+        return result
+
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if composites.StandIn in types:
-            return NotImplemented
         kwargs = kwargs or {}
+        if torch._C._get_dispatch_mode(_FAKE_MODE):  # a DTensor is working out a shape
+            with self.hidden():
+                return operator(*args, **kwargs)
+        if any(kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ for kind in types):
+            return NotImplemented  # a stand-in or a DTensor, which comes back with the tensors inside it
         about = traits(operator)
         operands = tensors_in(args) + tensors_in(tuple(kwargs.values())) if kwargs else tensors_in(args)
-        device = kwargs.get("device")
-        if is_gpu(device):
+        if about.is_collective and (about.name == "barrier" or any(operand.is_meta for operand in operands)):
+            return communicate(operator, args, self.values)
+        place = self._place_for(about.name, kwargs.get("device"), operands)
+        if place is None:
+            if not operands and (blank := without_memory(operator, args, kwargs)) is not None and self.makes_weights():
+                self.memory.put(blank, HOST)
+                return blank
+            return operator(*args, **kwargs | {"pin_memory": False} if kwargs.get("pin_memory") else kwargs)
+        if place != CUDA:
+            return self._off_card(operator, args, kwargs, place)
+        if is_gpu(kwargs.get("device")):
             kwargs = kwargs | {"device": META}
-        elif not any(operand.is_meta for operand in operands):
-            return operator(*args, **kwargs)
         if about.parts is not None:
             with self:
                 whole = composites.REPLACEMENTS.get(operator)
@@ -93,16 +212,17 @@ class Tracer(TorchDispatchMode):
             with self:
                 return _index_by_position(*args) if about.name == "index" else _select_by_position(*args)
 
-        self._in_kernel = True
         self.memory.withdraw_offer()
-        try:
+        with self.hidden():
             return self._run(operator, args, kwargs, operands)
-        finally:
-            self._in_kernel = False
 
     def _run(self, operator: Any, args: Any, kwargs: dict[str, Any], operands: list[Tensor]) -> Any:
         about, values = traits(operator), self.values
         known = all(map(values.known, operands))
+        if about.name == "_to_copy" and isinstance(args[0], torch.nn.Parameter) and not values.everything:
+            known = False  # or every small model would be computed, with weights that no update reaches
+        elif not known and all(values.known(t) or t.numel() == 1 for t in operands) and not in_backward():
+            known = self.may_guess()  # a loss of 1 is finite, and less than the best so far
         written = [
             tensor
             for at, name in about.writes
@@ -110,19 +230,19 @@ class Tracer(TorchDispatchMode):
         ]
         to_host = kwargs.get("device") not in (None, META) or not all(tensor.is_meta for tensor in written)
         if to_host or about.name in ("_local_scalar_dense", "equal", "allclose"):
-            if known or about.name.startswith("new_") or about.name.endswith("_like"):
+            if known or self.may_guess() or about.name.startswith("new_") or about.name.endswith("_like"):
                 return values.compute(operator, args, kwargs)
             if self.updating and not to_host:
                 return 1
             raise NeedsValues("a copy to the host" if to_host else "a tensor read as a number or a condition")
 
         for operand in operands:
+            if self._destination or (about.name == "copy_" and operand is not args[0]):
+                continue
             if operand.is_meta and self.memory.holding(operand) is None:
                 self.memory.hold(operand)  # made out of sight, as the index tensor of `x[[0, 1]]` is
             elif not operand.is_meta and operand.is_floating_point() and operand.dim() and "copy" not in about.name:
                 self.memory.trace.caveats.add("host-operands")
-        if about.name == "convolution":
-            self.memory.trace.caveats.add("cudnn")
         try:
             result, actions = launch(operator, replace(args, _on_device), kwargs)
         except RuntimeError as error:
@@ -131,11 +251,17 @@ class Tracer(TorchDispatchMode):
             return self._shapes_from_host(operator, args, kwargs, operands)
 
         self._allocate(result, actions)
+        if about.name in ("convolution", "convolution_backward") and torch.backends.cudnn.enabled:
+            self._allow_for_cudnn(operands, result)
+        if about.name in _FUSED_ATTENTION and (allocation := self.memory.allocation_of(result[0])):
+            allocation.is_attention = True
         if not self.updating:  # the weights keep their first values
             if known and not (about.name == "ones_like" and result.dim() == 0):  # that is backward's first gradient
                 if about.name not in _UNINITIALISED or result.numel():
                     values.follow(operator, args, kwargs, result, written)
-            else:
+            elif about.name in ("any", "all") and result.dim() == 0 and self.may_guess():
+                values.write(result, torch.tensor(about.name == "all"))  # no NaN anywhere, and all is in range
+            elif about.name != "_amp_foreach_non_finite_check_and_unscale_":  # GradScaler finds nothing infinite
                 for tensor in written:
                     values.forget(tensor)
         if about.name in _IN_PLACE_UNTRACED and _would_be_in_place(about.name, args[0], result):
@@ -143,11 +269,11 @@ class Tracer(TorchDispatchMode):
         return result
 
     def _shapes_from_host(self, operator: Any, args: Any, kwargs: dict[str, Any], operands: list[Tensor]) -> Any:
-        """Run an operator on the CPU to see what it returns. Zeros stand in for values that cannot matter."""
+        """Run an operator on the CPU to see what it returns. Guesses stand in for values that cannot matter."""
         about = traits(operator)
         unknown = [operand for operand in operands if not self.values.known(operand)]
         lengths_suffice = about.name == "_ctc_loss" and all(operand.is_floating_point() for operand in unknown)
-        if unknown and about.reads_values and not lengths_suffice:
+        if unknown and about.reads_values and not (lengths_suffice or self.may_guess()):
             raise NeedsValues(f"`{about.name}`, whose shape depends on values")
         if sum(operand.nbytes for operand in unknown) > GiB and not self.values.everything:
             raise NeedsValues(f"`{about.name}`, which has no rule for its shape")
@@ -169,9 +295,18 @@ class Tracer(TorchDispatchMode):
                 scratch[position] = self.memory.take(number)
             elif verb == "free":
                 self.memory.give_back(scratch[number])
-            elif in_backward() not in self._threads_with_workspace:  # on CUDA, backward has a thread of its own
-                self._threads_with_workspace.add(in_backward())
-                self.memory.trace.allocations[self.memory.take(CUBLAS_WORKSPACE)].kind = "temporaries"
+            elif (user := (in_backward(), self.memory.stream)) not in self._with_workspace:
+                self._with_workspace.add(user)  # on CUDA, backward has a thread of its own
+                workspace = self.memory.take(self._pretence.chip.cublas_workspace)
+                self.memory.trace.allocations[workspace].kind = "temporaries"
+
+    def _allow_for_cudnn(self, operands: list[Tensor], result: Any) -> None:
+        """Its usual algorithms copy a convolution's input, weight and output into the layout of the tensor cores."""
+        self.memory.trace.caveats.add("cudnn")
+        made = tensors_in(result)
+        if made and (allocation := self.memory.allocation_of(made[0])):
+            involved = operands[:3] if isinstance(result, tuple) else [*operands[:2], result]
+            allocation.workspace = sum(map(size_of, involved))
 
     def _adopt(self, value: Tensor, known: bool) -> Tensor:
         tensor = Blueprint.of(value).make()

@@ -8,12 +8,16 @@ from typing import Any, NoReturn
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from trainkit.observers.frames import user_frames
 from trainkit.observers.tracing.memory import DeviceMemory
 from trainkit.observers.tracing.operands import replace, tensors_in
-from trainkit.units import MiB
+from trainkit.observers.tracing.pretend import META
+from trainkit.units import KiB, MiB
 
+_FACTORIES = {"empty", "zeros", "ones", "full", "rand", "randn", "normal"}
+_LARGEST_REAL = 256 * KiB  # smaller tensors stay real, as constructors read their schedules and tables
 _MOST_BYTES = {True: 8 * MiB, False: 128 * MiB}  # per tensor, by whether it is floating-point
 
 
@@ -61,12 +65,16 @@ class Values:
         return holding is not None and holding.contents is not None
 
     def read(self, tensor: Tensor) -> Tensor:
-        """A host tensor that shares the known bytes, so that writing to it keeps them up to date."""
+        """A host tensor that shares the known bytes, so that writing to it keeps them up to date.
+
+        Unknown numbers read as 1, which is finite and can be divided by, masks as all true, and indices as 0.
+        """
         if not tensor.is_meta:
             return tensor
         contents = self._memory.hold(tensor).contents
         if contents is None:
-            return torch.zeros(tensor.shape, dtype=tensor.dtype, device="cpu")
+            guess = tensor.is_floating_point() or tensor.dtype == torch.bool
+            return torch.full(tensor.shape, guess, dtype=tensor.dtype, device="cpu")
         blank = torch.empty(0, dtype=tensor.dtype, device="cpu")
         return blank.set_(contents, tensor.storage_offset(), tensor.shape, tensor.stride())
 
@@ -99,6 +107,48 @@ class Values:
             return
         for tensor, value in zip(outputs, computed, strict=False):
             self.write(tensor, value)
+
+
+class KeepingIndices(TorchFunctionMode):
+    """torch drops the numbers of `x[[1, 0]]` on their way to a meta tensor, so they are sent ahead."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(function, "__name__", "") in ("__getitem__", "__setitem__") and args[0].is_meta:
+            index = tuple(map(_sent, args[1])) if type(args[1]) is tuple else _sent(args[1])
+            args = (args[0], index, *(_assigned(value, args[0]) for value in args[2:]))
+        return function(*args, **kwargs or {})
+
+
+def _sent(index: Any) -> Any:
+    is_list = isinstance(index, list | tuple | range) and len(index) and not isinstance(index[0], slice | Tensor)
+    is_array = type(index).__name__ == "ndarray" and index.ndim
+    return torch.as_tensor(index, device="cuda") if is_list or is_array else index
+
+
+def _assigned(value: Any, target: Tensor) -> Any:
+    return torch.tensor(value, dtype=target.dtype, device="cpu") if isinstance(value, int | float) else value
+
+
+def without_memory(operator: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
+    """A meta tensor, if the operator makes one that is large enough to be a weight."""
+    if operator.overloadpacket.__name__ not in _FACTORIES or tensors_in(args):
+        return None
+    blank = operator(*args, **kwargs | {"device": META, "pin_memory": None})
+    return blank if blank.is_floating_point() and blank.nbytes > _LARGEST_REAL else None
+
+
+def without_values(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Run an operator on weights that were given a shape and no memory."""
+    name = operator.overloadpacket.__name__
+    if not name.endswith("_"):
+        args = replace(
+            args, lambda operand: torch.ops.aten._to_copy(operand, device=META) if not operand.is_meta else operand
+        )
+    elif not tensors_in(args[0])[0].is_meta:
+        raise RuntimeError(f"{name} reads a meta tensor")
+    elif torch.Tag.inplace_view not in operator.tags and name != "set_":
+        return args[0] if operator._schema.returns else None
+    return operator(*args, **kwargs)
 
 
 def _attend(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, causal: bool, scale: Any) -> Tensor:

@@ -1,11 +1,14 @@
 """From a trace to bytes: replaying it on the allocator, and naming what each allocation is for."""
 
 from bisect import bisect_right
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from itertools import pairwise
 
+from trainkit.allocator.growth import Growth, growth_over
 from trainkit.allocator.model import Allocator, Block, OutOfMemory
 from trainkit.allocator.segments import Segment
-from trainkit.observers.tracing.records import Kind, Phase, Trace
+from trainkit.observers.tracing.records import Allocation, Kind, Phase, Trace
 from trainkit.verbs.fit.records import Settings
 
 
@@ -49,7 +52,8 @@ def _apply(event: int | None, trace: Trace, allocator: Allocator, blocks: dict[i
     if event is None:
         allocator.empty_cache()
     elif event >= 0:
-        blocks[event] = allocator.malloc(trace.allocations[event].size, label=label)
+        allocation = trace.allocations[event]
+        blocks[event] = allocator.malloc(allocation.size, stream=allocation.stream, label=label)
     else:
         allocator.free(blocks.pop(~event))
 
@@ -83,41 +87,53 @@ def phase_at(trace: Trace, event: int) -> Phase:
 def kinds(trace: Trace) -> list[Kind]:
     """An activation is what outlives the forward pass that made it, or what a checkpoint computes again."""
     found: list[Kind] = [allocation.kind or "temporaries" for allocation in trace.allocations]
-    ends = [*(phase.start for phase in trace.phases[1:]), len(trace.events)]
-    for phase, end in zip(trace.phases, ends, strict=True):
-        events = [event for event in trace.events[phase.start : end] if event is not None]
+    for phase, span in trace.spans():
+        events = [event for event in trace.events[span.start : span.stop] if event is not None]
         freed = {~event for event in events if event < 0}
         for index in (event for event in events if event >= 0 and trace.allocations[event].kind is None):
             recomputed = phase.stage == "backward" and trace.allocations[index].module is not None
             if phase.stage == "set-up":
                 found[index] = "parameters"
-            elif recomputed or (phase.stage == "forward" and index not in freed):
+            elif recomputed or (phase.stage == "forward" and index not in freed) or phase.stage == "validation":
                 found[index] = "activations"
     return found
 
 
-def held_after_each_step(trace: Trace) -> list[dict[int, int]]:
-    """The allocations that are alive when each step has ended, with their sizes."""
-    ends = {phase.start for phase in trace.phases if phase.stage == "forward" and phase.step}
-    alive: dict[int, int] = {}
-    held = []
+def _left_behind(trace: Trace) -> dict[int, dict[int, int]]:
+    """At each step's last event, when each allocation was made that is alive and is no weight, gradient or state."""
+    ends, alive, found = set(trace.step_ends()), {}, {}
     for position, event in enumerate(trace.events):
+        if event is not None and event >= 0 and trace.allocations[event].kind is None:
+            alive[event] = position
+        elif event is not None and event < 0:
+            alive.pop(~event, None)
         if position in ends:
-            held.append(dict(alive))
-        if event is not None and event >= 0:
-            alive[event] = trace.allocations[event].size
-        elif event is not None:
-            del alive[~event]
-    return [*held, alive]
+            found[position] = dict(alive)
+    return found
+
+
+def may_grow(trace: Trace) -> bool:
+    """Whether every step left more tensors behind than the one before."""
+    counts = [len(alive) for alive in _left_behind(trace).values()]
+    return len(counts) > 1 and all(before < after for before, after in pairwise(counts))
+
+
+def growth_in(trace: Trace) -> Growth | None:
+    left, sizes = _left_behind(trace), [allocation.size for allocation in trace.allocations]
+    alive = ((number, born, sizes[number]) for number, born in left[max(left)].items()) if left else ()
+    peak = replay(trace, Settings()).peak_allocated
+    return growth_over(list(left), alive, lambda end: sum(sizes[number] for number in left[end]), peak)
 
 
 def fixed_bytes(trace: Trace) -> int:
     """The least that the job holds at any batch size: parameters, gradients and optimizer state, all at once."""
+    return most_held(trace, lambda allocation: allocation.kind in ("parameters", "gradients", "optimizer state"))
+
+
+def most_held(trace: Trace, counts: Callable[[Allocation], bool]) -> int:
     held = most = 0
     for event in trace.events:
-        if event is not None:
-            allocation = trace.allocations[event if event >= 0 else ~event]
-            if allocation.kind in ("parameters", "gradients", "optimizer state"):
-                held += allocation.size if event >= 0 else -allocation.size
-                most = max(most, held)
+        if event is not None and counts(allocation := trace.allocations[event if event >= 0 else ~event]):
+            held += allocation.size if event >= 0 else -allocation.size
+            most = max(most, held)
     return most

@@ -1,13 +1,15 @@
 """The words around `fit`'s figures: what to try, and what was assumed or left out."""
 
-from trainkit.observers.tracing.records import Trace
+from typing import Any
+
+from trainkit.observers.tracing.records import Chip, Trace
 from trainkit.report import Fix
 from trainkit.report.exhibits import Note
 from trainkit.units import format_bytes
 from trainkit.verbs.fit.accounting import fixed_bytes
 from trainkit.verbs.fit.exploring import EXPANDABLE
 from trainkit.verbs.fit.ledger import short_path
-from trainkit.verbs.fit.records import Evidence
+from trainkit.verbs.fit.records import SHARDINGS, Evidence, Settings
 
 _REMEDIES = {
     "expandable-segments": ("Let the allocator's segments grow.", f"export PYTORCH_CUDA_ALLOC_CONF={EXPANDABLE}"),
@@ -23,9 +25,21 @@ _REMEDIES = {
         "Run the forward pass under bfloat16 autocast, which changes the arithmetic.",
         'with torch.autocast("cuda", dtype=torch.bfloat16):\n    loss = step(model, batch)',
     ),
+    "shard-optimizer": (
+        "Divide the optimizer's state among the cards.",
+        "optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.AdamW)",
+    ),
+    "shard-full": (
+        "Divide weights, gradients and optimizer state among the cards, with FSDP2.",
+        "for block in (*model.layers, model):\n    torch.distributed.fsdp.fully_shard(block)",
+    ),
+}
+# The figures are not of the job as it would run, so these stand right after the answer.
+FIRST_WARNINGS = {
+    "compile": "`torch.compile` is not modelled: these are eager mode's figures, which are usually higher.",
 }
 # These change what the figures mean, so they are shown unfolded.
-_WARNINGS: dict[str] = {
+_WARNINGS: dict[str, str] = {
     "no-step": "No `step` was given, so the loss is the model's own, or else the mean of its outputs.",
     "eval-mode": "The model is in eval mode, so dropout keeps no masks. Return `model.train()` to count them.",
     "no-blocks": "`checkpoint` changed nothing: the model has no repeated blocks in a ModuleList or Sequential.",
@@ -33,6 +47,8 @@ _WARNINGS: dict[str] = {
     "to-cpu": "The step names the device 'cpu' in `.to` or `autocast`. That was taken to mean the GPU.",
     "host-operands": "Some tensors were made on the CPU and mixed with the model's. They are not counted.",
     "cudnn-rnn": "RNNs were traced with torch's own cells. A GPU would use cuDNN's, whose buffers have other sizes.",
+    "no-validation": "No validation pass was reached. One that runs later, or on larger batches, is not counted.",
+    "validation-graphs": "Validation runs with gradients on, so it keeps activations. Put it under `torch.no_grad()`.",
 }
 
 
@@ -44,17 +60,54 @@ def fixes_for(evidence: Evidence, trace: Trace) -> list[Fix]:
     for remedy in evidence.remedies:
         summary, edit = _REMEDIES[remedy.id]
         peaks = f"{format_bytes(remedy.peak_allocated)} allocated and {format_bytes(remedy.peak_reserved)} reserved"
-        detail = f"Modelled: {'it then fits' if remedy.fits else 'not enough alone'}, at {peaks}."
+        outcome = "it then fits" if remedy.fits else "it is then close" if remedy.runs else "not enough alone"
+        detail = f"Modelled: {outcome}, at {peaks}; plan for {format_bytes(remedy.safe_reserved)}."
         facts = {"fits": remedy.fits, "peak_allocated_bytes": remedy.peak_allocated}
         (helpful if remedy.fits else unhelpful).append(Fix(remedy.id, "untested", summary, detail, edit, facts))
     if size := evidence.largest and evidence.largest.size:
         summary = f"Use batches of {size:,} at most, and accumulate gradients to make up the rest."
-        detail = "Modelled: it then fits, with little to spare. Accumulating also keeps gradients through each forward."
+        detail = "Modelled: it then fits."
+        if settings.own_loop:
+            detail += " If the loop does not accumulate yet, doing so also keeps the gradients through each forward."
         helpful.append(Fix("smaller-batch", "untested", summary, detail, facts={"fits": True, "batch_size": size}))
     if settings.capacity and fixed_bytes(trace) + settings.context > settings.capacity:
         summary = "Hold less per parameter: train adapters, use 16-bit weights or a leaner optimizer, or shard."
-        helpful.append(Fix("less-state", "untested", summary, "A smaller batch or checkpointing cannot help."))
+        detail = "A smaller batch or checkpointing cannot help."
+        if not settings.own_loop:
+            detail += ' To see what would, try `weights="bfloat16"`, `optimizer="AdamW8bit"`, or `cards` and `shard`.'
+        helpful.append(Fix("less-state", "untested", summary, detail))
     return helpful + sorted(unhelpful, key=lambda fix: fix.facts["peak_allocated_bytes"])
+
+
+def settings_of(trace: Trace, settings: Settings) -> dict[str, Any]:
+    """What was traced, as it goes into the report's facts."""
+    found: dict[str, Any] = {"batch_size": trace.batch_size, "steps": settings.steps, "conf": settings.conf}
+    if not settings.own_loop:
+        names = ("weights", "checkpoint", "cards", "shard", "accumulate")
+        found |= {name: getattr(settings, name) for name in names}
+    capability = ".".join(map(str, (settings.chip or Chip()).capability))
+    return trace.settings | found | {"gpu": settings.chip and settings.chip.name, "compute_capability": capability}
+
+
+def in_words(found: dict[str, Any]) -> str:
+    def count(number: int) -> str:
+        return f"{number / 1e9:.1f}B" if number >= 1e9 else f"{number / 1e6:.1f}M" if number >= 1e6 else f"{number:,}"
+
+    total, trained = found.get("parameters", 0), found.get("trainable_parameters", 0)
+    size = f"{count(total)} parameters" + (f", {count(trained)} trained" if trained < total else "")
+    spread = SHARDINGS.get(found.get("shard") or "") or ("DDP" if found.get("ddp") else "")
+    parts = [
+        found["batch_size"] and f"batch {found['batch_size']:,}",
+        found.get("weights") and f"{found['weights']} weights",
+        f"{found['autocast']} autocast" if found.get("autocast") else "no autocast",
+        found.get("optimizer"),
+        found.get("checkpoint") and "checkpointing",
+        found.get("accumulate", 1) > 1 and f"{found['accumulate']:,} passes a step",
+        spread,
+        found.get("cards", 1) > 1 and f"one rank of {found['cards']:,}",
+        found["conf"] and f"`{found['conf']}`",
+    ]
+    return f"That is for `{found.get('model')}` ({size}): {', '.join(filter(None, parts))}."
 
 
 def assumptions(evidence: Evidence, trace: Trace) -> list[Note]:
@@ -66,8 +119,6 @@ def assumptions(evidence: Evidence, trace: Trace) -> list[Note]:
         warnings.append(
             "One step understates the peak: the optimizer's state is there from the second forward pass on."
         )
-    if traced and "cudnn" in trace.caveats:
-        warnings.append("cuDNN's workspaces for convolutions are left out. They can add hundreds of MiB or more.")
     if traced and (obstacle := evidence.obstacle):
         where = "".join(f" at {short_path(frame.file)}:{frame.line}" for frame in obstacle.frames[:1])
         warnings.append(
@@ -75,17 +126,27 @@ def assumptions(evidence: Evidence, trace: Trace) -> list[Note]:
             "weights. Other data or trained weights may give other shapes."
         )
 
-    optimizer = settings.optimizer if isinstance(settings.optimizer, str) else "your optimizer"
-    autocast = f" under {evidence.options['autocast']} autocast" if evidence.options.get("autocast") else ""
-    method = [f"Each step moves a batch to the card, and runs `step`{autocast}, backward, {optimizer} and `zero_grad`."]
+    method = ["Each step moves a batch to the card, and runs `step`, backward, the optimizer and `zero_grad`."]
+    if settings.own_loop:
+        method = [
+            "The job ran as written, with its long loops cut short and its writes to files thrown away. "
+            "Losses and metrics read as 1, and its branches on them went accordingly.",
+            *evidence.notes,
+        ]
     if traced:
+        capability = ".".join(map(str, (settings.chip or Chip()).capability))
         method.append(
             f"Nothing was measured, because {evidence.not_measured or 'the measurement ran out of memory'}. "
-            "Allocations follow torch 2.14's kernels on a card of compute capability 8.0, without `torch.compile`. "
-            "Left out: cuDNN, cuFFT and cuSOLVER workspaces, other processes, and what the driver keeps of the card."
+            f"Allocations follow torch 2.14's kernels at compute capability {capability}. "
+            "Left out: cuFFT's and cuSOLVER's workspaces, and other processes, such as a desktop."
         )
-    if evidence.options.get("ddp") is not None:
-        method.append("DDP is represented by its gradient buckets. NCCL's buffers are left out.")
+        if settings.chip is None:
+            warnings.append(
+                "A real card gives torch less than its box says, and one before the A100 needs far more for attention "
+                'in bfloat16. Name yours, as in `gpu="T4"`.'
+            )
+    if trace.settings.get("ddp"):
+        method.append("DDP is represented by its gradient buckets.")
     if settings.batch_size or (evidence.largest and evidence.largest.size):
         method.append(f"Other batch sizes repeat or cut dimension {settings.batch_dim}; `batch_dim` picks another.")
     notes = [Note(" ".join(warnings), "Keep in mind")] if warnings else []

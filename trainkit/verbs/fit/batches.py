@@ -1,8 +1,6 @@
-"""Batches of any nesting: finding their tensors, their size, and the same batch at another size."""
+"""Batches of any nesting: drawing them, their size, and the same batch at another size."""
 
-import copy
-import dataclasses
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -10,43 +8,32 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from trainkit.errors import BadInput
+from trainkit.job.batches import batch_maker
+from trainkit.observers.ddp.tensors import map_tensors, tensors_in
 
 
-def map_tensors(batch: Any, change: Callable[[Tensor], Any]) -> Any:
-    if isinstance(batch, Tensor):
-        return change(batch)
-    if isinstance(batch, PackedSequence):  # its batch sizes stay on the host
-        data, sizes, *orders = batch
-        return PackedSequence(change(data), sizes, *map_tensors(orders, change))
-    if isinstance(batch, list | tuple):
-        items = [map_tensors(item, change) for item in batch]
-        return type(batch)(*items) if hasattr(batch, "_fields") else type(batch)(items)
-    if isinstance(batch, Mapping):
-        changed = copy.copy(batch) if isinstance(batch, MutableMapping) else {}
-        for key, item in batch.items():
-            changed[key] = map_tensors(item, change)
-        return changed
-    if dataclasses.is_dataclass(batch) and not isinstance(batch, type):
-        names = [field.name for field in dataclasses.fields(batch)]
-    elif hasattr(batch, "__dict__") and not callable(batch):
-        names = [name for name, item in vars(batch).items() if isinstance(item, Tensor | list | tuple | Mapping)]
-    else:
+def drawing(given: Any) -> Callable[[], Any]:
+    """Once the batches have run out, the last is served again."""
+    make, latest = batch_maker(given), list[Any]()
+
+    def draw() -> Any:
+        try:
+            batch = make()
+        except StopIteration:
+            if not latest:
+                raise BadInput("make_batch has no batch to give: its iterator is empty") from None
+            return latest[0]
+        if batch is None:
+            raise BadInput("make_batch returned None. It must return one batch.")
+        # One that is already on the card would be kept there beyond its step.
+        latest[:] = [] if any(tensor.is_cuda for tensor in tensors_in(batch)) else [batch]
         return batch
-    twin = copy.copy(batch)
-    for name in names:
-        object.__setattr__(twin, name, map_tensors(getattr(batch, name), change))
-    return twin
+
+    return draw
 
 
 def shapes_of(batch: Any) -> tuple[tuple[int, ...], ...]:
-    shapes: list[tuple[int, ...]] = []
-    map_tensors(batch, lambda tensor: _noted(tensor, shapes))
-    return tuple(shapes)
-
-
-def _noted(tensor: Tensor, shapes: list[tuple[int, ...]]) -> Tensor:
-    shapes.append(tuple(tensor.shape))
-    return tensor
+    return tuple(tuple(tensor.shape) for tensor in tensors_in(batch))
 
 
 def size_of(batch: Any, dim: int) -> int | None:

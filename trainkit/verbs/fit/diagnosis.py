@@ -1,23 +1,25 @@
 """From the evidence to `fit`'s report."""
 
 from dataclasses import replace
-from itertools import pairwise
 from typing import Any
 
 from trainkit.allocator.cards import CARD_SIZES
+from trainkit.allocator.shortage import cause_alone, finding_id
+from trainkit.messages import rules
 from trainkit.observers.frames import Frame
-from trainkit.report import Finding, Fix, Location, Report
+from trainkit.observers.tracing.records import Trace
+from trainkit.report import Finding, Fix, Location, Report, Verdict
 from trainkit.report.exhibits import Exhibit, Listing, Note
 from trainkit.units import MiB, format_bytes, plural
-from trainkit.verbs.fit import ledger
-from trainkit.verbs.fit.accounting import fixed_bytes, held_after_each_step, replay
-from trainkit.verbs.fit.advice import assumptions, fixes_for
+from trainkit.verbs.fit import advice, ledger, safety
+from trainkit.verbs.fit.accounting import fixed_bytes, growth_in, phase_at, replay
 from trainkit.verbs.fit.exploring import EXPANDABLE, with_expandable_segments
 from trainkit.verbs.fit.ledger import Accounts
 from trainkit.verbs.fit.records import Evidence, Largest
 
-_TIGHT = 0.05  # of the card: less than this to spare is within what the model leaves out
+FIGURES = ("peak_allocated_bytes", "peak_reserved_bytes", "safe_reserved_bytes", "largest_batch")
 _RUNAWAY = 1.25  # reserved over allocated
+_MISPREDICTED, _NOISE = 1.1, 64 * MiB  # measured over predicted, and the least difference that counts
 
 
 def report_on(evidence: Evidence) -> Report:
@@ -34,25 +36,40 @@ def report_on(evidence: Evidence) -> Report:
         accounts.basis = "measured" if peaks == (measured.peak_allocated, measured.peak_reserved) else "modelled"
         peaks = measured.peak_allocated, measured.peak_reserved
 
-    findings = [] if measured else _too_large(evidence, accounts)
-    fits = None if settings.capacity is None else not findings
-    if growth := _growth(accounts):
-        findings.append(growth)
-    report = Report("fit", "faulty" if findings else "healthy", "", "measured" if measured else "modelled", findings)
-    largest = evidence.largest or Largest(None, "the search is still running")
-    if largest.size is not None and trace.batch_size and fits is not (largest.size >= trace.batch_size):
-        largest = Largest(None, "the measurement contradicts the model that the search relies on")
-    report.facts = _facts(evidence, accounts, peaks) | {"fits": fits, "largest_batch": largest.size}
-    report.basis_of = {"largest_batch": "modelled", "ledger": accounts.basis}
+    growth = _growth(evidence.longer or trace)
+    plans = [safety.plan(one, settings) for one in (trace, None if growth else evidence.longer) if one]
+    plan = max(plans, key=lambda plan: plan.safe_reserved)
+    shortage = _shortage(evidence, accounts, plan, peaks[1])
+    fits = None if settings.capacity is None else shortage is None
+    findings = [finding for finding in (shortage, growth) if finding]
+    findings.sort(key=lambda finding: finding.id == "fit-close")
+    verdict: Verdict = "healthy" if not findings else "inconclusive" if findings[0].id == "fit-close" else "faulty"
+    report = Report("fit", verdict, "", "measured" if measured else "modelled", findings)
+    facts = report.facts = _facts(evidence, accounts, peaks)
+    largest = _largest(evidence, facts, fits)
+    facts |= {"fits": fits, "largest_batch": largest.size, "safe_reserved_bytes": max(plan.safe_reserved, peaks[1])}
+    report.basis_of = {"largest_batch": "modelled", "safe_reserved_bytes": "modelled", "ledger": accounts.basis}
     report.basis_of["context_bytes"] = "measured" if accounts.context_is_measured else "modelled"
     if measured:
         report.basis_of |= {"predicted": "modelled", "peak_smi_bytes": report.basis_of["context_bytes"]}
     reasons = {"fits": largest.reason, "gpu_bytes": largest.reason, "largest_batch": largest.reason}
     reasons |= {"batch_size": "the batch has no dimension that counts samples"}
-    report.unknown = {key: reason for key, reason in reasons.items() if report.facts[key] is None}
-    report.summary = " ".join(_summary(evidence, accounts, report.facts))
-    report.exhibits = _exhibits(evidence, accounts)
+    report.unknown = {key: reason for key, reason in reasons.items() if facts[key] is None}
+    report.summary = " ".join(_summary(evidence, accounts, report))
+    report.exhibits = [ledger.plan_table(plan), *_exhibits(evidence, accounts)]
     return report
+
+
+def _largest(evidence: Evidence, facts: dict[str, Any], fits: bool | None) -> Largest:
+    largest = evidence.largest or Largest(None, "the search is still running")
+    predicted = facts.get("predicted", facts)["peak_allocated_bytes"]
+    is_mispredicted = facts["peak_allocated_bytes"] > max(_MISPREDICTED * predicted, predicted + _NOISE)
+    ran_out = evidence.measurement and evidence.measurement.error
+    if largest.size is not None and (
+        is_mispredicted or ran_out or (facts["batch_size"] and fits is not (largest.size >= facts["batch_size"]))
+    ):
+        return Largest(None, "the measurement contradicts the model that the search relies on")
+    return largest
 
 
 def _facts(evidence: Evidence, accounts: Accounts, peaks: tuple[int, int]) -> dict[str, Any]:
@@ -65,7 +82,9 @@ def _facts(evidence: Evidence, accounts: Accounts, peaks: tuple[int, int]) -> di
         "gpu_bytes": settings.capacity,
         "ledger": accounts.ledger,
         "batch_size": accounts.trace.batch_size,
-        "steps": settings.steps,
+        "steps": len(accounts.trace.step_ends()),
+        "settings": advice.settings_of(accounts.trace, settings),
+        "peak_phase": phase_at(accounts.trace, accounts.peak.event).stage,
         "shapes_change": accounts.trace.shapes_change,
         "method": "cuda" if accounts.trace is not evidence.trace else "cpu" if evidence.obstacle else "shapes",
     }
@@ -78,110 +97,118 @@ def _facts(evidence: Evidence, accounts: Accounts, peaks: tuple[int, int]) -> di
     return facts
 
 
-def _summary(evidence: Evidence, accounts: Accounts, facts: dict[str, Any]) -> list[str]:
-    capacity, context = facts["gpu_bytes"], facts["context_bytes"]
+def _summary(evidence: Evidence, accounts: Accounts, report: Report) -> list[str]:
+    facts = report.facts
     allocated, reserved = facts["peak_allocated_bytes"], facts["peak_reserved_bytes"]
     peaks = f"{format_bytes(allocated)} allocated and {format_bytes(reserved)} reserved"
-    smi = format_bytes(reserved + context)
+    peaks += f", {accounts.when(accounts.peak.event)}"
+    smi = format_bytes(facts["peak_smi_bytes"])
     if facts["method"] == "cuda":
         assert evidence.measurement is not None
         shows = "shows" if accounts.context_is_measured else "would show about"
         figures = f"Measured on {evidence.measurement.device}, it peaks at {peaks}, and nvidia-smi {shows} {smi}."
     else:
-        where = " On a larger card the" if facts["fits"] is False else " The"
-        figures = f"{where} modelled peak is {peaks}, and nvidia-smi would show {smi}.".lstrip()
-
-    if facts["fits"] is None:
-        cards = (size for size in CARD_SIZES if size > allocated + context)
-        enough = next(
-            (s for s in cards if not replay(accounts.trace, replace(evidence.settings, capacity=s)).failure), 0
-        )
-        sentences = [
-            figures,
-            *([f"The model puts the smallest usual card at {format_bytes(enough)}."] if enough else []),
-        ]
-    elif facts["fits"]:
-        predicted = "Fits" if facts["method"] == "cuda" else "Predicted to fit"
-        sentences = [f"{predicted} in {format_bytes(capacity)}.", figures]
-        if capacity - allocated - context < _TIGHT * capacity or accounts.on_card.retries:
-            why = "The allocator has to empty its cache to get through" if accounts.on_card.retries else "It is close"
-            sentences.append(f"{why}, so a real job may still fail.")
-    else:
-        sentences = [figures]
-
-    if facts["largest_batch"]:
-        size, given = facts["largest_batch"], facts["batch_size"]
-        dim = evidence.settings.batch_dim
-        sentences.append(f"The largest batch predicted to fit is {size:,} (dimension {dim}, which is now {given:,}).")
-    elif facts["largest_batch"] == 0:
-        sentences.append("No batch size would fit.")
+        where = "On a larger card the" if accounts.on_card.failure else "The"
+        figures = f"{where} modelled peak is {peaks}, and nvidia-smi would show {smi}."
+    sentences = [
+        _answer(evidence, accounts.trace, report),
+        *(text for caveat, text in advice.FIRST_WARNINGS.items() if caveat in accounts.trace.caveats),
+        figures,
+        f"Plan for {format_bytes(facts['safe_reserved_bytes'])} reserved.",
+        advice.in_words(facts["settings"]),
+    ]
     if facts["shapes_change"]:
         sentences.append(f"Shapes change, and only {plural(facts['steps'], 'step')} ran: later ones may need more.")
     return sentences
 
 
-def _too_large(evidence: Evidence, accounts: Accounts) -> list[Finding]:
-    settings, failure, trace = evidence.settings, accounts.on_card.failure, accounts.trace
-    if evidence.measurement and evidence.measurement.error:
-        finding = _ran_out(evidence, evidence.measurement.error).findings[0]
-        finding.detail = "The model predicted that it would fit, so it needs memory that the figures below leave out."
-        return [finding]
-    if failure is None or settings.capacity is None:
-        return []
+def _answer(evidence: Evidence, trace: Trace, report: Report) -> str:
+    settings, facts, ids = evidence.settings, report.facts, [finding.id for finding in report.findings]
+    grows = ", but grows with every step" if "cuda-memory-growth" in ids else ""
+    if facts["fits"] is None:
+        cards = (size for size in CARD_SIZES if size > facts["peak_allocated_bytes"] + settings.context)
+        enough = next((size for size in cards if safety.fits(trace, replace(settings, capacity=size))), None)
+        return f"Needs a card of {format_bytes(enough)}{grows}." if enough else "Needs more than any one card has."
+    size = facts["largest_batch"]
+    if facts["fits"]:
+        return f"Fits {settings.card}{grows}" + (f"; so would batch {size:,}." if size and not grows else ".")
+    answer = f"May not fit {settings.card}" if "fit-close" in ids else f"Does not fit {settings.card}"
+    return answer + ("." if size is None else f"; batch {size:,} would." if size else ", at any batch size.")
+
+
+def _shortage(evidence: Evidence, accounts: Accounts, plan: safety.Plan, reserved: int) -> Finding | None:
+    settings, measurement = evidence.settings, evidence.measurement
+    if settings.capacity is None:
+        return None
+    if measurement and measurement.error:
+        finding = _ran_out(evidence, measurement.error).findings[0]
+        finding.detail += " The model predicted that it would fit, so the figures below leave something out."
+        return finding
+    if measurement and reserved + settings.context > settings.capacity:
+        shown = f"nvidia-smi shows {format_bytes(reserved + settings.context)}"
+        finding = Finding("cuda-oom-capacity", f"{shown}, and the card has {format_bytes(settings.capacity)}")
+    elif accounts.on_card.failure and not measurement:
+        finding = _too_large(accounts)
+    elif not plan.fits:
+        causes = sorted((cause for cause in plan.parts if cause != "traced"), key=lambda cause: -plan.parts[cause])
+        needed, card = format_bytes(plan.safe_reserved + settings.context), format_bytes(settings.capacity)
+        finding = Finding(
+            "fit-close",
+            f"It is close: the steps fit as they ran here, but the job may need {needed} of {card}",
+            "It depends on " + "; and on ".join(ledger.cause_in_words(cause, plan) for cause in causes[:2]) + ".",
+        )
+    else:
+        return None
+    finding.fixes = advice.fixes_for(evidence, accounts.trace)
+    return finding
+
+
+def _too_large(accounts: Accounts) -> Finding:
+    settings, failure, trace = accounts.settings, accounts.on_card.failure, accounts.trace
+    assert failure is not None and settings.capacity is not None
     card, needed = format_bytes(settings.capacity), accounts.shown.peak_allocated + settings.context
     event = len(accounts.on_card.allocated)
     request = trace.allocations[trace.events[event] or 0]
+    cause = cause_alone(failure, settings.context, accounts.shown.peak_allocated)
+    headline = f"Tensors and context need {format_bytes(needed)}, and the card has {card}"
     detail = f"A request for {format_bytes(failure.requested)} fails {accounts.when(event)}"
-    if accounts.shown.peak_allocated > failure.limit:
-        headline = f"Predicted not to fit: tensors and context need {format_bytes(needed)}, and the card has {card}"
-        if needed <= settings.capacity:
-            headline = f"Predicted not to fit in the {format_bytes(failure.limit)} that the allocator options allow"
-        finding = Finding("cuda-oom-capacity", headline, detail + ".")
-        if (fixed := fixed_bytes(trace)) + settings.context > settings.capacity:
-            finding.detail += f" Parameters, gradients and optimizer state alone take {format_bytes(fixed)}."
-    else:
-        headline = f"Predicted not to fit in {card}, though tensors and context need only {format_bytes(needed)}"
-        free = format_bytes(failure.reserved - failure.allocated)
-        finding = Finding("cuda-oom-fragmentation", headline, f"{detail}, while {free} is free in smaller pieces.")
-    if needed < (1 + _TIGHT) * settings.capacity and finding.id == "cuda-oom-capacity":
-        finding.detail += " It is close, so a real job may just get through."
+    if accounts.shown.peak_allocated <= failure.limit:
+        detail += f", while {format_bytes(failure.reserved - failure.allocated)} is free in smaller pieces"
+        headline += ", but its free memory is in pieces" if cause == "fragmentation" else ", which leaves no slack"
+    elif needed <= settings.capacity:
+        headline = f"Tensors need more than the {format_bytes(failure.limit)} that the allocator options allow"
+    finding = Finding(finding_id(cause), f"{headline} (modelled)", detail + ".")
+    if (fixed := fixed_bytes(trace)) + settings.context > settings.capacity:
+        finding.detail += f" Parameters, gradients and optimizer state alone take {format_bytes(fixed)}."
     finding.locations = [_location(request.site, "the request that fails")] if request.site else []
     finding.facts = {"requested_bytes": failure.requested, "total_bytes": settings.capacity, "needed_bytes": needed}
     finding.facts |= {"allocated_bytes": failure.allocated, "reserved_bytes": failure.reserved}
-    finding.fixes = fixes_for(evidence, trace)
-    return [finding]
+    return finding
 
 
 def _ran_out(evidence: Evidence, message: str) -> Report:
-    finding = Finding("cuda-oom-capacity", "The steps ran out of memory when they were measured")
+    """PyTorch's message is read as `explain` would read it."""
+    finding = next(iter(rules.recognise(message)), None) or Finding("cuda-oom-capacity", "It ran out of memory")
     finding.exhibits.append(Listing(message, "PyTorch's message"))
-    unknown = dict.fromkeys(
-        ("peak_allocated_bytes", "peak_reserved_bytes", "largest_batch"), "the steps did not finish"
-    )
+    unknown = dict.fromkeys(FIGURES, "the steps did not finish")
     facts = dict.fromkeys(unknown) | {"fits": False, "gpu_bytes": evidence.settings.capacity}
-    return Report("fit", "faulty", "", findings=[finding], facts=facts, unknown=unknown)
+    summary = f"Does not fit {evidence.settings.card}: the steps ran out of memory when they were measured."
+    return Report("fit", "faulty", summary, findings=[finding], facts=facts, unknown=unknown)
 
 
-def _growth(accounts: Accounts) -> Finding | None:
-    """Activations that outlive their step, more of them after every step."""
-    trace = accounts.trace
-    kept = [
-        {index: size for index, size in held.items() if trace.allocations[index].kind is None}
-        for held in held_after_each_step(trace)
-    ]
-    gains = [sum(after.values()) - sum(before.values()) for before, after in pairwise(kept)]
-    piles_up = all(len(after) > len(before) for before, after in pairwise(kept))
-    if len(gains) < 2 or min(gains) < MiB or not piles_up:
+def _growth(trace: Trace) -> Finding | None:
+    growth = growth_in(trace)
+    if growth is None or not growth.kept:
         return None
-    newest = sorted(kept[-1].keys() - kept[-2].keys(), key=lambda index: -kept[-1][index])
-    sites = dict.fromkeys(site for index in newest if (site := trace.allocations[index].site))
+    kept = sorted((trace.allocations[number] for number in growth.kept), key=lambda allocation: -allocation.size)
+    sites = dict.fromkeys(allocation.site for allocation in kept if allocation.site)
     return Finding(
         "cuda-memory-growth",
-        f"Each step leaves {format_bytes(min(gains))} or more behind on the GPU",
-        f"The peak covers only {plural(len(kept), 'step')}. Unless what keeps these tensors has a limit, "
-        "a longer run will exceed it.",
+        f"Each step leaves {format_bytes(growth.per_step)} behind on the GPU",
+        f"It still did after {plural(len(trace.step_ends()), 'step')}. Unless what keeps these tensors has a limit, "
+        "a longer run will exceed the peak given here.",
         locations=[_location(site, "made here, and still held after the step") for site in list(sites)[:3]],
-        facts={"bytes_per_step": min(gains)},
+        facts={"bytes_per_step": growth.per_step},
         fixes=[Fix("release-tensors", summary="Keep numbers, not tensors: `.item()`, or `.detach().cpu()`.")],
     )
 
@@ -200,26 +227,12 @@ def _exhibits(evidence: Evidence, accounts: Accounts) -> list[Exhibit]:
                     "Reserved is far above allocated",
                 )
             )
-    return [*exhibits, *ledger.holders(accounts), ledger.peak_map(accounts), *assumptions(evidence, accounts.trace)]
-
-
-def unanswered(evidence: Evidence, findings: list[Finding], raised: bool) -> Report:
-    """The report when there is neither a trace nor a measurement, and the user's code is not shown to be at fault."""
-    if raised:
-        cause = findings[0]
-        detail = f"Under the trace it raised: {cause.headline}. That was not seen again on real tensors on the CPU."
-        headline = "The step could not be traced, and the fault may be in the tracing"
-        findings = [replace(cause, id="fit-untraceable", headline=headline, detail=detail, fixes=[])]
-    elif obstacle := evidence.obstacle:
-        detail = f"The trace reached {obstacle.reader}. Computing the forward passes on the CPU instead "
-        if evidence.tried_on_host:
-            detail += "did not get to the end."
-        else:
-            detail += f"would take {format_bytes(2 * obstacle.host_bytes)} or more of this machine's memory."
-        locations = [_location(frame, "") for frame in obstacle.frames[:2]]
-        headline = "The step needs tensors' values, not only their shapes"
-        findings = [Finding("fit-needs-values", headline, detail, locations=locations), *findings]
-    return Report("fit", "inconclusive", "" if findings else "Stopped before the steps had run.", findings=findings)
+    return [
+        *exhibits,
+        *ledger.holders(accounts),
+        ledger.peak_map(accounts),
+        *advice.assumptions(evidence, accounts.trace),
+    ]
 
 
 def _location(frame: Frame, note: str) -> Location:

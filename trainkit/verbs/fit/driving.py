@@ -3,15 +3,17 @@
 from dataclasses import replace
 from typing import Any
 
+from trainkit.allocator.cards import ASSUMED_CONTEXT
 from trainkit.messages import crashes
 from trainkit.meters import cuda, host
+from trainkit.observers.frames import Crash
 from trainkit.report import Finding, Report
 from trainkit.runner.records import Job, JobRecord
 from trainkit.runner.session import Session
 from trainkit.units import format_bytes
-from trainkit.verbs.fit import jobs
+from trainkit.verbs.fit import jobs, obstacles
 from trainkit.verbs.fit.accounting import replay
-from trainkit.verbs.fit.diagnosis import report_on, unanswered
+from trainkit.verbs.fit.diagnosis import report_on
 from trainkit.verbs.fit.records import Device, Evidence, Largest, Settings
 
 _HEADROOM = 1.1  # over the predicted peak, before a card that others may be using is tried
@@ -23,6 +25,41 @@ def drive(settings: Settings, measure: bool, search: bool, timeout: float | None
     return _Driver(session, Evidence(settings), timeout).work(measure, search)
 
 
+def on_device(settings: Settings, device: Device) -> Settings:
+    """With what the caller left open taken from this machine's card."""
+    context = device.context if device.context and settings.context == ASSUMED_CONTEXT else settings.context
+    chip = settings.chip or device.chip
+    if settings.chip is None and settings.capacity not in (None, device.total):
+        chip = replace(chip, name="")  # its kernels, on a card of another size
+    return replace(settings, capacity=settings.capacity or device.total, context=context, chip=chip)
+
+
+def why_not_measured(settings: Settings, device: Device | None, measure: bool) -> str:
+    if not measure:
+        return "`measure` is off"
+    if device is None:
+        return "there is no CUDA device"
+    if settings.shard:
+        return "sharding takes several ranks"
+    if settings.chip and settings.chip.capability[0] != device.chip.capability[0]:
+        return f"{device.chip.name} runs other kernels than {settings.card}"
+    return ""
+
+
+def why_no_search(evidence: Evidence, search: bool, stopped: bool) -> str:
+    if evidence.settings.capacity is None:
+        return 'no card was named: pass `gpu="T4"` or `gpu="24GiB"`'
+    if not search:
+        return "`search` is off"
+    if evidence.obstacle or not evidence.trace:
+        return "the step cannot be traced on shapes alone: try sizes with `batch_size`"
+    return "the search was stopped" if stopped else "the search did not finish"
+
+
+def has_host_room(size: int) -> bool:
+    return 2 * size < host.limits().usable_bytes  # the model as built, and the tracer's copy or the gradients
+
+
 class _Driver:
     def __init__(self, session: Session, evidence: Evidence, timeout: float | None) -> None:
         self._session, self._evidence, self._timeout = session, evidence, timeout
@@ -31,15 +68,15 @@ class _Driver:
     def work(self, measure: bool, search: bool) -> Report:
         evidence = self._evidence
         device = self._survey() if measure or evidence.settings.capacity is None else None
-        if device and evidence.settings.capacity is None:
-            evidence.settings = replace(evidence.settings, capacity=device.total)
-        if not (device and measure):
-            device, evidence.not_measured = None, "there is no CUDA device" if measure else "`measure` is off"
+        evidence.not_measured = why_not_measured(evidence.settings, device, measure)
+        if device and (evidence.settings.capacity is None or not evidence.not_measured):
+            evidence.settings = on_device(evidence.settings, device)
+        device = None if evidence.not_measured else device
 
         self._session.status("tracing the steps on shapes")
         record = self._run("predicting.predict", False, search and device is None)
         if device and self._has_room(device) and (findings := self._measure(device)):
-            return self._failed(Report("fit", crashes.verdict_for(findings), "", findings=findings))
+            return self._failed(obstacles.without_figures(findings))
         if device and search and evidence.trace and not evidence.obstacle:
             self._publish()
             record = self._run("predicting.predict", False, True)
@@ -48,7 +85,9 @@ class _Driver:
 
         if not (evidence.trace or evidence.measurement):
             return self._failed(self._without_a_trace(record))
-        evidence.largest = evidence.largest or Largest(None, self._why_no_search(record, search))
+        evidence.largest = evidence.largest or Largest(
+            None, why_no_search(evidence, search, record.ending == "stopped")
+        )
         return report_on(evidence)
 
     def _survey(self) -> Device | None:
@@ -66,13 +105,13 @@ class _Driver:
         if predicted.failure:
             evidence.not_measured = "the job is predicted not to fit"
         elif needed * _HEADROOM > device.free:
-            evidence.not_measured = f"{device.name} has only {format_bytes(device.free)} free"
+            evidence.not_measured = f"{device.chip.name} has only {format_bytes(device.free)} free"
         return not evidence.not_measured
 
     def _measure(self, device: Device) -> list[Finding]:
         """Adds the measurement to the evidence, or returns what went wrong."""
         evidence, settings = self._evidence, self._evidence.settings
-        self._session.status(f"measuring on {device.name}")
+        self._session.status(f"measuring on {device.chip.name}")
         record = self._run("measuring.measure", on_cuda=True)
         measurement = record.ranks[0].result
         if measurement is None:
@@ -82,7 +121,7 @@ class _Driver:
             evidence.settings = replace(settings, context=measurement.context)
         if measurement.error and (device.free + evidence.settings.context) * _SAME_ROOM < (settings.capacity or 0):
             # That says nothing about a card with more room than this one had.
-            evidence.not_measured = f"it ran out of the {format_bytes(device.free)} that {device.name} had free"
+            evidence.not_measured = f"it ran out of the {format_bytes(device.free)} that {device.chip.name} had free"
             evidence.settings = settings
         else:
             evidence.measurement = measurement
@@ -91,7 +130,7 @@ class _Driver:
     def _compute_on_host(self) -> JobRecord | None:
         obstacle = self._evidence.obstacle
         assert obstacle is not None
-        if 2 * obstacle.host_bytes > host.limits().usable_bytes:  # the model as built, and the tracer's copy
+        if not has_host_room(obstacle.host_bytes):
             return None
         self._evidence.tried_on_host = True
         self._session.status("shapes depend on values, so the forward passes run on the CPU")
@@ -99,32 +138,40 @@ class _Driver:
 
     def _without_a_trace(self, record: JobRecord) -> Report:
         findings, crash = crashes.diagnose(record), record.ranks[0].crash
-        confirmed = crash is not None and (crash.bad_input or not self._evidence.options)  # or the source itself failed
-        if crash and not confirmed and 2 * self._weight_bytes < host.limits().usable_bytes:
+        if crash is None:
+            evidence = self._evidence
+            return (
+                obstacles.needs_values(evidence, findings) if evidence.obstacle else obstacles.without_figures(findings)
+            )
+        if crash.bad_input or not self._evidence.loaded:  # or the source itself failed
+            return obstacles.without_figures(findings)
+        if has_host_room(self._weight_bytes):
             self._session.status("checking whether the step also fails on real tensors")
             real = self._run("predicting.run_on_host", timeout=_CONFIRMING_SECONDS)
             again = crashes.diagnose(real)
-            if real.ranks[0].crash and again[0].locations == findings[0].locations:
-                findings, confirmed = again, True
-        if confirmed:
-            return Report("fit", crashes.verdict_for(findings), "", findings=findings)
-        return unanswered(self._evidence, findings, raised=crash is not None)
+            if real.ranks[0].crash and again[0].locations == findings[0].locations and self._fails_alike(crash, real):
+                return obstacles.without_figures(again)
+            if real.succeeded:
+                return obstacles.untraceable(findings[0], "That was not seen again on real tensors on the CPU.")
+            rerun = "A run on real tensors on the CPU did not get that far."
+        else:
+            rerun = f"It was not run on real tensors, since the weights take {format_bytes(self._weight_bytes)}."
+        if obstacles.is_shape_error(crash):
+            findings[0].detail = f"The shapes disagree, as they would on any device. {rerun}"
+            return obstacles.without_figures(findings)
+        return obstacles.untraceable(findings[0], rerun)
+
+    @staticmethod
+    def _fails_alike(traced: Crash, real: JobRecord) -> bool:
+        """Code that only a GPU can run fails on the CPU too, for a reason of its own."""
+        again = real.ranks[0].crash
+        return again is not None and (
+            again.message == traced.message or obstacles.is_shape_error(again) or again.frames[-1].is_user
+        )
 
     def _failed(self, report: Report) -> Report:
         self._session.failed = bool(report.findings)
-        keys = ("peak_allocated_bytes", "peak_reserved_bytes", "fits", "largest_batch")
-        report.facts = dict.fromkeys(keys)
-        report.unknown = dict.fromkeys(keys, "the steps did not run to their end")
         return report
-
-    def _why_no_search(self, record: JobRecord, search: bool) -> str:
-        if self._evidence.settings.capacity is None:
-            return 'no card was named: pass `gpu="24GiB"`'
-        if not search:
-            return "`search` is off"
-        if self._evidence.obstacle or not self._evidence.trace:
-            return "the step cannot be traced on shapes alone: try sizes with `batch_size`"
-        return "the search was stopped" if record.ending == "stopped" else "the search did not finish"
 
     def _run(self, task: str, *args: Any, on_cuda: bool = False, timeout: float | None = None) -> JobRecord:
         settings = self._evidence.settings
@@ -143,8 +190,10 @@ class _Driver:
 
     def _receive(self, _rank: int, kind: str, found: Any) -> None:
         evidence = self._evidence
-        if kind == "options":
-            evidence.options = found
+        if kind == "loaded":
+            evidence.loaded = True
+        elif kind == "longer":
+            evidence.longer = found
         elif kind == "weights":
             self._weight_bytes = found
         elif kind == "obstacle":

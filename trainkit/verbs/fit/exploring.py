@@ -3,9 +3,10 @@
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-from trainkit.observers.tracing.records import Allocation, Trace
+from trainkit.observers.tracing.records import Trace
 from trainkit.verbs.fit.accounting import fixed_bytes, replay
 from trainkit.verbs.fit.records import Largest, Remedy, Settings
+from trainkit.verbs.fit.safety import fits, plan
 
 Retrace = Callable[[Settings], Trace | str]
 LARGEST_TRIED = 1 << 20
@@ -17,17 +18,16 @@ EXPANDABLE = "expandable_segments:True"
 def explore(trace: Trace, settings: Settings, retrace: Retrace) -> Iterator[tuple[str, Largest | Remedy]]:
     if settings.capacity is None:
         return
-    if fixed_bytes(trace) + settings.context > settings.capacity:
-        yield "largest", Largest(0)
-        return
-    yield "largest", largest_batch(trace, settings, retrace)
-    if replay(trace, settings).failure:
-        for name, changed in _remedies(settings).items():
+    is_state_too_large = fixed_bytes(trace) + settings.context > settings.capacity
+    yield "largest", Largest(0) if is_state_too_large else largest_batch(trace, settings, retrace)
+    if not fits(trace, settings):
+        for name, changed in _remedies(settings, is_state_too_large).items():
             retraced = trace if name == "expandable-segments" else retrace(changed)
             if isinstance(retraced, Trace) and "no-blocks" not in retraced.caveats - trace.caveats:
-                outcome = replay(retraced, changed)
-                needed = replay(retraced, replace(changed, capacity=None)) if outcome.failure else outcome
-                yield "remedy", Remedy(name, not outcome.failure, needed.peak_allocated, needed.peak_reserved)
+                planned, on_card = plan(retraced, changed), replay(retraced, changed)
+                needed = replay(retraced, replace(changed, capacity=None)) if on_card.failure else on_card
+                peaks = needed.peak_allocated, needed.peak_reserved
+                yield "remedy", Remedy(name, bool(planned.fits), not on_card.failure, *peaks, planned.safe_reserved)
 
 
 def with_expandable_segments(settings: Settings) -> Settings | None:
@@ -37,14 +37,18 @@ def with_expandable_segments(settings: Settings) -> Settings | None:
     return replace(settings, conf=",".join(filter(None, (settings.conf.strip(" ,"), EXPANDABLE))))
 
 
-def _remedies(settings: Settings) -> dict[str, Settings]:
-    """The least intrusive first."""
-    changes = {
-        "expandable-segments": with_expandable_segments(settings),
-        "fused-optimizer": replace(settings, optimizer="AdamW-fused") if settings.optimizer == "AdamW" else None,
-        "checkpoint": None if settings.checkpoint else replace(settings, checkpoint=True),
-        "autocast": None if settings.autocast or settings.weights else replace(settings, autocast="bfloat16"),
-    }
+def _remedies(settings: Settings, is_state_too_large: bool) -> dict[str, Settings]:
+    """The least intrusive first. A script is not changed."""
+    changes = {} if is_state_too_large else {"expandable-segments": with_expandable_segments(settings)}
+    if not (settings.own_loop or is_state_too_large):
+        changes |= {
+            "fused-optimizer": replace(settings, optimizer="AdamW-fused") if settings.optimizer == "AdamW" else None,
+            "checkpoint": None if settings.checkpoint else replace(settings, checkpoint=True),
+            "autocast": None if settings.autocast or settings.weights else replace(settings, autocast="bfloat16"),
+        }
+    if settings.cards > 1 and not settings.own_loop and settings.shard != "full":
+        changes["shard-optimizer"] = None if settings.shard else replace(settings, shard="optimizer")
+        changes["shard-full"] = replace(settings, shard="full")
     return {name: changed for name, changed in changes.items() if changed}
 
 
@@ -55,7 +59,7 @@ def largest_batch(trace: Trace, settings: Settings, retrace: Retrace) -> Largest
     size, fitting, failing = trace.batch_size, 0, LARGEST_TRIED + 1
     traces: list[tuple[int, Trace]] = []
     for _ in range(_MOST_TRACES):
-        fitting, failing = (fitting, size) if replay(trace, settings).failure else (size, failing)
+        fitting, failing = (size, failing) if fits(trace, settings) else (fitting, size)
         if fitting >= LARGEST_TRIED:
             return Largest(None, f"even {fitting:,} samples fit")
         if failing <= _just_over(fitting):
@@ -80,14 +84,14 @@ def _guess(traces: list[tuple[int, Trace]], settings: Settings, fitting: int, fa
         while failing > _just_over(fitting):
             middle = (fitting + failing) // 2 if failing <= 4 * max(fitting, 1) else 2 * max(fitting, 1)
             between = _interpolated(first, trace, (middle - first_size) / (size - first_size))
-            fitting, failing = (fitting, middle) if replay(between, settings).failure else (middle, failing)
+            fitting, failing = (middle, failing) if fits(between, settings) else (fitting, middle)
         return fitting
 
     # Until two traces have the same events, follow the line through their peaks.
     unlimited = replace(settings, capacity=None)
-    peak = replay(trace, unlimited).peak_allocated
+    peak = plan(trace, unlimited).safe_reserved
     first_size, first_peak = (
-        (0, fixed_bytes(trace)) if first is trace else (first_size, replay(first, unlimited).peak_allocated)
+        (0, fixed_bytes(trace)) if first is trace else (first_size, plan(first, unlimited).safe_reserved)
     )
     slope = (peak - first_peak) / (size - first_size)
     guess = int(size + ((settings.capacity or 0) - settings.context - peak) / slope) if slope > 0 else 16 * size
@@ -95,5 +99,12 @@ def _guess(traces: list[tuple[int, Trace]], settings: Settings, fitting: int, fa
 
 
 def _interpolated(first: Trace, second: Trace, share: float) -> Trace:
-    pairs = zip(first.allocations, second.allocations, strict=False)
-    return replace(first, allocations=[Allocation(max(1, round(a.size + share * (b.size - a.size)))) for a, b in pairs])
+    def between(one: int, other: int) -> int:
+        return max(min(one, 1), round(one + share * (other - one)))
+
+    allocations = [
+        replace(a, size=between(a.size, b.size), workspace=between(a.workspace, b.workspace))
+        for a, b in zip(first.allocations, second.allocations, strict=False)
+    ]
+    to_come = {cause: between(size, second.still_to_come.get(cause, 0)) for cause, size in first.still_to_come.items()}
+    return replace(first, allocations=allocations, still_to_come=to_come)

@@ -2,6 +2,7 @@
 
 import random
 import sys
+from collections.abc import Mapping
 from dataclasses import replace
 from importlib import import_module
 from typing import Any
@@ -27,8 +28,8 @@ def run(shipped: dict[str, Any], task: str, settings: Settings, *args: Any) -> A
         settings = replace(settings, optimizer=shipped["optimizer"])
     if "AUTOCAST" in settings.from_source and shipped.get("AUTOCAST") is not None:
         settings = replace(settings, autocast=dtype_name("AUTOCAST", shipped["AUTOCAST"]))
-    if "DDP" in settings.from_source and shipped.get("DDP") is not None:
+    if "DDP" in settings.from_source and isinstance(shipped.get("DDP"), Mapping):  # it is also the class's usual alias
         settings = replace(settings, ddp=dict(shipped["DDP"]))
-    inside.emit("options", {"autocast": settings.autocast, "ddp": None if settings.ddp is None else {}})
+    inside.emit("loaded")
     module, function = task.split(".")
     return getattr(import_module(f"{__package__}.{module}"), function)(shipped, settings, *args)

@@ -13,6 +13,7 @@ from trainkit.report.exhibits import Basis, Color, Curves, Lane, Lanes, Line, Ma
 from trainkit.units import format_bytes
 from trainkit.verbs.fit.accounting import Moment, Replay, kinds, moment, phase_at, replay
 from trainkit.verbs.fit.records import Settings
+from trainkit.verbs.fit.safety import Plan
 
 TOP = 8
 _POINTS = 400
@@ -38,6 +39,17 @@ _MEANINGS = {
     "cached": "free and reusable; `empty_cache` returns it",
     "stranded": "free, but in segments that are partly in use",
     "further cache": "what reserved memory gains at its own peak, which is at another moment",
+}
+_CAUSES = {
+    "traced": ("the steps", "the most that is reserved as they ran here"),
+    "loop": ("your loop", "if it keeps the model's output, calls `zero_grad` late, or accumulates"),
+    "cudnn": ("cuDNN", "room for each convolution to copy its input, weight and output"),
+    "placement": ("placement", "one large block may land in a segment of its own, if requests come in another order"),
+    "attention": ("attention", "another card or release may pick a kernel whose result has to be copied, and kept"),
+    "cublas": ("cuBLAS", "its larger workspaces from compute capability 9.0, since the card is not named"),
+    "nccl": ("NCCL", "its buffers, which lie outside PyTorch's allocator"),
+    "queue": ("a queue", "what a `deque` of tensors gains until it reaches its `maxlen`"),
+    "epoch": ("the rest of an epoch", "what a loop over a loader would keep from the batches that were skipped"),
 }
 
 
@@ -87,11 +99,7 @@ class Accounts:
     @cached_property
     def busiest(self) -> Moment:
         """When most is allocated during a forward or backward pass, which is when modules and lines hold memory."""
-        ends = [*(phase.start for phase in self.trace.phases[1:]), len(self.trace.events)]
-        passes = (range(phase.start, end) for phase, end in zip(self.trace.phases, ends, strict=True))
-        events = (
-            e for phase, span in zip(self.trace.phases, passes, strict=True) if phase.stage != "optimizer" for e in span
-        )
+        events = (event for phase, span in self.trace.spans() if phase.stage != "optimizer" for event in span)
         event = max(events, key=lambda event: (self.shown.allocated[event], event))
         return self.peak if event == self.peak.event else moment(self.trace, self._shown_settings, event, self.kinds)
 
@@ -99,6 +107,8 @@ class Accounts:
         phase = phase_at(self.trace, event)
         if phase.stage == "set-up":
             return "while the model moves to the card"
+        if phase.stage == "validation":
+            return "during validation"
         return (
             f"in step {phase.step + 1}'s {'optimizer update' if phase.stage == 'optimizer' else phase.stage + ' pass'}"
         )
@@ -154,7 +164,7 @@ def ledger_table(accounts: Accounts) -> Table:
 
 def curve(accounts: Accounts) -> Curves:
     trace, shown = accounts.trace, accounts.shown
-    starts = [phase.start for phase in trace.phases if phase.stage == "forward"]
+    starts = sorted({phase.step: phase.start for phase in reversed(trace.phases[1:])}.values())
     x: list[float] = []
     events = []
     for step, (start, end) in enumerate(zip(starts, [*starts[1:], len(trace.events)], strict=True)):
@@ -181,6 +191,20 @@ def curve(accounts: Accounts) -> Curves:
 def peak_map(accounts: Accounts) -> Lanes:
     lanes = segment_map(accounts.peak.segments, "The allocator's segments at the peak", accounts.basis, _IN_USE)
     return replace(lanes, folded=True)
+
+
+def cause_in_words(cause: str, plan: Plan) -> str:
+    return f"{_CAUSES[cause][0]} ({format_bytes(plan.parts[cause])}: {_CAUSES[cause][1]})"
+
+
+def plan_table(plan: Plan) -> Table:
+    rows = [[_CAUSES[cause][0], format_bytes(size), _CAUSES[cause][1]] for cause, size in plan.parts.items()]
+    total = sum(plan.parts.values())
+    rows.append(["total", format_bytes(total), "reserved, on a card with room to spare"])
+    caption = ""
+    if plan.safe_reserved < total:
+        caption = f"A full card gives back its cache and tries again, so {format_bytes(plan.safe_reserved)} is enough."
+    return Table("What to plan for", ["", "size", "why"], rows, "modelled", caption=caption)
 
 
 def holders(accounts: Accounts) -> list[Table]:

@@ -8,10 +8,10 @@ from torch import Tensor
 
 from trainkit.meters import cuda
 from trainkit.observers.frames import Frame
-from trainkit.observers.tracing.records import Allocation, Kind, Phase, Stage, Trace
-from trainkit.verbs.fit.batches import resized
+from trainkit.observers.tracing.records import Allocation, Chip, Kind, Phase, Stage, Trace
+from trainkit.verbs.fit.batches import drawing, resized
 from trainkit.verbs.fit.records import Device, Measurement, Settings
-from trainkit.verbs.fit.training import batch_of, model_of, train
+from trainkit.verbs.fit.training import model_of, train
 from trainkit.verbs.fit.whereabouts import is_model_code, site_at
 
 
@@ -19,35 +19,37 @@ def survey(*_: object) -> Device | None:
     if not torch.cuda.is_available():
         return None
     free, total = torch.cuda.mem_get_info()
-    return Device(torch.cuda.get_device_name(), total, free)
+    card = torch.cuda.get_device_properties(torch.cuda.current_device())
+    return Device(Chip(card.name, (card.major, card.minor), card.multi_processor_count), total, free, _context())
+
+
+def _context() -> int | None:
+    sample = cuda.sample(torch.cuda.current_device())
+    return (sample and sample.nvml_process_bytes and sample.nvml_process_bytes - sample.reserved_bytes) or None
 
 
 def measure(shipped: dict[str, Any], settings: Settings) -> Measurement:
     total = torch.cuda.mem_get_info()[1]
     if settings.capacity is not None and settings.context < settings.capacity < total:
         torch.cuda.set_per_process_memory_fraction((settings.capacity - settings.context) / total)
-    books, error = _MeasuredBooks(), ""
+    recorder, error, draw = _CudaRecorder(), "", drawing(shipped["make_batch"])
 
     def batch(_: int) -> Any:
-        fresh = batch_of(shipped)
+        fresh = draw()
         return resized(fresh, settings.batch_size, settings.batch_dim) if settings.batch_size else fresh
 
     try:
-        model = model_of(shipped, lambda make: make())
-        if settings.weights:
-            model.to(getattr(torch, settings.weights))
-        train(model.cuda(), batch, shipped.get("step"), settings, books)
+        train(model_of(shipped, lambda make: make()), batch, shipped.get("step"), settings, recorder)
     except torch.cuda.OutOfMemoryError as failure:
         error = str(failure)
     torch.cuda.synchronize()
     sample = cuda.sample(torch.cuda.current_device())
     assert sample is not None
-    context = sample.nvml_process_bytes and sample.nvml_process_bytes - sample.reserved_bytes
     peaks = sample.peak_allocated_bytes, sample.peak_reserved_bytes
-    return Measurement(torch.cuda.get_device_name(), books.close(), *peaks, context or None, error)
+    return Measurement(torch.cuda.get_device_name(), recorder.close(), *peaks, _context(), error)
 
 
-class _MeasuredBooks:
+class _CudaRecorder:
     """Notes how many allocations and frees had happened at each landmark, and matches them to the history later."""
 
     def __init__(self) -> None:
@@ -75,6 +77,9 @@ class _MeasuredBooks:
         dense = ((tensor, module) for tensor, module in tensors if tensor.is_cuda and not tensor.is_sparse)
         self._note("label", kind, [(tensor.untyped_storage().data_ptr(), module) for tensor, module in dense])
 
+    def returned(self, tensors: Iterable[Tensor]) -> None:
+        self._note("output", [t.untyped_storage().data_ptr() for t in tensors if t.is_cuda and not t.is_sparse])
+
     def close(self) -> Trace:
         self._note("end")
         torch._C._cuda_clearCublasWorkspaces()  # type: ignore[attr-defined, unused-ignore]
@@ -93,6 +98,9 @@ class _MeasuredBooks:
                         trace.allocations[allocation] = Allocation(
                             trace.allocations[allocation].size, owner, None, details[0]
                         )
+                elif what == "output":
+                    for address in alive.keys() & details[0]:
+                        trace.allocations[alive[address]].is_output = True
                 else:
                     ended = True
             count += entry["action"] in ("alloc", "free_completed")

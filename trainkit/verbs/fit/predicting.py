@@ -1,9 +1,7 @@
-"""The job that traces: once as asked, then at other batch sizes and with each remedy."""
+"""The job that traces three functions: once as asked, then at other batch sizes and with each remedy."""
 
-import sys
+import copy
 import time
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -11,25 +9,30 @@ import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import _disable_current_modes
 
+from trainkit.allocator.growth import FEWEST_STEPS
+from trainkit.job.cpu import send_cuda_to_cpu
 from trainkit.job.weightless import build
 from trainkit.observers import inside
-from trainkit.observers.tracing.pretend import HOST, META, cuda_means, replaced
-from trainkit.observers.tracing.records import Allocation, Kind, Phase, Stage, Trace
-from trainkit.observers.tracing.tracer import Tracer
+from trainkit.observers.ddp.tensors import map_tensors
+from trainkit.observers.patches import Patcher
+from trainkit.observers.tracing.libraries import load_no_weights
+from trainkit.observers.tracing.pretend import HOST, META
+from trainkit.observers.tracing.records import Trace
 from trainkit.observers.tracing.values import NeedsValues, worth_keeping
-from trainkit.verbs.fit.batches import map_tensors, resized
+from trainkit.verbs.fit.accounting import growth_in, may_grow
+from trainkit.verbs.fit.batches import drawing, resized
 from trainkit.verbs.fit.exploring import explore
+from trainkit.verbs.fit.recorder import TraceRecorder
 from trainkit.verbs.fit.records import Obstacle, Settings
-from trainkit.verbs.fit.training import batch_of, dtype_for, loss_of, model_of, train
-from trainkit.verbs.fit.whereabouts import innermost_site
+from trainkit.verbs.fit.training import loss_of, model_of, train
 
 _WORTH_SHOWING_EARLY = 1.0  # seconds a trace, of which the search takes several
+_MOST_STEPS_TO_JUDGE, _SECONDS_TO_JUDGE = 48, 10
 
 
 def predict(shipped: dict[str, Any], settings: Settings, real_values: bool, exploring: bool) -> None:
     """Emits "trace" and then what `explore` finds, or else "obstacle"."""
     job = TracedJob(shipped, real_values)
-    inside.emit("weights", job.weight_bytes)
     started = time.monotonic()
     try:
         trace = job.trace(settings)
@@ -37,57 +40,83 @@ def predict(shipped: dict[str, Any], settings: Settings, real_values: bool, expl
         inside.emit("obstacle", Obstacle(need.reader, need.frames, job.bytes_held))
         return
     inside.emit("trace", trace)
+    seconds = time.monotonic() - started
+    if steps := _steps_to_judge(trace, settings.steps, seconds):
+        longer = job.retrace(replace(settings, steps=steps))
+        if isinstance(longer, Trace):
+            inside.emit("longer", longer)
+            if not ((growth := growth_in(longer)) and growth.kept):
+                trace, settings = longer, replace(settings, steps=steps)
     if exploring:
-        if time.monotonic() - started > _WORTH_SHOWING_EARLY:
+        if seconds > _WORTH_SHOWING_EARLY:
             inside.emit("slow")
         for kind, found in explore(trace, settings, job.retrace):
             inside.emit(kind, found)
 
 
+def _steps_to_judge(trace: Trace, steps: int, seconds: float) -> int | None:
+    """More steps, if those that ran cannot tell a leak from a short queue, or had no optimizer state in a pass."""
+    affordable = min(_MOST_STEPS_TO_JUDGE, int(_SECONDS_TO_JUDGE * steps / seconds))
+    wanted = max(2 * FEWEST_STEPS, affordable) if may_grow(trace) else 2
+    return wanted if wanted > steps else None
+
+
 def run_on_host(shipped: dict[str, Any], settings: Settings) -> None:
     """Forward and backward on real CPU tensors, to tell the step's own errors from the tracing's."""
-    model = model_of(shipped, lambda make: build(make, weightless=False))
-    with cuda_means(HOST):
-        for _ in range(settings.steps):
-            loss_of(model, batch_of(shipped), shipped.get("step")).backward()
+    send_cuda_to_cpu(Patcher(), 0)
+    model, draw = model_of(shipped, lambda make: make()), drawing(shipped["make_batch"])
+    for _ in range(settings.steps):
+        loss_of(model, draw(), shipped.get("step")).backward()
 
 
 class TracedJob:
-    """The user's model and batches, made once, so that every trace sees the same ones."""
+    """The user's job. Its batches are drawn once, so that every trace sees the same ones."""
 
     def __init__(self, shipped: dict[str, Any], real_values: bool = False) -> None:
         self._shipped, self._real_values = shipped, real_values
-        self._model = model_of(shipped, lambda make: build(make, weightless=not real_values))
-        self.weight_bytes = sum(p.nbytes for p in self._model.parameters() if not nn.parameter.is_lazy(p))
+        self._draw = drawing(shipped["make_batch"])
         self._batches: list[Any] = []
         self.bytes_held = 0
 
     def trace(self, settings: Settings) -> Trace:
-        books = _TracedBooks(self._real_values)
+        model, recorder = self._new_model(), TraceRecorder(settings, self._real_values)
+        inside.emit("weights", sum(p.nbytes for p in model.parameters() if not nn.parameter.is_lazy(p)))
+        values = recorder.tracer.values
+
+        def keeps(tensor: Tensor) -> bool:
+            return values.everything or worth_keeping(tensor)
+
+        def outline(tensor: Tensor) -> Tensor:
+            """What later traces need of a batch's tensor. It holds no device memory."""
+            if tensor.is_meta and values.known(tensor):
+                return values.read(tensor).clone().requires_grad_(tensor.requires_grad)
+            if tensor.is_meta or not keeps(tensor):
+                return torch.empty_like(tensor, device=META, requires_grad=tensor.requires_grad)
+            return tensor
 
         def batch(number: int) -> Any:
             if number == len(self._batches):
-                fresh = batch_of(self._shipped)
-                with _disable_current_modes():
-                    self._batches.append(map_tensors(fresh, books.outline))
+                fresh = self._draw()
+                with _disable_current_modes(), recorder.tracer.hidden():
+                    self._batches.append(map_tensors(fresh, outline))
                 if settings.batch_size is None:
                     return fresh
             if settings.batch_size is None:
                 return self._batches[number]
-            with _disable_current_modes():
-                return resized(self._batches[number], settings.batch_size, settings.batch_dim, books.keeps)
+            with _disable_current_modes(), recorder.tracer.hidden():
+                return resized(self._batches[number], settings.batch_size, settings.batch_dim, keeps)
 
-        with (
-            replaced(inside.link, device="cuda"),
-            books.tracer.tracing(),
-            books.holding(self._model, settings.weights),
-        ):
+        for tensor in (*model.parameters(), *model.buffers()):
+            if tensor.is_meta:
+                recorder.tracer.memory.put(tensor, HOST)
+        with Patcher() as patcher, recorder.tracer.tracing():
+            patcher.replace(inside.link, "device", "cuda")
             try:
-                train(self._model, batch, self._shipped.get("step"), settings, books)
+                train(model, batch, self._shipped.get("step"), settings, recorder)
             except NeedsValues:
-                self.bytes_held = books.tracer.memory.bytes_held
+                self.bytes_held = recorder.tracer.memory.bytes_held
                 raise
-            return replace(books.trace, events=list(books.trace.events))
+            return recorder.close()
 
     def retrace(self, settings: Settings) -> Trace | str:
         """Another trace, or why there is none. The code ran as given, so a failure now is not the user's bug."""
@@ -98,88 +127,10 @@ class TracedJob:
         except Exception as error:
             return f"it raised {type(error).__name__}: {str(error).partition(chr(10))[0]:.200}"
 
-
-class _TracedBooks:
-    def __init__(self, real_values: bool) -> None:
-        self.tracer = Tracer(self._describe, real_values)
-        self.trace = self.tracer.memory.trace
-        self.trace.phases.append(Phase(0, 0, "set-up"))
-        self._module: str | None = None
-
-    def keeps(self, tensor: Tensor) -> bool:
-        return self.tracer.values.everything or worth_keeping(tensor)
-
-    def outline(self, tensor: Tensor) -> Tensor:
-        """What later traces need of a batch's tensor. It holds no device memory."""
-        if tensor.is_meta and self.tracer.values.known(tensor):
-            return self.tracer.values.read(tensor).clone().requires_grad_(tensor.requires_grad)
-        if tensor.is_meta or not self.keeps(tensor):
-            return torch.empty_like(tensor, device=META, requires_grad=tensor.requires_grad)
-        return tensor
-
-    def upload(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
-        if self.tracer.memory.holding(tensor):
-            return tensor.to(dtype)
-        return self._copy(tensor, dtype, with_values=True).requires_grad_(tensor.requires_grad)
-
-    def begin(self, step: int, stage: Stage) -> None:
-        self.tracer.memory.withdraw_offer()
-        self.trace.phases.append(Phase(len(self.trace.events), step, stage))
-        self.tracer.updating = stage == "optimizer"
-
-    def running(self, module: str | None) -> None:
-        self._module = module
-
-    def label(self, tensors: Iterable[tuple[Tensor, str | None]], kind: Kind) -> None:
-        for tensor, module in tensors:
-            holding = None if tensor.is_sparse else self.tracer.memory.holding(tensor)
-            if holding and holding.allocation is not None:
-                self.trace.allocations[holding.allocation] = Allocation(holding.size, module, None, kind)
-
-    @contextmanager
-    def holding(self, model: nn.Module, weights: str | None) -> Iterator[None]:
-        """Have the model on the device for a while, moved in the order of `model.cuda()`."""
-        originals = [(table, dict(table.items())) for table in _tables(model)]
-        moved: dict[int, Tensor] = {}
-        for table, before in originals:
-            for name, tensor in before.items():
-                if tensor is not None:
-                    if id(tensor) not in moved:
-                        moved[id(tensor)] = self._moved(tensor, weights)
-                    table[name] = moved[id(tensor)]
-        moved.clear()
-        try:
-            yield
-        finally:
-            for table, before in originals:
-                for name, tensor in before.items():
-                    table[name] = tensor
-
-    def _moved(self, tensor: Any, weights: str | None) -> Tensor:
-        dtype = dtype_for(tensor, weights)
-        if nn.parameter.is_lazy(tensor):
-            lazy: Any = type(tensor)
-            return lazy(requires_grad=tensor.requires_grad, device=META, dtype=dtype)
-        is_weight = isinstance(tensor, nn.Parameter)
-        copy = self._copy(tensor, dtype, with_values=self.tracer.values.everything or not is_weight)
-        return nn.Parameter(copy, tensor.requires_grad) if is_weight else copy
-
-    def _copy(self, tensor: Tensor, dtype: torch.dtype, with_values: bool) -> Tensor:
-        with _disable_current_modes():
-            copy = torch.empty_like(tensor, dtype=dtype, device=META)
-            self.tracer.memory.hold(copy)
-            if with_values and not tensor.is_meta:
-                self.tracer.values.write(copy, tensor.detach())
-        return copy
-
-    def _describe(self, size: int) -> Allocation:
-        if self.tracer.updating:
-            return Allocation(size)
-        return Allocation(size, self._module, innermost_site(sys._getframe(2)))
-
-
-def _tables(module: nn.Module) -> Iterator[dict[str, Any]]:
-    for child in module.children():
-        yield from _tables(child)
-    yield module._parameters
-    yield module._buffers
+    def _new_model(self) -> nn.Module:
+        """Quantising and sharding change a model for good, so each trace has its own."""
+        if not self._real_values:
+            load_no_weights()
+        given = self._shipped["make_model"]
+        make = (lambda: copy.deepcopy(given)) if isinstance(given, nn.Module) else given
+        return model_of({"make_model": make}, lambda make: build(make, weightless=not self._real_values))

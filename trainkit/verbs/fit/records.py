@@ -3,11 +3,12 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from trainkit.allocator.cards import ASSUMED_CONTEXT
+from trainkit.allocator.cards import ASSUMED_CONTEXT, Gpu
 from trainkit.errors import BadInput
 from trainkit.observers.frames import Frame
-from trainkit.observers.tracing.records import Trace
+from trainkit.observers.tracing.records import Chip, Trace
 
+SHARDINGS = {"optimizer": "ZeroRedundancyOptimizer", "full": "FSDP2"}
 _DTYPES = {"bf16": "bfloat16", "fp16": "float16", "half": "float16", "fp32": "float32"}
 
 
@@ -32,13 +33,22 @@ class Settings:
     optimizer: Any = "AdamW"  # a name, or a function of the parameters; None means the one that was shipped
     checkpoint: bool = False
     ddp: dict[str, Any] | None = None
+    cards: int = 1
+    shard: str | None = None  # one of SHARDINGS
+    accumulate: int = 1
+    own_loop: bool = False  # the job is a script, so nothing above but `steps` and `cards` applies
     batch_size: int | None = None
     batch_dim: int = 0
     conf: str = ""
     capacity: int | None = None
     context: int = ASSUMED_CONTEXT
+    chip: Chip | None = None  # None where only the card's size is known
     switched_off: tuple[str, ...] = ()  # backends that the caller has disabled: cudnn, flash_sdp, mem_efficient_sdp
     from_source: tuple[str, ...] = ()  # the constants, such as AUTOCAST, that no option overrides
+
+    @property
+    def card(self) -> str:
+        return str(Gpu(self.capacity or 0, self.context, self.chip))
 
 
 @dataclass(frozen=True)
@@ -64,15 +74,18 @@ class Remedy:
 
     id: str
     fits: bool
+    runs: bool  # the steps as traced fit, before any allowance
     peak_allocated: int
     peak_reserved: int
+    safe_reserved: int
 
 
 @dataclass(frozen=True)
 class Device:
-    name: str
+    chip: Chip
     total: int
     free: int
+    context: int | None
 
 
 @dataclass
@@ -92,11 +105,13 @@ class Evidence:
     """All that the jobs have found so far."""
 
     settings: Settings
-    options: dict[str, Any] = field(default_factory=dict)  # autocast and ddp, once a source has had its say
+    loaded: bool = False  # the source's own top level has run
     trace: Trace | None = None
+    longer: Trace | None = None  # more steps than were asked for, where those left a doubt
     obstacle: Obstacle | None = None  # with a trace too, the forward passes were computed on the CPU
     tried_on_host: bool = False
     measurement: Measurement | None = None
     not_measured: str = ""
+    notes: list[str] = field(default_factory=list)
     largest: Largest | None = None
     remedies: list[Remedy] = field(default_factory=list)

@@ -1,6 +1,5 @@
 """The training loop whose memory is accounted for. It is the same whether traced or measured."""
 
-import inspect
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import nullcontext
 from typing import Any, Protocol
@@ -9,15 +8,20 @@ import torch
 from torch import Tensor, nn
 
 from trainkit.errors import BadInput
+from trainkit.job import losses
 from trainkit.observers import inside
+from trainkit.observers.ddp.tensors import map_tensors, tensors_in
+from trainkit.observers.patches import Patcher
 from trainkit.observers.tracing.records import Kind, Stage, Trace
-from trainkit.verbs.fit.batches import map_tensors, shapes_of, size_of
+from trainkit.verbs.fit.batches import shapes_of, size_of
 from trainkit.verbs.fit.records import Settings
-from trainkit.verbs.fit.variants import Buckets, checkpointed, make_optimizer
+from trainkit.verbs.fit.variants import Buckets, checkpointed, make_optimizer, on_card
 from trainkit.verbs.fit.whereabouts import following_modules
 
+_PASSES_THAT_DIFFER = 3  # of those that accumulate: the first has no gradients yet, and later ones repeat
 
-class Books(Protocol):
+
+class Recorder(Protocol):
     """Whatever is recording the device's memory."""
 
     trace: Trace
@@ -26,11 +30,7 @@ class Books(Protocol):
     def begin(self, step: int, stage: Stage) -> None: ...
     def running(self, module: str | None) -> None: ...
     def label(self, tensors: Iterable[tuple[Tensor, str | None]], kind: Kind) -> None: ...
-
-
-def batch_of(shipped: dict[str, Any]) -> Any:
-    given = shipped["make_batch"]
-    return given() if callable(given) else given
+    def returned(self, tensors: Iterable[Tensor]) -> None: ...
 
 
 def model_of(shipped: dict[str, Any], call: Callable[[Any], Any]) -> nn.Module:
@@ -46,67 +46,116 @@ def dtype_for(tensor: Tensor, weights: str | None) -> torch.dtype:
     return getattr(torch, weights) if weights and tensor.is_floating_point() else tensor.dtype
 
 
-def train(model: nn.Module, batches: Callable[[int], Any], step: Any, settings: Settings, books: Books) -> None:
-    """Run the steps on a model that is already on the device."""
-    trace = books.trace
-    owners = {parameter: name.rpartition(".")[0] for name, parameter in model.named_parameters()}
-    optimizer = make_optimizer(settings.optimizer, model)
-    buckets = None
-    if settings.ddp is not None:
-        buckets = Buckets(model, settings.ddp, lambda bucket: books.label([(bucket, None)], "gradients"))
-    if step is None:
-        trace.caveats.add("no-step")
-    if settings.batch_dim == 0 and any(getattr(module, "batch_first", None) is False for module in model.modules()):
-        trace.caveats.add("sequence-first")
-    if torch.backends.cudnn.enabled and any(isinstance(module, nn.RNNBase) for module in model.modules()):
-        trace.caveats.add("cudnn-rnn")
-
+def train(model: nn.Module, batches: Callable[[int], Any], step: Any, settings: Settings, recorder: Recorder) -> None:
+    """Move the model to the device, and run the steps."""
+    trace, dtype = recorder.trace, settings.autocast and getattr(torch, settings.autocast)
+    trace.settings = describe(model) | {"autocast": settings.autocast, "ddp": settings.ddp is not None}
+    trace.caveats |= _caveats(model, step, settings)
     wrapping = checkpointed(model) if settings.checkpoint else nullcontext(True)
-    with wrapping as has_blocks, following_modules(model, books.running):
-        if not model.training:
-            trace.caveats.add("eval-mode")
-        if not has_blocks:
-            trace.caveats.add("no-blocks")
+    with (
+        wrapping as has_blocks,
+        on_card(model, settings),
+        following_modules(model, recorder.running, lambda output: recorder.returned(tensors_in(output))),
+    ):
+        trace.caveats |= {
+            name for name, holds in (("eval-mode", not model.training), ("no-blocks", not has_blocks)) if holds
+        }
+        owners = owners_in(model)
+        optimizer = make_optimizer(settings, model)
+        trace.settings["optimizer"] = (
+            settings.optimizer
+            if isinstance(settings.optimizer, str)
+            else type(getattr(optimizer, "optim", optimizer)).__name__
+        )
+        buckets = None
+        if settings.ddp is not None and settings.shard != "full":
+            buckets = Buckets(model, settings.ddp, lambda bucket: recorder.label([(bucket, None)], "gradients"))
+        passes = min(settings.accumulate, _PASSES_THAT_DIFFER)
         for number in range(settings.steps):
             inside.progress(number, settings.steps)
-            books.begin(number, "forward")
-            batch = batches(number)
-            trace.shapes.append(shapes_of(batch))
-            trace.batch_size = trace.batch_size or size_of(batch, settings.batch_dim)
-            batch = map_tensors(batch, lambda tensor: books.upload(tensor, dtype_for(tensor, settings.weights)))
-            if buckets and number == 1:
-                buckets.rebuild()
-            dtype = settings.autocast and getattr(torch, settings.autocast)
-            with torch.autocast("cuda", dtype=dtype) if dtype else nullcontext():
-                loss = loss_of(model, batch, step)
+            for part in range(passes):
+                recorder.begin(number, "forward")
+                batch = batches(number * passes + part)
+                trace.shapes.append(shapes_of(batch))
+                trace.batch_size = trace.batch_size or size_of(batch, settings.batch_dim)
+                batch = map_tensors(batch, lambda tensor: recorder.upload(tensor, dtype_for(tensor, settings.weights)))
+                if buckets and (number, part) == (1, 0):
+                    buckets.rebuild()
+                with torch.autocast("cuda", dtype=dtype) if dtype else nullcontext():
+                    loss = loss_of(model, batch, step)
 
-            books.begin(number, "backward")
-            loss.backward()
-            books.label(((p.grad, owner) for p, owner in owners.items() if p.grad is not None), "gradients")
-
-            books.begin(number, "optimizer")
-            optimizer.step()
-            optimizer.zero_grad()
-            del batch, loss
-            books.label(_state_of(optimizer, owners), "optimizer state")
-            books.label(_weights_of(model, owners), "parameters")  # lazy modules have theirs only now
+                recorder.begin(number, "backward")
+                loss.backward()
+                recorder.label(gradients_of(owners), "gradients")
+                if part == passes - 1:
+                    recorder.begin(number, "optimizer")
+                    optimizer.step()
+                    optimizer.zero_grad()
+                del batch, loss
+            recorder.label(state_of(optimizer, owners), "optimizer state")
+            recorder.label(weights_of(model), "parameters")  # lazy modules have theirs only now
     inside.progress(settings.steps, settings.steps)
 
 
-def _weights_of(model: nn.Module, owners: dict[nn.Parameter, str]) -> Iterable[tuple[Tensor, str]]:
-    return [*owners.items(), *((buffer, name.rpartition(".")[0]) for name, buffer in model.named_buffers())]
+def describe(model: nn.Module) -> dict[str, object]:
+    counts = [(_weights_in(p), p.requires_grad) for p in model.parameters() if not nn.parameter.is_lazy(p)]
+    return {
+        "model": type(getattr(model, "_orig_mod", model)).__name__,
+        "parameters": sum(count for count, _ in counts),
+        "trainable_parameters": sum(count for count, trains in counts if trains),
+    }
 
 
-def _state_of(optimizer: Any, owners: dict[nn.Parameter, str]) -> Iterable[tuple[Tensor, str | None]]:
-    for parameter, state in getattr(optimizer, "state", {}).items():
+def _weights_in(parameter: Any) -> int:
+    """bitsandbytes packs two into each byte."""
+    return parameter.quant_state.shape.numel() if getattr(parameter, "quant_state", None) else parameter.numel()
+
+
+def _caveats(model: nn.Module, step: Any, settings: Settings) -> set[str]:
+    holding = {"no-step": step is None, "nccl": settings.ddp is not None or settings.shard is not None}
+    return caveats_of(model, settings) | {name for name, holds in holding.items() if holds}
+
+
+def caveats_of(model: nn.Module, settings: Settings) -> set[str]:
+    modules = list(model.modules())
+    holding = {
+        "sequence-first": settings.batch_dim == 0 and any(getattr(m, "batch_first", None) is False for m in modules),
+        "cudnn-rnn": torch.backends.cudnn.enabled and any(isinstance(module, nn.RNNBase) for module in modules),
+        "compile": any(hasattr(module, "_orig_mod") or module._compiled_call_impl for module in modules),
+    }
+    return {name for name, holds in holding.items() if holds}
+
+
+def owners_in(model: nn.Module) -> dict[Tensor, str]:
+    return {parameter: name.rpartition(".")[0] for name, parameter in model.named_parameters()}
+
+
+def weights_of(model: nn.Module) -> Iterable[tuple[Tensor, str]]:
+    return [(tensor, name.rpartition(".")[0]) for name, tensor in (*model.named_parameters(), *model.named_buffers())]
+
+
+def gradients_of(owners: dict[Tensor, str]) -> Iterable[tuple[Tensor, str]]:
+    return [(parameter.grad, owner) for parameter, owner in owners.items() if parameter.grad is not None]
+
+
+def state_of(optimizer: Any, owners: dict[Tensor, str]) -> Iterable[tuple[Tensor, str | None]]:
+    local = getattr(optimizer, "optim", optimizer)  # a ZeroRedundancyOptimizer's part for this rank
+    for parameter, state in getattr(local, "state", {}).items():
         yield from ((item, owners.get(parameter)) for item in state.values() if isinstance(item, Tensor))
 
 
 def loss_of(model: nn.Module, batch: Any, step: Any) -> Tensor:
-    loss = (step or _default_step)(model, batch)
-    if not isinstance(loss, Tensor) or loss.numel() != 1:
-        got = f"a tensor of shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
-        raise BadInput(f"step must return the loss as a tensor with one element, and not call backward. It gave {got}.")
+    roots = []
+
+    def noting(backward: Callable[..., None], root: Tensor, *args: Any, **kwargs: Any) -> None:
+        roots.append(root.grad_fn)
+        backward(root, *args, **kwargs)
+
+    with Patcher() as patcher:
+        patcher.wrap(Tensor, "backward", noting)
+        loss = losses.loss_of(step or _default_step, model, batch)
+    if roots and (loss.grad_fn is None or loss.grad_fn in roots):
+        raise BadInput("step calls backward itself. Return the loss and leave backward to fit, or give fit the script.")
     if not loss.requires_grad:
         raise BadInput("step returned a loss that does not require a gradient. Do not detach it.")
     return loss
@@ -114,27 +163,12 @@ def loss_of(model: nn.Module, batch: Any, step: Any) -> Tensor:
 
 def _default_step(model: nn.Module, batch: Any) -> Tensor:
     """Give the model as much of the batch as it takes, and use its own loss or else the mean of its outputs."""
-    parameters = inspect.signature(model.forward).parameters
-    kinds = [parameter.kind for parameter in parameters.values()]
-    if isinstance(batch, Mapping) and (inspect.Parameter.VAR_KEYWORD in kinds or batch.keys() & parameters.keys()):
-        takes_any = inspect.Parameter.VAR_KEYWORD in kinds
-        output = model(**{key: item for key, item in batch.items() if takes_any or key in parameters})
-    elif type(batch) in (list, tuple):
-        most = len(batch) if inspect.Parameter.VAR_POSITIONAL in kinds else kinds.count(kinds[0])
-        output = model(*batch[:most])
-    else:
-        output = model(batch)
+    args, kwargs, _ = losses.call_for(model, batch)
+    output = model(*args, **kwargs)
     loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
     if isinstance(loss, Tensor):
         return loss.mean()
-    means: list[Tensor] = []
-
-    def average(tensor: Tensor) -> Tensor:
-        if tensor.requires_grad:
-            means.append(tensor.mean())
-        return tensor
-
-    map_tensors(output, average)
+    means = [tensor.mean() for tensor in tensors_in(output) if tensor.requires_grad]
     if not means:
         raise BadInput("The model's output has no tensor to make a loss from. Pass step(model, batch).")
     return sum(means[1:], means[0])

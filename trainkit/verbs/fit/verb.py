@@ -6,16 +6,16 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
-from trainkit.allocator.cards import ASSUMED_CONTEXT
+from trainkit.allocator.cards import ASSUMED_CONTEXT, parse_gpu
 from trainkit.allocator.settings import parse_conf
-from trainkit.errors import BadInput, require_callable, require_count, require_seconds
+from trainkit.errors import BadInput, require_callable, require_choice, require_count, require_seconds
 from trainkit.runner.run import Run
 from trainkit.runner.source import Source
 from trainkit.units import format_bytes, parse_size
 from trainkit.verbs.fit.driving import drive
-from trainkit.verbs.fit.records import Settings, dtype_name
+from trainkit.verbs.fit.records import SHARDINGS, Settings, dtype_name
 
-MOST_STEPS = 500
+MOST_STEPS, MOST_CARDS = 500, 4096
 
 
 def fit(
@@ -31,14 +31,19 @@ def fit(
     weights: Any = None,
     checkpoint: bool = False,
     ddp: bool | Mapping[str, Any] | None = None,
+    cards: int = 1,
+    shard: str | None = None,
+    accumulate: int = 1,
     batch_size: int | None = None,
     batch_dim: int = 0,
-    context: int | str = ASSUMED_CONTEXT,
+    context: int | str | None = None,
     measure: bool = True,
     search: bool = True,
     timeout: float | None = 600,
 ) -> Run:
     """Account for the GPU memory of a few training steps, and find the largest batch that fits on `gpu`.
+
+    `gpu` is a card's name, such as "T4", or a size.
 
     `make_model` and `make_batch` are functions without arguments, or a module and a batch. `step(model, batch)`
     returns the loss. With a CUDA device that has room, and `measure`, the steps are measured; otherwise they are
@@ -46,7 +51,9 @@ def fit(
 
     `autocast` and `weights` are dtypes or their names. `optimizer` is a function of the parameters, such as
     `torch.optim.AdamW`, or a name: a class in torch.optim, "AdamW-fused" or "SGD-momentum". `checkpoint` wraps the
-    model's repeated blocks. `ddp` is True or DistributedDataParallel's keywords. `batch_size` repeats or cuts each
+    model's repeated blocks. `ddp` is True or DistributedDataParallel's keywords. With several `cards`, one
+    rank is traced: `shard` is "optimizer" (ZeroRedundancyOptimizer) or "full" (FSDP2). `accumulate` is the passes in a
+    step. `batch_size` repeats or cuts each
     batch along `batch_dim`. `conf` holds PYTORCH_CUDA_ALLOC_CONF options. `search=False` skips the search
     for the largest batch and for remedies, which takes most of the time.
     """
@@ -57,6 +64,15 @@ def fit(
         optimizer = optimizer.__name__
     if not isinstance(optimizer, str):
         require_callable("optimizer", optimizer)
+    if require_count("cards", cards, most=MOST_CARDS) > 1 and ddp is False and not shard:
+        raise BadInput(f"cards={cards} needs `ddp` or `shard`, and both are off")
+    if shard is not None:
+        require_choice("shard", shard, SHARDINGS)
+        if cards == 1:
+            raise BadInput(f"shard={shard!r} divides among cards: give their number, as in cards=4")
+    card = None if gpu is None else parse_gpu(gpu)
+    if context is None:
+        context = card.context if card else ASSUMED_CONTEXT
     is_source = isinstance(make_model, Source)
     settings = Settings(
         steps=require_count("steps", steps, most=MOST_STEPS),
@@ -64,11 +80,15 @@ def fit(
         weights=None if weights is None else dtype_name("weights", weights),
         optimizer=optimizer if is_source or isinstance(optimizer, str) else None,
         checkpoint=bool(checkpoint),
-        ddp=dict(ddp) if isinstance(ddp, Mapping) else {} if ddp else None,
+        ddp=dict(ddp) if isinstance(ddp, Mapping) else {} if ddp or (cards > 1 and shard != "full") else None,
+        cards=cards,
+        shard=shard,
+        accumulate=require_count("accumulate", accumulate),
         batch_size=None if batch_size is None else require_count("batch_size", batch_size),
         batch_dim=require_count("batch_dim", batch_dim, least=0),
         conf=conf,
-        capacity=None if gpu is None else parse_size(gpu, "gpu"),
+        capacity=card.memory if card else None,
+        chip=card.chip if card else None,
         context=0 if context == 0 else parse_size(context, "context"),
         switched_off=_switched_off(),
         from_source=tuple(name for name, given in (("AUTOCAST", autocast), ("DDP", ddp)) if given is None),
@@ -104,8 +124,6 @@ def _functions(make_model: Any, make_batch: Any, step: Any, optimizer: Any) -> d
         raise BadInput(f"make_model must be a module, or a function that makes one, not {type(make_model).__name__}")
     if make_batch is None:
         raise BadInput("make_batch is missing: pass a batch, or a function that makes one")
-    if hasattr(make_batch, "__next__") or hasattr(make_batch, "collate_fn"):
-        raise BadInput("make_batch must be one batch or a function that makes one, as `lambda: next(iter(loader))` is")
     if step is not None:
         require_callable("step", step)
     shipped = {"make_model": make_model, "make_batch": make_batch, "step": step, "optimizer": optimizer}

@@ -5,11 +5,13 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from types import FrameType
+from typing import Any
 
 import torch
 from torch import nn
 
 from trainkit.observers.frames import Frame, frame_at, is_user_file
+from trainkit.observers.tracing.tracer import in_backward
 
 _TORCH = os.path.join(os.path.dirname(torch.__file__), "")
 _TRAINKIT = os.path.join(os.path.dirname(os.path.dirname(os.path.dirname(__file__))), "")
@@ -34,8 +36,13 @@ def innermost_site(frame: FrameType | None) -> Frame | None:
 
 
 @contextmanager
-def following_modules(model: nn.Module, tell: Callable[[str | None], None]) -> Iterator[None]:
-    """Call `tell` with the path of the innermost running module, or None, whenever that changes."""
+def following_modules(
+    model: nn.Module, tell: Callable[[str | None], None], returned: Callable[[Any], None]
+) -> Iterator[None]:
+    """Call `tell` with the path of the innermost running module, or None, whenever that changes.
+
+    `returned` gets the output of each outermost call.
+    """
     paths = {id(module): path for path, module in model.named_modules()}
     running: list[str | None] = [None]
 
@@ -43,9 +50,11 @@ def following_modules(model: nn.Module, tell: Callable[[str | None], None]) -> I
         running.append(paths.get(id(module), running[-1]))
         tell(running[-1])
 
-    def leave(*_: object) -> None:
+    def leave(_: nn.Module, __: object, output: Any) -> None:
         if len(running) > 1:
             running.pop()
+        if len(running) == 1 and not in_backward():
+            returned(output)
         tell(running[-1])
 
     hooks = nn.modules.module
