@@ -7,8 +7,8 @@ from contextlib import suppress
 
 from trainkit.messages import rules
 from trainkit.messages.logs.sources import Log
-from trainkit.messages.reading import Reading
-from trainkit.messages.rules.rule import Weight
+from trainkit.messages.reading import LogReader
+from trainkit.messages.rules.rule import Severity
 from trainkit.messages.rules.tracebacks import user_location
 from trainkit.observers.frames import Crash, Frame
 from trainkit.report import Finding, Location, Verdict
@@ -134,15 +134,15 @@ def _explain_death(record: JobRecord, ranks: list[RankRecord]) -> Finding:
 
 
 def _last_words(output: str, record: JobRecord) -> Finding | None:
-    reading = Reading(record.torch_version)
-    found = reading.conclusion([Log("the kept output", [output])])
-    if found.causes and found.weight != Weight.MENTION and not reading.was_outlived:
+    reader = LogReader(record.torch_version)
+    found = reader.conclusion([Log("the kept output", [output])])
+    if found.causes and found.severity != Severity.MENTION and not reader.was_outlived:
         return found.causes[0]
     error = found.first_exception
     if error is None or error not in found.unexplained or not error.first.is_uncaught:
         return None
     traceback = error.first.traceback
-    finding = Finding("user-error", error.first.message.partition("\n")[0][:300], locations=user_location(traceback))
+    finding = Finding("user-error", error.first.first_line, locations=user_location(traceback))
     finding.exhibits.append(Listing(traceback.raw + error.first.message, "Traceback", folded=True))
     return finding
 

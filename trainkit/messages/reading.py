@@ -9,7 +9,7 @@ from trainkit.messages.logs.runs import Runs
 from trainkit.messages.logs.sources import Log
 from trainkit.messages.logs.speakers import passages
 from trainkit.messages.logs.windows import CORE, windows
-from trainkit.messages.rules.evidence import Evidence
+from trainkit.messages.rules.matches import Matches
 from trainkit.messages.rules.ranking import Conclusion, conclude
 
 MOST_PARTS = 8  # of one file, counted from its end
@@ -17,9 +17,9 @@ FEW_WORDS = 600  # characters: a question or a fragment, and no log
 
 
 @dataclass
-class Reading:
+class LogReader:
     torch_version: str | None = None
-    evidence: Evidence = field(default_factory=Evidence)
+    matches: Matches = field(default_factory=Matches)
     earlier: deque[Conclusion] = field(default_factory=lambda: deque(maxlen=MOST_PARTS))
     goes_on_at: int | None = None  # the line from which output with no failure follows the last one
     was_outlived: bool = False  # and it is too long to have come from a buffer
@@ -38,12 +38,12 @@ class Reading:
                     raise
                 self.skipped.append(str(error))
         if len(self.words) <= FEW_WORDS:
-            self.evidence.clues.add("few-words")
-        self.torch_version = self.torch_version or self.evidence.torch_version
-        return conclude(self.evidence, self.torch_version)
+            self.matches.clues.add("few-words")
+        self.torch_version = self.torch_version or self.matches.torch_version
+        return conclude(self.matches, self.torch_version)
 
     def _read(self, log: Log) -> None:
-        runs, parts = Runs(), deque([Evidence()], maxlen=MOST_PARTS)
+        runs, parts = Runs(), deque([Matches()], maxlen=MOST_PARTS)
         current = last_begins = 0
         for window in windows(log.blocks):
             self.words += window.core.strip("\ufeff\0 \t\r\n")[: FEW_WORDS + 1 - len(self.words)]
@@ -57,10 +57,10 @@ class Reading:
         failures = [(part, found) for part in parts if _has_failure(found := conclude(part, self.torch_version))]
         if failures and not runs.is_new_run and not _has_failure(ending := conclude(last)):
             # What follows may be the failure's own tail: a launcher's summary, or output that was still in a buffer.
-            self.evidence.absorb(failures.pop()[0])
+            self.matches.absorb(failures.pop()[0])
             self.goes_on_at = None if ending.wrappers else last_begins
             self.was_outlived = runs.outlived_failure and not ending.wrappers
-        self.evidence.absorb(last)
+        self.matches.absorb(last)
         self.earlier.extend(found for _, found in failures)
 
 

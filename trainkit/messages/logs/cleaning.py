@@ -5,6 +5,7 @@ import json
 import re
 from collections.abc import Iterator
 
+# `ESC[1;31m`, also as pagers and syslog spell it; a window's title; a change of character set
 _TERMINAL_CODE = re.compile(
     r"(?:\x1b|␛|\ufffd|\^\[|#033)\[[0-9;?]{0,40}[A-Za-z]|\x1b\][^\x07\x1b\n]{0,2000}(?:\x07|\x1b\\)|\x1b[()][A-Z0-9]"
     r"|\[(?:[0-9]{1,3};){0,6}[0-9]{1,3}m(?![a-z]{1,2}\])"  # a colour whose escape character was lost in pasting
@@ -13,10 +14,11 @@ _TERMINAL_CODE = re.compile(
 _UNPRINTABLE = re.compile(
     "[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u200b-\u200f\u202a-\u202e\u2066-\u2069\ufeff\ud800-\udfff]"
 )
+# `41%|████▏     | 41/100 [00:31<00:44,  1.32it/s]`
 _BAR = re.compile(r"\d{1,3}%\|[^|\n]{0,400}\| ?[\d.kMG]{1,12}/[\d.kMG]{1,12} \[[^\[\]\n]{0,300}\]")
-_BAR_LABEL = re.compile(r"[^\n:]{0,40}(?<!Error): *| *")
+_BAR_LABEL = re.compile(r"[^\n:]{0,40}(?<!Error): *| *")  # `epoch 2: `
 _RANK_TAG = re.compile(r"(?=\[rank\d{1,6}\]:)")
-# In a Windows path, a lower-case letter follows `\n`.
+# Signs of a JSON string or a repr: `\n  File`, `\ntorch.OutOfMemoryError`, `\"`; but not the path `D:\new`
 _IS_ESCAPED = re.compile(r"\\n(?![a-z])|\\n[a-z_.]{1,60}\.\w{0,40}Error|\\\"|\\u001[bB]|\\x1b")
 _ESCAPE = re.compile(r"\\(u[0-9a-fA-F]{4}|x[0-9a-fA-F]{2}|[nrt\"'\\/])")
 _ESCAPED = {"n": "\n", "r": "\r", "t": "\t"}
@@ -72,7 +74,8 @@ def _unescape(match: re.Match[str]) -> str:
 
 def _without_bars(line: str) -> list[str]:
     *labels, last = _BAR.split(line)
-    return [piece for piece in labels if not _BAR_LABEL.fullmatch(piece)] + [last] * bool(last.strip())
+    pieces = [piece for piece in labels if not _BAR_LABEL.fullmatch(piece)]
+    return [*pieces, last] if last.strip() else pieces
 
 
 def _from_json_record(line: str) -> str:

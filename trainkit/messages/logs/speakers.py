@@ -8,24 +8,30 @@ from typing import NamedTuple
 from trainkit.messages.logs.cleaning import clean_lines
 from trainkit.messages.logs.runs import Runs
 from trainkit.messages.logs.windows import Window
-from trainkit.messages.rules.evidence import Passage
+from trainkit.messages.rules.matches import Passage
 from trainkit.messages.rules.tracebacks import STARTS_AFRESH
 
+# `09:14:52,120`, `09:14:52.120345Z`
 _CLOCK = r"\d\d:\d\d:\d\d(?:[.,:]\d{1,9})?(?:Z| ?[+-]\d\d:?\d\d| UTC)?"
-_DATE = r"(?:\d{4}[-/]\d\d[-/]\d\d|\d\d/\d\d(?:/\d{2,4})?|[A-Z][a-z]{2} [ \d]\d)"
+_DATE = r"(?:\d{4}[-/]\d\d[-/]\d\d|\d\d/\d\d(?:/\d{2,4})?|[A-Z][a-z]{2} [ \d]\d)"  # `2025-03-11`, `03/11`, `Mar 11`
+# ` - ERROR -`, `[INFO]`, ` stderr F`
 _LEVEL = r"(?: {1,3}[-|])? {0,3}\[?(?:INFO|ERROR|WARNING|CRITICAL|DEBUG|std(?:err|out)(?: [FP])?)\]?(?: {1,6}[-|]|:)?"
 _PREFIX = re.compile(
     r"\[rank(?P<rank>\d{1,6})\]:"
+    # torchrun's `[default0]:`, MPI's `[1,3]<stderr>:`
     r"|\[default(?P<local>\d{1,6})\]:|\[\d{1,6},(?P<mpi>\d{1,6})\]<std(?:err|out)>:"
+    # Ray's `(Worker pid=812)`, Compose's `trainer-1  |`, kubectl's `[pod/name]`
     r"|(?P<name>\(\w{1,60}(?: \w{1,20})? pid=\d{1,10}(?:, ip=[\d.]{7,15})?\)"
     r"|[\w.-]{1,60}[-_]\d{1,4} {1,20}\||\[pod/[\w./-]{1,200}\])"
     rf"|\[?(?:{_DATE}[T _-])?{_CLOCK}\]?(?:{_LEVEL}){{0,2}}(?::| [-|])?"
+    # Kaggle's `12.3s 45`, a quotation's `>`, pytest's `E   `
     r"|\d{1,7}\.\ds[ \t]\d{1,7}(?=[ \t])|>(?= |$)|std(?:err|out):|E(?=   )"
 )
-# srun's task numbers and pdsh's host names. A wrapped line can start like this too, so they count only in numbers.
+# srun's ` 3:` and pdsh's `gpu07:`. A wrapped line can start like this too, so they count only in numbers.
 _LABEL = re.compile(
     r" {0,4}(?P<task>\d{1,5}):(?= |$)|(?P<host>[a-z][a-z_.-]{0,40}\d[\w.-]{0,40}|\d{1,3}(?:\.\d{1,3}){3}):(?= |$)"
 )
+FEWEST_LABELS = 3
 MOST_PREFIXES = 6
 BEFORE, CORE, AFTER = range(3)
 
@@ -51,7 +57,7 @@ def passages(window: Window, source: str, rank: int | None, position: int, runs:
     lines = list(_numbered(window))
     stripped = [_strip(line.text, False) for line in lines]
     labelled = sum(bool(_LABEL.match(text)) for _, text in stripped)
-    if labelled >= 3 or (labelled and 2 * labelled >= sum(bool(text) for _, text in stripped)):
+    if labelled >= FEWEST_LABELS or (labelled and 2 * labelled >= sum(bool(text) for _, text in stripped)):
         stripped = [_strip(line.text, True) for line in lines]
     runs.look_ahead(window.core)
     spoken: dict[tuple[int, Speaker], list[int]] = {}

@@ -1,7 +1,7 @@
 """Fixes that several rules offer, each in the form that exists in the user's torch."""
 
 from trainkit.messages.rules import versions
-from trainkit.messages.rules.rule import Context
+from trainkit.messages.rules.context import Context
 from trainkit.report import Fix
 
 

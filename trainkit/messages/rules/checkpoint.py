@@ -3,7 +3,9 @@
 import re
 
 from trainkit.messages.rules import advice, versions
-from trainkit.messages.rules.rule import Context, Diagnosis, Rule, Sighting, Weight
+from trainkit.messages.rules.context import Context
+from trainkit.messages.rules.excerpts import LAST_FRAME, LAST_FRAMES, SENTENCE, Excerpt
+from trainkit.messages.rules.rule import Judgement, Rule, Severity
 from trainkit.messages.rules.tracebacks import has_frames
 from trainkit.report import Finding, Fix
 
@@ -26,18 +28,26 @@ _LIBRARY_FUNCTIONS = (
 )
 
 
-def rejected_keywords(seen: Sighting, context: Context) -> Diagnosis | None:
-    if not (match := seen.message.find("^Unexpected keyword arguments:")):
+def rejected_keywords(seen: Excerpt, context: Context) -> Judgement | None:
+    if not (match := seen.after.find("^Unexpected keyword arguments:")):
         return None
-    listing = re.match(r"\s*([A-Za-z_][\w\\]*(?:,\n?[A-Za-z_][\w\\]*)*)", seen.message.rest(match, 400), re.ASCII)
+    listing = re.match(
+        r"\s*([A-Za-z_][\w\\]*(?:,\n?[A-Za-z_][\w\\]*)*)", seen.after.rest(match, 2 * SENTENCE), re.ASCII
+    )
     names = re.sub(r"[\n\\]", "", listing[1]).split(",") if listing else []
-    if own := next((name for name in _OWN_KEYWORDS if seen.message.find(f"arguments:([a-z0-9]+,)*{name}", 200)), None):
+    if own := next(
+        (name for name in _OWN_KEYWORDS if seen.after.find(f"arguments:([a-z0-9]+,)*{name}", SENTENCE)), None
+    ):
         return _too_old_for(own, context)
     # torchmetrics, among others, raises the same words, but puts a space after each comma.
-    in_checkpoint = seen.traceback.find(r"checkpoint(\.py|\(|_sequential|ing_func)", within=-700)
-    is_bare = seen.before.find("ValueError:$") and not has_frames(seen.traceback)
+    in_checkpoint = seen.above.find(r"checkpoint(\.py|\(|_sequential|ing_func)", within=-LAST_FRAMES)
+    is_bare = seen.before.find("ValueError:$") and not has_frames(seen.above)
     is_likely = len(names) > 1 or "checkpointing" in context.clues or re.search(_LAYER_KEYWORDS, "".join(names))
-    if not names or seen.traceback.find(r"metric\.py", within=-300) or not (in_checkpoint or (is_bare and is_likely)):
+    if (
+        not names
+        or seen.above.find(r"metric\.py", within=-LAST_FRAME)
+        or not (in_checkpoint or (is_bare and is_likely))
+    ):
         return None
     bind = Fix(
         "bind-keywords",
@@ -55,10 +65,10 @@ def rejected_keywords(seen: Sighting, context: Context) -> Diagnosis | None:
         names,
         fixes=[advice.non_reentrant(context), bind] if context.has(versions.CHECKPOINT_KWARGS) else [bind],
     )
-    return Diagnosis(finding)
+    return Judgement(finding)
 
 
-def _too_old_for(keyword: str, context: Context) -> Diagnosis:
+def _too_old_for(keyword: str, context: Context) -> Judgement:
     major, minor = release = _OWN_KEYWORDS[keyword]
     detail = f"`{keyword}` arrived in torch {major}.{minor}, and the `checkpoint` that ran does not know it."
     if context.torch and context.has(release):
@@ -70,18 +80,18 @@ def _too_old_for(keyword: str, context: Context) -> Diagnosis:
         "checkpointed more than once per backward pass, or if `find_unused_parameters` is on.",
     )
     fixes = [advice.upgrade_torch(release, f"where `{keyword}` exists"), drop]
-    return Diagnosis(
+    return Judgement(
         Finding("checkpoint-kwarg", f"This torch is too old for `{keyword}`", detail, [keyword], fixes=fixes)
     )
 
 
-def unknown_keyword(seen: Sighting, context: Context) -> Diagnosis | None:
-    known = (name for name in _LIBRARY_KEYWORDS if seen.message.find(f"^unexpected keyword argument {name}"))
+def unknown_keyword(seen: Excerpt, context: Context) -> Judgement | None:
+    known = (name for name in _LIBRARY_KEYWORDS if seen.after.find(f"^unexpected keyword argument {name}"))
     keyword = next(known, None)
-    written = re.search(r"argument\s+['\"‘]?(\w{1,80})", seen.message.raw[:200])
+    written = re.search(r"argument\s+['\"‘]?(\w{1,80})", seen.after.raw[:SENTENCE])
     if keyword and written and len(written[1]) > len(keyword):
         return None  # a longer name that only starts alike
-    function = re.search(r"([\w.]{1,100})\(\)\s+got\s+an\s*$", seen.before.raw[-200:])
+    function = re.search(r"([\w.]{1,100})\(\)\s+got\s+an\s*$", seen.before.raw[-SENTENCE:])
     if keyword is None:
         is_checkpoint = function and re.search(r"(^|\.)checkpoint(_sequential)?$", function[1])
         if not written or not (is_checkpoint or seen.before.find(_LIBRARY_FUNCTIONS)):
@@ -109,23 +119,23 @@ def unknown_keyword(seen: Sighting, context: Context) -> Diagnosis | None:
         detail = "The caller and the installed library disagree about how checkpointing is switched on."
         summary = "Install the library version that the script was written for, or use the installed one's switch."
     headline = f"{callee} does not take the checkpointing keyword `{keyword}`"
-    return Diagnosis(
+    return Judgement(
         Finding("checkpoint-kwarg", headline, detail, [keyword], fixes=[Fix("match-versions", summary=summary)])
     )
 
 
-def unknown_flag(seen: Sighting, context: Context) -> Diagnosis:
+def unknown_flag(seen: Excerpt, context: Context) -> Judgement:
     name = "gradient_checkpointing_kwargs"
     fix = Fix("match-versions", summary="Install the transformers version that the script was written for.")
-    return Diagnosis(Finding("checkpoint-kwarg", f"This transformers has no `{name}`", names=[name], fixes=[fix]))
+    return Judgement(Finding("checkpoint-kwarg", f"This transformers has no `{name}`", names=[name], fixes=[fix]))
 
 
-def needs_non_reentrant(seen: Sighting, context: Context) -> Diagnosis:
+def needs_non_reentrant(seen: Excerpt, context: Context) -> Judgement:
     headline = "`checkpoint` was given an option that only its non-reentrant form has"
-    return Diagnosis(Finding("checkpoint-kwarg", headline, fixes=[advice.non_reentrant(context)]))
+    return Judgement(Finding("checkpoint-kwarg", headline, fixes=[advice.non_reentrant(context)]))
 
 
-def implicit_reentrant(seen: Sighting, context: Context) -> Diagnosis:
+def implicit_reentrant(seen: Excerpt, context: Context) -> Judgement:
     finding = Finding(
         "checkpoint-implicit-reentrant",
         "`checkpoint` is called without `use_reentrant`, so it runs in the reentrant form",
@@ -135,8 +145,8 @@ def implicit_reentrant(seen: Sighting, context: Context) -> Diagnosis:
     if seen.before.find(r"ValueError: torch\.utils\.checkpoint(.checkpoint_sequential)?:$"):
         finding.headline = "`checkpoint` is called without `use_reentrant`, which this build of torch requires"
         finding.detail = "Other builds only warn. The call may be in a library that is older than your torch."
-        return Diagnosis(finding)
-    return Diagnosis(finding, Weight.HARMLESS)
+        return Judgement(finding)
+    return Judgement(finding, Severity.HARMLESS)
 
 
 def _no_grad(headline: str, detail: str, context: Context) -> Finding:
@@ -149,24 +159,24 @@ def _no_grad(headline: str, detail: str, context: Context) -> Finding:
     return Finding("checkpoint-no-grad", headline, detail, fixes=fixes)
 
 
-def no_input_needs_grad(seen: Sighting, context: Context) -> Diagnosis:
+def no_input_needs_grad(seen: Excerpt, context: Context) -> Judgement:
     detail = (
         "Parameters inside that block get no gradient, so they do not train, and nothing has to raise. "
         "The warning is harmless if it came from evaluation or from a block that is frozen on purpose."
     )
-    return Diagnosis(
-        _no_grad("No input of a reentrant checkpoint requires a gradient", detail, context), Weight.WARNING
+    return Judgement(
+        _no_grad("No input of a reentrant checkpoint requires a gradient", detail, context), Severity.WARNING
     )
 
 
-def loss_has_no_graph(seen: Sighting, context: Context) -> Diagnosis | None:
+def loss_has_no_graph(seen: Excerpt, context: Context) -> Judgement | None:
     """Any detached loss raises this, so it counts only beside a sign of checkpointing."""
     if "no-grad-warning" in context.clues:
         detail = (
             "The log also warns that none of a checkpoint's inputs requires a gradient, so its output has no graph."
         )
-        return Diagnosis(_no_grad("A reentrant checkpoint cut the loss off from the parameters", detail, context))
-    if seen.traceback.find(r"utils/?checkpoint\.py, line \d+, in backward"):
+        return Judgement(_no_grad("A reentrant checkpoint cut the loss off from the parameters", detail, context))
+    if seen.above.find(r"utils/?checkpoint\.py, line \d+, in backward"):
         return no_output_needs_grad(seen, context)
     if {"checkpointing-on", "adapters"} <= context.clues:
         detail = (
@@ -174,34 +184,34 @@ def loss_has_no_graph(seen: Sighting, context: Context) -> Diagnosis | None:
             "warning `None of the inputs have requires_grad=True` earlier in the log would confirm it."
         )
         finding = _no_grad("A reentrant checkpoint probably cut the loss off from the parameters", detail, context)
-        return Diagnosis(finding, yields_to=("checkpoint-no-grad",))
+        return Judgement(finding, yields_to=("checkpoint-no-grad",))
     return None
 
 
-def scaler_saw_no_gradients(seen: Sighting, context: Context) -> Diagnosis | None:
+def scaler_saw_no_gradients(seen: Excerpt, context: Context) -> Judgement | None:
     return loss_has_no_graph(seen, context) if "no-grad-warning" in context.clues else None
 
 
-def no_output_needs_grad(seen: Sighting, context: Context) -> Diagnosis:
+def no_output_needs_grad(seen: Excerpt, context: Context) -> Judgement:
     detail = "The block was run again for the backward pass, and returned a tensor that is frozen or detached."
     finding = _no_grad("A checkpointed block's output does not require a gradient", detail, context)
     finding.fixes = [advice.non_reentrant(context), advice.no_checkpoint()]
-    return Diagnosis(finding)
+    return Judgement(finding)
 
 
-def recompute_mismatch(seen: Sighting, context: Context) -> Diagnosis:
-    saved = seen.message.number(r"saved during forward: (\d{1,7})")
-    again = seen.message.number(r"saved during recomputation: (\d{1,7})")
+def recompute_mismatch(seen: Excerpt, context: Context) -> Judgement:
+    saved = seen.after.number(r"saved during forward: (\d{1,7})")
+    again = seen.after.number(r"saved during recomputation: (\d{1,7})")
     detail = "Something that the block reads changed between the forward pass and the backward pass."
     if saved is not None and again is not None:
         detail = f"It saved {saved} tensors the first time and {again} the second, so it took another branch."
     metadata = r" metadata: \{shape: torch\.Size\(\[([\d,]{0,80})\]\), dtype: torch\.(\w{1,20}),"
-    first, second = seen.message.find("saved" + metadata), seen.message.find("recomputed" + metadata)
+    first, second = seen.after.find("saved" + metadata), seen.after.find("recomputed" + metadata)
     if first and second and first[1] != second[1]:
         shapes = [f"`[{match[1].replace(',', ', ')}]`" for match in (first, second)]
         detail = f"A tensor of shape {shapes[0]} came back as {shapes[1]}."
         if second[1] == "0":
-            return Diagnosis(_released_weight(detail), precedence=1)
+            return Judgement(_released_weight(detail), precedence=1)
         detail += " Look for a key-value cache or another buffer that grows, or a shape that depends on chance."
     elif first and second and first[2] != second[2]:
         detail = f"A `{first[2]}` tensor came back as `{second[2]}`, so the two runs differ in autocast or in a cast."
@@ -216,7 +226,7 @@ def recompute_mismatch(seen: Sighting, context: Context) -> Diagnosis:
     ]
     headline = "A checkpointed block did something different when it was run again"
     finding = Finding("checkpoint-recompute-mismatch", headline, detail, fixes=fixes)
-    return Diagnosis(finding, yields_to=() if first or saved is not None else (finding.id,))
+    return Judgement(finding, yields_to=() if first or saved is not None else (finding.id,))
 
 
 def _released_weight(shapes: str) -> Finding:
@@ -234,19 +244,19 @@ def _released_weight(shapes: str) -> Finding:
     return Finding("checkpoint-recompute-mismatch", headline, detail, fixes=fixes)
 
 
-def grad_through_reentrant(seen: Sighting, context: Context) -> Diagnosis:
+def grad_through_reentrant(seen: Excerpt, context: Context) -> Judgement:
     headline = "`torch.autograd.grad` or `backward(inputs=...)` met a reentrant checkpoint"
     fixes = [advice.non_reentrant(context), advice.no_checkpoint()]
-    return Diagnosis(Finding("checkpoint-autograd-grad", headline, fixes=fixes))
+    return Judgement(Finding("checkpoint-autograd-grad", headline, fixes=fixes))
 
 
-def model_lacks_support(seen: Sighting, context: Context) -> Diagnosis | None:
+def model_lacks_support(seen: Excerpt, context: Context) -> Judgement | None:
     if not seen.is_raised:
         return None
     fix = Fix(
         "no-checkpoint", summary="Turn gradient checkpointing off, or update the model's code to one that has it."
     )
-    return Diagnosis(Finding("checkpoint-unsupported", "This model class has no gradient checkpointing", fixes=[fix]))
+    return Judgement(Finding("checkpoint-unsupported", "This model class has no gradient checkpointing", fixes=[fix]))
 
 
 RULES = (

@@ -1,10 +1,11 @@
 """Messages of the CUDA and ROCm allocators and runtimes."""
 
-from trainkit.allocator.shortage import Cause, Occupancy, cause_of
+from trainkit.allocator.shortage import Cause, Occupancy, cause_of, finding_id
 from trainkit.messages.rules import advice, versions
-from trainkit.messages.rules.oom_cause import divide, is_crowded
-from trainkit.messages.rules.oom_figures import SIZE, OomFigures, read_figures
-from trainkit.messages.rules.rule import Context, Diagnosis, Rule, Sighting, Weight
+from trainkit.messages.rules.context import Context
+from trainkit.messages.rules.excerpts import LAST_FRAME, SENTENCE, WHOLE_TRACEBACK, Excerpt
+from trainkit.messages.rules.oom_figures import SIZE, OomFigures, divide, is_crowded, read_figures, stacked
+from trainkit.messages.rules.rule import Judgement, Rule, Severity
 from trainkit.messages.rules.tracebacks import has_frames
 from trainkit.report import Finding, Fix
 from trainkit.report.exhibits import Color, Lane, Lanes, Mark, Span
@@ -17,10 +18,11 @@ CAPACITY, FRAGMENTATION, OTHER_PROCESS = OOM_IDS = (
 )
 _WITH_FIGURES = rf"Tried to allocate ({SIZE}[.(]? GPU|more than 1EB)"
 _OBJECT_COLLECTIVE = "in (all_gather_object|gather_object|broadcast_object_list)"
+# `optim/adam.py", line 9, in _init_group`, `in _multi_tensor_adam`, `torch.zeros_like(p, ...)`
 _IN_OPTIMIZER = r"optim/?\w{1,20}\.py.{0,30}? in (\w{1,20}\.)?(_init_group|_(multi|single)_tensor)|zeros_like\(p[,.)]"
-_MOVING_WEIGHTS = r"module\.py.{0,30}? in (\w{1,20}\.)?_apply"
-_LAST_FRAMES = 500  # characters
+_MOVING_WEIGHTS = r"module\.py.{0,30}? in (\w{1,20}\.)?_apply"  # `module.py", line 9, in _apply`, as under `.to()`
 LARGE_REQUEST_SHARE = 0.25  # of the card
+LOOSE_CAP_SHARE = 0.9  # lifting a cap above this would win little
 _FIGURES = ("requested", "total", "free", "allocated", "reserved")
 
 
@@ -55,16 +57,16 @@ def _is_one_request(card: Occupancy) -> bool:
     return card.requested > max(card.allocated, LARGE_REQUEST_SHARE * card.total)
 
 
-def _where_it_ran_out(finding: Finding, seen: Sighting) -> None:
+def _where_it_ran_out(finding: Finding, seen: Excerpt) -> None:
     """Weights and the optimizer's state take the same room at any batch size."""
     figures = finding.headline
-    if seen.traceback.find(_IN_OPTIMIZER, within=-_LAST_FRAMES):
-        is_first = seen.traceback.find("in _init_group|zeros_like", within=-_LAST_FRAMES)
+    if seen.above.find(_IN_OPTIMIZER, within=-LAST_FRAME):
+        is_first = seen.above.find("in _init_group|zeros_like", within=-LAST_FRAME)
         finding.headline = "The optimizer's state does not fit" if is_first else "The optimizer's step does not fit"
         summary = "Shrink the optimizer's state: train fewer parameters, use an 8-bit optimizer, or shard it."
         detail = "`foreach=False` or `fused=True` also saves a temporary copy of every parameter."
         fix = Fix("smaller-optimizer", summary=summary, detail=detail)
-    elif seen.traceback.find(_MOVING_WEIGHTS, within=-_LAST_FRAMES):
+    elif seen.above.find(_MOVING_WEIGHTS, within=-LAST_FRAME):
         finding.headline = "The model's weights do not fit"
         summary = "Load the weights in half precision or quantised, shard them, or free an earlier model first."
         fix = Fix("smaller-weights", summary=summary)
@@ -87,15 +89,15 @@ def _look_at_card() -> Fix:
     )
 
 
-def _allocator_fixes(seen: Sighting, context: Context) -> list[Fix]:
+def _allocator_fixes(seen: Excerpt, context: Context) -> list[Fix]:
     """Only the settings that this torch has. With no version given, the message's wording dates it."""
-    named = seen.message.find("(PYTORCH_(?:CUDA_|HIP_)?ALLOC_CONF)")
-    is_rocm = seen.before.find("HIP out of memory.$") or seen.message.find("^HIP")
+    named = seen.after.find("(PYTORCH_(?:CUDA_|HIP_)?ALLOC_CONF)")
+    is_rocm = seen.before.find("HIP out of memory.$") or seen.after.find("^HIP")
     family = named[1].removeprefix("pytorch").removesuffix("allocconf") if named else "hip" if is_rocm else "cuda"
     variable = "_".join(filter(None, ("PYTORCH", family.upper(), "ALLOC_CONF")))
-    is_old = bool(seen.message.find("total capacity;"))  # the wording up to 2.0
+    is_old = bool(seen.after.find("total capacity;"))  # the wording up to 2.0
     has_split = bool(named) or not is_old or bool(context.torch and context.has(versions.MAX_SPLIT_SIZE))
-    suggested = seen.message.find("expandable_segments")
+    suggested = seen.after.find("expandable_segments")
     has_expandable = (suggested or not (is_old or is_rocm)) and "no-expandable" not in context.clues
     fixes = []
     if has_expandable and context.has(versions.EXPANDABLE_SEGMENTS):
@@ -112,6 +114,26 @@ def _allocator_fixes(seen: Sighting, context: Context) -> list[Fix]:
     ):
         fixes.append(advice.upgrade_torch(versions.EXPANDABLE_SEGMENTS, "for `expandable_segments:True`"))
     return [*fixes, _need_less()]
+
+
+def _fixes(card: Occupancy, cause: Cause, seen: Excerpt, context: Context) -> list[Fix]:
+    match cause:
+        case "fragmentation":
+            return _allocator_fixes(seen, context)
+        case "other-process":
+            return [_look_at_card()]
+        case "too-big":
+            return [_check_shape(), _need_less()]
+        case "capped" if (card.allowed or 0) > LOOSE_CAP_SHARE * card.total:
+            return [_need_less(), _raise_cap()]
+        case "capped":
+            return [_raise_cap(), _need_less()]
+        case "not-torch":
+            return [Fix("limit-other-library", summary="Keep the other library off the GPU, or cap it.")]
+        case "refused":
+            return [_look_at_card(), _need_less()]
+        case "full":
+            return [_split_request(), _need_less()] if _is_one_request(card) else [_need_less()]
 
 
 def _explain(card: Occupancy, cause: Cause) -> tuple[str, str]:
@@ -151,11 +173,11 @@ def _explain(card: Occupancy, cause: Cause) -> tuple[str, str]:
         detail = f"Tensors hold only {tensors}, and {size(card.free)} was free. {no_flags}"
         return f"One request for {asked} does not fit beside the rest on the {total} card", detail
     unused_is_small = card.unused and card.allocated + card.requested <= card.total
+    overflows, has_others = card.allocated > card.total, card.others > card.requested
     detail = advice.sentences(
         f"Only {size(card.free)} was free.",
-        "More is allocated than the card has, so the driver was already using host memory."
-        * (card.allocated > card.total),
-        f"Other processes hold {size(card.others)}, which is not the main cause." * (card.others > card.requested),
+        "More is allocated than the card has, so the driver was already using host memory." if overflows else "",
+        f"Other processes hold {size(card.others)}, which is not the main cause." if has_others else "",
         f"PyTorch's unused {unused} is too little for allocator settings to be the cure."
         if unused_is_small
         else no_flags,
@@ -172,23 +194,19 @@ def _picture(card: Occupancy) -> Lanes:
         ("driver or other processes" if card.own_overhead else "context or other processes", card.unattributed, "grey"),
         ("free", card.free, "pale"),
     ]
-    spans, start = [], 0
-    for kind, held, _ in parts:
-        if held:
-            spans.append(Span(start, held, kind, size(held)))
-            start += held
-    request = Span(start - card.free, card.requested, "request", size(card.requested))
-    legend: dict[str, Color] = {kind: color for kind, held, color in parts if held} | {"request": "red"}
+    spans, legend = stacked(parts)
+    request = Span(sum(span.size for span in spans) - card.free, card.requested, "request", size(card.requested))
+    legend["request"] = "red"
     marks = [Mark(card.total, "capacity")] + ([Mark(card.allowed, "cap")] if card.allowed else [])
     lanes = [Lane("card", spans), Lane("request", [request])]
     return Lanes("The card, from the message's figures", lanes, legend, "recorded", marks=marks)
 
 
-def _without_figures(figures: OomFigures, seen: Sighting) -> Finding:
-    if 0 < (figures.total or 0) < (figures.requested or 0) or seen.message.find("more than 1EB", within=80):
+def _without_figures(figures: OomFigures, seen: Excerpt) -> Finding:
+    if 0 < (figures.total or 0) < (figures.requested or 0) or seen.after.find("more than 1EB", within=SENTENCE):
         headline = "One request is larger than the whole card"
         return Finding(CAPACITY, headline, facts={"cause": "too-big"}, fixes=[_check_shape()])
-    if seen.message.find("would exceed per_process_memory_fraction", within=150):
+    if seen.after.find("would exceed per_process_memory_fraction", within=SENTENCE):
         fixes = [_raise_cap(), _need_less()]
         return Finding(CAPACITY, "The process reached its own cap", facts={"cause": "capped"}, fixes=fixes)
     if is_crowded(figures):
@@ -200,42 +218,31 @@ def _without_figures(figures: OomFigures, seen: Sighting) -> Finding:
     return Finding(CAPACITY, headline, detail, facts={"cause": None}, fixes=[_look_at_card(), _need_less()])
 
 
-def allocator_oom(seen: Sighting, context: Context) -> Diagnosis | None:
+def allocator_oom(seen: Excerpt, context: Context) -> Judgement | None:
     if seen.before.find("(XPU|NPU|MLU|MUSA|MTIA) out of memory.$"):
         return None  # other devices word it alike, and need other advice
-    if seen.message.find(f"^(CUDA|HIP) out of memory.+?({_WITH_FIGURES}|would exceed allowed memory)"):
+    if seen.after.find(f"^(CUDA|HIP) out of memory.+?({_WITH_FIGURES}|would exceed allowed memory)"):
         return None  # a title, above the message itself
-    figures = read_figures(seen.message)
+    figures = read_figures(seen.after)
     # Cut short before the reserved figure, a message would make PyTorch's own cache look like another process.
-    is_whole = figures.reserved is not None or seen.message.find("^Allocation on device")
+    is_whole = figures.reserved is not None or seen.after.find("^Allocation on device")
     if card := divide(figures) if is_whole else None:
         cause = cause_of(card)
-        id, fixes = {
-            "fragmentation": (FRAGMENTATION, _allocator_fixes(seen, context)),
-            "other-process": (OTHER_PROCESS, [_look_at_card()]),
-            "too-big": (CAPACITY, [_check_shape(), _need_less()]),
-            "capped": (CAPACITY, [_raise_cap(), _need_less()]),
-            "not-torch": (
-                CAPACITY,
-                [Fix("limit-other-library", summary="Keep the other library off the GPU, or cap it.")],
-            ),
-            "refused": (CAPACITY, [_look_at_card(), _need_less()]),
-        }.get(cause, (CAPACITY, [_need_less()]))
-        finding = Finding(id, *_explain(card, cause), facts={"cause": cause}, fixes=fixes, exhibits=[_picture(card)])
-        if cause == "full" and _is_one_request(card):
-            finding.fixes.insert(0, _split_request())
-        elif cause == "full":
+        fixes = _fixes(card, cause, seen, context)
+        finding = Finding(finding_id(cause), *_explain(card, cause), facts={"cause": cause}, fixes=fixes)
+        finding.exhibits.append(_picture(card))
+        if cause == "full" and not _is_one_request(card):
             _where_it_ran_out(finding, seen)
     else:
         finding = _without_figures(figures, seen)
     finding.facts |= {f"{name}_bytes": getattr(figures, name) for name in _FIGURES}
     # An object collective reads its size from a peer, and gets noise from one that has died or is in another call.
-    is_noise = finding.facts["cause"] == "too-big" and seen.traceback.find(_OBJECT_COLLECTIVE, within=-300)
-    return Diagnosis(finding, Weight.SYMPTOM if is_noise else Weight.ERROR, yields_to=() if card else OOM_IDS)
+    is_noise = finding.facts["cause"] == "too-big" and seen.above.find(_OBJECT_COLLECTIVE, within=-LAST_FRAME)
+    return Judgement(finding, Severity.SYMPTOM if is_noise else Severity.ERROR, yields_to=() if card else OOM_IDS)
 
 
-def driver_oom(seen: Sighting, context: Context) -> Diagnosis:
-    if seen.traceback.find("_cuda_setDevice|_cuda_init|cudaMemGetInfo|mem_get_info", within=-400):
+def driver_oom(seen: Excerpt, context: Context) -> Judgement:
+    if seen.above.find("_cuda_setDevice|_cuda_init|cudaMemGetInfo|mem_get_info", within=-LAST_FRAME):
         detail = "The process failed as it opened the card, before it had any tensors there."
         finding = Finding(
             OTHER_PROCESS, "The card was probably full before this job began", detail, fixes=[_look_at_card()]
@@ -247,18 +254,24 @@ def driver_oom(seen: Sighting, context: Context) -> Diagnosis:
         )
         headline = "The GPU driver ran out of memory, and the message does not say why"
         finding = Finding(CAPACITY, headline, detail, facts={"cause": None}, fixes=[_look_at_card(), _need_less()])
+        if seen.above.find(r"in (forward|backward)"):
+            finding.fixes.reverse()
     finding.facts |= {f"{name}_bytes": None for name in _FIGURES}
-    return Diagnosis(finding, yields_to=OOM_IDS)
+    return Judgement(finding, yields_to=OOM_IDS)
 
 
-def _in_loader_worker(seen: Sighting, context: Context) -> bool:
-    if has_frames(seen.traceback) and not seen.before.find(r"what\(\):$"):
-        return bool(seen.before.find(r"in DataLoader worker process|_utils/?worker\.py|in _worker_loop", within=-6000))
+def _in_loader_worker(seen: Excerpt, context: Context) -> bool:
+    if has_frames(seen.above) and not seen.before.find(r"what\(\):$"):
+        return bool(
+            seen.before.find(
+                r"in DataLoader worker process|_utils/?worker\.py|in _worker_loop", within=-WHOLE_TRACEBACK
+            )
+        )
     # A worker that only frees an inherited CUDA tensor aborts in C++, with no frames of its own.
     return "loader-worker" in context.clues
 
 
-def forked_after_cuda(seen: Sighting, context: Context) -> Diagnosis:
+def forked_after_cuda(seen: Excerpt, context: Context) -> Judgement:
     if _in_loader_worker(seen, context):
         headline = "A forked DataLoader worker used CUDA"
         fixes = [
@@ -276,12 +289,14 @@ def forked_after_cuda(seen: Sighting, context: Context) -> Diagnosis:
             Fix("spawn", summary="Start the processes with spawn.", edit='multiprocessing.get_context("spawn")'),
             Fix("fork-first", summary="Or make no CUDA call before the fork, in imported modules too."),
         ]
-    return Diagnosis(Finding("cuda-fork", headline, fixes=fixes))
+    return Judgement(Finding("cuda-fork", headline, fixes=fixes))
 
 
-def initialization_error(seen: Sighting, context: Context) -> Diagnosis | None:
+def initialization_error(seen: Excerpt, context: Context) -> Judgement | None:
     """Outside a worker, the same words mean a broken driver."""
-    is_forked = _in_loader_worker(seen, context) or seen.before.find("Process Fork(PoolWorker|Process)", within=-6000)
+    is_forked = _in_loader_worker(seen, context) or seen.before.find(
+        "Process Fork(PoolWorker|Process)", within=-WHOLE_TRACEBACK
+    )
     return forked_after_cuda(seen, context) if is_forked else None
 
 

@@ -4,7 +4,9 @@ import re
 from typing import Any
 
 from trainkit.messages.rules import advice, versions
-from trainkit.messages.rules.rule import Context, Diagnosis, Rule, Sighting, Weight
+from trainkit.messages.rules.context import Context
+from trainkit.messages.rules.excerpts import LAST_FRAME, SENTENCE, Excerpt
+from trainkit.messages.rules.rule import Judgement, Rule, Severity
 from trainkit.messages.rules.squeezed import Squeezed, phrase
 from trainkit.report import Finding, Fix
 from trainkit.units import format_seconds
@@ -13,35 +15,36 @@ LONG_LIST = 40_000  # characters: the message names every parameter without a gr
 MOST_NAMES = 100
 MOST_PARAMETERS = 10**6  # tensors in one model; a count above this is noise
 FIRST_COLLECTIVES = 5  # about what DDP takes to compare and broadcast the model
+# `WorkNCCL(SeqNum=90, OpType=ALLREDUCE, NumelIn=64,`
 _WORK = r"^.{0,60}?SeqNum=(\d{1,12}), OpType=(\w{1,40}?),(?: NumelIn=(\d{1,15}),)?"
 # `decoder.bias请问`: prose in a script without spaces, straight after the last name
 _GLUED_PROSE = re.compile(r"(?:(?<=weight)|(?<=bias))[^\x00-\x7f].*")
 
 
-def _without_gradient(seen: Sighting) -> tuple[list[str], dict[str, Any], int | None]:
+def _without_gradient(seen: Excerpt) -> tuple[list[str], dict[str, Any], int | None]:
     """The names, facts and rank at the end of an unfinished reduction's message."""
     names: list[str] = []
-    if cut := seen.message.find(r"Parameters which did not receive grad for rank \d{1,6}:"):
-        whole = phrase("(.+?) Parameter indices").match(seen.message.text, cut.end())
+    if cut := seen.after.find(r"Parameters which did not receive grad for rank \d{1,6}:"):
+        whole = phrase("(.+?) Parameter indices").match(seen.after.text, cut.end())
         # Without the next sentence to end it, the list runs for as long as commas join it.
-        joined = re.match(r"\s*[\w.]+(?:,\s+[\w.]+)*", seen.message.rest(cut, LONG_LIST))
-        names = seen.message.name(whole).split(",") if whole else re.findall(r"[\w.]+", joined[0] if joined else "")
+        joined = re.match(r"\s*[\w.]+(?:,\s+[\w.]+)*", seen.after.rest(cut, LONG_LIST))
+        names = seen.after.name(whole).split(",") if whole else re.findall(r"[\w.]+", joined[0] if joined else "")
     names = [_GLUED_PROSE.sub("", name).strip(".") for name in names if name.strip(".")][:MOST_NAMES]
-    indices = seen.message.find(r"Parameter indices which did not receive grad for rank \d+:")
-    first = re.match(r"\s*([0-9]{1,9})", seen.message.rest(indices, 200)) if indices else None
+    indices = seen.after.find(r"Parameter indices which did not receive grad for rank \d+:")
+    first = re.match(r"\s*([0-9]{1,9})", seen.after.rest(indices, SENTENCE)) if indices else None
     facts = {"parameter_name": names[0] if names else None, "parameter_index": int(first[1]) if first else None}
-    return names, facts, seen.message.number(r"did not receive grad for rank (\d{1,6}):")
+    return names, facts, seen.after.number(r"did not receive grad for rank (\d{1,6}):")
 
 
-def unfinished_reduction(seen: Sighting, context: Context) -> Diagnosis | None:
-    if seen.message.find("indicates that your t", within=150):
+def unfinished_reduction(seen: Excerpt, context: Context) -> Judgement | None:
+    if seen.after.find("indicates that your t", within=SENTENCE):
         return graph_changed(seen, context)
-    if seen.before.find("training graph has changed", within=-LONG_LIST) and not seen.message.find("^Expected"):
+    if seen.before.find("training graph has changed", within=-LONG_LIST) and not seen.after.find("^Expected"):
         return None  # the tail of the static-graph message
     names, facts, rank = _without_gradient(seen)
     index = facts["parameter_index"]
-    is_cut = not seen.message.find("module has parameters|did not receive grad for")
-    flag_is_on = seen.message.find("Since find_unused_parameters=True is enabled")
+    is_cut = not seen.after.find("module has parameters|did not receive grad for")
+    flag_is_on = seen.after.find("Since find_unused_parameters=True is enabled")
     use_or_freeze = Fix(
         "use-or-freeze",
         summary="Use those parameters in the loss, or freeze them before wrapping the model.",
@@ -75,19 +78,19 @@ def unfinished_reduction(seen: Sighting, context: Context) -> Diagnosis | None:
         reason = "The message is cut short. With `static_graph=True`, the same words can mean that the graph changed."
     subject = advice.listed(names) if names else "Some parameters" if index is None else f"Parameter {index}"
     naming = advice.ask_for_names(context)
-    if seen.message.find("^your LightningModule"):  # it replaces PyTorch's message, names and all
+    if seen.after.find("^your LightningModule"):  # it replaces PyTorch's message, names and all
         naming = "To name them, print the trainable parameters whose `grad` is `None` in `on_after_backward`."
     detail = advice.sentences(reason, "" if names else naming)
     finding = Finding("ddp-unused-params", f"{subject} got no gradient in a step", detail, names, [], facts, fixes)
-    return Diagnosis(finding, yields_to=("ddp-static-graph-changed", "ddp-unused-params") * is_cut, rank=rank)
+    return Judgement(finding, yields_to=("ddp-static-graph-changed", finding.id) if is_cut else (), rank=rank)
 
 
-def graph_changed(seen: Sighting, context: Context) -> Diagnosis:
+def graph_changed(seen: Excerpt, context: Context) -> Judgement:
     names, facts, rank = _without_gradient(seen)
     detail = ""
-    if seen.message.find("is unused in first iteration", within=250):
+    if seen.after.find("is unused in first iteration", within=SENTENCE):
         detail = "A parameter that the first step left out was used later."
-    elif seen.message.find("is used in first iteration", within=250):
+    elif seen.after.find("is used in first iteration", within=SENTENCE):
         detail = "A parameter that the first step used was left out later."
     fix = Fix(
         "static-graph-off",
@@ -96,10 +99,10 @@ def graph_changed(seen: Sighting, context: Context) -> Diagnosis:
         edit="DistributedDataParallel(model, find_unused_parameters=True)",
     )
     headline = "The steps do not all use the same parameters, which `static_graph` requires"
-    return Diagnosis(Finding("ddp-static-graph-changed", headline, detail, names, [], facts, [fix]), rank=rank)
+    return Judgement(Finding("ddp-static-graph-changed", headline, detail, names, [], facts, [fix]), rank=rank)
 
 
-def hooks_not_expected(seen: Sighting, context: Context) -> Diagnosis:
+def hooks_not_expected(seen: Excerpt, context: Context) -> Judgement:
     finding = Finding(
         "ddp-static-graph-no-sync",
         "DDP's reducer ran in a backward pass that it was not prepared for",
@@ -107,13 +110,14 @@ def hooks_not_expected(seen: Sighting, context: Context) -> Diagnosis:
         "accumulation does. The log does not show whether that is your setting.",
         fixes=[Fix("static-graph-off", summary="Turn `static_graph` off, or accumulate without `no_sync()`.")],
     )
-    return Diagnosis(finding)
+    return Judgement(finding)
 
 
-def changed_in_place(seen: Sighting, context: Context) -> Diagnosis | None:
+def changed_in_place(seen: Excerpt, context: Context) -> Judgement | None:
     """Most in-place errors have nothing to do with DDP. A broadcast buffer is a leaf, exactly one version ahead."""
+    # `[torch.cuda.FloatTensor [64]] is at version 4; expected version 3`
     shape = r"([\w.]{1,40}) \[([\d,]{1,60})\]\]? is at version (\d{1,9}); expected version (\d{1,9})"
-    if not (match := seen.message.find(shape, within=250)) or int(match[3]) != int(match[4]) + 1:
+    if not (match := seen.after.find(shape, within=SENTENCE)) or int(match[3]) != int(match[4]) + 1:
         return None
     is_distributed, is_integer = "distributed" in context.clues, bool(re.search("long|int|bool", match[1]))
     sizes, expected = match[2].split(","), int(match[4])
@@ -148,20 +152,20 @@ def changed_in_place(seen: Sighting, context: Context) -> Diagnosis | None:
     headline = (
         f"DDP {'' if in_batch_norm and is_distributed else 'probably '}overwrote a buffer that backward still needed"
     )
-    return Diagnosis(Finding("ddp-inplace-buffer", headline, detail, fixes=fixes))
+    return Judgement(Finding("ddp-inplace-buffer", headline, detail, fixes=fixes))
 
 
-def different_models(seen: Sighting, context: Context) -> Diagnosis:
+def different_models(seen: Excerpt, context: Context) -> Judgement:
     detail = "DDP compares the parameters' count and shapes when it wraps the model."
-    counts = seen.message.find(
+    counts = seen.after.find(
         r"Rank (\d{1,6}) has (\d{1,20}) params, while rank (\d{1,6}) has inconsistent (-?\d{1,20})"
     )
-    index = seen.message.number(r"^params\[(\d{1,9})\]")
-    stated = seen.before.find(r"\[(\d{1,6})\]:?$", within=-12)
+    index = seen.after.number(r"^params\[(\d{1,9})\]")
+    stated = seen.before.find(r"\[(\d{1,6})\]:?$", within=-SENTENCE)
     if counts:
         detail = f"Rank {counts[1]} has {counts[2]} trainable parameters, and rank {counts[3]} reports {counts[4]}."
         if not 0 < int(counts[4]) < MOST_PARAMETERS:
-            return Diagnosis(_failed_exchange(detail), Weight.SYMPTOM, rank=int(counts[1]))
+            return Judgement(_failed_exchange(detail), Severity.SYMPTOM, rank=int(counts[1]))
     elif index is not None:
         detail = f"Parameter {index} has another shape or memory layout than on rank 0."
     fix = Fix(
@@ -172,14 +176,14 @@ def different_models(seen: Sighting, context: Context) -> Diagnosis:
     facts = {} if index is None else {"parameter_index": index}
     finding = Finding("ddp-rank-mismatch", "The ranks do not agree on the model", detail, facts=facts, fixes=[fix])
     rank = counts or stated
-    return Diagnosis(finding, rank=int(rank[1]) if rank else None)
+    return Judgement(finding, rank=int(rank[1]) if rank else None)
 
 
-def senseless_count(seen: Sighting, context: Context) -> Diagnosis | None:
+def senseless_count(seen: Excerpt, context: Context) -> Judgement | None:
     """What the peer of a rank with "inconsistent 0 params" may raise. Elsewhere it is any overflow."""
-    if not seen.traceback.find("_verify_params_across_processes", within=-300):
+    if not seen.above.find("_verify_params_across_processes", within=-LAST_FRAME):
         return None
-    return Diagnosis(_failed_exchange(""), Weight.SYMPTOM, yields_to=("ddp-rank-mismatch",))
+    return Judgement(_failed_exchange(""), Severity.SYMPTOM, yields_to=("ddp-rank-mismatch",))
 
 
 def _failed_exchange(counts: str) -> Finding:
@@ -205,15 +209,16 @@ def _same_collectives() -> Fix:
     )
 
 
-def different_collectives(seen: Sighting, context: Context) -> Diagnosis:
+def different_collectives(seen: Excerpt, context: Context) -> Judgement:
+    # `Rank 0 is running collective: CollectiveFingerPrint(SequenceNumber=3, OpType=ALLREDUCE, TensorShape=[4]`
     running = r"Rank (\d{1,6}) is running (?:inconsistent)? collective: [^:]{0,60}?OpType=([a-z]{1,30})"
-    sides = list(phrase(running + r"(?:, TensorShape=(\[[\d,]{0,80}\]))?").finditer(seen.message.text))[:2]
+    sides = list(phrase(running + r"(?:, TensorShape=(\[[\d,]{0,80}\]))?").finditer(seen.after.text))[:2]
     told = [
-        f"rank {side[1]} ran `{seen.message.name(side, 2)}`" + (f" on `{side[3]}`" if side[3] else "") for side in sides
+        f"rank {side[1]} ran `{seen.after.name(side, 2)}`" + (f" on `{side[3]}`" if side[3] else "") for side in sides
     ]
     detail = f"At that point {' and '.join(told)}." if told else "They disagree on the operation or on its size."
     finding = Finding("ddp-rank-mismatch", "The ranks ran different collectives", detail, fixes=[_same_collectives()])
-    return Diagnosis(finding, yields_to=() if sides else (finding.id,), rank=int(sides[0][1]) if sides else None)
+    return Judgement(finding, yields_to=() if sides else (finding.id,), rank=int(sides[0][1]) if sides else None)
 
 
 def _collective(message: Squeezed) -> tuple[int, str] | None:
@@ -226,13 +231,16 @@ def _collective(message: Squeezed) -> tuple[int, str] | None:
     return int(work[1]), f"`{message.name(work, 2)}`" + (f" of {int(work[3]):,} elements" if work[3] else "")
 
 
-def collective_timeout(seen: Sighting, context: Context) -> Diagnosis:
-    number, what = _collective(seen.message) or (None, "")
-    waited = seen.message.number(r"^.{0,200}?(?:Timeout\(ms\)=|waiting |Barrier in )(\d{1,12})")
-    stated = seen.before.find(r"Rank (\d{1,6})\]:? (Watchdog|Ranks? [\d,]{1,200})?$", within=-220)
+def collective_timeout(seen: Excerpt, context: Context) -> Judgement:
+    number, what = _collective(seen.after) or (None, "")
+    # `Timeout(ms)=600000`, `Timed out waiting 1800000ms`, `monitoredBarrier in 2000 ms`
+    waited = seen.after.number(r"^.{0,200}?(?:Timeout\(ms\)=|waiting |Barrier in )(\d{1,12})")
+    stated = seen.before.find(r"Rank (\d{1,6})\]:? (Watchdog|Ranks? [\d,]{1,200})?$", within=-SENTENCE)
     reported = dict.fromkeys(filter(None, map(_collective, seen.alike)))
     forms = [form for other, form in reported if other == number and form]
-    where = "a collective" if number is None else f"collective {number:,}" + f" ({what})" * bool(what)
+    where = "a collective" if number is None else f"collective {number:,}"
+    if what:
+        where += f" ({what})"
     headline = f"A rank waited {format_seconds(waited / 1000) if waited else 'in vain'} for its peers in {where}"
     longer = Fix(
         "longer-timeout",
@@ -253,7 +261,7 @@ def collective_timeout(seen: Sighting, context: Context) -> Diagnosis:
             "had died, or could not be reached. Look at the ranks that do not report it."
         )
     yields_to = () if waited else ("ddp-rank-mismatch", "nccl-setup")
-    return Diagnosis(finding, Weight.SYMPTOM, yields_to, rank=int(stated[1]) if stated else None)
+    return Judgement(finding, Severity.SYMPTOM, yields_to, rank=int(stated[1]) if stated else None)
 
 
 def _test_the_transport() -> Fix:

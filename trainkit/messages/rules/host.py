@@ -2,11 +2,14 @@
 
 import re
 
-from trainkit.messages.rules.rule import Context, Diagnosis, Rule, Sighting, Weight
+from trainkit.messages.rules.context import Context
+from trainkit.messages.rules.excerpts import JUST_ABOVE, SENTENCE, Excerpt
+from trainkit.messages.rules.rule import Judgement, Rule, Severity
 from trainkit.report import Finding, Fix
 
 # The shell's notice: alone on its line, or after a pid, a task number or an unfinished line of progress.
 _BEFORE_KILLED = re.compile(r"(?:^[\s*`]*|\b\d{2,8} +|tasks? [\d,-]{1,40}: |zsh: |\]\+? +|[\]%.\d]|/s| \()$")
+# `Killed`, `Killed: 9` (macOS), `Killed   python train.py`, `killed   python` (zsh)
 _KILLED = re.compile(
     r"Killed(?:: 9)?(?:[ \t*`)]*(?:\n|$)|\)? {2,}\S| (?:\S{0,80}/)?(?:python|torchrun|CUDA_))|killed {2,}\S"
 )
@@ -33,15 +36,15 @@ def _memory_fixes() -> list[Fix]:
     ]
 
 
-def oom_killer(seen: Sighting, context: Context) -> Diagnosis | None:
-    if seen.message.find("^OOMKilled") and not re.match(r"OOMKilled(?!\W{0,4}false)", seen.message.raw):
+def oom_killer(seen: Excerpt, context: Context) -> Judgement | None:
+    if seen.after.find("^OOMKilled") and not re.match(r"OOMKilled(?!\W{0,4}false)", seen.after.raw):
         return None  # prose, or `docker inspect` saying that it was not
     detail = "The system says so itself. This is the host's RAM, or the job's share of it, and not the GPU's memory."
     finding = Finding(
         "host-oom-kill", "The job was killed for using too much host memory", detail, fixes=_memory_fixes()
     )
     finding.facts["confirmed"] = True
-    return Diagnosis(finding)
+    return Judgement(finding)
 
 
 def _killed(who: str) -> Finding:
@@ -53,62 +56,62 @@ def _killed(who: str) -> Finding:
     return Finding("host-oom-kill", headline, detail, facts={"confirmed": False}, fixes=_memory_fixes())
 
 
-def worker_killed(seen: Sighting, context: Context) -> Diagnosis:
-    in_cleanup = seen.before.find("Exception ignored in.{0,40}DataLoaderIter", within=-1500)
+def worker_killed(seen: Excerpt, context: Context) -> Judgement:
+    in_cleanup = seen.before.find("Exception ignored in.{0,40}DataLoaderIter", within=-JUST_ABOVE)
     is_leaving = in_cleanup or "stopped-on-purpose" in context.clues
-    return Diagnosis(_killed("A DataLoader worker"), Weight.SYMPTOM if is_leaving else Weight.ERROR)
+    return Judgement(_killed("A DataLoader worker"), Severity.SYMPTOM if is_leaving else Severity.ERROR)
 
 
-def _is_cleanup(seen: Sighting, context: Context) -> bool:
-    return "stopped-on-purpose" in context.clues or bool(seen.before.find(_ENDING, within=-1500))
+def _is_cleanup(seen: Excerpt, context: Context) -> bool:
+    return "stopped-on-purpose" in context.clues or bool(seen.before.find(_ENDING, within=-JUST_ABOVE))
 
 
-def launcher_says_killed(seen: Sighting, context: Context) -> Diagnosis | None:
+def launcher_says_killed(seen: Excerpt, context: Context) -> Judgement | None:
     """Launchers report the first process to fail. One that raised would have exited with 1."""
     if "stopped-on-purpose" in context.clues:
         return None
-    rank = seen.message.number(r"^.{0,20} local_rank: (\d{1,6})")
-    if named := seen.before.find(r"(?:process|\[rank:) (\d{1,6})(\] Child process with PID \d+)?$", within=-60):
+    rank = seen.after.number(r"^.{0,20} local_rank: (\d{1,6})")
+    if named := seen.before.find(r"(?:process|\[rank:) (\d{1,6})(\] Child process with PID \d+)?$", within=-SENTENCE):
         rank = int(named[1])
-    return Diagnosis(_killed("A process"), yields_to=("host-oom-kill",), rank=rank)
+    return Judgement(_killed("A process"), yields_to=("host-oom-kill",), rank=rank)
 
 
-def summary_says_killed(seen: Sighting, context: Context) -> Diagnosis | None:
+def summary_says_killed(seen: Excerpt, context: Context) -> Judgement | None:
     """torchrun's table also lists the ranks that it killed itself, so only the root cause counts."""
     root = seen.before.find(r"Root Cause \(first observed failure\).{0,300}?rank :? (\d{1,6}) \(local_rank: \d+\)$")
     if not root or "stopped-on-purpose" in context.clues:
         return None
-    return Diagnosis(_killed("A process"), rank=int(root[1]))
+    return Judgement(_killed("A process"), rank=int(root[1]))
 
 
-def process_killed(seen: Sighting, context: Context) -> Diagnosis | None:
-    if _is_cleanup(seen, context) or seen.before.find(r"exitcode :? -9 \(pid", within=-80):
+def process_killed(seen: Excerpt, context: Context) -> Judgement | None:
+    if _is_cleanup(seen, context) or seen.before.find(r"exitcode :? -9 \(pid", within=-SENTENCE):
         return None
-    return Diagnosis(_killed("The process"), Weight.SYMPTOM, yields_to=("host-oom-kill",))
+    return Judgement(_killed("The process"), Severity.SYMPTOM, yields_to=("host-oom-kill",))
 
 
-def shell_says_killed(seen: Sighting, context: Context) -> Diagnosis | None:
-    is_notice = _BEFORE_KILLED.search(seen.lead) and _KILLED.match(seen.message.raw)
+def shell_says_killed(seen: Excerpt, context: Context) -> Judgement | None:
+    is_notice = _BEFORE_KILLED.search(seen.lead) and _KILLED.match(seen.after.raw)
     return process_killed(seen, context) if is_notice else None
 
 
-def memory_error(seen: Sighting, context: Context) -> Diagnosis | None:
+def memory_error(seen: Excerpt, context: Context) -> Judgement | None:
     """Python's own, or NumPy's; not the end of a longer name such as OutOfMemoryError."""
     is_whole = re.search(r"(^|[\s.]|_Array)$", seen.lead)
-    is_plain = re.match(r"MemoryError(: Unable to allocate|:? *(\n|$))", seen.message.raw)
+    is_plain = re.match(r"MemoryError(: Unable to allocate|:? *(\n|$))", seen.after.raw)
     return allocation_failed(seen, context) if is_whole and is_plain else None
 
 
-def allocation_failed(seen: Sighting, context: Context) -> Diagnosis:
+def allocation_failed(seen: Excerpt, context: Context) -> Judgement:
     headline, fixes = "The host refused a request for memory", _memory_fixes()
     detail = "This is the host's RAM, not the GPU's. If the request is absurdly large, check that tensor's shape."
-    if seen.message.find("^unable to mmap"):
+    if seen.after.find("^unable to mmap"):
         detail = (
             "Mapping a file or a shared tensor failed. If the size is small, the process has probably reached "
             "`vm.max_map_count`, because every tensor from a worker that is kept holds one mapping."
         )
         fixes = [_copy_batches(), *fixes]
-    return Diagnosis(Finding("host-alloc-failed", headline, detail, fixes=fixes), yields_to=("host-oom-kill",))
+    return Judgement(Finding("host-alloc-failed", headline, detail, fixes=fixes), yields_to=("host-oom-kill",))
 
 
 def _copy_batches() -> Fix:
@@ -133,16 +136,16 @@ def _shared_memory(headline: str, detail: str) -> Finding:
     return Finding("shm-exhausted", headline, detail, facts={"machine_limit": True}, fixes=fixes)
 
 
-def shared_memory_full(seen: Sighting, context: Context) -> Diagnosis:
-    return Diagnosis(_shared_memory("Shared memory is full", "Workers hand their batches over through `/dev/shm`."))
+def shared_memory_full(seen: Excerpt, context: Context) -> Judgement:
+    return Judgement(_shared_memory("Shared memory is full", "Workers hand their batches over through `/dev/shm`."))
 
 
-def worker_bus_error(seen: Sighting, context: Context) -> Diagnosis:
+def worker_bus_error(seen: Excerpt, context: Context) -> Judgement:
     detail = "A bus error is what writing to a full `/dev/shm` gives. A memory-mapped file that shrank gives one too."
-    return Diagnosis(_shared_memory("A DataLoader worker most likely ran out of shared memory", detail))
+    return Judgement(_shared_memory("A DataLoader worker most likely ran out of shared memory", detail))
 
 
-def process_bus_error(seen: Sighting, context: Context) -> Diagnosis | None:
+def process_bus_error(seen: Excerpt, context: Context) -> Judgement | None:
     if "training" not in context.clues:
         return None
     detail = (
@@ -150,36 +153,36 @@ def process_bus_error(seen: Sighting, context: Context) -> Diagnosis | None:
         "workers both use. If `df -h /dev/shm` shows room, suspect a memory-mapped file or a broken library."
     )
     finding = _shared_memory("The process died of a bus error, possibly for lack of shared memory", detail)
-    return Diagnosis(finding, Weight.SYMPTOM)
+    return Judgement(finding, Severity.SYMPTOM)
 
 
-def no_space(seen: Sighting, context: Context) -> Diagnosis | None:
+def no_space(seen: Excerpt, context: Context) -> Judgement | None:
     """A full disk says the same, so it counts only beside a shared-memory object."""
-    is_shared = seen.before.find(r"/torch_\d|SemLock|/dev/shm|shared_memory\.py|shm\.(h|cc):|\(shm\)", within=-250)
-    is_shared = is_shared or seen.message.find(r"^No space left on device:? (/dev/shm|/psm_|/torch_\d)")
+    is_shared = seen.before.find(r"/torch_\d|SemLock|/dev/shm|shared_memory\.py|shm\.(h|cc):|\(shm\)", within=-SENTENCE)
+    is_shared = is_shared or seen.after.find(r"^No space left on device:? (/dev/shm|/psm_|/torch_\d)")
     return shared_memory_full(seen, context) if is_shared else None
 
 
-def cannot_write(seen: Sighting, context: Context) -> Diagnosis | None:
+def cannot_write(seen: Excerpt, context: Context) -> Judgement | None:
     # Markdown takes `</torch_1_2>` for a tag and drops it.
-    lost_name = seen.before.find("RuntimeError:$") and re.match(r"unable to write to file *(\n|$|:)", seen.message.raw)
-    other_reason = seen.message.find(r"^[^:]{0,80}: (?!No space)[a-z]{5,40}\(\d{1,3}\)")
-    is_shared = lost_name or seen.message.find(r"^unable to (write to|resize) file /torch_\d")
+    lost_name = seen.before.find("RuntimeError:$") and re.match(r"unable to write to file *(\n|$|:)", seen.after.raw)
+    other_reason = seen.after.find(r"^[^:]{0,80}: (?!No space)[a-z]{5,40}\(\d{1,3}\)")
+    is_shared = lost_name or seen.after.find(r"^unable to (write to|resize) file /torch_\d")
     return shared_memory_full(seen, context) if is_shared and not other_reason else None
 
 
-def nccl_segment(seen: Sighting, context: Context) -> Diagnosis | None:
+def nccl_segment(seen: Excerpt, context: Context) -> Judgement | None:
     """NCCL ends with these words whatever went wrong, and gives the reason in the warning above."""
-    if seen.before.find(r"NCCL WARN (Call to [a-z]{1,20} failed|Cuda failure)(?!.{0,3}No space)", within=-250):
+    if seen.before.find(r"NCCL WARN (Call to [a-z]{1,20} failed|Cuda failure)(?!.{0,3}No space)", within=-SENTENCE):
         return None
-    return Diagnosis(_shared_memory("NCCL could not get shared memory", "Ranks on one host talk through `/dev/shm`."))
+    return Judgement(_shared_memory("NCCL could not get shared memory", "Ranks on one host talk through `/dev/shm`."))
 
 
-def windows_mapping(seen: Sighting, context: Context) -> Diagnosis:
+def windows_mapping(seen: Excerpt, context: Context) -> Judgement:
     detail = "On Windows, shared tensors are backed by the page file, and error 1455 says that it is too small."
     finding = _shared_memory("Shared memory is full", detail)
     finding.fixes[0] = Fix("larger-page-file", summary="Enlarge the page file.")
-    return Diagnosis(finding)
+    return Judgement(finding)
 
 
 def _descriptors(headline: str, detail: str) -> Finding:
@@ -200,35 +203,37 @@ def _descriptors(headline: str, detail: str) -> Finding:
     return Finding("fd-exhausted", headline, detail, facts={"machine_limit": True}, fixes=fixes)
 
 
-def too_many_files(seen: Sighting, context: Context) -> Diagnosis | None:
-    if re.search("inotify|fsnotify", seen.lead + seen.message.raw[:40]):
+def too_many_files(seen: Excerpt, context: Context) -> Judgement | None:
+    if re.search("inotify|fsnotify", seen.lead + seen.after.raw[:40]):
         return None  # the same errno, from the limit on file watchers
     finding = _descriptors(
         "The process ran out of file descriptors", "Each tensor from a worker holds one while it lives."
     )
     sharing = r"reductions?\.py|resource_sharer|_share_fd|shared memory|/torch_|Communication with the workers"
-    is_shared = seen.traceback.find(sharing) or seen.message.find(sharing, within=100)
+    is_shared = seen.above.find(sharing) or seen.after.find(sharing, within=SENTENCE)
     if not is_shared:
         finding.detail = "The log does not show what holds them. `ls -l /proc/PID/fd` does, while the job runs."
         finding.fixes = [Fix("close-files", summary="Close the files or sockets that pile up."), *finding.fixes[:2]]
-    return Diagnosis(finding, yields_to=() if is_shared else (finding.id,))
+    return Judgement(finding, yields_to=() if is_shared else (finding.id,))
 
 
-def no_ancdata(seen: Sighting, context: Context) -> Diagnosis:
+def no_ancdata(seen: Excerpt, context: Context) -> Judgement:
     detail = "A worker sent a tensor's descriptor, and the receiver had no room for it."
-    return Diagnosis(_descriptors("The process ran out of file descriptors", detail))
+    return Judgement(_descriptors("The process ran out of file descriptors", detail))
 
 
-def cannot_open_shared(seen: Sighting, context: Context) -> Diagnosis | None:
+def cannot_open_shared(seen: Excerpt, context: Context) -> Judgement | None:
     """In newer versions the reason follows, and the rules for that reason decide."""
-    if seen.message.find(r"read-write mode: [a-z]", within=150) or not seen.message.find("read-write mode", within=150):
+    if seen.after.find(r"read-write mode: [a-z]", within=SENTENCE) or not seen.after.find(
+        "read-write mode", within=SENTENCE
+    ):
         return None
     detail = (
         "This torch does not print the reason. Despite the wording it is usually the descriptor limit; "
         "if `df -h /dev/shm` shows no room, it is shared memory."
     )
     finding = _descriptors("The process probably ran out of file descriptors", detail)
-    return Diagnosis(finding, yields_to=("fd-exhausted", "shm-exhausted"))
+    return Judgement(finding, yields_to=("fd-exhausted", "shm-exhausted"))
 
 
 RULES = (

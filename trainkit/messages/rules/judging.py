@@ -3,10 +3,11 @@
 import re
 from dataclasses import dataclass, field
 
-from trainkit.messages.rules.evidence import Evidence
+from trainkit.messages.rules.context import Context
 from trainkit.messages.rules.excerpts import Excerpt, Raised
-from trainkit.messages.rules.rule import Context, Diagnosis, Rule, Sighting, Weight
-from trainkit.messages.rules.squeezed import Squeezed, phrase
+from trainkit.messages.rules.matches import Matches
+from trainkit.messages.rules.rule import Judgement, Rule, Severity
+from trainkit.messages.rules.squeezed import phrase
 from trainkit.messages.rules.tracebacks import user_location
 from trainkit.report import Finding, Fix
 from trainkit.report.exhibits import Listing
@@ -17,10 +18,10 @@ _SPAWNED_RANK = r"-- Process (\d{1,6}) terminated with the following error"
 
 
 @dataclass
-class Judged:
+class Ruling:
     rule: Rule | None  # None for an exception that is known by its frames
     excerpt: Excerpt
-    diagnosis: Diagnosis
+    judgement: Judgement
     rank: int | None
     other_ranks: set[int] = field(default_factory=set)  # whose copies of the message were not kept
 
@@ -29,67 +30,67 @@ class Judged:
         return self.rule is None or self.rule.is_common
 
 
-def judge(evidence: Evidence, context: Context) -> list[Judged]:
-    judged = []
-    for rule, kept in evidence.excerpts.items():
-        messages, found = [Squeezed(excerpt.after) for excerpt in kept.items()], []
-        for excerpt, message in zip(kept.items(), messages, strict=True):
-            seen = Sighting(Squeezed(excerpt.before), message, messages)
-            diagnosis = rule.judge(seen, context)
-            if diagnosis and _weigh(diagnosis, rule, seen, excerpt, context):
-                diagnosis.finding.exhibits.append(_quote(seen.own_lines, excerpt))
-                found.append(Judged(rule, excerpt, diagnosis, _rank(excerpt, seen.before, diagnosis.rank)))
+def judge(matches: Matches, context: Context) -> list[Ruling]:
+    rulings = []
+    for rule, kept in matches.excerpts.items():
+        messages, found = [excerpt.after for excerpt in kept.items()], []
+        for excerpt in kept.items():
+            excerpt.alike = messages
+            judgement = rule.judge(excerpt, context)
+            if judgement and _weigh(judgement, rule, excerpt, context):
+                judgement.finding.exhibits.append(_quote(excerpt.whole_message, excerpt))
+                found.append(Ruling(rule, excerpt, judgement, _rank(excerpt, judgement.rank)))
         if len(found) == len(messages) and all(item.rank == item.excerpt.rank for item in found):
             for item in found:
-                item.other_ranks = evidence.ranks[rule]
-        judged += found
-    return judged
+                item.other_ranks = matches.ranks[rule]
+        rulings += found
+    return rulings
 
 
-def _weigh(diagnosis: Diagnosis, rule: Rule, seen: Sighting, excerpt: Excerpt, context: Context) -> bool:
-    """Lower the weight of words that were not raised. False if they count for nothing."""
-    has_figures = any(type(value) is int for value in diagnosis.finding.facts.values())
-    if seen.is_quoted and not has_figures:
+def _weigh(judgement: Judgement, rule: Rule, excerpt: Excerpt, context: Context) -> bool:
+    """Lower the severity of words that were not raised. False if they count for nothing."""
+    has_figures = any(type(value) is int for value in judgement.finding.facts.values())
+    if excerpt.is_quoted and not has_figures:
         return False
     # A launcher tells of a signal that it got at the level of a warning.
-    if excerpt.is_in_warning and diagnosis.weight < Weight.WARNING and diagnosis.finding.id != STOPPED:
-        diagnosis.weight = Weight.WARNING
+    if excerpt.is_in_warning and judgement.severity < Severity.WARNING and judgement.finding.id != STOPPED:
+        judgement.severity = Severity.WARNING
         return not rule.is_common
     if rule.is_common:
-        is_raised = seen.is_raised or bool(re.match(r"\w*(Error|Interrupt)", excerpt.after))
+        is_raised = excerpt.is_raised or bool(re.match(r"\w*(Error|Interrupt)", excerpt.after.raw))
         if is_raised and excerpt.has_frames:
-            diagnosis.finding.locations = user_location(seen.traceback)
+            judgement.finding.locations = user_location(excerpt.above)
         if rule.is_notice or (is_raised and not excerpt.was_survived):
             return True
-        diagnosis.weight = Weight.MENTION
+        judgement.severity = Severity.MENTION
         return "few-words" in context.clues and not excerpt.has_frames and not excerpt.is_in_warning
-    if diagnosis.weight == Weight.ERROR and not rule.is_notice:
-        if seen.is_raised:
-            diagnosis.finding.locations = user_location(seen.traceback)
-        elif not has_figures or seen.message.find(_TRAINING_GOES_ON):
-            diagnosis.weight = Weight.MENTION
+    if judgement.severity == Severity.ERROR and not rule.is_notice:
+        if excerpt.is_raised:
+            judgement.finding.locations = user_location(excerpt.above)
+        elif not has_figures or excerpt.after.find(_TRAINING_GOES_ON):
+            judgement.severity = Severity.MENTION
     return True
 
 
-def in_dataset(error: Raised) -> Judged | None:
+def in_dataset(error: Raised) -> Ruling | None:
     """Any exception under a DataLoader's `fetch` comes from the dataset, a transform or `collate_fn`."""
     excerpt = error.first
     if excerpt.was_survived or not excerpt.traceback.find(r"_utils/?fetch\.py|in _worker_loop"):
         return None
     summary = "Log the sample's index, run with `num_workers=0`, and repair that sample or filter it out."
     fix = Fix("find-the-sample", summary=summary, detail="If the very first batch fails, check the paths and the code.")
-    headline = f"Loading a sample raised {excerpt.message.partition(chr(10))[0]:.300}"
+    headline = f"Loading a sample raised {excerpt.first_line}"
     if excerpt.traceback.find("in _worker_loop"):
         headline += " (in a DataLoader worker)"
     finding = Finding("dataset-error", headline, locations=user_location(excerpt.traceback), fixes=[fix])
     finding.exhibits.append(_quote(excerpt.message, excerpt))
-    return Judged(None, excerpt, Diagnosis(finding), _rank(excerpt, Squeezed(excerpt.before)), error.ranks)
+    return Ruling(None, excerpt, Judgement(finding), _rank(excerpt), error.ranks)
 
 
-def _rank(excerpt: Excerpt, before: Squeezed, stated: int | None = None) -> int | None:
+def _rank(excerpt: Excerpt, stated: int | None = None) -> int | None:
     if excerpt.rank_is_certain:
         return excerpt.rank
-    wrapped = phrase(_SPAWNED_RANK).findall(before.text)
+    wrapped = phrase(_SPAWNED_RANK).findall(excerpt.before.text)
     spawned = int(wrapped[-1]) if wrapped else None
     return next((rank for rank in (stated, spawned, excerpt.rank) if rank is not None), None)
 

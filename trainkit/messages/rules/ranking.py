@@ -1,12 +1,13 @@
-"""From the evidence to findings: merges the ranks and puts the root cause first."""
+"""From what matched to findings: merges the ranks and puts the root cause first."""
 
 import re
 from dataclasses import dataclass, field
 
-from trainkit.messages.rules.evidence import Evidence
+from trainkit.messages.rules.context import Context
 from trainkit.messages.rules.excerpts import Raised
-from trainkit.messages.rules.judging import STOPPED, Judged, in_dataset, judge
-from trainkit.messages.rules.rule import Context, Weight
+from trainkit.messages.rules.judging import STOPPED, Ruling, in_dataset, judge
+from trainkit.messages.rules.matches import Matches
+from trainkit.messages.rules.rule import Severity
 from trainkit.messages.rules.tracebacks import is_wrapper
 from trainkit.messages.rules.versions import parse_version
 from trainkit.report import Finding
@@ -14,6 +15,7 @@ from trainkit.report.exhibits import Table
 from trainkit.units import name_ranks, plural
 
 MOST_ROWS = 12
+# `failed (exitcode: 1)` or `Exited with exit code 2`, and not a signal's -9 or 137
 _EXITED_BY_ITSELF = re.compile(r"failed \(exitcode: [1-9]|Exited with exit code [1-9](?!\d\d)")
 
 
@@ -21,7 +23,7 @@ _EXITED_BY_ITSELF = re.compile(r"failed \(exitcode: [1-9]|Exited with exit code 
 class Conclusion:
     context: Context
     findings: list[Finding] = field(default_factory=list)
-    weight: Weight | None = None  # of the first finding
+    severity: Severity | None = None  # of the first finding
     line: int = 0  # at which the first finding's message stands
     unexplained: list[Raised] = field(default_factory=list)  # exceptions that no rule knows, in the log's order
     wrappers: list[Raised] = field(default_factory=list)  # exceptions that only pass a failure on
@@ -30,7 +32,7 @@ class Conclusion:
     @property
     def causes(self) -> list[Finding]:
         """The findings, if the first is something that a job can die of."""
-        return self.findings if self.weight is not None and self.weight < Weight.WARNING else []
+        return self.findings if self.severity is not None and self.severity < Severity.WARNING else []
 
     @property
     def first_exception(self) -> Raised | None:
@@ -45,74 +47,74 @@ class Conclusion:
         return next(near, errors[-1] if errors else None)
 
 
-def conclude(evidence: Evidence, torch_version: str | None = None) -> Conclusion:
-    context = Context(parse_version(torch_version or evidence.torch_version or ""), frozenset(evidence.clues))
-    judged, result = judge(evidence, context), Conclusion(context)
-    answered = {item.rule.phrase for item in judged if item.rule}
-    for error in sorted(evidence.exceptions.values(), key=lambda error: error.first.place):
+def conclude(matches: Matches, torch_version: str | None = None) -> Conclusion:
+    context = Context(parse_version(torch_version or matches.torch_version or ""), frozenset(matches.clues))
+    rulings, result = judge(matches, context), Conclusion(context)
+    answered = {item.rule.phrase for item in rulings if item.rule}
+    for error in sorted(matches.exceptions.values(), key=lambda error: error.first.place):
         if any(map(error.first.says, answered)):
             continue
-        if sample := None if error.first.after.startswith("KeyboardInterrupt") else in_dataset(error):
-            judged.append(sample)
+        if sample := None if error.first.message.startswith("KeyboardInterrupt") else in_dataset(error):
+            rulings.append(sample)
         else:
             (result.wrappers if is_wrapper(error.first.message) else result.unexplained).append(error)
 
-    groups: dict[str, list[Judged]] = {}
-    for item in sorted(_worth_reporting(judged), key=lambda item: (item.diagnosis.weight, item.excerpt.place)):
-        groups.setdefault(item.diagnosis.finding.id, []).append(item)
+    groups: dict[str, list[Ruling]] = {}
+    for item in sorted(_worth_reporting(rulings), key=lambda item: (item.judgement.severity, item.excerpt.place)):
+        groups.setdefault(item.judgement.finding.id, []).append(item)
     root = next((group for group in groups.values() if _can_be_root(group, result)), None)
-    gap = evidence.memory.findings(context)
+    gap = matches.memory.findings(context)
     if root is None:
         aside = [_merge(group) for group in groups.values()] + gap
         (result.set_aside if result.unexplained or result.wrappers else result.findings).extend(aside)
         return result
     others = [group for group in groups.values() if group is not root and not _is_aftermath(group[0])]
     result.findings = [_merge(group) for group in (root, *others)] + gap
-    result.weight, result.line = root[0].diagnosis.weight, root[0].excerpt.place.line
+    result.severity, result.line = root[0].judgement.severity, root[0].excerpt.place.line
     facts = result.findings[0].facts
-    if facts.get("rank") is None and result.weight <= Weight.SYMPTOM and evidence.first_failed_rank is not None:
-        facts["rank"] = evidence.first_failed_rank
+    if facts.get("rank") is None and result.severity <= Severity.SYMPTOM and matches.first_failed_rank is not None:
+        facts["rank"] = matches.first_failed_rank
     return result
 
 
-def _worth_reporting(judged: list[Judged]) -> list[Judged]:
+def _worth_reporting(rulings: list[Ruling]) -> list[Ruling]:
     """Without vague messages that have a precise twin, and without what a signal from outside brought on."""
-    precise = {(item.diagnosis.finding.id, item.diagnosis.weight) for item in judged if not item.diagnosis.yields_to}
-    stop = min((item.excerpt.place for item in judged if item.diagnosis.finding.id == STOPPED), default=None)
+    precise = {(item.judgement.finding.id, item.judgement.severity) for item in rulings if not item.judgement.yields_to}
+    stop = min((item.excerpt.place for item in rulings if item.judgement.finding.id == STOPPED), default=None)
 
-    def is_vague(item: Judged) -> bool:
-        return any(id in item.diagnosis.yields_to and weight <= item.diagnosis.weight for id, weight in precise)
+    def is_vague(item: Ruling) -> bool:
+        return any(id in item.judgement.yields_to and severity <= item.judgement.severity for id, severity in precise)
 
-    def follows_stop(item: Judged) -> bool:
-        place, may_follow = item.excerpt.place, item.is_common or item.diagnosis.weight == Weight.SYMPTOM
+    def follows_stop(item: Ruling) -> bool:
+        place, may_follow = item.excerpt.place, item.is_common or item.judgement.severity == Severity.SYMPTOM
         is_later = stop is not None and place.source == stop.source and place > stop
-        return is_later and may_follow and item.diagnosis.finding.id != STOPPED
+        return is_later and may_follow and item.judgement.finding.id != STOPPED
 
-    return [item for item in judged if not is_vague(item) and not follows_stop(item)]
-
-
-def _is_aftermath(item: Judged) -> bool:
-    weight = item.diagnosis.weight
-    return weight == Weight.MENTION or (item.is_common and weight == Weight.SYMPTOM)
+    return [item for item in rulings if not is_vague(item) and not follows_stop(item)]
 
 
-def _can_be_root(group: list[Judged], found: Conclusion) -> bool:
-    first, weight = group[0], group[0].diagnosis.weight
-    if weight == Weight.MENTION:
+def _is_aftermath(item: Ruling) -> bool:
+    severity = item.judgement.severity
+    return severity == Severity.MENTION or (item.is_common and severity == Severity.SYMPTOM)
+
+
+def _can_be_root(group: list[Ruling], found: Conclusion) -> bool:
+    first, severity = group[0], group[0].judgement.severity
+    if severity == Severity.MENTION:
         return not found.unexplained
-    if weight >= Weight.WARNING:
+    if severity >= Severity.WARNING:
         return all(error.first.was_survived for error in (*found.unexplained, *found.wrappers))
     errors = [error for error in found.unexplained if not error.first.was_survived]
     if first.is_common:  # native code's last words belong to a known crash, and are no rival to it
         errors = [error for error in errors if not error.first.is_native]
-    if weight == Weight.ERROR:
+    if severity == Severity.ERROR:
         return not first.is_common or not any(_outranks(error, first) for error in errors)
-    if first.diagnosis.finding.id == STOPPED:
-        errors += [error for error in found.wrappers if _EXITED_BY_ITSELF.match(error.first.after)]
+    if first.judgement.finding.id == STOPPED:
+        errors += [error for error in found.wrappers if _EXITED_BY_ITSELF.match(error.first.message)]
     return not any(_brought_on(error, first, {item.rank for item in group}) for error in errors)
 
 
-def _outranks(unknown: Raised, known: Judged) -> bool:
+def _outranks(unknown: Raised, known: Ruling) -> bool:
     """Whether a common error came of cleaning up after an unknown exception, or was caught before it."""
     error, excerpt = unknown.first, known.excerpt
     if not error.has_frames or error.place.source != excerpt.place.source:
@@ -124,9 +126,9 @@ def _outranks(unknown: Raised, known: Judged) -> bool:
     return error.is_uncaught and was_caught and excerpt.has_frames
 
 
-def _brought_on(error: Raised, symptom: Judged, waiting: set[int | None]) -> bool:
+def _brought_on(error: Raised, symptom: Ruling, waiting: set[int | None]) -> bool:
     """Whether a kill or a timeout may be no more than the aftermath of an exception."""
-    place, is_stop = symptom.excerpt.place, symptom.diagnosis.finding.id == STOPPED
+    place, is_stop = symptom.excerpt.place, symptom.judgement.finding.id == STOPPED
     is_peer = bool(error.ranks - waiting)
     if error.first.place.source != place.source:
         return is_peer or not error.ranks
@@ -135,14 +137,14 @@ def _brought_on(error: Raised, symptom: Judged, waiting: set[int | None]) -> boo
     return error.first.is_uncaught or error.first.place.is_near(place) or error.last_place.is_near(place)
 
 
-def _merge(group: list[Judged]) -> Finding:
+def _merge(group: list[Ruling]) -> Finding:
     """One finding for all who report the same cause: the first of those that say the most."""
-    strongest = [item for item in group if item.diagnosis.weight == group[0].diagnosis.weight]
-    chosen = max(strongest, key=lambda item: (item.diagnosis.precedence, _substance(item.diagnosis.finding)))
-    finding = chosen.diagnosis.finding
+    strongest = [item for item in group if item.judgement.severity == group[0].judgement.severity]
+    chosen = max(strongest, key=lambda item: (item.judgement.precedence, _substance(item.judgement.finding)))
+    finding = chosen.judgement.finding
     ranks = {rank for item in group for rank in (item.rank, *item.other_ranks) if rank is not None}
-    finding.names = list(dict.fromkeys(name for item in (chosen, *group) for name in item.diagnosis.finding.names))
-    finding.locations = next((found for item in (chosen, *group) if (found := item.diagnosis.finding.locations)), [])
+    finding.names = list(dict.fromkeys(name for item in (chosen, *group) for name in item.judgement.finding.names))
+    finding.locations = next((found for item in (chosen, *group) if (found := item.judgement.finding.locations)), [])
     if ranks:
         first = next((item.rank for item in (chosen, *group) if item.rank is not None), min(ranks))
         finding.facts |= {"rank": first, "ranks": sorted(ranks)}
@@ -155,10 +157,10 @@ def _substance(finding: Finding) -> int:
     return sum(value is not None and value is not False for value in finding.facts.values()) + bool(finding.names)
 
 
-def _differences(group: list[Judged]) -> list[Table]:
-    versions: dict[str, list[Judged]] = {}
+def _differences(group: list[Ruling]) -> list[Table]:
+    versions: dict[str, list[Ruling]] = {}
     for item in group:
-        versions.setdefault(item.diagnosis.finding.headline, []).append(item)
+        versions.setdefault(item.judgement.finding.headline, []).append(item)
     if len(versions) < 2:
         return []
     rows = [

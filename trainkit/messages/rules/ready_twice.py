@@ -3,7 +3,9 @@
 import re
 
 from trainkit.messages.rules import advice, versions
-from trainkit.messages.rules.rule import Context, Diagnosis, Rule, Sighting
+from trainkit.messages.rules.context import Context
+from trainkit.messages.rules.excerpts import Excerpt
+from trainkit.messages.rules.rule import Judgement, Rule
 from trainkit.messages.rules.squeezed import Squeezed, phrase
 from trainkit.messages.rules.tracebacks import HEADER
 from trainkit.report import Finding, Fix
@@ -24,8 +26,10 @@ ROUTES = {
         "The loss calls a part of the model through `.module`, and the error stays with checkpointing off",
     ),
 }
+# `checkpoint.py", line 9, in backward`, or a notebook's `checkpoint.py:9, in CheckpointFunction.backward`
 _BACKWARD_FRAME = r"checkpoint(ing)?\.py((, line |:)\d{1,7},?)? in ([\w.]{1,60}\.)?backward"
 _ELISION = re.compile(r"^ {0,8}[\[(]?(?:\.\.\.(?!<\d+ lines?>)|…)", re.M)  # not Python 3.13's shortened statements
+# `Parameter at index 3 with name head.bias has been marked`, even if it is cut in its last words
 _PARAMETER = r"Parameter at index (\d{1,9}) (?:with name (.{0,400}?) )?has (?:been marked|b[a-z]{0,8}$)"
 
 
@@ -36,11 +40,11 @@ def _reenters(traceback: Squeezed) -> bool:
     return nested or bool(traceback.find(_BACKWARD_FRAME))
 
 
-def _routes(seen: Sighting, name: str, context: Context) -> tuple[list[str], str]:
+def _routes(seen: Excerpt, name: str, context: Context) -> tuple[list[str], str]:
     """The routes that the log leaves open, the likeliest first, and the reasoning."""
     is_adapter = "lora" in name.lower()
     flag_is_on = "find-unused-on" in context.clues
-    if _reenters(seen.traceback):
+    if _reenters(seen.above):
         reason = (
             "The traceback passes through a checkpoint's own backward pass, so reentrant checkpointing is involved."
         )
@@ -50,9 +54,9 @@ def _routes(seen: Sighting, name: str, context: Context) -> tuple[list[str], str
             hint = "The parameter is a LoRA adapter, and the Trainer can turn `find_unused_parameters` on for those."
             return [WITH_FLAG, REPEATED], f"{reason} {hint}"
         return [REPEATED, WITH_FLAG], reason
-    reaches_engine = seen.traceback.find(HEADER) and seen.traceback.find(r"run_backward|autograd/?init\.py")
+    reaches_engine = seen.above.find(HEADER) and seen.above.find(r"run_backward|autograd/?init\.py")
     # Frames may have been left out by hand, or have landed among another rank's.
-    if reaches_engine and not _ELISION.search(seen.traceback.raw) and not seen.before.find(_BACKWARD_FRAME):
+    if reaches_engine and not _ELISION.search(seen.above.raw) and not seen.before.find(_BACKWARD_FRAME):
         return [OUTSIDE], "The traceback is whole and has no checkpoint frame, which points away from checkpointing."
     order = [WITH_FLAG, REPEATED, OUTSIDE] if flag_is_on or is_adapter else list(ROUTES)
     return order, "Without the whole traceback, the log does not tell the three routes apart."
@@ -72,7 +76,7 @@ def _fixes(routes: list[str], context: Context) -> list[Fix]:
     if not context.has(versions.USE_REENTRANT) and context.has(versions.SET_STATIC_GRAPH):
         caveat = "It is safe only if every step uses the same parameters, and it fails under `no_sync()`."
         fixes.append(Fix("static-graph", summary="Call `model._set_static_graph()` after wrapping.", detail=caveat))
-    return fixes + [inside] * (OUTSIDE in routes)
+    return [*fixes, inside] if OUTSIDE in routes else fixes
 
 
 def _route_table(routes: list[str]) -> Table:
@@ -85,10 +89,10 @@ def _route_table(routes: list[str]) -> Table:
     return Table("The three routes", ["Route", "This log", "It is this one if"], rows, None, tones, caption)
 
 
-def ready_twice(seen: Sighting, context: Context) -> Diagnosis:
-    parameter = seen.message.find(_PARAMETER)
-    index = seen.message.number(r"Parameter at index (\d{1,9}) (?:with|has)")
-    name = seen.message.name(parameter, 2) if parameter and parameter[2] is not None else ""
+def ready_twice(seen: Excerpt, context: Context) -> Judgement:
+    parameter = seen.after.find(_PARAMETER)
+    index = seen.after.number(r"Parameter at index (\d{1,9}) (?:with|has)")
+    name = seen.after.name(parameter, 2) if parameter and parameter[2] is not None else ""
     routes, reason = _routes(seen, name, context)
     subject = f"`{name}`" if name else "a parameter" if index is None else f"parameter {index}"
     finding = Finding(
@@ -100,7 +104,7 @@ def ready_twice(seen: Sighting, context: Context) -> Diagnosis:
         fixes=_fixes(routes, context),
         exhibits=[_route_table(routes)],
     )
-    return Diagnosis(finding)
+    return Judgement(finding)
 
 
 RULES = (

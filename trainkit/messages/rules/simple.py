@@ -4,11 +4,11 @@ from configparser import ConfigParser, SectionProxy
 from functools import partial
 from pathlib import Path
 
-from trainkit.messages.rules.rule import Context, Diagnosis, Rule, Sighting, Weight
+from trainkit.messages.rules.context import Context
+from trainkit.messages.rules.excerpts import JUST_ABOVE, Excerpt
+from trainkit.messages.rules.rule import Judgement, Rule, Severity
 from trainkit.messages.rules.squeezed import Squeezed
 from trainkit.report import Finding, Fix
-
-NEAR_FRAMES = 1500  # characters at the end of a traceback in which `under` and `not_under` look
 
 _file = ConfigParser(interpolation=None, delimiters=["="])
 _file.read_string(Path(__file__).with_name("failures.ini").read_text(encoding="utf-8"))
@@ -23,8 +23,8 @@ def _has_clue(section: SectionProxy, context: Context) -> bool:
     return "clue" not in section or section["clue"] in context.clues
 
 
-def _judge(section: SectionProxy, position: int, seen: Sighting, context: Context) -> Diagnosis | None:
-    around = Squeezed(seen.traceback.raw[-NEAR_FRAMES:] + seen.own_lines)
+def _judge(section: SectionProxy, position: int, seen: Excerpt, context: Context) -> Judgement | None:
+    around = Squeezed(seen.above.raw[-JUST_ABOVE:] + seen.whole_message)
     if not (_has_clue(section, context) and around.find(section.get("under", ""))):
         return None
     if "not_under" in section and around.find(section["not_under"]):
@@ -34,7 +34,7 @@ def _judge(section: SectionProxy, position: int, seen: Sighting, context: Contex
     finding = Finding(section["id"], section["headline"], fixes=[fix])
     if "limit" in traits:
         finding.facts["machine_limit"] = True
-    return Diagnosis(finding, Weight.SYMPTOM if "symptom" in traits else Weight.ERROR, precedence=-position)
+    return Judgement(finding, Severity.SYMPTOM if "symptom" in traits else Severity.ERROR, precedence=-position)
 
 
 def hint_for(message: str, context: Context) -> tuple[str, str]:

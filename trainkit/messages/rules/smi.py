@@ -4,21 +4,24 @@ import re
 from dataclasses import dataclass, field
 
 from trainkit.messages.rules import versions
-from trainkit.messages.rules.oom_figures import to_bytes
-from trainkit.messages.rules.rule import Context
+from trainkit.messages.rules.context import Context
+from trainkit.messages.rules.oom_figures import stacked, to_bytes
 from trainkit.report import Finding, Fix
-from trainkit.report.exhibits import Color, Lane, Lanes, Mark, Span
+from trainkit.report.exhibits import Color, Lane, Lanes, Mark
 from trainkit.units import MiB, format_bytes
 
-_CARD = re.compile(r"\b(\d{1,6}) ?MiB ?/ {0,4}(\d{3,6}) ?MiB")
+_CARD = re.compile(r"\b(\d{1,6}) ?MiB ?/ {0,4}(\d{3,6}) ?MiB")  # `19809MiB / 24564MiB`
+# `|    0   N/A  N/A   41      C   python      12000MiB |`
 _PROCESS = re.compile(r"\| {1,6}(\d{1,2}) [ N/A\d]{1,40} (?:C|G|C\+G) {1,6}\S[^|\n]{0,80}? (\d{1,6})MiB ?\|")
-_AMOUNT = r"[ :=]{1,4}(\d{1,3}(?:,\d{3})+|\d{1,12}(?:\.\d{1,20})?) ?([MG]i?B?\b)?"
-# The loggers of DETR, Detectron2, DeepSpeed, MMEngine and Swin, and prints of torch's own counter.
+_AMOUNT = r"[ :=]{1,4}(\d{1,3}(?:,\d{3})+|\d{1,12}(?:\.\d{1,20})?) ?([MG]i?B?\b)?"  # `: 9,657 MB`
+# `max mem: 9657` (DETR), `max_mem: 9657M` (Detectron2), `Max_MA 9.4 GB` (DeepSpeed), `data_time: 0.01, memory: 9657`
+# (MMEngine), `(0.41) mem 9657MB` (Swin), and prints of `max_memory_allocated()`
 _PEAK = re.compile(
     r"(?:\b(?:max|peak)[ _](?:(?:gpu|cuda)[ _])?mem(?:ory)?(?:[ _]allocated)?(?:\(\))?|\bMax_MA"
     r"|data_time: [\d.]{1,10},? {1,2}memory|\) {1,4}mem(?= \d{1,6}MB)|\)\tmem(?= \d{1,6}MB))" + _AMOUNT,
     re.I,
 )
+LIKELY_MIB = range(100, 10**6)
 SMALLEST_GAP = 256 * MiB
 
 
@@ -32,7 +35,7 @@ class MemoryFigures:
         for match in _PEAK.finditer(text) if "mem" in text.lower() or "Max_MA" in text else ():
             value = match[1].replace(",", "")
             # These loggers print MiB when they print no unit. A small or a huge bare number is something else.
-            if match[2] or 100 <= float(value) < 10**6:
+            if match[2] or int(float(value)) in LIKELY_MIB:
                 self.peak = max(self.peak or 0, to_bytes(value, (match[2] or "m").lower()))
         if "MiB" in text and (cards := [(int(used) * MiB, int(total) * MiB) for used, total in _CARD.findall(text)]):
             self.cards = [max([*self.cards, *cards])]
@@ -65,16 +68,13 @@ class MemoryFigures:
         if context.has(versions.EXPANDABLE_SEGMENTS):
             edit = "export PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True"
             fixes.append(Fix("expandable-segments", summary="Or let segments grow (torch 2.1 and later).", edit=edit))
-        parts: list[tuple[str, int, int, Color]] = [
-            ("logged peak", 0, peak, "blue"),
-            ("cache and context", peak, own, "orange"),
-            ("driver or other processes", own, used, "purple"),
-            ("free", used, total, "pale"),
+        parts: list[tuple[str, int, Color]] = [
+            ("logged peak", peak, "blue"),
+            ("cache and context", own - peak, "orange"),
+            ("driver or other processes", used - own, "purple"),
+            ("free", total - used, "pale"),
         ]
-        spans = [
-            Span(start, end - start, kind, format_bytes(end - start)) for kind, start, end, _ in parts if end > start
-        ]
-        legend = {kind: color for kind, start, end, color in parts if end > start}
+        spans, legend = stacked(parts)
         marks = [Mark(used, "nvidia-smi")]
         picture = Lanes(
             "The fullest card, from the pasted figures", [Lane("card", spans)], legend, "recorded", marks=marks

@@ -18,10 +18,6 @@ LOWER_CASE = bytes.maketrans(string.ascii_uppercase.encode(), string.ascii_lower
 _KEPT = bytes(code not in IGNORED for code in range(256))
 
 
-def squeeze(text: str) -> str:
-    return text.encode("ascii", "replace").translate(LOWER_CASE, IGNORED).decode()
-
-
 @cache
 def phrase(pattern: str) -> re.Pattern[str]:
     """Compile a pattern that is written as the message reads. Case, spaces and underscores in it don't count."""
@@ -33,7 +29,10 @@ class Squeezed:
 
     def __init__(self, raw: str) -> None:
         self.raw = raw
-        self.text = squeeze(raw)
+
+    @cached_property
+    def text(self) -> str:
+        return self.raw.encode("ascii", "replace").translate(LOWER_CASE, IGNORED).decode()
 
     @cached_property
     def _origins(self) -> "array[int]":

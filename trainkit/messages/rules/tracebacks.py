@@ -1,6 +1,7 @@
 """Frames and exception lines in a traceback's text."""
 
 import re
+import string
 from collections.abc import Iterator
 
 from trainkit.messages.rules.squeezed import Squeezed, phrase
@@ -8,11 +9,16 @@ from trainkit.observers.frames import is_user_file
 from trainkit.report import Location
 
 MOST_FRAMES = 200
+LONGEST_MESSAGE = 2000  # characters that are quoted
+WRAP_WIDTHS = range(30, 251)
+WRAP_SLACK = 60  # a wrapped message's next line is at most this much longer than the one before
 HEADER = r"Traceback \(most recent call last\)"
 _FRAME_END = r", line (\d{1,7}), in"
+# `Cell In[3], line 7`, `File ~/net.py:7`
 _NOTEBOOK_FRAME = re.compile(r"^(?:Cell (In ?\[\d{1,6}\]), line |File (\S{1,300}\.py):)(\d{1,7})", re.M)
+# `ValueError:` or a bare `AssertionError`, but not `c10::Error::`
 _EXCEPTION_END = re.compile(r"(?:Error|Exception|Interrupt)(?::(?!:)| *$)", re.M)
-_TYPE_START = re.compile(r"(?:[a-z_]\w*\.)*_?(?:[A-Z]\w*)?$", re.ASCII)
+_TYPE_START = re.compile(r"(?:[a-z_]\w*\.)*_?(?:[A-Z]\w*)?$", re.ASCII)  # `torch.cuda.OutOfMemory`, before its `Error`
 # An exception of any name: the first line at the margin after a frame and its code.
 _AFTER_FRAME = re.compile(r", in \S{1,80}\n(?: {4}.{0,400}\n){1,4}(?=(?:\w{1,40}\.){0,8}[A-Z]\w{1,60}(?::|$))", re.M)
 # Failures with no Python exception: in native code, in a GPU kernel or on the network, or a launcher's exit status.
@@ -23,7 +29,8 @@ NATIVE_FAILURE = re.compile(
     r"|error: (?:unrecognized arguments|the following arguments are|argument -)|can't open file "
     r"|(?:failed \(exitcode:|exits with return code =|(?:finished|Exited|terminated) with (?:exit )?code) -?[1-9]"
 )
-_IN_MESSAGE = re.compile(r"(?:[a-z]Error|Exception|signal): .*\Z")
+_NAME_CHARACTERS = string.ascii_letters + string.digits + "_."
+_IN_MESSAGE = re.compile(r"(?:[a-z]Error|Exception|signal): .*\Z")  # native words that an exception quotes
 
 # Exceptions that only pass on another process's failure.
 _WRAPPERS = (
@@ -35,6 +42,19 @@ _WRAPPERS = (
     r"|NCCL error|ncclSystemError|failed to recv|^terminate called|^Aborted|killed by signal: Terminated"
     r"|^(watchdog got stuck|failed \(exitcode|(exits|finished|Exited|terminated) with (return |exit )?code)"
     r"|process \d+ terminated with|Process group watchdog|NCCL watchdog|^FileNotFoundError: \[Errno 2\] [a-z]{1,25}$"
+)
+# A line that continues no message: `Traceback (`, `File "`, `KeyError:`, `x.py:3: `, `[E0801 13:`, `srun: `
+STARTS_AFRESH = re.compile(
+    r"\s*$|\s*(?:Original )?Traceback \(|\s*File [\"“]|[\w.]{1,80}(?:Error|Exception|Warning)(?::|$)"
+    r"|[/\\\w.:-]{1,300}:\d+: "
+    r"|\[?[EWIF]\d{3,4} \d\d:|\[[EW] \w+\.cpp|(?:ERROR|WARNING|INFO)\b|Killed\b|srun: |slurmstepd: |={10}|-{10}|```"
+    r"|During handling of|The above exception|Exception (?:in|raised|ignored)|terminate called|-- Process \d"
+)
+# How the later lines of PyTorch's and NCCL's longer messages begin.
+_GOES_ON = re.compile(
+    r"\s*(?:Parameter|making sure|If you already|In addition|tensor at|saved meta|recomputed meta|Number of tensors"
+    r"|Currently allocated|Requested|Device limit|Free \(|PyTorch limit|nccl[A-Z]\w{1,30}:|Last error:"
+    r"|Tensor shapes|Tried to allocate|\(?GPU \d|Process \d+ has|Including non|Of the al)"
 )
 
 
@@ -53,9 +73,6 @@ def exception_starts(raw: str) -> Iterator[int]:
         if name and not is_code and (name[0] or match[0] == "Exception:") and not (is_bare and indent):
             starts.add(match.start() - len(name[0]))
     return iter(sorted(starts))
-
-
-_NAME_CHARACTERS = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_."
 
 
 def is_wrapper(exception: str) -> bool:
@@ -94,25 +111,13 @@ def user_location(traceback: Squeezed) -> list[Location]:
     return []
 
 
-STARTS_AFRESH = re.compile(
-    r"\s*$|\s*(?:Original )?Traceback \(|\s*File [\"“]|[\w.]{1,80}(?:Error|Exception|Warning)(?::|$)"
-    r"|[/\\\w.:-]{1,300}:\d+: "
-    r"|\[?[EWIF]\d{3,4} \d\d:|\[[EW] \w+\.cpp|(?:ERROR|WARNING|INFO)\b|Killed\b|srun: |slurmstepd: |={10}|-{10}|```"
-    r"|During handling of|The above exception|Exception (?:in|raised|ignored)|terminate called|-- Process \d"
-)
-_GOES_ON = re.compile(
-    r"\s*(?:Parameter|making sure|If you already|In addition|tensor at|saved meta|recomputed meta|Number of tensors"
-    r"|Currently allocated|Requested|Device limit|Free \(|PyTorch limit|nccl[A-Z]\w{1,30}:|Last error:"
-    r"|Tensor shapes|Tried to allocate|\(?GPU \d|Process \d+ has|Including non|Of the al)"
-)
-
-
-def message_lines(raw: str, most: int = 2000) -> str:
+def message_lines(raw: str) -> str:
     """The message that `raw` starts with, without the output that follows it."""
-    first, *others = raw[:most].split("\n")
+    first, *others = raw[:LONGEST_MESSAGE].split("\n")
     kept = [first]
     for line in others:
-        is_wrapped = len(kept[-1]) >= 30 and len(kept[-1]) <= 250 and not kept[-1].rstrip().endswith((".", ")", "!"))
+        fits_width = len(kept[-1]) in WRAP_WIDTHS and len(line) <= len(kept[-1]) + WRAP_SLACK
+        is_wrapped = fits_width and not kept[-1].rstrip().endswith((".", ")", "!"))
         is_announced = kept[-1].rstrip().endswith(":")  # as by NCCL's `Last error:`
         if STARTS_AFRESH.match(line) or not (
             is_wrapped or is_announced or _GOES_ON.match(line) or len(line) == len(kept[-1])
@@ -120,4 +125,4 @@ def message_lines(raw: str, most: int = 2000) -> str:
             break
         kept.append(line)
     text = "\n".join(kept)
-    return text.rstrip() + (" …" if len(text) == most < len(raw) else "")
+    return text.rstrip() + (" …" if len(text) == LONGEST_MESSAGE < len(raw) else "")

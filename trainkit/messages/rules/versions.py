@@ -13,6 +13,7 @@ CHECKPOINT_DEBUG = (2, 1)
 EXPANDABLE_SEGMENTS = (2, 1)
 FORWARD_SYNC_BUFFERS = (2, 13)
 
+# `2.1`, `1.9.1+cu111`, `2.4.0a0+f70bd71`
 _NUMBER = r"([0-9]\.[0-9]{1,2}(?:\.[0-9]{1,2})?(?:[a+.][a-z0-9.+]{0,30}[a-z0-9])?)(?![0-9])"
 # The lines of collect_env and of the reports of transformers, accelerate, DeepSpeed, MMEngine and Lightning,
 # and the answers to `torch.__version__` and `pip show torch`.

@@ -1,16 +1,16 @@
 """Words a conclusion as a report."""
 
-from trainkit.messages.reading import Reading
+from trainkit.messages.reading import LogReader
 from trainkit.messages.rules.ranking import Conclusion
 from trainkit.report import Report
 from trainkit.report.exhibits import Exhibit, Listing, Note, Table
 from trainkit.units import plural
-from trainkit.verbs.explain import symptoms, unrecognised
+from trainkit.verbs.explain import unrecognised
 
 MOST_OTHERS = 5
 
 
-def build_report(conclusion: Conclusion, reading: Reading, notes: list[str]) -> Report:
+def build_report(conclusion: Conclusion, reader: LogReader, notes: list[str]) -> Report:
     findings = conclusion.findings
     report = Report("explain", "inconclusive", "", "recorded", findings)
     error = None if findings else conclusion.first_exception
@@ -19,34 +19,34 @@ def build_report(conclusion: Conclusion, reading: Reading, notes: list[str]) -> 
         report.summary = (
             f"{len(findings)} findings, the root cause first." if findings[1:] else "The failure is recognised."
         )
-    elif error and not (reading.earlier and error.first.was_survived):
+    elif error and not (reader.earlier and error.first.was_survived):
         unrecognised.describe(error, conclusion, report)
-    elif reading.earlier:
+    elif reader.earlier:
         report.summary = "The last run in the log shows no failure. Those below belong to earlier runs."
-    elif conclusion.weight is not None:
+    elif conclusion.severity is not None:
         report.verdict, report.summary = "faulty", f"The log shows no crash, only {plural(len(findings), 'warning')}."
     elif findings:
         report.summary = "The text shows no failure. Its two memory figures count different things."
-    elif "few-words" in conclusion.context.clues and (symptom := symptoms.finding_for(reading.words)):
+    elif "few-words" in conclusion.context.clues and (symptom := unrecognised.symptom_in(reader.words)):
         report.summary, report.findings = "This is a symptom and no log, so here is where to look.", [symptom]
     else:
         report.summary = "Not recognised. The text holds no exception and no known message."
         report.exhibits.append(Note(unrecognised.NO_EXCEPTION))
     report.exhibits += _other_errors(conclusion, shown=error.first.message if error else "")
-    if reading.earlier:
-        report.facts["earlier_failures"] = [found.causes[0].id if found.causes else None for found in reading.earlier]
-        rows = [_earlier_row(found) for found in reading.earlier]
+    if reader.earlier:
+        report.facts["earlier_failures"] = [found.causes[0].id if found.causes else None for found in reader.earlier]
+        rows = [_earlier_row(found) for found in reader.earlier]
         report.exhibits.append(
             Table("Earlier failures, which did not end the last run", ["Line", "Failure"], rows, None)
         )
-    if reading.was_outlived and len(reading.names) == 1:
+    if reader.was_outlived and len(reader.names) == 1:
         report.verdict = "inconclusive"
         report.summary = "The job went on after the failure below, and the log shows no later one."
-    elif reading.goes_on_at and len(reading.names) == 1:
-        notes = [*notes, f"Output follows from line {reading.goes_on_at:,}: the job went on, or it was still buffered."]
-    if reading.torch_version:
-        report.facts["torch_version"] = reading.torch_version
-        notes = [*notes, f"The advice is for torch {reading.torch_version}."] if findings else notes
+    elif reader.goes_on_at and len(reader.names) == 1:
+        notes = [*notes, f"Output follows from line {reader.goes_on_at:,}: the job went on, or it was still buffered."]
+    if reader.torch_version:
+        report.facts["torch_version"] = reader.torch_version
+        notes = [*notes, f"The advice is for torch {reader.torch_version}."] if findings else notes
     report.exhibits += [Note(note) for note in notes]
     if findings and (missing := [key for key, value in findings[0].facts.items() if value is None]):
         report.unknown = dict.fromkeys(missing, "the message does not give it")
@@ -65,4 +65,4 @@ def _earlier_row(found: Conclusion) -> list[str]:
     if found.causes or not (error := found.first_exception):
         cause = found.causes[0]
         return [f"{found.line:,}", f"`{cause.id}`: {cause.headline}"]
-    return [f"{error.first.place.line:,}", error.first.message.partition("\n")[0][:200]]
+    return [f"{error.first.place.line:,}", error.first.first_line]

@@ -1,14 +1,16 @@
-"""For a failure that no rule knows: what a colleague would look for, and the command that would find out more."""
+"""Where no rule applies: what a colleague would look for in a log, or make of a few words, and what to run next."""
 
 import re
 import shlex
 
+from trainkit import catalog
+from trainkit.messages.logs.cleaning import clean_lines
 from trainkit.messages.rules.excerpts import Raised
 from trainkit.messages.rules.ranking import Conclusion, who
 from trainkit.messages.rules.simple import hint_for
 from trainkit.messages.rules.tracebacks import user_location
 from trainkit.observers.frames import is_user_file
-from trainkit.report import Report
+from trainkit.report import Finding, Fix, Report
 from trainkit.report.exhibits import Listing, Note
 
 MOST_TRACEBACK_LINES = 14
@@ -22,6 +24,35 @@ _FINDS_OUT = {
     "fit": "shows whether a step fits on the card, with or without a GPU",
 }
 _SCRIPT = re.compile(r'File "([^"\n]{1,300}\.py)"')
+_CHECK, _WATCH, _FIT = (
+    "trainkit check -- torchrun --nproc-per-node 2 train.py",
+    "trainkit watch -- python train.py",
+    "trainkit fit -- python train.py",
+)
+_GROWS = r"grow|increas|climb|ris(e|es|ing)\b|leak|creep|go(es|ing) up|fill"
+_GPU = r"\b(gpu|cuda|vram)\b"
+# The id, the command, and the patterns that must all be in the text. The first row that fits is taken.
+_SYMPTOMS = [
+    ("ddp-ready-twice", _CHECK, r"ready (twice|only once)"),
+    ("ddp-unused-params", _CHECK, r"unused.param|finished reduction"),
+    ("ddp-unsynced-grads", _CHECK, r"\b(ranks?|gpus|replicas)\b", r"drift|diverg|out of sync"),
+    (
+        "ddp-rank-mismatch",
+        _CHECK,
+        r"\b(hangs?|hanging|stuck|deadlock|freezes|time.?out)",
+        r"ddp|nccl|rank|gpus|distrib",
+    ),
+    ("checkpoint-implicit-reentrant", _CHECK, r"use.reentrant", r"warning"),
+    ("checkpoint-kwarg", _CHECK, r"use.reentrant"),
+    ("shm-exhausted", _WATCH, r"\bbus error|out of shared memory"),
+    ("fd-exhausted", _WATCH, r"open files|file descriptors"),
+    ("cuda-smi-gap", _FIT, r"nvidia.smi", r"more|twice|higher|larger|differ|than"),
+    ("cuda-oom-fragmentation", _FIT, r"fragment", rf"memory|{_GPU}"),
+    ("cuda-memory-growth", _FIT, _GPU, r"memory|vram", _GROWS),
+    ("unnamed-growth", _WATCH, r"\b(ram|memory|rss)\b", _GROWS),
+    ("cuda-oom-capacity", _FIT, _GPU, r"\boom\b|out of (gpu )?(memory|vram)"),
+    ("host-oom-kill", _WATCH, r"out of (ram|memory)|\boom\b|kernel (died|dies|keeps dying)|(gets?|got|being) killed"),
+]
 
 
 def describe(error: Raised, conclusion: Conclusion, report: Report) -> None:
@@ -54,3 +85,14 @@ def describe(error: Raised, conclusion: Conclusion, report: Report) -> None:
         Note(f"To find out more, add your own arguments to this. It {_FINDS_OUT[verb]}."),
         Listing(command),
     ]
+
+
+def symptom_in(words: str) -> Finding | None:
+    words = "\n".join(clean_lines(words))
+    for id, command, *patterns in _SYMPTOMS:
+        if all(re.search(pattern, words, re.I) for pattern in patterns):
+            entry = catalog.entries()[id]
+            fix = Fix("run-it", summary="Paste the whole error, or let trainkit run your own command.", edit=command)
+            title = "Host memory grows" if id == "unnamed-growth" else entry.title
+            return Finding(id, f"This sounds like: {title}", "" if id == "unnamed-growth" else entry.cause, fixes=[fix])
+    return None

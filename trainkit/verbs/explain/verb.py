@@ -6,7 +6,7 @@ from typing import IO, Any
 
 from trainkit.errors import BadInput
 from trainkit.messages.logs.sources import logs_from
-from trainkit.messages.reading import Reading
+from trainkit.messages.reading import LogReader
 from trainkit.messages.rules.versions import parse_version
 from trainkit.report import Report
 from trainkit.units import plural
@@ -27,18 +27,18 @@ def explain(
     if torch_version is not None and not (isinstance(torch_version, str) and parse_version(torch_version)):
         raise BadInput(f'torch_version must be a string such as "2.1", not {torch_version!r:.80}')
     notes: list[str] = []
-    reading = Reading(torch_version)
-    conclusion = reading.conclusion(logs_from(source, notes))
-    if not reading.words:
-        raise BadInput(_why_nothing_was_read(reading))
-    if reading.skipped:
-        notes.append(f"{plural(len(reading.skipped), 'file')} could not be read as text. {reading.skipped[0]}")
-    return build_report(conclusion, reading, notes)
+    reader = LogReader(torch_version)
+    conclusion = reader.conclusion(logs_from(source, notes))
+    if not reader.words:
+        raise BadInput(_why_nothing_was_read(reader))
+    if reader.skipped:
+        notes.append(f"{plural(len(reader.skipped), 'file')} could not be read as text. {reader.skipped[0]}")
+    return build_report(conclusion, reader, notes)
 
 
-def _why_nothing_was_read(reading: Reading) -> str:
-    if reading.skipped:
-        return f"The folder holds no text log. {reading.skipped[0]}"
-    if len(reading.names) > 1:
-        return f"All {len(reading.names):,} files are empty."
-    return f"{''.join(reading.names) or 'The log'} is empty."
+def _why_nothing_was_read(reader: LogReader) -> str:
+    if reader.skipped:
+        return f"The folder holds no text log. {reader.skipped[0]}"
+    if len(reader.names) > 1:
+        return f"All {len(reader.names):,} files are empty."
+    return f"{''.join(reader.names) or 'The log'} is empty."

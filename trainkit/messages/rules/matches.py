@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
 from trainkit.messages.rules import checkpoint, cuda, ddp, host, ready_twice, simple
-from trainkit.messages.rules.clues import OF_ONE_FAILURE, clues_in
-from trainkit.messages.rules.excerpts import Excerpt, Place, Raised
+from trainkit.messages.rules.context import OF_ONE_FAILURE, clues_in
+from trainkit.messages.rules.excerpts import SENTENCE, Excerpt, Place, Raised
 from trainkit.messages.rules.rule import Rule
 from trainkit.messages.rules.smi import MemoryFigures
 from trainkit.messages.rules.squeezed import Squeezed, phrase
-from trainkit.messages.rules.tracebacks import HEADER, exception_starts
+from trainkit.messages.rules.tracebacks import HEADER, LONGEST_MESSAGE, exception_starts
 from trainkit.messages.rules.versions import reported_version
 
 RULES = (*checkpoint.RULES, *ready_twice.RULES, *ddp.RULES, *cuda.RULES, *host.RULES, *simple.RULES)
@@ -20,6 +20,7 @@ LOOK_BACK = 16_000  # characters: room for a deep traceback
 FIRST_KEPT, LAST_KEPT = 24, 8  # occurrences of one phrase
 MOST_RANKS = 100_000
 MOST_EXCEPTIONS = 64
+_OVERLAP = 12  # characters: a match that begins this soon after another is the same message
 _LAUNCHER_RANK = r"Root Cause \(first observed failure\):.{0,300}?rank ?:? (\d{1,6}) \(local_rank"
 
 
@@ -69,7 +70,7 @@ class Ends(Generic[Item]):
 
 
 @dataclass
-class Evidence:
+class Matches:
     excerpts: dict[Rule, Ends[Excerpt]] = field(default_factory=lambda: defaultdict(Ends))
     ranks: dict[Rule, set[int]] = field(default_factory=lambda: defaultdict(set))  # also of excerpts not kept
     exceptions: dict[str, Raised] = field(default_factory=dict)  # by wording
@@ -91,11 +92,11 @@ class Evidence:
         if self.first_failed_rank is None:
             self.first_failed_rank = text.number(_LAUNCHER_RANK)
 
-    def sequel(self) -> "Evidence":
+    def sequel(self) -> "Matches":
         """For the next part of the same file, with what still holds there."""
-        return Evidence(clues=self.clues - OF_ONE_FAILURE, memory=self.memory, torch_version=self.torch_version)
+        return Matches(clues=self.clues - OF_ONE_FAILURE, memory=self.memory, torch_version=self.torch_version)
 
-    def absorb(self, other: "Evidence") -> None:
+    def absorb(self, other: "Matches") -> None:
         for rule, excerpts in other.excerpts.items():
             self.ranks[rule] |= other.ranks[rule]
             for excerpt in excerpts.items():
@@ -118,17 +119,18 @@ class Evidence:
         for start in self.excerpts[rule].worth_adding(starts):
             # The next message of its kind, or the next traceback, has figures of its own.
             limit = min(start + rule.reach, len(text.text))
-            followers = (other.search(text.text, start + 12, limit) for other in (pattern, phrase(HEADER)))
+            followers = (other.search(text.text, start + _OVERLAP, limit) for other in (pattern, phrase(HEADER)))
             end = min((match.start() for match in followers if match), default=limit)
             offset = text.origin(start)
-            self.excerpts[rule].add(_cut(passage, offset, min(text.origin(end), offset + 2 * rule.reach), LOOK_BACK))
+            self.excerpts[rule].add(_cut(passage, offset, min(text.origin(end), offset + 2 * rule.reach)))
 
     def _collect_exceptions(self, passage: Passage) -> None:
         starts = [start for start in exception_starts(passage.text) if start in passage.owned]
         for start in starts[:FIRST_KEPT] + starts[FIRST_KEPT:][-FIRST_KEPT:]:
-            excerpt = _cut(passage, start, start + 2000, LOOK_BACK)
+            excerpt = _cut(passage, start, start + LONGEST_MESSAGE)
             # Ranks quote their own numbers. A copy in mid-line was only logged, and must not stand for the real one.
-            wording = re.sub(r"\d+", "", excerpt.after[:200].partition("\n")[0]).strip() + "\n" * bool(excerpt.lead)
+            words = re.sub(r"\d+", "", excerpt.after.raw[:SENTENCE].partition("\n")[0]).strip()
+            wording = f"logged: {words}" if excerpt.lead else words
             ranks = set() if passage.rank is None else {passage.rank}
             self._add_exception(wording, Raised(excerpt, excerpt.place, ranks))
 
@@ -141,6 +143,6 @@ class Evidence:
             del self.exceptions[list(self.exceptions)[FIRST_KEPT]]
 
 
-def _cut(passage: Passage, start: int, end: int, look_back: int) -> Excerpt:
-    before, after = passage.text[max(0, start - look_back) : start], passage.text[start:end]
-    return Excerpt(before, after, passage.place(start), passage.rank, passage.rank_is_certain)
+def _cut(passage: Passage, start: int, end: int) -> Excerpt:
+    before, after = passage.text[max(0, start - LOOK_BACK) : start], passage.text[start:end]
+    return Excerpt(Squeezed(before), Squeezed(after), passage.place(start), passage.rank, passage.rank_is_certain)

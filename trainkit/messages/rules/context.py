@@ -1,8 +1,10 @@
-"""Signs that mean nothing alone but change how a message elsewhere in the log is read."""
+"""What the whole log tells every rule: its torch version, and signs that mean nothing alone."""
 
 import re
+from dataclasses import dataclass
 
 from trainkit.messages.rules.squeezed import Squeezed
+from trainkit.messages.rules.versions import Version
 
 CLUES = {
     "accelerate": (r"accelerate/?(accelerator|utils/?operations)\.py",),
@@ -52,6 +54,18 @@ _WORDS = {
     "distributed": re.compile("DDP"),
     "adapters": re.compile(r"L[oO]RA|Lora|lora(?<![a-pr-z]lora)(?![a-z])|peft|P(?:eft|EFT)"),
 }
+
+
+@dataclass(frozen=True)
+class Context:
+    """What the whole log tells every rule."""
+
+    torch: Version | None = None
+    clues: frozenset[str] = frozenset()  # keys of CLUES
+
+    def has(self, release: Version) -> bool:
+        """Whether what arrived in `release` may be advised: yes, unless torch is known to be older."""
+        return self.torch is None or self.torch >= release
 
 
 def clues_in(text: Squeezed, known: set[str]) -> set[str]:
