@@ -1,3 +1,5 @@
+import re
+
 import pytest
 
 import trainkit as tk
@@ -11,30 +13,80 @@ def dealt(name, folder, seed=1):
     return tk.drill(number, seed, folder), deal(number, seed)
 
 
+NON_REENTRANT = ("use_reentrant=True", "use_reentrant=False")
+NO_CHECKPOINT = (r"checkpoint\((\S+), (.*), use_reentrant=True\)", r"\1(\2)")
+# For each job, answers besides its own: what to replace, by what, and the words of the verdict.
+ANSWERS = {
+    "masked_layers": [
+        ("keep=keep", "keep", "Solved"),
+        ("keep=keep, ", "", "the loss has changed"),
+        (*NO_CHECKPOINT, "no longer checkpointed"),
+    ],
+    "frozen_input": [
+        (r"self.embed\(tokens\)(?s:(.*))", r"self.embed(tokens).requires_grad_()\1\nDDP = {}", "Solved"),
+        (r"\.requires_grad_\(False\)(?s:(.*))", r"\1\nDDP = {}", "`embed.weight` gets a gradient"),
+        (r"(nn.Sequential.*)", r"\1.requires_grad_(False)", "gets no gradient"),
+    ],
+    "two_views": [
+        (r"return self.encode.*", "a, b = self.encode(torch.cat([left, right])).chunk(2); return a @ b.T", "Solved"),
+        (r"self.encode\(right\)", "self.encode(right).detach()", "gradient of `stem.weight` is not"),
+        (r"(nn.Sequential.*)", r"\1.requires_grad_(False)", "gets no gradient"),
+    ],
+    "head_in_loss": [
+        (r"return (self.\w+\(x\))(?s:(.*))features = (.*\n.*)model.module(.\w+)\(features\)",
+         r"return (z := \1), self\4(z)\2features, out = \3out", "Solved"),
+        (r"model.module(.\w+)\(features\)", r"model.module\1(features).detach()", "is not what it should be"),
+        ("import torch\n", "import torch  # looked at\n", "has a fault"),
+    ],
+    "teacher": [
+        (r"\.eval\(\)", ".eval().requires_grad_(False)", "Solved"),
+        ("32768", "16", "the shape of a batch has changed"),
+        (r"make_tower\(4096", "make_tower(64", "the same parameters"),
+    ],
+    "kept_scores": [
+        (r"logits.detach\(\)", "logits.argmax(-1).cpu()", "Solved"),
+        (r"logits.detach\(\)", "logits.detach().cpu()", "Solved"),
+        (r"logits.detach\(\)", "logits.argmin(-1)", "`predictions()` returns has changed"),
+        (r"(\w+)\.append", r"\1.clear(); \1.append", "`predictions()` returns has changed"),
+    ],
+    "running_total": [
+        ("def step", "@torch.no_grad()\ndef step", "Solved"),
+        (r"\+= loss", "= loss.item()", "`result()` returns has changed"),
+        ("def result", "def renamed", "`result()` returns has changed"),
+    ],
+    "jittered_cache": [
+        (r"setdefault\(key.*", "setdefault(i, self.compute(i, 1.0)) * key[1]", "Solved"),
+        (r"setdefault\(key", "setdefault(i", "what the loader yields has changed"),
+        (r"random.uniform\(0.9, 1.1\)", "1.0", "what the loader yields has changed"),
+    ],
+    "layers_once": [(*NON_REENTRANT, "was anything wrong"), (*NO_CHECKPOINT, "no longer checkpointed")],
+    "longer_clips": [(r"randn\(32", "randn(8", "the shape of a batch"), (r"range\(6\)", "range(3)", "same parameters")],
+    "shared_array": [("num_workers=2", "num_workers=1", "was anything wrong"), ("6000", "600", "the loader yields")],
+}  # fmt: skip
+
+
 @pytest.mark.parametrize("name", [mystery.name for mystery in MYSTERIES])
 def test_each_job_is_what_it_claims_and_its_answer_works(name, tmp_path):
     drill, mystery = dealt(name, tmp_path)
     as_it_came = drill.submit(healthy=True).wait()
     assert as_it_came.verdict == ("faulty" if mystery.edit else "healthy"), as_it_came
-    if mystery.edit:
-        drill.path.write_text(mystery.solved_code)
-        solved = drill.submit().wait()
-        assert solved.verdict == "healthy", solved
+    assert len(drill.solved) == (not mystery.edit)
+    drill.path.write_text(mystery.solved_code if mystery.edit else mystery.code + "# an edit that is then disowned")
+    solved = drill.submit(healthy=not mystery.edit).wait()
+    assert solved.verdict == "healthy" and len(drill.solved) == 1, solved
 
 
 @pytest.mark.parametrize(
     ("name", "old", "new", "words"),
-    [
-        ("two_views", "from torch.utils.checkpoint import checkpoint", "checkpoint = lambda f, x, **_: f(x)", "so is"),
-        ("teacher", "32768", "16", "the work has changed"),
-        ("head_in_loss", "0.01", "0.01", "has a fault"),
-    ],
+    [pytest.param(name, *each, id=f"{name}-{n}") for name in ANSWERS for n, each in enumerate(ANSWERS[name])],
 )
-def test_ending_the_symptom_by_dropping_the_work_is_no_answer(name, old, new, words, tmp_path):
+def test_an_answer_is_judged_by_its_gradients_and_results(name, old, new, words, tmp_path):
     drill, mystery = dealt(name, tmp_path)
-    drill.path.write_text(mystery.code.replace(old, new))
+    answer = re.sub(old, new, mystery.code, count=1)
+    assert answer != mystery.code
+    drill.path.write_text(answer)
     graded = drill.submit().wait()
-    assert graded.verdict == "faulty" and words in graded.summary, graded
+    assert words in graded.summary and (graded.verdict == "healthy") == (words == "Solved"), graded
 
 
 @pytest.mark.parametrize(
@@ -56,8 +108,14 @@ def test_seeds_change_the_order_and_the_code_and_every_deal_is_valid():
             assert (tk.Source(mystery.solved_code).text != mystery.code) == bool(mystery.edit)
 
 
-def test_hints_unfold_one_at_a_time_and_edits_are_kept(tmp_path):
+def test_hints_unfold_one_at_a_time_and_last_until_the_job_is_deleted(tmp_path):
     drill, _ = dealt("two_views", tmp_path)
     assert [len(drill.hint()) for _ in range(5)] == [1, 2, 3, 4, 4]
     drill.path.write_text("mine = 1")
-    assert dealt("two_views", tmp_path)[0].source.text == "mine = 1"
+    again, _ = dealt("two_views", tmp_path)
+    assert (again.source.text, len(again.hints)) == ("mine = 1", 4)
+    drill.path.unlink()
+    assert dealt("two_views", tmp_path)[0].hints == []
+    (progress,) = tmp_path.glob(".*.json")
+    progress.write_text('{"hints": ')
+    assert len(drill.hint()) == 1

@@ -1,21 +1,22 @@
-"""What the drills run in ranks: a job as its owner would run it, and a digest of the work that it does."""
+"""What the drills run in ranks: a job as its owner would run it, and an answer beside the job as it should be."""
 
-import random
 import time
-from itertools import islice
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
+from trainkit.lessons.drill_mysteries import GPU_STEPS
 from trainkit.observers import inside
+from trainkit.observers.patches import Patcher
 from trainkit.runner.source import Source
 
 TRAINING_STEPS = 60
-DIGEST_BATCHES = 4
 
 
 def train(source: Source) -> None:
     import torch
 
-    names = source.load()
+    names = _load_on_cpu(source)
     model = torch.nn.parallel.DistributedDataParallel(names["make_model"](), **names.get("DDP", {}))
     optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
     for step in range(TRAINING_STEPS):
@@ -28,49 +29,32 @@ def train(source: Source) -> None:
 
 
 def load_data(source: Source) -> None:
-    names = source.load()
+    names = _load_on_cpu(source)
     loader = names["make_loader"]()
     for epoch in range(names.get("EPOCHS", 1)):
-        inside.mark(f"epoch {epoch}")
+        inside.mark(f"epoch {epoch + 1}")
         for batch in loader:
             names.get("step", id)(batch)
             time.sleep(0.005)  # stands for the GPU's work, and lets the curve be seen growing
 
 
-def digest(source: Source, verb: str) -> list[float]:
-    """Numbers that any honest fix leaves as they are. Deleting the work would also end the symptom."""
-    import torch
+def changed_work(answer: Source, solved: Source, verb: str) -> str:
+    """How the answer's work differs from the solved job's, or nothing."""
+    from trainkit.lessons import same_work
 
-    random.seed(0)
-    torch.manual_seed(0)
-    return {"check": _first_loss, "fit": _arithmetic, "watch": _first_batches}[verb](source.load())
-
-
-def _first_loss(names: dict[str, Any]) -> list[float]:
-    import torch
-
-    torch.manual_seed(1)
-    model = torch.nn.parallel.DistributedDataParallel(names["make_model"](), **names.get("DDP", {}))
-    torch.manual_seed(2)
-    return [names["step"](model, names["make_batch"]()).item()]
+    work_of: Callable[[same_work.Job], same_work.Work] = {  # type: ignore[assignment]
+        "check": same_work.of_training,
+        "fit": partial(same_work.of_gpu_job, steps=GPU_STEPS),
+        "watch": same_work.of_loading,
+    }[verb]
+    same_work.seed()
+    expected = work_of(solved.load())
+    same_work.seed()
+    return same_work.difference(work_of(_load_on_cpu(answer)), expected)
 
 
-def _arithmetic(names: dict[str, Any]) -> list[float]:
-    import torch
-    from torch.utils.flop_counter import FlopCounterMode
+def _load_on_cpu(source: Source) -> dict[str, Any]:
+    from trainkit.job.cpu import send_cuda_to_cpu
 
-    with torch.device("meta"):
-        model, batch = names["make_model"](), names["make_batch"]()
-    with FlopCounterMode(display=False) as counter:
-        names["step"](model, batch)
-    return [counter.get_total_flops(), sum(each.numel() for each in names.get("predictions", list)())]
-
-
-def _first_batches(names: dict[str, Any]) -> list[float]:
-    import torch
-
-    sums = []
-    for batch in islice(names["make_loader"](), DIGEST_BATCHES):
-        names.get("step", id)(batch)
-        sums.append(torch.as_tensor(batch[0]).double().sum().item())
-    return [*sums, torch.as_tensor(names["result"]()).item()] if "result" in names else sums
+    send_cuda_to_cpu(Patcher(), claimed_gpus=0)
+    return source.load()

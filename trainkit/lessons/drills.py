@@ -1,9 +1,10 @@
 """Mystery jobs. The learner sees a symptom, edits the job's file, and has the answer checked by running it."""
 
 import difflib
-import math
+import json
 import os
 from contextlib import suppress
+from dataclasses import asdict, dataclass
 from importlib import import_module
 from pathlib import Path
 
@@ -23,20 +24,55 @@ def drill(number: int, seed: int = 0, folder: str | os.PathLike[str] = "drills")
     return Drill(require_count("number", number, most=len(MYSTERIES)), require_count("seed", seed, 0), Path(folder))
 
 
+@dataclass
+class Progress:
+    """Kept in a hidden file beside the job's."""
+
+    hints: int = 0
+    solved: bool = False
+
+    @classmethod
+    def of(cls, job: Path) -> "Progress":
+        with suppress(OSError, ValueError, TypeError, KeyError):
+            saved = json.loads(cls._beside(job).read_bytes())
+            return cls(int(saved["hints"]), bool(saved["solved"]) and job.exists())
+        return cls()
+
+    def save(self, job: Path) -> None:
+        with suppress(OSError):  # a folder that cannot be written to should cost no verdict
+            self._beside(job).write_text(json.dumps(asdict(self)))
+
+    @staticmethod
+    def _beside(job: Path) -> Path:
+        return job.with_name(f".{job.stem}.json")
+
+
 class Drill:
     def __init__(self, number: int, seed: int, folder: Path) -> None:
         self.title = f"Drill {number} of {len(MYSTERIES)}"
         self._mystery = deal(number, seed)
         self.ticket = self._mystery.ticket
-        self._hints_shown = 0
-        self.path = folder / f"seed{seed}_job{number}.py"
+        paths = [folder / f"seed{seed}_job{each}.py" for each in range(1, len(MYSTERIES) + 1)]
+        self.path = paths[number - 1]
+        self._file, self._all_files = self.path.absolute(), [path.absolute() for path in paths]
         try:
             folder.mkdir(parents=True, exist_ok=True)
             with suppress(FileExistsError), self.path.open("x", encoding="utf-8") as file:
                 file.write(self._mystery.code)
+                Progress().save(self._file)
         except OSError as error:
             raise BadInput(f"Cannot write {self.path}: {error.strerror}") from None
-        self._file = self.path.resolve()
+
+    @property
+    def solved(self) -> list[int]:
+        """The numbers of this seed's drills that have been solved, in any session."""
+        return [number for number, job in enumerate(self._all_files, 1) if Progress.of(job).solved]
+
+    @property
+    def hints(self) -> list[Exhibit]:
+        """Those asked for so far. The answer comes last."""
+        notes: list[Exhibit] = [Note(hint, f"Hint {n}") for n, hint in enumerate(self._mystery.hints, 1)]
+        return [*notes, self._answer()][: Progress.of(self._file).hints]
 
     @property
     def source(self) -> Source:
@@ -49,15 +85,14 @@ class Drill:
         return Run(lambda session: self._observe(session, source), verb="drill")
 
     def hint(self) -> list[Exhibit]:
-        """The hints so far, and one more. The answer comes last."""
-        self._hints_shown += 1
-        hints = self._mystery.hints
-        shown: list[Exhibit] = [Note(hint, f"Hint {n}") for n, hint in enumerate(hints[: self._hints_shown], 1)]
-        return [*shown, self._answer()] if self._hints_shown > len(hints) else shown
+        """The hints so far, and one more."""
+        progress = Progress.of(self._file)
+        Progress(progress.hints + 1, progress.solved).save(self._file)
+        return self.hints
 
     def submit(self, healthy: bool = False) -> Run:
         """Check the edited file by running it. With `healthy`, claim that the job never needed an edit."""
-        source = Source(self._mystery.code) if healthy else self.source
+        source = Source(self._mystery.code, self.path.name) if healthy else self.source
         return Run(lambda session: self._grade(session, source, healthy), verb="drill")
 
     def __repr__(self) -> str:
@@ -86,11 +121,10 @@ class Drill:
         else:
             run = trainkit.launch(drill_workloads.load_data, source, device="cpu")
             session.history = run.session.history
-        seen = _outcome(session, run)
+        seen = run.wait_within(session)
         curves = [each for each in seen.exhibits if isinstance(each, Curves)][:1]
-        report = Report(
-            "drill", "inconclusive", "The job ran to its end, which proves nothing yet.", seen.basis, exhibits=[*curves]
-        )
+        summary = "The job ran to its end, which proves nothing yet."
+        report = Report("drill", "inconclusive", summary, seen.basis, exhibits=[*curves])
         if run.state == "stopped":
             report.summary = "The job was stopped."
         elif seen.facts.get("fits") is False:
@@ -102,46 +136,40 @@ class Drill:
         return report
 
     def _grade(self, session: Session, source: Source, claims_healthy: bool) -> Report:
-        session.status("running your answer")
-        seen = _outcome(session, self._examine(source))
-        is_healthy_job = self._mystery.edit is None
+        graded = self._grade_claim(session, source) if claims_healthy else self._grade_edit(session, source)
+        if session.stopping.is_set():
+            return _graded("inconclusive", "No verdict: it was stopped.")
+        if graded.verdict == "healthy":
+            Progress(Progress.of(self._file).hints, solved=True).save(self._file)
+        return graded
+
+    def _grade_claim(self, session: Session, original: Source) -> Report:
+        session.status("running the job as it came")
+        seen = self._examine(original).wait_within(session)
         if seen.verdict == "inconclusive":
             return _graded("inconclusive", "No verdict: the run did not settle it.", seen)
         if seen.verdict == "faulty":
-            if claims_healthy:
-                return _graded("faulty", "Not so: it was run as it came, and it has a fault.")
+            return _graded("faulty", "Not so: it was run as it came, and it has a fault.")
+        return _graded("healthy", "Solved: the job was healthy all along.", seen)
+
+    def _grade_edit(self, session: Session, source: Source) -> Report:
+        session.status("comparing its gradients and results with what they should be")
+        solved, verb = Source(self._mystery.solved_code), self._mystery.verb
+        comparing = trainkit.launch(drill_workloads.changed_work, source, solved, verb, device="cpu", timeout=120)
+        compared = comparing.wait_within(session)
+        if change := next(iter(compared.results), None):
+            return _graded("faulty", f"Not yet: {change}.")
+        session.status("running your answer")
+        seen = self._examine(source).wait_within(session)
+        if seen.verdict == "faulty":
             return _graded("faulty", "Not yet: the job, as saved, has a fault.", seen)
-        if claims_healthy:
-            return _graded("healthy", "Solved: the job was healthy all along.", seen)
-        if is_healthy_job:
+        if seen.verdict == "inconclusive":
+            return _graded("inconclusive", "No verdict: the run did not settle it.", seen)
+        if compared.verdict != "healthy":
+            return _graded(compared.verdict, "Not yet: the job failed when its results were asked for.", compared)
+        if self._mystery.edit is None:
             return _graded("inconclusive", "Your version is healthy. But was anything wrong with the original?")
-        session.status("checking that the job still does its work")
-        if objection := self._objection(session, source, seen):
-            return _graded("inconclusive" if session.stopping.is_set() else "faulty", objection)
         return _graded("healthy", "Solved: the fault is gone, and the job does the same work.", seen)
-
-    def _objection(self, session: Session, source: Source, seen: Report) -> str:
-        verb = self._mystery.verb
-        if "checkpoint(" in self._mystery.code and not seen.facts.get("checkpoints"):
-            return "Not yet: the fault is gone, but so is the checkpointing, which this job needs."
-        yours, expected = (
-            _outcome(session, trainkit.launch(drill_workloads.digest, version, verb, device="cpu")).results[0]
-            for version in (source, Source(self._mystery.solved_code))
-        )
-        if session.stopping.is_set():
-            return "No verdict: it was stopped."
-        is_same = yours is not None and len(yours) == len(expected)
-        if is_same and all(math.isclose(a, b, rel_tol=1e-4) for a, b in zip(yours, expected, strict=True)):
-            return ""
-        compared = {"check": "first loss", "fit": "operation count and kept results", "watch": "batches and results"}
-        return f"Not yet: the fault is gone, but the work has changed. Its {compared[verb]}: {yours}, not {expected}."
-
-
-def _outcome(session: Session, run: Run) -> Report:
-    while not run.done.wait(0.05):
-        if session.stopping.is_set():
-            run.stop()
-    return run.wait()
 
 
 def _graded(verdict: Verdict, summary: str, seen: Report | None = None) -> Report:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import Any
 
 from trainkit import catalog
 from trainkit.report import Finding, Fix, Location, Report
@@ -15,8 +16,8 @@ _VERDICT_TONES: dict[str, Tone] = {"healthy": "good", "faulty": "bad", "inconclu
 # These verbs look for no fault, so a green "healthy" would promise more than they know.
 _VERDICT_WORDS: dict[tuple[str, str], tuple[str, Tone]] = {
     ("launch", "healthy"): ("finished", "quiet"),
-    ("allocator", "healthy"): ("no failure", "quiet"),
-    ("drill", "healthy"): ("solved", "good"),
+    ("allocator", "healthy"): ("ran", "quiet"),
+    ("drill", "healthy"): ("right", "good"),
     ("exercise", "healthy"): ("right", "good"),
     ("exercise", "faulty"): ("not right", "bad"),
     ("exercise", "inconclusive"): ("your turn", "quiet"),
@@ -140,7 +141,10 @@ def _evidence(found: list[Exhibit], picture: Exhibit | None) -> list[Block]:
 
 def _folded(found: list[Exhibit]) -> Folded:
     if len(found) == 1:
-        return Folded(found[0].title or "Details", [replace(found[0], title="")])
+        only: Any = found[0]
+        if basis := getattr(only, "basis", None):
+            return Folded(f"{only.title or 'Details'} ({basis})", [replace(only, title="", basis=None)])
+        return Folded(only.title or "Details", [replace(only, title="")])
     titles = " · ".join(dict.fromkeys(each.title for each in found if each.title))
     return Folded(f"Evidence: {titles}" if titles else "Evidence", list(found))
 
@@ -155,10 +159,12 @@ def _fix(fix: Fix) -> Iterator[Block]:
 def provenance(report: Report) -> SmallPrint:
     basis = f"Figures are {_basis(report)}" + (" unless marked." if len(_bases(report)) > 1 else ".")
     parts = [value if key in ("system", "hardware") else f"{key} {value}" for key, value in report.environment.items()]
-    return SmallPrint(" ".join([basis, " · ".join(parts)]).strip())
+    return SmallPrint(" ".join([basis if _basis(report) else "", " · ".join(parts)]).strip())
 
 
 def _basis(report: Report) -> str:
+    if report.verb in ("exercise", "drill") and not (report.exhibits or report.findings):
+        return ""  # a prompt or a refusal, with no figure in it
     return "from your log" if (report.verb, report.basis) == ("explain", "recorded") else report.basis
 
 
