@@ -1,6 +1,7 @@
 """Run notebooks and store their outputs: python scripts/refresh_notebooks.py [NAME ...]"""
 
 import json
+import os
 import re
 import sys
 import sysconfig
@@ -10,6 +11,8 @@ from pathlib import Path
 
 import nbformat
 from nbclient import NotebookClient
+
+from trainkit.doors import lab
 
 ROOT = Path(__file__).resolve().parent.parent
 WIDGET = "application/vnd.jupyter.widget-view+json"
@@ -23,12 +26,13 @@ for found in [each for each in gc.get_objects() if issubclass(type(each), (Run, 
 """
 
 
-def execute(path: Path, folder: Path) -> nbformat.NotebookNode:
-    """The notebook, run from top to bottom in `folder`. A failed assertion or a broken panel raises."""
-    notebook = nbformat.read(path, as_version=4)
+def execute(notebook: nbformat.NotebookNode, path: Path) -> nbformat.NotebookNode:
+    """Run it from top to bottom as if it lay at `path`, among the lessons. A cell or a panel that fails raises."""
+    lab.copy_lessons(path.parent)
     notebook.cells.append(nbformat.v4.new_code_cell(SETTLE))
-    resources = {"metadata": {"path": str(folder)}}
-    NotebookClient(notebook, timeout=300, resources=resources, record_timing=False, store_widget_state=False).execute()
+    resources = {"metadata": {"path": str(path.parent)}}
+    client = NotebookClient(notebook, timeout=300, resources=resources, record_timing=False, store_widget_state=False)
+    client.execute(env=os.environ | {"JPY_SESSION_NAME": str(path)})
     notebook.cells.pop()
     return notebook
 
@@ -45,7 +49,7 @@ def make_static(notebook: nbformat.NotebookNode) -> nbformat.NotebookNode:
         "kernelspec": {"display_name": "Python 3 (ipykernel)", "language": "python", "name": "python3"},
         "language_info": {"name": "python"},
     }
-    text = json.dumps(notebook)
+    text = re.sub(r" tk-copy-[0-9a-f]{32}", "", json.dumps(notebook))
     for folder in (sysconfig.get_path("purelib"), sysconfig.get_path("stdlib"), str(ROOT), sys.prefix):
         text = text.replace(f"{folder}/", "…/")
     return nbformat.from_dict(json.loads(re.sub(r"/tmp/ipykernel_\d+/", "…/", text)))
@@ -56,7 +60,7 @@ def main(names: list[str]) -> None:
         if not names or any(Path(name).stem in path.stem for name in names):
             started = time.perf_counter()
             with tempfile.TemporaryDirectory() as folder:
-                nbformat.write(make_static(execute(path, Path(folder))), path)
+                nbformat.write(make_static(execute(nbformat.read(path, 4), Path(folder, path.name))), path)
             print(f"{path.name}: {time.perf_counter() - started:.1f} s, {path.stat().st_size // 1024} KiB", flush=True)
 
 

@@ -9,12 +9,12 @@ from trainkit.allocator.cards import ASSUMED_CONTEXT
 from trainkit.allocator.segment_map import segment_map
 from trainkit.allocator.segments import bytes_in
 from trainkit.allocator.settings import parse_conf
-from trainkit.errors import require_callable
+from trainkit.errors import BadInput, require_callable
 from trainkit.lessons.allocator_gpus import Gpu, Observation, OutOfRoom, observe_in_rank, observe_model
 from trainkit.messages import crashes
 from trainkit.meters import cuda
 from trainkit.report import Report, Verdict
-from trainkit.report.exhibits import Basis, Curves, Exhibit, Line, Mark, Table, Tone
+from trainkit.report.exhibits import Basis, Curves, Exhibit, Lane, Line, Mark, Note, Span, Table, Tone
 from trainkit.runner.records import Job
 from trainkit.runner.run import Run
 from trainkit.runner.session import Session
@@ -22,6 +22,8 @@ from trainkit.units import GiB, format_bytes, parse_size
 
 SAMPLE_SNAPSHOT = Path(__file__).with_name("allocator_snapshot.pickle.xz")
 PLAYGROUND_CARD = 2 * GiB
+MOST_MOVES_LISTED = 12
+_FREE = "free on the card"
 
 Move = tuple[str, str, int]  # "allocate", "free" or "empty_cache", with a tensor's name and size where they apply
 
@@ -34,14 +36,18 @@ def observe(workload: Callable[..., object], *, conf: str = "", card: int | str 
 
 def play(moves: Sequence[Move], conf: str = "") -> Report:
     """The playground after some moves. The model answers at once; a GPU needs a child process."""
-    workload = partial(_make_moves, list(moves))
+    workload, describe = partial(_make_moves, list(moves)), partial(_playground_report, moves)
     if cuda.cards():
-        return _start(workload, conf, PLAYGROUND_CARD, _playground_report).wait()
-    return _playground_report(observe_model(workload, conf, PLAYGROUND_CARD))
+        return _start(workload, conf, PLAYGROUND_CARD, describe).wait()
+    return describe(observe_model(workload, conf, PLAYGROUND_CARD))
 
 
-def compare(reports: Mapping[str, Report]) -> Table:
-    """Reports from `observe`, side by side."""
+def compare(runs: Mapping[str, Report | Run]) -> Table:
+    """Runs from `observe`, or their reports, side by side."""
+    reports = {label: run.wait() if isinstance(run, Run) else run for label, run in runs.items()}
+    for label, report in reports.items():
+        if not report.facts:
+            raise BadInput(f"{label!r} did not finish. Display it to see why.")
     rows, first = [], next(iter(reports.values()))
     tones: list[Tone] = []
     for label, report in reports.items():
@@ -94,19 +100,32 @@ def _make_moves(moves: list[Move], gpu: Gpu) -> None:
     gpu.show()
 
 
-def _playground_report(seen: Observation) -> Report:
+def _playground_report(moves: Sequence[Move], seen: Observation) -> Report:
     now = seen.shown
     summary = (
         f"Allocated {format_bytes(now.allocated)}, reserved {format_bytes(now.reserved)}, "
         f"nvidia-smi {format_bytes(now.smi)}."
     )
-    report = _report(
-        seen, f"{_failure(seen)} {summary}".strip(), [segment_map(seen.segments, "Segments", _basis(seen))]
-    )
+    picture = segment_map(seen.segments, "Segments", _basis(seen))
+    free = seen.card - ASSUMED_CONTEXT // seen.divisor - now.reserved
+    picture.lanes.append(Lane(format_bytes(free), [Span(0, free, _FREE)]))
+    picture.legend[_FREE] = "green"
+    if seen.failed_names and not seen.out_of_memory:
+        summary += f" {' and '.join(seen.failed_names)} had failed, and never existed."
+    history = Note("; ".join(_in_words(move, seen) for move in moves[-MOST_MOVES_LISTED:]) or "none", "Moves")
+    report = _report(seen, f"{_failure(seen)} {summary}".strip(), [picture, history])
     tensors = [piece.label for segment in seen.segments for piece in segment.pieces if piece.label]
     tensors.sort(key=lambda name: (len(name), name))
     report.facts |= {"allocated_bytes": now.allocated, "reserved_bytes": now.reserved, "tensors": tensors}
+    report.facts["failed"] = seen.failed_names
     return report
+
+
+def _in_words(move: Move, seen: Observation) -> str:
+    action, name, size = move
+    if action == "allocate":
+        return f"`{name} = {format_bytes(size)}`" + " (failed)" * (name in seen.failed_names)
+    return f"`del {name}`" if action == "free" else "`empty_cache()`"
 
 
 def _steps_report(seen: Observation) -> Report:

@@ -1,7 +1,6 @@
 """The `gpu` that lesson 3's workloads allocate on: PyTorch's allocator where there is CUDA, and the model elsewhere."""
 
 import math
-import sys
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -15,6 +14,7 @@ from trainkit.meters import cuda
 from trainkit.verbs.replay.layout import read_segments
 
 _DIVISORS = (1, 2, 4, 8)  # any smaller, and sizes reach those that the allocator treats differently
+_SHARE_OF_FREE_MEMORY = 0.5  # other people's jobs may be on the card
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,7 @@ class Observation:
     between_steps: list[int] = field(default_factory=list)  # allocated
     driver_calls: int = 0
     failed_request: int | None = None  # the last one
+    failed_names: list[str] = field(default_factory=list)
     out_of_memory: bool = False  # a failed request ended the workload
     shown: Reading = Reading(0, 0, None)  # with `segments`: at the peak, at a failure, or when asked for
     segments: list[Segment] = field(default_factory=list)
@@ -112,6 +113,7 @@ class Gpu:
             tensor = self._backend.allocate(nbytes, name)
         except MemoryError:
             self._seen.failed_request = nbytes
+            self._seen.failed_names.append(name)
             self.show()
             raise OutOfRoom from None
         if self._read().allocated >= self._seen.shown.allocated:
@@ -159,10 +161,22 @@ def observe_in_rank(shipped: dict[str, Any], conf: str, card: int) -> Observatio
     """Runs in a child process, which was started with `conf` in its environment."""
     import torch
 
-    supported = sys.platform != "win32" or not parse_conf(conf).expandable
-    if supported and torch.cuda.is_available():
-        free = torch.cuda.mem_get_info()[0]
-        for divisor in _DIVISORS:
-            if (card - ASSUMED_CONTEXT) // divisor <= free:
-                return Gpu(Cuda(torch, card, divisor), card)._observe(shipped["workload"])
-    return observe_model(shipped["workload"], conf, card)
+    divisor = _divisor_for(torch, conf, card) if torch.cuda.is_available() else None
+    if divisor is None:
+        return observe_model(shipped["workload"], conf, card)
+    return Gpu(Cuda(torch, card, divisor), card)._observe(shipped["workload"])
+
+
+def _divisor_for(torch: Any, conf: str, card: int) -> int | None:
+    """By how much to shrink the lesson for this GPU, or None if it cannot run there."""
+    try:
+        trial = torch.empty(1, device="cuda")
+        is_expandable = any(segment.get("is_expandable") for segment in torch.cuda.memory_snapshot())
+        del trial
+        torch.cuda.empty_cache()
+    except RuntimeError:  # the card is busy, or its driver refuses expandable segments
+        return None
+    if parse_conf(conf).expandable and not is_expandable:  # Windows only warns, and ignores the option
+        return None
+    ours = torch.cuda.mem_get_info()[0] * _SHARE_OF_FREE_MEMORY
+    return next((divisor for divisor in _DIVISORS if (card - ASSUMED_CONTEXT) // divisor <= ours), None)

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from trainkit.errors import BadInput
-from trainkit.report.exhibits import Basis, Table
+from trainkit.report.exhibits import Basis, Listing, Table
 
 _PROBE = Path(__file__).with_name("checkpoint_probe.py")
 _RECORDINGS = Path(__file__).with_name("checkpoint_recordings.json")
@@ -39,6 +39,11 @@ class Probe:
 
     def __getitem__(self, call: str) -> Outcome:
         return self.calls[call]
+
+    def show(self, call: str) -> Listing:
+        outcome = self[call]
+        printed = f"{outcome.result}: {outcome.message}" if outcome.message else str(outcome)
+        return Listing(f">>> {call}\n{printed}", f"On torch {self.torch.partition('+')[0]} ({self.basis})")
 
 
 def recordings() -> list[Probe]:

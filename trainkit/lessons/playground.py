@@ -53,12 +53,6 @@ class Playground(Panel):
         self.refresh()
         return self
 
-    def settings(self) -> str:
-        words = {"allocate": "{name} = {size}", "free": "del {name}", "empty_cache": "empty_cache()"}
-        return "; ".join(
-            words[move].format(name=name, size=format_bytes(size)) for move, name, size in self._moves[-12:]
-        )
-
     def _names(self) -> list[str]:
         return [name for move, name, _ in self._moves if move == "allocate"]
 

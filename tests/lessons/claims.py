@@ -1,0 +1,92 @@
+"""What each lesson's text says, checked on the variables that its cells leave behind."""
+
+from types import SimpleNamespace
+
+from trainkit.meters import host
+from trainkit.units import GiB, MiB
+
+
+def check(lesson, variables):
+    if claims := globals().get(f"lesson_{int(lesson[:2])}"):
+        claims(SimpleNamespace(**variables))
+
+
+def cause(report):
+    return report.findings[0].id
+
+
+def outcomes(report):
+    return {fix.id: fix.outcome for fix in report.findings[0].fixes}
+
+
+def lesson_0(left):
+    assert left.report.results == [240, 240]
+
+
+def lesson_1(left):
+    assert left.old["checkpoint(f, x, use_reentrant=True)"].result == "ValueError"
+    assert left.middle["checkpoint(f, x, use_reentrant=False)"].result == "non-reentrant"
+    assert {each["checkpoint(f, x)"].result for each in (left.old, left.middle, left.recent, left.yours)} == {
+        "reentrant"
+    }
+    assert cause(left.deleted) == "ddp-ready-twice" and outcomes(left.deleted)["find-unused-on"] == "fails"
+    assert left.kept.verdict == left.single.verdict == "healthy"
+    assert left.old["DDP, once per clip: checkpoint(f, x)"].result == "runs"
+    plain, in_fours, whole = (left.costs.facts[label] for label in left.stacks)
+    assert in_fours["peak_bytes"] < plain["peak_bytes"] / 3 and whole["peak_bytes"] > 0.9 * plain["peak_bytes"]
+    assert whole["held_bytes"] < plain["held_bytes"] / 100 and 1.25 < in_fours["flops"] / plain["flops"] < 1.4
+
+
+def lesson_2(left):
+    assert "marked as ready twice" in left.crash.findings[0].facts["message"]
+    fixes = outcomes(left.proof.wait())
+    assert (fixes["non-reentrant"], fixes["static-graph"], fixes["find-unused-on"]) == ("works", "works", "fails")
+    assert left.apart["reentrant"][-1] > 0.01 and max(left.apart["non-reentrant"]) == 0
+    assert cause(left.silent) == "ddp-ready-twice" and left.silent.findings[0].facts["silent"]
+    assert (cause(left.grown), left.grown.findings[0].facts["step"]) == ("ddp-static-graph-changed", 5)
+    assert cause(left.unsynced) == "ddp-unsynced-grads"
+
+
+def lesson_3(left):
+    def overhead(report):
+        return report.facts["peak_reserved_bytes"] / report.facts["peak_allocated_bytes"]
+
+    assert overhead(left.growing) > 2 and len(set(left.growing.facts["allocated_between_steps_bytes"])) == 1
+    crowded = left.crowded.facts
+    assert crowded["out_of_memory"] and crowded["stranded_bytes"] > crowded["failed_request_bytes"] / 2
+    assert not left.fixed.facts["out_of_memory"] and overhead(left.fixed) < 1.05
+    assert not left.clips("growing", "12GiB").wait().facts["out_of_memory"]
+    assert overhead(left.clips("longest first", "12GiB").wait()) < 1.05
+    between = left.leak.facts["allocated_between_steps_bytes"]
+    assert left.leak.facts["out_of_memory"] and between == sorted(set(between))
+    _, emptied, collected, unsplit, expandable = (report.facts for report in left.advice.values())
+    assert [facts["out_of_memory"] for facts in (emptied, collected, unsplit)] == [False, True, False]
+    assert min(emptied["driver_calls"], unsplit["driver_calls"]) > 2 * expandable["driver_calls"]
+    assert (cause(left.died), left.died.findings[0].fixes[0].id) == ("cuda-oom-fragmentation", "expandable-segments")
+
+
+def lesson_4(left):
+    def growth(*reports):
+        return [report.facts["growth"] for report in reports]
+
+    assert growth(left.pool) == ["bounded"] and left.pool.findings[0].names[0] == "Occlude.patches"
+    assert 9 * GiB < left.pool.facts["ceiling_bytes"] < 10 * GiB
+    assert left.copies.facts["peak_total_bytes"] < left.pool.facts["peak_total_bytes"] - 80 * MiB
+    assert (cause(left.graph), left.graph.findings[0].names[0]) == ("kept-graph", "total")
+    assert growth(left.graph, left.number) == ["leak", "flat"]
+    assert left.apart.facts["bytes_per_step"] < left.pool.facts["bytes_per_step"] / 10
+    assert cause(left.abandoned) == "abandoned-threads"
+    assert growth(left.abandoned, left.shorter, left.reused) == ["leak", "leak", "flat"]
+    assert [finding.id for finding in left.kept.findings] == ["kept-worker-batches", "fd-exhausted"]
+    assert left.emptied.verdict == "healthy"
+    if not host.has_pss():
+        assert left.copied.verdict != "healthy" and "PSS" in repr(left.copied)
+        return
+    assert (cause(left.copied), left.copied.facts["where"]) == ("copy-on-access", "workers")
+    really = left.copied.facts["peak_total_bytes"]
+    assert left.copied.facts["peak_summed_rss_bytes"] > 1.5 * really
+    assert growth(left.packed) == ["flat"] and left.packed.facts["peak_total_bytes"] < really
+    tried = left.tried.facts["remedies"]
+    assert tried["no-workers"]["growth"] == tried["spawn"]["growth"] == "flat"
+    assert tried["persistent-on"]["outcome"] == "fails"
+    assert tried["spawn"]["peak_total_bytes"] > left.tried.facts["peak_total_bytes"]
