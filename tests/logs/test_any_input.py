@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 import tracemalloc
 
 import pytest
@@ -28,25 +29,39 @@ marks = st.sampled_from(
 )
 
 
-def explain_or_refuse(source):
-    try:
-        report = tk.explain(source)
-    except tk.BadInput:
-        return
+def well_formed(source):
+    report = tk.explain(source)
     json.dumps(report.to_dict(), allow_nan=False)
     assert set(ids(report)) <= catalog.entries().keys() and "\x1b" not in repr(report)
+    return report
 
 
 @seeded
 @given(st.lists(pieces | marks | st.text(max_size=20), max_size=8))
-def test_any_text_gives_a_report_or_a_clear_refusal(parts):
-    explain_or_refuse(io.StringIO("".join(parts)))
+def test_any_text_that_is_not_blank_gives_a_report(parts):
+    assert well_formed(io.StringIO("".join(parts) + "x")).verdict != "healthy"
+
+
+@seeded
+@given(st.lists(marks | st.text(max_size=20), max_size=8))
+def test_no_noise_hides_the_failure_below_it(parts):
+    assert ids(well_formed(io.StringIO("".join(parts) + "\n\n" + case("34")))) == ["fd-exhausted"]
+
+
+@seeded
+@given(st.binary(max_size=12))
+def test_a_few_stray_bytes_do_not_get_a_log_refused(stray):
+    log = case("34").encode()
+    assert ids(well_formed(STEP.encode() + stray + b"\n\n" + log)) == ["fd-exhausted"]
 
 
 @seeded
 @given(st.sampled_from([b"", b"\xff\xfe", b"\x1f\x8b", b"\xfd7zXZ", b"BZh91AY", b'{"cells":']), st.binary(max_size=300))
-def test_any_bytes_give_a_report_or_a_clear_refusal(start, rest):
-    explain_or_refuse(start + rest)
+def test_any_bytes_give_no_diagnosis_or_a_refusal_that_says_why(start, rest):
+    try:
+        assert well_formed(start + rest).findings == []
+    except tk.BadInput as error:
+        assert re.search("is empty|is a binary file|is a damaged|is not a text log", str(error))
 
 
 @seeded

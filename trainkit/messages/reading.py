@@ -11,6 +11,7 @@ from trainkit.messages.logs.speakers import passages
 from trainkit.messages.logs.windows import CORE, windows
 from trainkit.messages.rules.matches import Matches
 from trainkit.messages.rules.ranking import Conclusion, conclude
+from trainkit.messages.rules.rule import Severity
 
 MOST_PARTS = 8  # of one file, counted from its end
 FEW_WORDS = 600  # characters: a question or a fragment, and no log
@@ -55,7 +56,10 @@ class LogReader:
             self._position += 2 * CORE  # more than a window has lines
         last = parts.pop()
         failures = [(part, found) for part in parts if _has_failure(found := conclude(part, self.torch_version))]
-        if failures and not runs.is_new_run and not _has_failure(ending := conclude(last)):
+        ending = conclude(last) if failures else None
+        if ending and runs.may_be_a_peer and ending.severity == Severity.SYMPTOM:
+            self.matches.absorb(failures.pop()[0])
+        elif ending and not runs.is_new_run and not _has_failure(ending):
             # What follows may be the failure's own tail: a launcher's summary, or output that was still in a buffer.
             self.matches.absorb(failures.pop()[0])
             self.goes_on_at = None if ending.wrappers else last_begins

@@ -19,6 +19,7 @@ _LAUNCHER_ENDS = re.compile(r"Root Cause|exits with return code|returned non-zer
 _SEVERAL_PROCESSES = re.compile(r"torch.distributed|NCCL|srun: |\[rank|```")  # or several people's pastes
 _PROGRESS = re.compile(r"[lL]oss\W{1,4}\d+\.\d|(?:[eE]poch|[sS]tep|[iI]ter)\W{1,3}\d")  # `loss: 0.41`, `Epoch [3`
 _TOP_FRAME = re.compile(r'File "(?!<string>).*, in (?:<module>|_run_module_as_main)')
+_DID_NOT_COMPILE = re.compile(r' *File "[^"]+\.py", line \d+$')  # a SyntaxError's place, which has no `, in`
 _LINK = re.compile(r"During handling of|was the direct cause")
 _DIGITS = str.maketrans("", "", "0123456789")
 
@@ -31,13 +32,14 @@ class Runs:
         self._began_with = ""  # the sign that told this part from the one before
         self._opening: set[str] = set()
         self._is_opening = True
+        self._is_in_traceback = False
         self._has_peers = False  # which print on after one of them has died
         self._steps = 0  # since the last line of a failure
         self._linked: set[int | None] = set()  # the ranks whose next traceback continues a chain
         self._begin()
 
     def _begin(self) -> None:
-        self._has_failed = self._is_dead = self._launcher_ended = False
+        self._has_failed = self._is_dead = self._launcher_ended = self._was_unparsed = False
         self._dead_ranks: set[int] = set()
 
     @property
@@ -47,7 +49,12 @@ class Runs:
 
     @property
     def outlived_failure(self) -> bool:
-        return self._began_with == "progress" and self._steps >= STEPS_AFTER_FATAL
+        return self._began_with in ("progress", "long output") and self._steps >= STEPS_AFTER_FATAL
+
+    @property
+    def may_be_a_peer(self) -> bool:
+        """Whether this part could be another rank, which went on working until it needed the one that had died."""
+        return self._began_with == "more work"
 
     def look_ahead(self, text: str) -> None:
         self._has_peers = self._has_peers or bool(_SEVERAL_PROCESSES.search(text))
@@ -56,7 +63,8 @@ class Runs:
         """`rank` is the one that torch tagged the line with, and `bars` counts the progress bars drawn before it."""
         is_header = _HEADER in line and (rank is None or line.startswith(_HEADER))
         is_fatal = is_header and (rank is not None or bool(_TOP_FRAME.search(following)))
-        is_death = is_fatal or bool(_DEATH.search(line))
+        is_unparsed = not self._is_in_traceback and bool(_DID_NOT_COMPILE.match(line)) and following.startswith("    ")
+        is_death = is_fatal or is_unparsed or bool(_DEATH.search(line))
         is_failure = is_death or bool(_FAILURE.search(line))
         is_step = not is_failure and bool(_PROGRESS.search(line))
         self._steps += bars + is_step
@@ -70,6 +78,8 @@ class Runs:
                 "progress": not self._is_dead and self._steps >= STEPS_AFTER_CAUGHT,
                 "long output": is_over and self._steps >= STEPS_AFTER_FATAL,
                 "second death": is_fatal and was_dead and rank not in self._linked,
+                "syntax error": is_unparsed and self._is_dead and not self._was_unparsed,
+                "more work": is_fatal and rank is None and self._is_dead and self._steps >= STEPS_AFTER_CAUGHT,
             }
             if sign := next(filter(signs.get, signs), None):
                 self.part, self._began_with = self.part + 1, sign
@@ -79,6 +89,8 @@ class Runs:
         elif self._is_opening and len(wording) >= SHORTEST_OPENING and len(set(wording)) > 5:  # no row of dashes
             self._opening.add(wording)
             self._is_opening = len(self._opening) < OPENING_LINES
+        self._was_unparsed = self._was_unparsed or is_unparsed
+        self._is_in_traceback = is_header or (self._is_in_traceback and line[:1] in ("", " "))
         if is_header:
             self._linked.discard(rank)
             self._dead_ranks.update(() if rank is None else (rank,))

@@ -312,7 +312,7 @@ RULES = (
     Rule("HIP error: out of memory", driver_oom),
     Rule(r"cuda runtime error \(2\) : out of memory", driver_oom),
     Rule("error=2 : out of memory", driver_oom, is_notice=True),
-    Rule(r"Cuda failure 2? out of memory", driver_oom, is_notice=True),
+    Rule(r"Cuda failure 2? out of memory|Failed to CUDA calloc", driver_oom, is_notice=True),
     Rule("Cannot re-?initialize CUDA in forked subprocess", forked_after_cuda),
     Rule("CUDA has been initialized before the notebook_launcher", forked_after_cuda),
     Rule("create new processes if CUDA is already initialized", forked_after_cuda),

@@ -241,7 +241,7 @@ RULES = (
     Rule(r"out of memory: Kill(ed)? process \d", oom_killer, is_notice=True),
     Rule(r"oom-kill(:constraint|er: gfp_mask)|OOMKilled", oom_killer, is_notice=True),
     Rule(r"task \d{1,6}: Out Of Memory", oom_killer, is_notice=True),
-    Rule(r"Exceeded (job|step) memory limit|TERM_MEMLIMIT", oom_killer, is_notice=True),
+    Rule(r"Exceeded (job|step) memory limit|TERM_MEMLIMIT|job killed: v?mem \d", oom_killer, is_notice=True),
     Rule(r"exceeded memory limit \(\d+ \d+\), being killed", oom_killer, is_notice=True),
     Rule("session crashed after using all available RAM", oom_killer, is_notice=True),  # Colab
     Rule("notebook tried to allocate more memory than is available", oom_killer, is_notice=True),  # Kaggle
@@ -256,6 +256,7 @@ RULES = (
     Rule("DefaultCPUAllocator: (cant allocate|not enough) memory", allocation_failed),
     Rule(r"\[Errno 12\] Cannot allocate memory", allocation_failed),
     Rule(r"unable to mmap \d{1,20} bytes from file .{0,300}?Cannot allocate memory", allocation_failed),
+    Rule(r"(what\(\)|Error): std::bad_alloc", allocation_failed, is_notice=True),
     Rule("MemoryError", memory_error, is_notice=True),
     Rule("is killed by signal: Bus error", worker_bus_error),
     Rule("Unexpected bus error encountered in (DataLoader )?worker", worker_bus_error),

@@ -13,7 +13,7 @@ from trainkit.report import Finding, Fix
 from trainkit.report.exhibits import Listing
 
 STOPPED = "stopped-from-outside"
-_TRAINING_GOES_ON = r"loss [:=]? \d"  # after an error that was caught and printed, as by a search for the batch size
+TRAINING_GOES_ON = r"loss [:=]? \d"  # after an error that was caught and printed, as by a search for the batch size
 _SPAWNED_RANK = r"-- Process (\d{1,6}) terminated with the following error"
 
 
@@ -67,7 +67,7 @@ def _weigh(judgement: Judgement, rule: Rule, excerpt: Excerpt, context: Context)
     if judgement.severity == Severity.ERROR and not rule.is_notice:
         if excerpt.is_raised:
             judgement.finding.locations = user_location(excerpt.above)
-        elif not has_figures or excerpt.after.find(_TRAINING_GOES_ON):
+        elif not has_figures or excerpt.after.find(TRAINING_GOES_ON):
             judgement.severity = Severity.MENTION
     return True
 

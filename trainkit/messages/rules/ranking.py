@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from trainkit.messages.rules.context import Context
 from trainkit.messages.rules.excerpts import Raised
-from trainkit.messages.rules.judging import STOPPED, Ruling, in_dataset, judge
+from trainkit.messages.rules.judging import STOPPED, TRAINING_GOES_ON, Ruling, in_dataset, judge
 from trainkit.messages.rules.matches import Matches
 from trainkit.messages.rules.rule import Severity
 from trainkit.messages.rules.tracebacks import is_wrapper
@@ -108,19 +108,20 @@ def _can_be_root(group: list[Ruling], found: Conclusion) -> bool:
     if first.is_common:  # native code's last words belong to a known crash, and are no rival to it
         errors = [error for error in errors if not error.first.is_native]
     if severity == Severity.ERROR:
-        return not first.is_common or not any(_outranks(error, first) for error in errors)
+        may_be_caught = first.is_common or first.excerpt.after.find(TRAINING_GOES_ON)
+        return not may_be_caught or not any(_outranks(error, first) for error in errors)
     if first.judgement.finding.id == STOPPED:
         errors += [error for error in found.wrappers if _EXITED_BY_ITSELF.match(error.first.message)]
     return not any(_brought_on(error, first, {item.rank for item in group}) for error in errors)
 
 
 def _outranks(unknown: Raised, known: Ruling) -> bool:
-    """Whether a common error came of cleaning up after an unknown exception, or was caught before it."""
+    """Whether a known error came of cleaning up after an unknown exception, or was caught before it."""
     error, excerpt = unknown.first, known.excerpt
     if not error.has_frames or error.place.source != excerpt.place.source:
         return False
     if error.place < excerpt.place:
-        return error.link == "during" or (error.is_uncaught and not error.link)
+        return known.is_common and (error.link == "during" or (error.is_uncaught and not error.link))
     is_notice = known.rule is not None and known.rule.is_notice
     was_caught = known.rule is not None and not (excerpt.is_uncaught or excerpt.link or is_notice)
     return error.is_uncaught and was_caught and excerpt.has_frames
@@ -130,6 +131,8 @@ def _brought_on(error: Raised, symptom: Ruling, waiting: set[int | None]) -> boo
     """Whether a kill or a timeout may be no more than the aftermath of an exception."""
     place, is_stop = symptom.excerpt.place, symptom.judgement.finding.id == STOPPED
     is_peer = bool(error.ranks - waiting)
+    if is_stop and not (error.first.has_frames or error.first.is_native or error.ranks):
+        return False  # such as a shell's complaint at the start of a batch script
     if error.first.place.source != place.source:
         return is_peer or not error.ranks
     if error.first.place > place:

@@ -1,5 +1,6 @@
 """Makes rules and hints of the sections of failures.ini."""
 
+import re
 from configparser import ConfigParser, SectionProxy
 from functools import partial
 from pathlib import Path
@@ -32,6 +33,8 @@ def _judge(section: SectionProxy, position: int, seen: Excerpt, context: Context
     traits = section.get("is", "").split()
     fix = Fix(section.name, summary=_sentences(section), edit=section.get("edit", ""))
     finding = Finding(section["id"], section["headline"], fixes=[fix])
+    if "quotes" in section and (cause := re.search(rf"{section['quotes']}\s*(\S.{{0,300}})", seen.whole_message)):
+        finding.headline += f": {cause[1]}"
     if "limit" in traits:
         finding.facts["machine_limit"] = True
     return Judgement(finding, Severity.SYMPTOM if "symptom" in traits else Severity.ERROR, precedence=-position)
@@ -41,7 +44,7 @@ def hint_for(message: str, context: Context) -> tuple[str, str]:
     """What is known about an exception that no rule explains, if anything, and the verb that would find out more."""
     words = Squeezed(message)
     for section in SECTIONS:
-        if "id" not in section and _has_clue(section, context) and words.find(section["says"]):
+        if "id" not in section and _has_clue(section, context) and any(map(words.find, section["says"].splitlines())):
             return _sentences(section), section.get("verb", "check")
     return "", "check"
 

@@ -9,13 +9,20 @@ from trainkit.observers.frames import is_user_file
 from trainkit.report import Location
 
 MOST_FRAMES = 200
-LONGEST_MESSAGE = 2000  # characters that are quoted
+LONGEST_MESSAGE, LONGEST_CODE = 2000, 200  # characters that are quoted
 WRAP_WIDTHS = range(30, 251)
 WRAP_SLACK = 60  # a wrapped message's next line is at most this much longer than the one before
 HEADER = r"Traceback \(most recent call last\)"
-_FRAME_END = r", line (\d{1,7}), in"
-# `Cell In[3], line 7`, `File ~/net.py:7`
-_NOTEBOOK_FRAME = re.compile(r"^(?:Cell (In ?\[\d{1,6}\]), line |File (\S{1,300}\.py):)(\d{1,7})", re.M)
+# `, line 9, in`; or `, line 9`, the code and a caret, straight before a SyntaxError
+_FRAME_END = r", line (\d{1,7})(?:, in|(?!\d)(?=(?:(?!, line \d).){1,200}\^$))"
+# Frames that are drawn with the code around them, and an arrow at the line.
+_DRAWN_FRAME = re.compile(
+    r"^(?:(?P<cell>Cell In ?\[\d{1,6}\]), line |File (?P<file>\S{1,300}\.py):\d"  # IPython 8: `File ~/net.py:7`
+    r"|\[?(?P<old><ipython-input-[\w-]{1,40}>|\S{1,300}\.py)(?:\]\(\S{0,80}\))? in "  # Colab: `/content/net.py in f`
+    r"|│ (?P<rich>(?:/|[A-Z]:)\S{1,300}\.py):\d{1,7} in )",  # Rich: `│ /srv/net.py:7 in forward │`
+    re.M,
+)
+_ARROW = re.compile(r"^(?:-*> ?|│ ❱ +)(\d{1,7}) (.*)", re.M)  # `---> 7 code`, `│ ❱  7 │   code │`
 # `ValueError:` or a bare `AssertionError`, but not `c10::Error::`
 _EXCEPTION_END = re.compile(r"(?:Error|Exception|Interrupt)(?::(?!:)| *$)", re.M)
 _TYPE_START = re.compile(r"(?:[a-z_]\w*\.)*_?(?:[A-Z]\w*)?$", re.ASCII)  # `torch.cuda.OutOfMemory`, before its `Error`
@@ -45,8 +52,8 @@ _WRAPPERS = (
 )
 # A line that continues no message: `Traceback (`, `File "`, `KeyError:`, `x.py:3: `, `[E0801 13:`, `srun: `
 STARTS_AFRESH = re.compile(
-    r"\s*$|\s*(?:Original )?Traceback \(|\s*File [\"“]|[\w.]{1,80}(?:Error|Exception|Warning)(?::|$)"
-    r"|[/\\\w.:-]{1,300}:\d+: "
+    r"\s*$|\s*(?:Original )?Traceback \(|\s*File [\"“]"
+    r"|(?!nccl)[\w.]{1,80}(?:Error|Exception|Warning)(?::|$)|[/\\\w.:-]{1,300}:\d+: "
     r"|\[?[EWIF]\d{3,4} \d\d:|\[[EW] \w+\.cpp|(?:ERROR|WARNING|INFO)\b|Killed\b|srun: |slurmstepd: |={10}|-{10}|```"
     r"|During handling of|The above exception|Exception (?:in|raised|ignored)|terminate called|-- Process \d"
 )
@@ -91,7 +98,7 @@ def own_traceback(before: Squeezed) -> str:
 
 
 def has_frames(traceback: Squeezed) -> bool:
-    return bool(traceback.find(_FRAME_END) or _NOTEBOOK_FRAME.search(traceback.raw))
+    return bool(traceback.find(_FRAME_END) or _DRAWN_FRAME.search(traceback.raw) or "│ ❱" in traceback.raw)
 
 
 def user_location(traceback: Squeezed) -> list[Location]:
@@ -103,11 +110,13 @@ def user_location(traceback: Squeezed) -> list[Location]:
         if opening and is_user_file(file) and '"' not in file:
             following = traceback.raw[traceback.after(match.end()) :][:1000].split("\n", 2)
             code = following[1].strip() if len(following) == 3 and len(following[0]) < 80 else ""
-            return [Location(file, int(match[1]), "" if code.startswith("File ") else code[:200])]
-    for match in reversed(list(_NOTEBOOK_FRAME.finditer(traceback.raw))):
-        if is_user_file(match[2] or ""):
-            arrow = re.search(rf"^-*> ?{match[3]} (.*)", traceback.raw[match.end() :], re.M)
-            return [Location(match[2] or f"Cell {match[1]}", int(match[3]), arrow[1].strip()[:200] if arrow else "")]
+            return [Location(file, int(match[1]), "" if code.startswith("File ") else code[:LONGEST_CODE])]
+    end = len(traceback.raw)
+    for match in reversed(list(_DRAWN_FRAME.finditer(traceback.raw))):
+        file, arrow = match[match.lastindex or 0], _ARROW.search(traceback.raw, match.end(), end)
+        if arrow and is_user_file(file):
+            return [Location(file, int(arrow[1]), arrow[2].strip("│ ")[:LONGEST_CODE])]
+        end = match.start()
     return []
 
 

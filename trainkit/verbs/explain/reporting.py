@@ -41,7 +41,7 @@ def build_report(conclusion: Conclusion, reader: LogReader, notes: list[str]) ->
         )
     if reader.was_outlived and len(reader.names) == 1:
         report.verdict = "inconclusive"
-        report.summary = "The job went on after the failure below, and the log shows no later one."
+        report.summary = "The failure below was survived, or is an earlier run's: the log goes on, and shows no other."
     elif reader.goes_on_at and len(reader.names) == 1:
         notes = [*notes, f"Output follows from line {reader.goes_on_at:,}: the job went on, or it was still buffered."]
     if reader.torch_version:
