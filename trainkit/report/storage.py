@@ -11,7 +11,6 @@ from trainkit import display
 from trainkit.errors import BadInput
 from trainkit.report import Report
 from trainkit.report import format as report_format
-from trainkit.report.redaction import redact
 from trainkit.units import MiB, format_bytes
 
 LARGEST_REPORT = 256 * MiB
@@ -70,6 +69,8 @@ def save(report: Report, path: str | os.PathLike[str]) -> None:
     elif suffix == ".html":
         text = display.forms["page"](report)
     else:
+        from trainkit.report.redaction import redact  # here, since its patterns would slow every command's start
+
         text = display.forms["markdown"](redact(report))
     try:
         _write_atomically(target.resolve(), text)
