@@ -117,3 +117,26 @@ def test_the_users_line_is_found_in_a_drawn_traceback(frames):
 )
 def test_an_everyday_failure_is_told_by_its_words_and_its_frame(id, message, frame):
     assert ids(tk.explain(traceback(message, (f"{TORCH}/{frame}", "f", "g()"))))[:1] == ([id] if id else [])
+
+
+def test_workers_that_die_of_ctrl_c_did_not_crash():
+    interrupted = "Exception ignored in: <function __del__>\n" + traceback("KeyboardInterrupt: ")
+    died = fatal("RuntimeError: DataLoader worker (pid(s) 41, 42) exited unexpectedly")
+    assert ids(tk.explain(interrupted + died)) == ["stopped-from-outside"]
+
+
+def test_the_cells_exception_is_found_behind_the_notebook_runners():
+    runner = fatal("nbclient.exceptions.CellExecutionError: An error occurred while executing the following cell:\n")
+    facts = tk.explain(runner + COLAB + SHAPES).facts
+    assert (facts["first_exception"], facts["line"]) == (SHAPES, 40)
+
+
+def test_an_exception_that_a_handler_printed_is_not_said_to_have_ended_the_job():
+    assert "may have gone on" in tk.explain(traceback(SHAPES) + steps(5)).summary
+    assert "came first" in tk.explain(traceback(SHAPES)).summary  # a paste that lost its first frames
+    for text in (fatal(SHAPES), "Error executing job with overrides: []\n" + traceback(SHAPES), COLAB + SHAPES):
+        assert "came first" in tk.explain(text + "\n" + steps(5)).summary
+
+
+def test_deepspeeds_ranks_are_not_taken_for_runs():
+    assert "earlier_failures" not in tk.explain("[launch.py:164:main] dist_world_size=2\n" + fatal(SHAPES) * 2).facts

@@ -23,7 +23,7 @@ _LIBRARIES = tuple(
     os.path.join(folder, "") for folder in (*map(sysconfig.get_path, ("stdlib", "purelib")), site.getusersitepackages())
 )
 # Paths are judged by their shape too, since those in a log or a snapshot come from another machine.
-_INSTALLED = re.compile(r"(?:site|dist)-packages/|/(?:bin|Scripts)/(?:torchrun|accelerate|deepspeed)\b")
+_INSTALLED = re.compile(r"(?:site|dist)-packages/|/(?:bin|Scripts)/(?:torchrun|accelerate|deepspeed|jupyter)\b")
 # site-packages/torch/storage.py, or a checkout's torch/nn/modules/linear.py and torch/_tensor.py; not ~/torch/train.py
 _TORCH = re.compile(
     r"(?:-packages|pytorch)/torch/|(?:^|/)torch/(?:_[a-z]|(?:functional|overrides|serialization|storage)\.py"

@@ -16,7 +16,8 @@ _BANNER = re.compile(
     r"|Started a local Ray instance|nohup: "
 )
 _LAUNCHER_ENDS = re.compile(r"Root Cause|exits with return code|returned non-zero exit status|got signal|CANCELLED AT")
-_SEVERAL_PROCESSES = re.compile(r"torch.distributed|NCCL|srun: |\[rank|```")  # or several people's pastes
+# A Markdown fence counts too, since a thread holds several people's pastes.
+_SEVERAL_PROCESSES = re.compile(r"torch.distributed|NCCL|srun: |\[rank|\[launch\.py:\d|```")
 _PROGRESS = re.compile(r"[lL]oss\W{1,4}\d+\.\d|(?:[eE]poch|[sS]tep|[iI]ter)\W{1,3}\d")  # `loss: 0.41`, `Epoch [3`
 _TOP_FRAME = re.compile(r'File "(?!<string>).*, in (?:<module>|_run_module_as_main)')
 _DID_NOT_COMPILE = re.compile(r' *File "[^"]+\.py", line \d+$')  # a SyntaxError's place, which has no `, in`

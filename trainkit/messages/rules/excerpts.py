@@ -8,6 +8,7 @@ from trainkit.messages.rules import tracebacks
 from trainkit.messages.rules.squeezed import Squeezed
 
 NEARBY_LINES = 300  # messages this close may belong to one failure
+LINES_THAT_GO_ON = 3
 # How far from a message a rule looks, in characters.
 SENTENCE, LAST_FRAME, LAST_FRAMES, JUST_ABOVE, WHOLE_TRACEBACK = 250, 500, 700, 1500, 6000
 
@@ -131,6 +132,17 @@ class Excerpt:
     def is_uncaught(self) -> bool:
         """A traceback starts where the exception was caught, so one from the top of the program ended it."""
         return self.has_frames and (self.rank_is_certain or bool(self.traceback.find(_FROM_THE_TOP)))
+
+    @property
+    def may_be_survived(self) -> bool:
+        """Whether a handler printed the traceback and output follows. Hydra's handler prints it, and exits."""
+        is_whole = self.traceback.find(rf"^{tracebacks.HEADER}: File [^,]+, line \d")
+        goes_on = self.after.raw[len(self.message) :].strip().count("\n") >= LINES_THAT_GO_ON
+        return (
+            bool(is_whole)
+            and goes_on
+            and not (self.is_uncaught or self.link or self.before.find("Error executing job"))
+        )
 
     @cached_property
     def was_survived(self) -> bool:

@@ -43,7 +43,7 @@ _IN_MESSAGE = re.compile(r"(?:[a-z]Error|Exception|signal): .*\Z")  # native wor
 _WRAPPERS = (
     r"^[\w.]{0,80}(ChildFailedError|ProcessRaisedException|ProcessExitedException|CalledProcessError|SignalException"
     r"|BrokenPipeError|EOFError|Connection(Reset|Refused)Error|KeyboardInterrupt|Empty|Rendezvous\w{0,20}Error"
-    r"|Dist(Backend|Network|Store)Error|RayTaskError|BrokenProcessPool)"
+    r"|Dist(Backend|Network|Store)Error|RayTaskError|BrokenProcessPool|(Cell|Papermill)ExecutionError)"
     r"|Connection (reset|closed)|Broken pipe|Socket (closed|timeout)|exited unexpectedly|Caught \w{1,40} in"
     r"|NCCL communicator (was aborted|encountered)|remote process exit|ncclRemoteError"
     r"|NCCL error|ncclSystemError|failed to recv|^terminate called|^Aborted|killed by signal: Terminated"
@@ -126,7 +126,7 @@ def message_lines(raw: str) -> str:
     kept = [first]
     for line in others:
         fits_width = len(kept[-1]) in WRAP_WIDTHS and len(line) <= len(kept[-1]) + WRAP_SLACK
-        is_wrapped = fits_width and not kept[-1].rstrip().endswith((".", ")", "!"))
+        is_wrapped = fits_width and not kept[-1].rstrip().endswith((".", ")", "!", "'"))
         is_announced = kept[-1].rstrip().endswith(":")  # as by NCCL's `Last error:`
         if STARTS_AFRESH.match(line) or not (
             is_wrapped or is_announced or _GOES_ON.match(line) or len(line) == len(kept[-1])

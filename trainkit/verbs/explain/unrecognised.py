@@ -62,6 +62,8 @@ def describe(error: Raised, conclusion: Conclusion, report: Report) -> None:
         report.summary = "Not recognised. The log shows no crash, only an exception that was caught or ignored."
     elif error in conclusion.wrappers:
         report.summary = "Not recognised. The log reports a failure, but not the exception that began it."
+    elif first.may_be_survived and not conclusion.wrappers:
+        report.summary = "Not recognised. The exception below was caught and printed, so the job may have gone on."
     else:
         report.summary = "Not recognised. The exception that came first is below."
     frames = [line[-300:] for line in first.traceback.raw.split("\n")[-MOST_TRACEBACK_LINES:]]
@@ -78,7 +80,7 @@ def describe(error: Raised, conclusion: Conclusion, report: Report) -> None:
         Note(f"Also in the log, but probably not the cause: {f.headline}.") for f in conclusion.set_aside
     ]
     scripts = filter(is_user_file, _SCRIPT.findall((last if first.link else first).traceback.raw))
-    name = re.split(r"[/\\]", next(scripts, "train.py"))[-1]
+    name = "train.py" if first.may_be_survived else re.split(r"[/\\]", next(scripts, "train.py"))[-1]
     launcher = "torchrun --nproc-per-node 2" if "distributed" in conclusion.context.clues else "python"
     report.facts["next_command"] = command = f"trainkit {verb} -- {launcher} {shlex.quote(name)}"
     report.exhibits += [
