@@ -88,7 +88,6 @@ UNKNOWN = {
     "absurd size from a dead peer": traceback(SHAPES, rank=1) + traceback(ABSURD, GATHER, rank=0),
     "overflow elsewhere": traceback(OVERFLOW),
     "Lightning's clean-up": "terminated with code -6. Forcefully terminating all other processes\nKilled",
-    "cancelled job": "*** STEP 8.0 ON n1 CANCELLED AT 2024-03-01T10:00:00 ***\nsrun: error: n1: task 0: Killed",
     "srun's clean-up": "srun: error: n1: task 1: Exited with exit code 1\nsrun: error: n1: task 0: Killed",
     "worker killed on the way out": traceback(SHAPES)
     + "Exception ignored in: <function _MultiProcessingDataLoaderIter.__del__ at 0x7f>\n"
@@ -102,6 +101,10 @@ UNKNOWN = {
 }
 # Each reads like a lack of memory, a mismatch or a checkpoint's fault, and is another failure.
 ANOTHER = {
+    "cancelled job": (
+        "stopped-from-outside",
+        "*** STEP 8.0 ON n1 CANCELLED AT 2024-03-01T10:00:00 ***\nsrun: error: n1: task 0: Killed",
+    ),
     "rendezvous timeout": (
         "process-group-setup",
         traceback("torch.distributed.DistStoreError: Timed out after 601 seconds waiting for clients"),

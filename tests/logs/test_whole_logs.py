@@ -140,3 +140,18 @@ def test_an_exception_that_a_handler_printed_is_not_said_to_have_ended_the_job()
 
 def test_deepspeeds_ranks_are_not_taken_for_runs():
     assert "earlier_failures" not in tk.explain("[launch.py:164:main] dist_world_size=2\n" + fatal(SHAPES) * 2).facts
+
+
+def test_a_cancelled_step_ends_the_last_run_unless_a_task_failed_first():
+    cancelled = "slurmstepd: error: *** STEP 82.0 ON n1 CANCELLED AT 2025-03-11T09:14:52 ***\n"
+    assert ids(tk.explain(fatal(OOM) + steps(400) + cancelled)) == ["stopped-from-outside"]
+    assert ids(tk.explain("srun: error: n1: task 3: Exited with exit code 1\n" + cancelled)) == []
+
+
+def test_the_summary_says_when_the_output_starts_again():
+    opening = "Loading the training data\n"
+    assert "from line 6: a later run" in tk.explain(opening + fatal(OOM) + opening + steps(5)).summary
+
+
+def test_a_traceback_without_its_end_is_said_to_be_cut_off():
+    assert "cut off" in tk.explain(traceback("")).summary

@@ -87,7 +87,7 @@ def is_user_file(filename: str) -> bool:
     """False for the standard library, installed packages and trainkit, whose lesson code counts as the user's."""
     if filename.startswith(_LESSONS):
         return True
-    if filename.startswith(("<eval_with_key", "<__array_function__", _PACKAGE)) or filename == "<string>":
+    if filename.startswith(("<eval_with_key", "<__array_function__", "<@beartype", _PACKAGE)) or filename == "<string>":
         return False
     is_installed = filename.startswith(_LIBRARIES) or _INSTALLED.search(filename.replace("\\", "/"))
     return not (is_installed or is_torch_or_python(filename))

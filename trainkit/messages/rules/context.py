@@ -43,6 +43,7 @@ CLUES = {
         "job killed: walltime",
         "death signal, shutting down workers",
     ),
+    "traceback": (r"Traceback \(most recent call last\)",),
     "trainer": (r"transformers/?trainer\.py", "gradient_checkpointing_kwargs", "TrainingArguments"),
     "training": ("torch", "dataloader", "nccl", "epoch", "train"),
     "training-began": (r"loss[:=]? \d+\.\d",),

@@ -202,6 +202,12 @@ def _picture(card: Occupancy) -> Lanes:
     return Lanes("The card, from the message's figures", lanes, legend, "recorded", marks=marks)
 
 
+def _without_cause(seen: Excerpt) -> list[Fix]:
+    """A job that got as far as a step had room for its weights, which a card that others had filled seldom leaves."""
+    fixes = [_look_at_card(), _need_less()]
+    return fixes[::-1] if seen.above.find("in (forward|backward)") else fixes
+
+
 def _without_figures(figures: OomFigures, seen: Excerpt) -> Finding:
     if 0 < (figures.total or 0) < (figures.requested or 0) or seen.after.find("more than 1EB", within=SENTENCE):
         headline = "One request is larger than the whole card"
@@ -215,7 +221,7 @@ def _without_figures(figures: OomFigures, seen: Excerpt) -> Finding:
     detail = "Figures are missing, so this could be a full card, fragmentation or another process."
     asked = f" at a request for {size(figures.requested)}" if figures.requested else ""
     headline = f"The GPU ran out of memory{asked}, and the message does not say why"
-    return Finding(CAPACITY, headline, detail, facts={"cause": None}, fixes=[_look_at_card(), _need_less()])
+    return Finding(CAPACITY, headline, detail, facts={"cause": None}, fixes=_without_cause(seen))
 
 
 def allocator_oom(seen: Excerpt, context: Context) -> Judgement | None:
@@ -253,9 +259,7 @@ def driver_oom(seen: Excerpt, context: Context) -> Judgement:
             "it usually means that another process holds the card. Later it means a full card or too much pinning."
         )
         headline = "The GPU driver ran out of memory, and the message does not say why"
-        finding = Finding(CAPACITY, headline, detail, facts={"cause": None}, fixes=[_look_at_card(), _need_less()])
-        if seen.above.find(r"in (forward|backward)"):
-            finding.fixes.reverse()
+        finding = Finding(CAPACITY, headline, detail, facts={"cause": None}, fixes=_without_cause(seen))
     finding.facts |= {f"{name}_bytes": None for name in _FIGURES}
     return Judgement(finding, yields_to=OOM_IDS)
 

@@ -29,6 +29,9 @@ def build_report(conclusion: Conclusion, reader: LogReader, notes: list[str]) ->
         report.summary = "The text shows no failure. Its two memory figures count different things."
     elif "few-words" in conclusion.context.clues and (symptom := unrecognised.symptom_in(reader.words)):
         report.summary, report.findings = "This is a symptom and no log, so here is where to look.", [symptom]
+    elif "traceback" in conclusion.context.clues:
+        report.summary = "Not recognised. A traceback begins, but is cut off before its exception."
+        report.exhibits.append(Note(unrecognised.NO_EXCEPTION))
     else:
         report.summary = "Not recognised. The text holds no exception and no known message."
         report.exhibits.append(Note(unrecognised.NO_EXCEPTION))
@@ -43,7 +46,7 @@ def build_report(conclusion: Conclusion, reader: LogReader, notes: list[str]) ->
         report.verdict = "inconclusive"
         report.summary = "The failure below was survived, or is an earlier run's: the log goes on, and shows no other."
     elif reader.goes_on_at and len(reader.names) == 1:
-        notes = [*notes, f"Output follows from line {reader.goes_on_at:,}: the job went on, or it was still buffered."]
+        report.summary += f" Output follows from line {reader.goes_on_at:,}: a later run, or what was still buffered."
     if reader.torch_version:
         report.facts["torch_version"] = reader.torch_version
         notes = [*notes, f"The advice is for torch {reader.torch_version}."] if findings else notes
