@@ -1,39 +1,46 @@
 """Gives each rank data of its own, and the same data in every trial."""
 
-import hashlib
 import pickle
-import random
-import sys
 from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
+from zlib import crc32
 
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 
 from trainkit.errors import BadInput
+from trainkit.job.seeds import seed_everything
 from trainkit.observers.ddp.meetings import Meetings
 from trainkit.observers.ddp.tensors import map_tensors, sketch, tensors_in
 from trainkit.observers.inside import emit, scratch_dir
 
 
-def seed_everything(*key: object) -> None:
-    seed = int.from_bytes(hashlib.blake2b(repr(key).encode(), digest_size=4).digest(), "big")
-    random.seed(seed)
-    # torch.manual_seed records a stack trace for each kind of device that is not in use, which is slow.
-    torch.default_generator.manual_seed(seed)
-    if torch.cuda.is_initialized():
-        torch.cuda.manual_seed(seed)
-    if numpy := sys.modules.get("numpy"):
-        numpy.random.seed(seed)
+def batch_maker(given: Any, opened: Callable[[Any], None] = lambda _: None) -> Callable[[], Any]:
+    """A function that returns the next batch, from one batch, a loader, an iterator, or a function that gives any.
 
+    `opened` is called with the loader or iterator, if there is one.
+    """
+    stream: Iterator[Any] | None = None
 
-def batch_maker(given: Any) -> Callable[[], Any]:
-    """A function that returns the next batch, from a function, a loader, an iterator or one batch."""
-    if isinstance(given, DataLoader | Iterator):
+    def open_stream(source: Any) -> None:
+        nonlocal stream
         seed_everything("loader")
-        return iter(given).__next__
-    return given if callable(given) else lambda: given
+        opened(source)
+        stream = iter(source)
+
+    def draw() -> Any:
+        if stream is None:
+            batch = given() if callable(given) else given
+            if not isinstance(batch, DataLoader | Iterator):
+                return batch
+            open_stream(batch)
+        assert stream is not None
+        return next(stream)
+
+    if isinstance(given, DataLoader | Iterator):
+        open_stream(given)
+    return draw
 
 
 def own_copy(batch: Any, device: torch.device) -> Any:
@@ -43,8 +50,9 @@ def own_copy(batch: Any, device: torch.device) -> Any:
 
 class Batches:
     def __init__(self, given: Any, meetings: Meetings, device: torch.device, vary_values: bool) -> None:
-        self._make = batch_maker(given)
         self._meetings, self._device, self._vary_values = meetings, device, vary_values
+        self._is_loader = False
+        self._make = batch_maker(given, self._compare_loaders)
         self._recent: deque[Any] = deque(maxlen=4 * meetings.ranks + 1)
         self._exhausted = False
         self._dealing = False
@@ -72,6 +80,12 @@ class Batches:
         self._served += 1
         return batch, factor
 
+    def _compare_loaders(self, source: Any) -> None:
+        """A rank whose loader ends first leaves the others waiting, though the checked steps may never get there."""
+        self._is_loader = isinstance(source, DataLoader)
+        if self._is_loader and not isinstance(source.dataset, IterableDataset) and hasattr(source.sampler, "__len__"):
+            self._meetings.meet(f"has a loader of {len(source):,} batches")
+
     def _draw(self) -> Any:
         if not self._exhausted:
             try:
@@ -83,6 +97,8 @@ class Batches:
                     raise
                 self._exhausted = True
                 emit("note", "`make_batch` ran out, so its last batches were used again.")
+            if self._is_loader:
+                self._meetings.meet("has run out of batches" if self._exhausted else "has another batch")
         if self._exhausted:
             self._recent.rotate(-1)
         if self._recent[-1] is None:
@@ -90,7 +106,8 @@ class Batches:
         return self._recent[-1]
 
     def _same_on_all_ranks(self, batch: Any) -> bool:
-        return len(set(self._meetings.meet("loads its next batch", _fingerprint(batch)))) == 1
+        (digests,) = self._meetings.meet("loads its next batch", crc32(_fingerprint(batch)))
+        return len(set(digests)) == 1
 
     def _as_first_served(self, batch: Any) -> Any:
         """Seeds do not reach every generator, so a batch that comes out differently gets the first trial's tensors."""

@@ -47,6 +47,8 @@ def _lightning(gpus: int, init: Callable[..., None], connector: Any, *args: Any,
     if isinstance(devices, str) and devices != "auto":
         devices = devices.strip(",").split(",") if "," in devices else int(devices)
     count = devices if isinstance(devices, int) else -1 if devices == "auto" else len(devices)
+    if "LOCAL_WORLD_SIZE" in os.environ:  # its ranks have been started for it
+        kwargs["devices"] = count = int(os.environ["LOCAL_WORLD_SIZE"])
     if kwargs.get("accelerator") != "cpu":
         journal.note("Lightning was told to use the CPU.")
         kwargs |= {"accelerator": "cpu", "devices": count if count > 0 else max(gpus, 1)}

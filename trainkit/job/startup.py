@@ -108,7 +108,5 @@ def _record_failure(run: Callable[..., None], process: Any) -> None:
 
 def _record(error: Exception) -> None:
     crash = crash_from(error)
-    # A launcher raises too when a rank has failed, and only repeats what the rank has recorded.
-    is_echo = crash.type in ("ChildFailedError", "ProcessRaisedException", "ProcessExitedException")
-    if not is_echo:
+    if not crash.is_echo:
         journal.tell("crash", crash)

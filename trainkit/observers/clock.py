@@ -25,6 +25,7 @@ class Epoch:
     trains: bool = False  # a backward pass has followed one of its batches
     ended: bool = False
     limit: int | None = None  # set it to end the pass early, after this many batches
+    skip: int = 0  # set it to leave out that many of the next batches, which are then never loaded
 
 
 class Listener:
@@ -78,6 +79,9 @@ class Clock:
         try:
             if epoch.limit is not None and epoch.drawn >= epoch.limit:
                 raise StopIteration
+            for _ in range(epoch.skip):
+                next(iterator._sampler_iter, None)
+            epoch.skip = 0
             batch = draw(iterator)
         except StopIteration:
             if not epoch.ended:

@@ -61,6 +61,11 @@ class Crash:
     bad_input: bool = False  # it was a BadInput: the user's arguments are at fault, not their training
 
     @property
+    def is_echo(self) -> bool:
+        """Whether this is a launcher repeating that a rank has failed."""
+        return self.type in ("ChildFailedError", "ProcessRaisedException", "ProcessExitedException")
+
+    @property
     def lost_peer(self) -> bool:
         """Whether this is what a rank says when another has gone: a consequence, and not the cause."""
         return self.type.startswith(("RuntimeError", "Dist")) and _LOST_PEER.search(self.message) is not None

@@ -4,92 +4,76 @@ Collectives pair up by order alone, so ranks that disagree hang, abort or exchan
 Asking first, on a group of our own, turns all three into an immediate account of who was where.
 """
 
-import hashlib
-import math
+import sys
+import threading
+import time
+import zlib
 from collections.abc import Callable
-from functools import wraps
-from typing import Any
+from contextlib import suppress
+from datetime import timedelta
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
 
+from trainkit.observers import journal
 from trainkit.observers.ddp.records import Stop
 from trainkit.observers.ddp.sites import user_site
-from trainkit.observers.ddp.tensors import tensors_in
-from trainkit.observers.inside import emit
+from trainkit.observers.waiting import Position
 
-# ProcessGroup's methods, which every spelling and import of a collective ends in, and their public names.
-_SAME_SIZE = {
-    "allreduce": "all_reduce",
-    "allreduce_coalesced": "all_reduce_coalesced",
-    "broadcast": "broadcast",
-    "reduce": "reduce",
-    "allgather": "all_gather",
-    "_allgather_base": "all_gather_into_tensor",
-    "all_gather_single": "all_gather_into_tensor",
-}
-_ANY_SIZE = {
-    "barrier": "barrier",
-    "gather": "gather",
-    "scatter": "scatter",
-    "reduce_scatter": "reduce_scatter",
-    "_reduce_scatter_base": "reduce_scatter_tensor",
-    "reduce_scatter_single": "reduce_scatter_tensor",
-    "alltoall": "all_to_all",
-    "alltoall_base": "all_to_all_single",
-    "all_to_all_single": "all_to_all_single",
-}
-
-
-class Standoff(BaseException):
-    """The ranks disagree. It is no Exception, so that the user's `except` clauses let it pass."""
+BUFFER_BROADCAST = "starts DDP's broadcast of the buffers"
+_NUMBERS = 4
 
 
 class Meetings:
-    def __init__(self) -> None:
-        self.rank, self.ranks = dist.get_rank(), dist.get_world_size()
-        self.group = dist.new_group(backend="gloo")
-        for method, name in (_SAME_SIZE | _ANY_SIZE).items():
-            if original := getattr(dist.ProcessGroup, method, None):
-                setattr(dist.ProcessGroup, method, self._announced(original, name, sized=method in _SAME_SIZE))
+    """Until `connect` is called, this rank is alone."""
 
-    def meet(self, doing: str, secret: bytes = b"") -> list[int]:
-        """Wait for every rank, and raise unless all are `doing` the same. Returns a digest of each one's `secret`."""
-        mine = torch.tensor([_digest(doing.encode()), _digest(secret)], device="cpu")
+    def __init__(self, position: Callable[[], Position]) -> None:
+        self.rank, self.ranks = 0, 1
+        self.suspended = False  # under Join, ranks do different things on purpose
+        self.last_collective = ""
+        self._position = position
+        self._group: Any = None
+
+    def connect(self) -> None:
+        """Call this on every rank, once the default group exists."""
+        self.rank, self.ranks = dist.get_rank(), dist.get_world_size()
+        # Not `new_group`: torch numbers those, and ends them along with the script's own.
+        store = dist.PrefixStore("trainkit-meetings", dist.distributed_c10d._get_default_store())
+        self._group = dist.ProcessGroupGloo(store, self.rank, self.ranks, timedelta(days=1))
+
+    def meet(self, doing: str, *numbers: int) -> list[list[int]]:
+        """Wait for every rank, and go no further unless all are `doing` the same. Gives each number from every rank."""
+        if self.ranks == 1 or self.suspended or threading.current_thread() is not threading.main_thread():
+            return [[number] for number in numbers]
+        mine = torch.tensor([zlib.crc32(doing.encode()), *numbers, *[0] * (_NUMBERS - len(numbers))], device="cpu")
         everyone = [torch.empty_like(mine) for _ in range(self.ranks)]
-        dist.all_gather(everyone, mine, group=self.group)
-        plans, secrets = torch.stack(everyone).T.tolist()
-        if len(set(plans)) > 1:
-            stops: list[Any] = [None] * self.ranks
-            dist.all_gather_object(stops, Stop(self.rank, doing, user_site()), group=self.group)
-            emit("standoff", stops)
-            raise Standoff
-        return secrets
+        with suppress(RuntimeError):  # a rank has gone, and will never do the same
+            self._group.allgather([everyone], [mine]).wait()
+            plans, *columns = zip(*(row.tolist() for row in everyone), strict=True)
+            if len(set(plans)) == 1:
+                self.last_collective = doing
+                return [list(column) for column in columns[: len(numbers)]]
+        park("stop", Stop(self.rank, doing, user_site(), self._position()))
+
+    def add_up(self, tensors: list[torch.Tensor]) -> None:
+        """In place, across ranks. They must be dense and on the CPU."""
+        for work in [self._group.allreduce([tensor]) for tensor in tensors]:
+            work.wait()
 
     def from_first_rank(self, tensor: torch.Tensor) -> torch.Tensor:
         """A new tensor with the value that rank 0 has."""
         copy = tensor.detach().to("cpu", copy=True).contiguous()
         if copy.layout == torch.strided and copy.numel():
-            dist.broadcast(copy.reshape(-1).view(torch.uint8), 0, group=self.group)
+            self._group.broadcast([copy.reshape(-1).view(torch.uint8)]).wait()
         return copy.to(tensor.device)
 
-    def _announced(self, original: Callable[..., Any], name: str, sized: bool) -> Callable[..., Any]:
-        @wraps(original)
-        def collective(group: Any, *args: Any, **kwargs: Any) -> Any:
-            # A smaller group is left alone: the ranks outside it are not expected.
-            if group is not self.group and group.size() == self.ranks:
-                self.meet(f"calls `{name}`" + (_describe(tensors_in(args[:1])) if sized else ""))
-            return original(group, *args, **kwargs)
 
-        return collective
-
-
-def _describe(tensors: list[torch.Tensor]) -> str:
-    if not tensors or tensors[0].is_sparse:
-        return ""
-    count = sum(math.prod(tensor.shape) for tensor in tensors)
-    return f" on {count:,} {str(tensors[0].dtype).removeprefix('torch.')} value{'s' * (count != 1)}"
-
-
-def _digest(data: bytes) -> int:
-    return int.from_bytes(hashlib.blake2b(data, digest_size=7).digest(), "big")
+def park(kind: str, payload: object = True) -> NoReturn:
+    """Tell the journal why, and wait to be ended. An exception would run the script's own clean-up."""
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(Exception):
+            stream.flush()
+    journal.tell(kind, payload)
+    while True:
+        time.sleep(60)

@@ -19,70 +19,99 @@ from torch.utils._pytree import tree_flatten
 
 from trainkit.observers.ddp.records import Firing, Region, Trace, Use
 from trainkit.observers.ddp.sites import is_users, stack, statement_at, user_frame, user_site, user_sites
-from trainkit.observers.ddp.tensors import leaves, sketch, tensors_in
+from trainkit.observers.ddp.tensors import sketch, tensors_in
 from trainkit.observers.frames import frame_at, is_trainkit
+from trainkit.observers.patches import Patcher
 
 LOW_PRECISION = (torch.float16, torch.bfloat16)
+_MOST_IDLE_FORWARDS = 8
 _UNSTABLE = 0.1  # a relative change that no difference of precision explains
 
 
 class Observer:
-    """Fills in a `Trace` for each step. Until `watch` is called it notes only which checkpoints there are."""
+    """Fills in a `Trace` for each round. Unless it is `detailed`, it notes only checkpoints and gradients."""
 
-    def __init__(self) -> None:
-        self.watching = False
+    def __init__(self, patcher: Patcher, detailed: bool) -> None:
+        self.detailed = detailed
         self.names: dict[int, str] = {}
         self.paths: dict[int, str] = {}
         self.numbers = itertools.count()
+        self.in_backward = self.follows_buffers = False
+        self.forward: int | None = None
+        self.around_function: Callable[[str, tuple[Any, ...], Callable[[], Any]], Any] = lambda _, __, apply: apply()
+        self._watched: list[Any] = []  # kept, so that their ids stay their own
+        self._regions: dict[int, Region] = {}  # a backward may reach one from an earlier round
+        self._active: list[tuple[int, bool]] = []
+        self.trace = Trace()
         self.begin()
+        self._watch_functions()
+        if detailed:
+            patcher.wrap(nn.Module, "__getattr__", self._read)
+            nn.modules.module.register_module_forward_hook(self._module_ran)
 
     def begin(self) -> Trace:
-        self.trace = Trace()
-        self.forward: int | None = None
-        self.in_backward = False
-        self._active: list[int] = []
+        # Under Lightning, backward and the optimizer's step happen inside DDP's forward.
+        open_forward = [] if self.forward is None else self.trace.forwards[-1:]
+        self.trace = Trace(next(self.numbers), forwards=open_forward)
+        self.forward = 0 if open_forward else None
         self._uses: set[Use] = set()
+        self._settled: tuple[int, set[int]] = 0, set()  # the uses and regions up to the latest backward
         self._outputs: dict[tuple[int, bytes], list[Any]] = defaultdict(list)
         return self.trace
 
-    def watch(self, model: nn.Module) -> None:
-        self.watching = True
-        self.paths = {id(module): path for path, module in model.named_modules()}
-        for name, parameter in model.named_parameters():
-            if parameter.requires_grad:
+    def watch(self, model: nn.Module, prefix: str, parameters: dict[str, nn.Parameter]) -> None:
+        self._watched += [model, *parameters.values()]
+        self.paths |= {id(module): path for path, module in model.named_modules(prefix=prefix[:-1])}
+        for name, parameter in parameters.items():
+            if id(parameter) not in self.names:
                 self.names[id(parameter)] = name
                 parameter.register_post_accumulate_grad_hook(partial(self._fired, name))
-        self._watch_attributes()
-        self._watch_functions()
-        nn.modules.module.register_module_forward_hook(self._module_ran)
 
     @contextmanager
-    def forwarding(self) -> Iterator[None]:
+    def forwarding(self, synced: bool) -> Iterator[None]:
         """Around a call of DDP's forward."""
-        self.forward = len(self.trace.forwards)
-        self.trace.forwards.append(user_site() if self.watching else None)
+        training = torch.is_grad_enabled()
+        if training and self.trace.backwards and not self.in_backward:
+            self._next_round()
+        trace, outer = self.trace, self.forward
+        trace.unsynced_forward |= not synced
+        # Validation between two rounds belongs to neither.
+        if training or (trace.forwards and not trace.backwards and len(trace.forwards) < _MOST_IDLE_FORWARDS):
+            self.forward = len(trace.forwards)
+            trace.forwards.append(user_site() if self.detailed else None)
         try:
             yield
         finally:
-            self.forward = None
+            self.forward = outer
+
+    def _next_round(self) -> None:
+        """What has happened since the last backward goes with the forward that now begins."""
+        old, (uses, regions) = self.trace, self._settled
+        new = self.begin()
+        new.uses, new.regions = old.uses[uses:], {n: region for n, region in old.regions.items() if n not in regions}
+
+    @contextmanager
+    def backward(self) -> Iterator[None]:
+        self.in_backward = True
+        try:
+            yield
+        finally:
+            self.in_backward = False
+            self._settled = len(self.trace.uses), set(self.trace.regions)
 
     def returned(self, output: Any) -> None:
         """A forward that prepares DDP for backward has returned `output`."""
-        trace = self.trace
-        trace.synced_forwards += 1
-        if self.watching:
-            found = list(_find_tensors(output))
-            reached = {id(leaf) for leaf in leaves(found)}
-            trace.unreachable = [name for key, name in self.names.items() if key not in reached]
+        if self.detailed:
+            trace, with_graph = self.trace, sum(tensor.requires_grad for tensor in tensors_in(output))
             trace.output_type = type(output).__name__
-            trace.output_searchable = len(found) >= sum(tensor.requires_grad for tensor in tensors_in(output))
-            trace.output_flattens = any(
+            trace.output_searchable = len(list(_find_tensors(output))) >= with_graph
+            trace.output_flattens = not with_graph or any(
                 torch.is_tensor(leaf) and leaf.requires_grad for leaf in tree_flatten(output)[0]
             )
 
     def open(self, region: Region, function: Callable[..., Any]) -> int:
         number = next(self.numbers)
-        self.trace.regions[number] = region
+        self.trace.regions[number] = self._regions[number] = region
         self._locate(region, function)
         return number
 
@@ -91,7 +120,8 @@ class Observer:
         """Around a region's function, in the forward pass or `again` in backward."""
         if again:
             self.trace.last_recomputed = number
-        self._active.append(number)
+            self.trace.regions[number] = self._regions[number]
+        self._active.append((number, again))
         try:
             yield
         finally:
@@ -99,7 +129,7 @@ class Observer:
 
     def close(self, number: int, inputs: tuple[Any, ...], output: Any) -> None:
         """An autograd Function has returned. It only sees tensors that are passed and returned bare."""
-        region = self.trace.regions[number]
+        region = self._regions[number]
         outputs = [item for item in (output if isinstance(output, tuple) else (output,)) if torch.is_tensor(item)]
         for tensor in outputs:
             if isinstance(tensor.grad_fn, autograd_function.BackwardCFunction):
@@ -115,14 +145,14 @@ class Observer:
     @contextmanager
     def randomness(self, region: Region, torch_restored: bool) -> Iterator[None]:
         """Note whether the region draws from a generator that its recomputation will not rewind."""
-        before = _generator_states(torch_restored) if self.watching else {}
+        before = _generator_states(torch_restored) if self.detailed else {}
         yield
-        after = _generator_states(torch_restored) if self.watching else {}
+        after = _generator_states(torch_restored) if self.detailed else {}
         region.unrestored = next((name for name in before if before[name] != after[name]), "")
 
     def _locate(self, region: Region, function: Any) -> None:
         region.in_backward = self.in_backward
-        if not self.watching:
+        if not self.detailed:
             return
         region.site = user_site()
         if frame := user_frame():
@@ -142,27 +172,25 @@ class Observer:
                 region.site = region.site or frame_at(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name)
                 break
 
-    def _watch_attributes(self) -> None:
+    def _read(self, getattr: Callable[..., Any], module: nn.Module, name: str) -> Any:
         # Reading `module.weight` is the one thing that layers and functional code have in common.
-        original = nn.Module.__getattr__
-
-        def read(module: nn.Module, name: str) -> Any:
-            value = original(module, name)
-            if id(value) in self.names:
-                self._used(self.names[id(value)])
-            return value
-
-        nn.Module.__getattr__ = read  # type: ignore[method-assign]
+        value = getattr(module, name)
+        if id(value) in self.names:
+            self._used(self.names[id(value)])
+        elif self.follows_buffers and name in module._buffers and id(module) in self.paths and (site := user_site()):
+            sites = self.trace.buffer_uses.setdefault(f"{self.paths[id(module)]}.{name}".lstrip("."), [])
+            sites += [site] if site not in sites else []
+        return value
 
     def _used(self, name: str) -> None:
-        regions = [self.trace.regions[number] for number in self._active if number in self.trace.regions]
-        for region in regions:
-            if name not in region.parameters:
+        for number, again in self._active:
+            if name not in (region := self._regions[number]).parameters:
                 region.parameters.append(name)
-        if not self.in_backward and (regions or torch.is_grad_enabled()):
+                region.strayed = region.strayed or (name if again else "")
+        if not self.in_backward and (self._active or torch.is_grad_enabled()):
             sites = user_sites()
             site, entry = (sites[0], sites[-1]) if sites else (None, None)
-            use = Use(name, site, entry, self.forward, self._active[0] if regions else None)
+            use = Use(name, site, entry, self.forward, self._active[0][0] if self._active else None)
             if use not in self._uses:
                 self._uses.add(use)
                 self.trace.uses.append(use)
@@ -171,36 +199,43 @@ class Observer:
         # Function.apply hands over to this base class (see `functions`), so even a stored `apply` passes through.
         base: Any = getattr(autograd_function, "_SingleLevelFunction", None)
 
-        def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
-            original = super(base, cls).apply  # type: ignore[misc]
-            if cls.__module__.startswith("torch."):
-                return original(*args, **kwargs)
+        def apply(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
+            original = partial(super(base, cls).apply, *args, **kwargs)  # type: ignore[misc]
+            if cls.__module__.startswith(("torch.", "trainkit.observers")):
+                return original()
             number, region = next(self.numbers), Region("function", function=cls.__name__)
-            self.trace.regions[number] = region
+            self.trace.regions[number] = self._regions[number] = region
             with self.inside(number):
-                output = original(*args, **kwargs)
+                output = self.around_function(cls.__name__, args, original)
             if region.parameters:
                 self._locate(region, next((arg for arg in args if callable(arg)), None))
                 self.close(number, args, output)
             else:
-                del self.trace.regions[number]
+                del self.trace.regions[number], self._regions[number]
             return output
 
         if base:
             base.apply = classmethod(apply)
 
-    def _fired(self, name: str, _: torch.Tensor) -> None:
-        number = _region_in_backward()
+    def _fired(self, name: str, parameter: torch.Tensor) -> None:
+        number = _region_in_backward() if self.detailed else None
         self.trace.firings.append(Firing(name, number))
-        region = self.trace.regions.get(number) if number is not None else None
-        if region and name not in region.parameters:  # TorchScript reads its parameters unseen
-            region.parameters.append(name)
+        if parameter.grad is not None:
+            self.trace.used.add(name)
+        if number is not None and (region := self._regions.get(number)):
+            self.trace.regions[number] = region
+            if name not in region.parameters:  # TorchScript reads its parameters unseen
+                region.parameters.append(name)
 
     def _module_ran(self, module: nn.Module, inputs: Any, output: Any) -> None:
         if torch.is_tensor(output) and output.dtype in LOW_PRECISION:
             self.trace.low_precision = True
         # The reference cannot take a hand-written recomputation out, so its faithfulness is checked here.
-        number = _region_in_backward() if self.in_backward and self._outputs else next(iter(self._active), None)
+        number = (
+            _region_in_backward()
+            if self.in_backward and self._outputs
+            else next((number for number, _ in self._active), None)
+        )
         region = self.trace.regions.get(-1 if number is None else number)
         if not region or region.kind != "function" or type(output) is not torch.Tensor or not tensors_in(inputs):
             return

@@ -1,13 +1,16 @@
 """What a trial is asked to do, and what its ranks report, as plain data."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-from trainkit.observers.frames import Frame
+from trainkit.observers.frames import Crash, Frame
+from trainkit.observers.waiting import Position, Waiting
 
 Checkpointing = Literal["as-written", "non-reentrant", "off"]
 RegionKind = Literal["reentrant", "non-reentrant", "function"]
+# Who called DistributedDataParallel. The last three are check itself: for a script, a file or cell, and a call.
+Wrapper = Literal["user", "library", "trainer", "accelerate", "lightning", "script", "source", "call"]
 
 
 @dataclass(frozen=True)
@@ -25,17 +28,23 @@ class Rendezvous:
 
 @dataclass(frozen=True)
 class Plan:
-    """One trial. A reference runs plain autograd on each rank's data, without DDP or checkpointing."""
+    """One trial. A reference averages plain autograd's gradients itself, without DDP's reducer or checkpointing."""
 
     steps: int
+    script: bool = False  # the loop, its data and its optimizer are the user's
     reference: bool = False
     checkpointing: Checkpointing = "as-written"
     ddp: tuple[tuple[str, bool], ...] = ()  # overrides of the user's keywords; see `Settings` for the names
+    join: bool = False  # run each training epoch under DDP's Join
+    exact_gathers: bool = False  # send gradients back through the collectives that drop them
     accumulate: bool = False  # two batches a step, the first under no_sync()
+    wrap: bool = False  # put the models of a script that has no DDP into it
+    fast_forward: bool = True  # skip the middle of a long epoch, to reach its end
+    epoch_seconds: float = 20.0  # how long to go on towards that end, once the steps are done
     observe: bool = False
     measure_activations: bool = False
     size_guard: bool = False  # give up on a large model, so that it can be weighed before it is built
-    cuda_as_cpu: bool = False
+    claim_gpus: bool = False
     device: str = "auto"
     rendezvous: Rendezvous | None = None
 
@@ -49,9 +58,15 @@ class Settings:
     sync_buffers: bool = True
 
 
+@dataclass(frozen=True)
+class Statement:
+    site: Frame
+    text: str
+
+
 @dataclass
 class Setup:
-    """The model as a rank built it."""
+    """The models as a rank wrapped them. `settings` and `keywords` are those of the first."""
 
     settings: Settings
     trainable: list[str]
@@ -61,6 +76,10 @@ class Setup:
     backend: str
     buffer_keyword: str = "broadcast_buffers"  # what this torch calls the switch
     created_at: dict[str, Frame] = field(default_factory=dict)  # the user's line that made each trainable parameter
+    keywords: dict[str, Any] = field(default_factory=dict)  # as given, where they are plain values
+    wrapper: Wrapper = "call"
+    configured_by: list[Statement] = field(default_factory=list)  # the user's statements that decide the keywords
+    models: int = 1
 
 
 @dataclass
@@ -79,6 +98,7 @@ class Region:
     cut: Literal["", "inputs", "outputs"] = ""  # why no gradient can enter it
     unrestored: str = ""  # a random generator that it draws from and that the recomputation does not rewind
     unstable: str = ""  # a module that gave another output for the same input when it was recomputed
+    strayed: str = ""  # a parameter that the recomputation read, and the forward pass did not
     in_backward: bool = False  # it was nested in a region that was being recomputed
 
 
@@ -100,16 +120,39 @@ class Firing(NamedTuple):
     region: int | None  # the region whose inner backward did it; None for the main backward
 
 
+class Stranger(NamedTuple):
+    """A parameter that is trained, and that DDP does not know."""
+
+    kind: Literal["replaced", "late", "outside"]
+    created_at: Frame | None
+
+
+class Gather(NamedTuple):
+    """A collective that was given a tensor with a graph."""
+
+    name: str
+    site: Frame | None
+    function: str  # the hand-written Function around it, if there is one
+
+
 @dataclass
 class Trace:
-    """What happened in one step on one rank."""
+    """One round on one rank: some forward passes, and the backward that follows them."""
 
+    number: int = 0
     regions: dict[int, Region] = field(default_factory=dict)
     uses: list[Use] = field(default_factory=list)
+    buffer_uses: dict[str, list[Frame]] = field(default_factory=dict)  # of those that DDP leaves to each rank
     firings: list[Firing] = field(default_factory=list)
+    used: set[str] = field(default_factory=set)  # parameters that got a gradient; a hook also fires for none
     forwards: list[Frame | None] = field(default_factory=list)  # calls of DDP's forward
-    synced_forwards: int = 0  # those with gradients on, outside no_sync()
-    unreachable: list[str] = field(default_factory=list)  # parameters that the last one's output does not lead to
+    unsynced_forward: bool = False  # one was under no_sync() or no_grad()
+    backwards: list[Frame | None] = field(default_factory=list)
+    expected: list[str] = field(default_factory=list)  # the parameters that DDP was listening for
+    settings: Settings | None = None  # of the model that was listening
+    strangers: dict[str, Stranger] = field(default_factory=dict)  # in the models, if DDP is `unfinished`
+    unfinished: bool = False  # DDP still waits for some of them
+    unreachable: list[str] = field(default_factory=list)  # parameters that the last output does not lead to
     output_type: str = ""
     output_searchable: bool = True  # find_unused_parameters can see tensors in the output
     output_flattens: bool = True  # static_graph can
@@ -118,6 +161,7 @@ class Trace:
     overwritten_buffers: list[str] = field(default_factory=list)  # those among them that it changes
     buffers_differ: bool = False  # between ranks
     low_precision: bool = False
+    gathers: list[Gather] = field(default_factory=list)
 
 
 class Sketch(NamedTuple):
@@ -127,11 +171,43 @@ class Sketch(NamedTuple):
     values: Sequence[float]
 
 
+class Fingerprint(NamedTuple):
+    """Enough of a tensor to tell that two ranks hold different ones."""
+
+    shape: tuple[int, ...]
+    projection: float
+    length: float
+
+
 @dataclass
 class Step:
+    """One call of an optimizer's `step`, and the rounds that led to it."""
+
     trace: Trace
     gradients: dict[str, Sketch] | None  # None if the step did not end
     seconds: float = 0.0
+    earlier: list[Trace] = field(default_factory=list)
+    site: Frame | None = None
+    exchanges: int = 0  # backward passes so far that were averaged
+    weights: dict[str, Fingerprint] = field(default_factory=dict)
+    buffers: dict[str, Fingerprint] = field(default_factory=dict)  # those that DDP leaves to each rank
+    strangers: dict[str, Stranger] = field(default_factory=dict)
+    inputs: list[Fingerprint] = field(default_factory=list)
+    batches: list[Fingerprint] = field(default_factory=list)
+
+    @property
+    def rounds(self) -> list[Trace]:
+        return [*self.earlier, self.trace]
+
+
+@dataclass(frozen=True)
+class Loader:
+    """A DataLoader that feeds training."""
+
+    length: int | None
+    created_at: Frame | None
+    site: Frame | None
+    ends_the_epoch: bool  # a plain `for` loop runs over it, and no generator starts it again
 
 
 @dataclass(frozen=True)
@@ -141,27 +217,65 @@ class Stop:
     rank: int
     doing: str
     site: Frame | None
+    position: Position = Position()
 
 
 @dataclass
 class RankLog:
     setup: Setup | None = None
     steps: list[Step] = field(default_factory=list)
-    phase: Literal["building", "loading", "stepping", "done"] = "building"
     notes: list[str] = field(default_factory=list)
-    standoff: list[Stop] = field(default_factory=list)
+    rank: tuple[int, int] | None = None  # and the size of its group
+    loaded: bool = False  # a model has been called, so an error is no longer one of start-up
+    done: bool = False
+    alone: bool = False  # it reached backward with no other rank
+    stop: Stop | None = None
+    waiting: Waiting | None = None
+    exited_at: Position | None = None
+    crash: Crash | None = None
+    raised: Crash | None = None  # in forward or backward; the script may have caught it
+    loader: Loader | None = None
+    epoch_ended: bool = False
+    fast_forwarded: bool = False
+    out_of_step: bool = False  # the ranks are in different epochs, or their loaders differ in length
+    joined: bool = False  # the ranks ran out of batches at different steps, under Join
+    same_order: Frame | None = None  # a loop that ran twice without `set_epoch`
+    not_compared: str = ""  # why its gradients have no reference
     too_big: Literal["", "perhaps", "meta"] = ""  # it was not built, or has no values to train
     activation_bytes: int | None = None
+    claimed_gpus: bool = False
+    blind: str = ""
 
     def add(self, kind: str, payload: Any) -> None:
-        """Take in one event that the rank emitted."""
-        if kind == "step":
-            self.steps.append(payload)
+        """Take in one entry of the rank's journal."""
+        if kind == "trace":
+            self._add_trace(payload)
+        elif kind == "step":
+            self._close_step(payload)
         elif kind == "note":
             if payload not in self.notes:
                 self.notes.append(payload)
-        elif kind in ("setup", "phase", "standoff", "too_big", "activation_bytes"):
+        elif kind in self.__dataclass_fields__:
             setattr(self, kind, payload)
+
+    def traces(self) -> Iterator[Trace]:
+        return (trace for step in self.steps for trace in step.rounds)
+
+    def _add_trace(self, trace: Trace) -> None:
+        if not self.steps or self.steps[-1].gradients is not None:
+            self.steps.append(Step(trace, None))
+        step = self.steps[-1]
+        if step.trace.number != trace.number:
+            step.earlier.append(step.trace)
+        step.trace = trace
+
+    def _close_step(self, step: Step) -> None:
+        rounds = self.steps.pop().rounds if self.steps and self.steps[-1].gradients is None else []
+        # Several optimizers may follow one backward.
+        rounds = [trace for trace in rounds if trace.backwards] or [last.trace for last in self.steps[-1:]]
+        *step.earlier, step.trace = rounds or [step.trace]
+        self.steps.append(step)
+        self.raised = None
 
 
 @dataclass(frozen=True)

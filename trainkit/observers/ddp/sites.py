@@ -2,12 +2,14 @@
 
 import ast
 import linecache
+import re
 import sys
 import textwrap
 from collections.abc import Iterator
 from functools import cache
 from types import FrameType
 
+from trainkit.observers.ddp.records import Statement
 from trainkit.observers.frames import Frame, frame_at, is_user_file
 
 _frame_at = cache(frame_at)
@@ -42,11 +44,25 @@ def user_site() -> Frame | None:
 def statement_at(filename: str, line: int) -> str:
     """The whole simple statement that `line` belongs to, or nothing."""
     lines = linecache.getlines(filename)
-    try:
-        tree = ast.parse("".join(lines))
-    except (SyntaxError, ValueError):
-        return ""
-    for node in ast.walk(tree):
+    for node in ast.walk(_tree(filename)):
         if isinstance(node, ast.stmt) and not hasattr(node, "body") and node.lineno <= line <= (node.end_lineno or 0):
             return textwrap.dedent("".join(lines[node.lineno - 1 : node.end_lineno])).rstrip()
     return ""
+
+
+def calls_on_stack(pattern: str) -> list[Statement]:
+    """The statements that call something whose name matches, in the user's files that are on the stack."""
+    found = []
+    for filename in dict.fromkeys(frame.f_code.co_filename for frame in stack() if is_users(frame)):
+        for node in ast.walk(_tree(filename)):
+            if isinstance(node, ast.Call) and re.search(f"({pattern})$", ast.unparse(node.func)):
+                found.append(Statement(_frame_at(filename, node.lineno), statement_at(filename, node.lineno)))
+    return found
+
+
+@cache
+def _tree(filename: str) -> ast.Module:
+    try:
+        return ast.parse("".join(linecache.getlines(filename)))
+    except (SyntaxError, ValueError):
+        return ast.Module([], [])

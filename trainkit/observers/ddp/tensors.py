@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import math
 from array import array
 from collections.abc import Callable, Iterable, Iterator, MutableMapping
 from functools import lru_cache
@@ -11,7 +12,7 @@ from typing import Any
 import torch
 from torch.nn.utils.rnn import PackedSequence
 
-from trainkit.observers.ddp.records import Sketch
+from trainkit.observers.ddp.records import Fingerprint, Sketch
 
 _COLUMNS = 31  # prime, so that a weight's rows and columns do not line up with the sketch's
 _PROJECTIONS = 4
@@ -120,3 +121,12 @@ def _weights(rows: int) -> torch.Tensor:
     generator = torch.Generator().manual_seed(rows)
     signs = torch.randint(0, 2, (_PROJECTIONS, rows), generator=generator, device="cpu") * 2 - 1
     return signs.double() / _PROJECTIONS**0.5
+
+
+def fingerprint(tensor: torch.Tensor) -> Fingerprint:
+    values = sketch(tensor).values
+    return Fingerprint(tuple(tensor.shape), sum(v * math.cos(i) for i, v in enumerate(values)), math.hypot(*values))
+
+
+def fingerprints(value: Any) -> list[Fingerprint]:
+    return [fingerprint(tensor) for tensor in tensors_in(value) if type(tensor) is torch.Tensor and not tensor.is_meta]

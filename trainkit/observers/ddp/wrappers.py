@@ -1,36 +1,142 @@
-"""What `step` receives as its model: real DDP, or a stand-in that leaves each rank's gradients alone."""
+"""Sees every model that goes into DistributedDataParallel, and applies a trial's keywords to it."""
 
 import inspect
-import warnings
-from collections.abc import Mapping
-from typing import Any, cast
+import weakref
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.weak import WeakIdKeyDictionary
 
 from trainkit.errors import BadInput
-from trainkit.observers.ddp.meetings import Meetings
+from trainkit.observers import journal
 from trainkit.observers.ddp.observer import Observer
-from trainkit.observers.ddp.records import Settings
-from trainkit.observers.ddp.tensors import saved_storages, tensors_in
+from trainkit.observers.ddp.records import Settings, Setup, Statement, Trace, Wrapper
+from trainkit.observers.ddp.sites import calls_on_stack, is_users, stack, statement_at, user_frame, user_site
+from trainkit.observers.ddp.tensors import leaves
+from trainkit.observers.frames import is_trainkit
 
-_KEYWORDS = [name for name in inspect.signature(DistributedDataParallel).parameters if name != "module"]
-_BUFFER_BROADCAST = "starts DDP's broadcast of the buffers"
+SIGNATURE = inspect.signature(DistributedDataParallel.__init__)
+_KEYWORDS = list(SIGNATURE.parameters)[2:]
 BUFFER_KEYWORD = "forward_sync_buffers" if "forward_sync_buffers" in _KEYWORDS else "broadcast_buffers"
+# A package on the stack, what it is called here, and the calls in the user's code that configure it.
+_FRAMEWORKS: tuple[tuple[str, Wrapper, str], ...] = (
+    ("transformers.trainer", "trainer", r"TrainingArguments|(SFT|DPO|GRPO|Reward)Config"),
+    ("lightning.", "lightning", r"Trainer|Fabric|DDPStrategy"),
+    ("pytorch_lightning.", "lightning", r"Trainer|DDPStrategy"),
+    ("accelerate.", "accelerate", r"Accelerator|DistributedDataParallelKwargs"),
+)
 
 
-def ddp_keywords(given: Any, overrides: Mapping[str, bool], device: torch.device) -> dict[str, Any]:
-    """The user's keywords with a trial's changes. The device is the rank's own, whatever they say."""
+@dataclass(eq=False)
+class Model:
+    """A module as DDP knew it when it wrapped it."""
+
+    module: nn.Module
+    prefix: str  # sets its names apart from those of the models before it
+    settings: Settings
+    parameters: dict[str, nn.Parameter]  # those that DDP averages
+    ddp: Callable[[], Any] = lambda: None  # weak, since a wrapper that the script drops must lose its hooks
+    listening: bool = False  # a forward has prepared DDP for a backward that has not come yet
+    unreachable: list[str] = field(default_factory=list)
+    used: set[str] = field(default_factory=set)  # since its gradients were last averaged
+
+    def named(self, tensors: Any) -> dict[str, Any]:
+        """From `named_parameters` or `named_buffers`, without those that DDP was told to ignore."""
+        ignored = getattr(self.module, "_ddp_params_and_buffers_to_ignore", ())
+        return {self.prefix + name: tensor for name, tensor in tensors if name not in ignored}
+
+    def listen(self, searched: list[torch.Tensor]) -> None:
+        """`searched` is what `find_unused_parameters` starts from."""
+        reached = {id(leaf) for leaf in leaves(searched)}
+        self.listening = True
+        self.unreachable = [name for name, parameter in self.parameters.items() if id(parameter) not in reached]
+
+    def note_expectation(self, trace: Trace) -> None:
+        """A later forward of the same model replaces what an earlier one had prepared."""
+        trace.expected, trace.settings = list(dict.fromkeys([*trace.expected, *self.parameters])), self.settings
+        trace.unreachable = [name for name in trace.unreachable if name not in self.parameters] + self.unreachable
+
+
+class Models(list[Model]):
+    def __init__(self, observer: Observer) -> None:
+        self.wrapper: Wrapper | None = None  # set it when trainkit does the wrapping
+        self.created_at = WeakIdKeyDictionary()
+        self._observer = observer
+        self._setup: Setup | None = None
+        register_module_parameter_registration_hook(self._remember_line)
+
+    def add(self, module: nn.Module, keywords: Mapping[str, Any], backend: str, ddp: Any = None) -> Model:
+        again = next((model for model in self if model.module is module), None)
+        if again:
+            self.remove(again)
+        model = Model(module, again.prefix if again else self._prefix(module), settings_of(keywords), {})
+        model.parameters = {name: p for name, p in model.named(module.named_parameters()).items() if p.requires_grad}
+        if ddp is not None:
+            model.ddp = weakref.ref(ddp)
+        self.append(model)
+        self._observer.watch(module, model.prefix, model.parameters)
+        self._observer.follows_buffers |= not model.settings.sync_buffers
+        self._describe(model, keywords, backend)
+        return model
+
+    def of(self, ddp: Any) -> Model | None:
+        return next((model for model in self if model.ddp() is ddp), None)
+
+    def _prefix(self, module: nn.Module) -> str:
+        prefix = f"{type(module).__name__}." if self else ""
+        return f"{prefix[:-1]}_{len(self) + 1}." if any(model.prefix == prefix for model in self) else prefix
+
+    def _remember_line(self, _: nn.Module, __: str, parameter: nn.Parameter) -> None:
+        if self._observer.detailed and parameter not in self.created_at and (site := user_site()):
+            self.created_at[parameter] = site
+
+    def _describe(self, model: Model, keywords: Mapping[str, Any], backend: str) -> None:
+        wrapper, statements = (self.wrapper, []) if self.wrapper else _whose_wrapper()
+        device = next(model.module.parameters()).device.type
+        plain = {name: value for name, value in keywords.items() if isinstance(value, bool | int | float)}
+        first = Setup(model.settings, [], {}, 0, device, backend, BUFFER_KEYWORD, keywords=plain, wrapper=wrapper)
+        setup = self._setup = self._setup or first
+        parameters = {name: parameter for each in self for name, parameter in each.parameters.items()}
+        setup.trainable, setup.models = list(parameters), len(self)
+        setup.buffers |= {name: tuple(b.shape) for name, b in model.named(model.module.named_buffers()).items()}
+        setup.parameter_count = sum(parameter.numel() for each in self for parameter in each.module.parameters())
+        setup.created_at = {name: self.created_at[p] for name, p in parameters.items() if p in self.created_at}
+        setup.configured_by = list(dict.fromkeys(setup.configured_by + statements))
+        journal.tell("setup", setup)
+
+
+def _whose_wrapper() -> tuple[Wrapper, list[Statement]]:
+    callers = [frame for frame in stack() if not is_trainkit(frame.f_code.co_filename)]
+    if is_users(callers[0]) and (frame := user_frame()) and (site := user_site()):
+        return "user", [Statement(site, statement_at(frame.f_code.co_filename, frame.f_lineno))]
+    modules = [str(frame.f_globals.get("__name__")) for frame in callers]
+    for package, wrapper, calls in _FRAMEWORKS:
+        if any(module.startswith(package) for module in modules):
+            return wrapper, calls_on_stack(calls)
+    return "library", []
+
+
+def given_keywords(given: Any, device: torch.device) -> dict[str, Any]:
+    """The keywords for a model that trainkit wraps. The device is the rank's own, whatever they say."""
+    if given is DistributedDataParallel:  # the usual import alias
+        given = None
     if not isinstance(given, Mapping | None):
         raise BadInput(f"DDP must be a dict of DistributedDataParallel's keywords, not {type(given).__name__}")
     keywords = dict(given or {})
     if unknown := [name for name in keywords if name not in _KEYWORDS]:
         raise BadInput(f"DistributedDataParallel has no keyword {unknown[0]!r}. It takes {', '.join(_KEYWORDS)}.")
-    for name, value in overrides.items():
-        keywords[BUFFER_KEYWORD if name == "sync_buffers" else name] = value
     return keywords | {"device_ids": [device] if device.type == "cuda" else None, "output_device": None}
+
+
+def keywords_in(namespace: Mapping[str, Any]) -> Any:
+    """What a file or a cell has under the name `DDP`, or else `ddp`."""
+    dictionaries = (namespace[name] for name in ("DDP", "ddp") if isinstance(namespace.get(name), Mapping))
+    return next(dictionaries, namespace.get("DDP"))
 
 
 def settings_of(keywords: Mapping[str, Any]) -> Settings:
@@ -40,89 +146,3 @@ def settings_of(keywords: Mapping[str, Any]) -> Settings:
         static_graph=bool(keywords.get("static_graph")),
         sync_buffers=bool(next(switch for switch in switches if switch is not None)),
     )
-
-
-def ignored_by_ddp(module: nn.Module) -> set[str]:
-    return set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
-
-
-def real_ddp(module: nn.Module, keywords: dict[str, Any], observer: Observer, meetings: Meetings) -> Any:
-    """DistributedDataParallel itself, which only tells us when it is called."""
-
-    class Watched(DistributedDataParallel):
-        def forward(self, *args: Any, **kwargs: Any) -> Any:
-            with observer.forwarding():
-                if self.will_sync_module_buffers():
-                    meetings.meet(_BUFFER_BROADCAST)
-                output = super().forward(*args, **kwargs)
-            if torch.is_grad_enabled() and self.require_backward_grad_sync:
-                observer.returned(output)
-            return output
-
-    Watched.__name__ = DistributedDataParallel.__name__  # it appears in errors about the user's code
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", FutureWarning)
-        return Watched(module, **keywords)
-
-
-class StandIn(DistributedDataParallel):
-    """Has DDP's attributes and its handling of buffers, and no reducer. Without `meetings` it is alone."""
-
-    def __init__(self, module: nn.Module, keywords: dict[str, Any], observer: Observer, meetings: Meetings | None):
-        nn.Module.__init__(self)
-        self.module = module
-        self.process_group = cast(Any, dist.group.WORLD)
-        self.device = next(module.parameters()).device
-        self.device_ids = keywords["device_ids"]
-        self.require_backward_grad_sync = self.require_forward_param_sync = True
-        self._observer = observer
-        self._meetings = meetings if settings_of(keywords).sync_buffers else None
-        self._pending: list[torch.Tensor] = []
-        if meetings and keywords.get("init_sync", True):
-            with_buffers = keywords.get("forward_sync_buffers") is not None or self._meetings
-            for name, tensor in [*module.named_parameters(), *(module.named_buffers() if with_buffers else ())]:
-                if name not in ignored_by_ddp(module):
-                    tensor.detach().copy_(meetings.from_first_rank(tensor))
-
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if not self._observer.trace.forwards:
-            self._pending = []
-        with self._observer.forwarding():
-            if self._meetings and self.require_forward_param_sync:
-                self._take_first_ranks_buffers(self._meetings)
-            output = self.module(*args, **kwargs)
-        self._pending += [tensor for tensor in tensors_in(output) if tensor.requires_grad]
-        self.require_forward_param_sync = torch.is_grad_enabled() and self.require_backward_grad_sync
-        if self.require_forward_param_sync:
-            self._observer.returned(output)
-        return output
-
-    def _take_first_ranks_buffers(self, meetings: Meetings) -> None:
-        """As DDP does, except that a buffer which backward still needs is replaced and not overwritten."""
-        ignored = ignored_by_ddp(self.module)
-        buffers = {name: buffer for name, buffer in self.module.named_buffers() if name not in ignored}
-        if not buffers:
-            return
-        meetings.meet(_BUFFER_BROADCAST)
-        trace, needed = self._observer.trace, saved_storages(self._pending)
-        for name, buffer in buffers.items():
-            value = meetings.from_first_rank(buffer)
-            if buffer.layout != torch.strided:
-                continue
-            exposed = buffer.untyped_storage().data_ptr() in needed
-            if exposed:
-                trace.exposed_buffers.append(name)
-            if torch.equal(value, buffer):
-                continue
-            trace.buffers_differ = True
-            if not exposed:
-                buffer.data.copy_(value)
-                continue
-            owners = [
-                (owner, key) for owner in self.module.modules() for key, b in owner._buffers.items() if b is buffer
-            ]
-            for owner, key in owners:
-                owner._buffers[key] = value
-            # In training, BatchNorm saves its running statistics and never reads them back.
-            if not all(isinstance(owner, nn.modules.batchnorm._BatchNorm) and owner.training for owner, _ in owners):
-                trace.overwritten_buffers.append(name)

@@ -66,7 +66,7 @@ def _deserves_gradient(evidence: Evidence, name: str, regions: list[Region]) -> 
     """Otherwise the checkpoint is innocent: its output is not in the loss anyway."""
     if not evidence.reference_got_further or any(r.kind == "function" and name in r.parameters for r in regions):
         return True
-    return any(name in used for used in evidence.reference_usage[evidence.step])
+    return evidence.reference_uses(name)
 
 
 def reentrant_limit(evidence: Evidence) -> Finding | None:
@@ -95,6 +95,24 @@ def reentrant_limit(evidence: Evidence) -> Finding | None:
         f"{detail} {evidence.consequence()}",
         names=_parameters(blamed),
         locations=locate_regions(blamed),
+    )
+
+
+def other_code(evidence: Evidence) -> Finding | None:
+    region = next((region for trace in evidence.traces for region in trace.regions.values() if region.strayed), None)
+    is_harmed = evidence.crash or evidence.predicted or (evidence.comparison and evidence.comparison.differs)
+    if not region or not is_harmed:
+        return None
+    advice = "Bind the layer now: pass it to `checkpoint` itself, or write `lambda x, layer=layer: ...`."
+    return Finding(
+        "checkpoint-recompute-mismatch",
+        f"The {describe(region)} runs other code when backward runs it again",
+        f"The second run reads `{region.strayed}`, which the first did not. A closure sees its variables as they are "
+        f"when it runs, so in a loop every recomputation gets the last value. {evidence.consequence()}",
+        names=region.parameters,
+        locations=locate_regions([region]),
+        facts={"hand_written": region.kind == "function"},
+        fixes=[Fix("restructure", summary=advice)],
     )
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from itertools import chain
 from statistics import median
 
-from trainkit.observers.ddp.records import Sketch
+from trainkit.observers.ddp.records import Fingerprint, Sketch
 from trainkit.verbs.check.trial import Trial
 
 # Relative errors that rounding can explain. GPUs may round float32 products to TF32.
@@ -13,6 +13,9 @@ FULL_PRECISION, GPU_PRECISION, HALF_PRECISION = 1e-3, 1e-2, 5e-2
 _RANKS_AGREE = 1e-9  # an all-reduce leaves every rank with the same bits
 _NEIGHBOURS_SHARE = 0.2
 _MARGIN = 4
+_SAME_STATE = 1e-6  # other hardware may round an optimizer's update differently
+_SUDDEN = 30  # times the error of the step before; an optimizer magnifies rounding more slowly than that
+_PARALLEL = 0.999  # the cosine between two gradients that differ only in scale
 
 
 @dataclass
@@ -24,18 +27,23 @@ class Comparison:
     drifting: dict[str, float] = field(default_factory=dict)  # the ranks disagree with each other
     missing: dict[str, float] = field(default_factory=dict)  # the reference has a gradient, and the trial none
     wrong: dict[str, float] = field(default_factory=dict)  # the ranks agree, on something else
+    weights_apart: list[str] = field(default_factory=list)  # between ranks
+    buffers_apart: list[str] = field(default_factory=list)  # likewise, which matters only if training reads them
+    skipped_step: int | None = None  # where one rank's optimizer steps after more backward passes than another's
     first_bad_step: int | None = None
     largest_error: float = 0.0
     doubt: str = ""  # why agreement would prove nothing, or disagreement is not the trial's fault
 
     @property
     def differs(self) -> bool:
-        return bool(self.drifting or self.missing or self.wrong)
+        return bool(self.drifting or self.missing or self.wrong or self.weights_apart)
 
     @property
     def could_be_rounding(self) -> bool:
         """Rounding has no hard bound, so a difference needs a margin or a known cause to count as a fault."""
-        return not self.drifting and not self.missing and self.largest_error < _MARGIN * self.tolerance
+        return (
+            not (self.drifting or self.missing or self.weights_apart) and self.largest_error < _MARGIN * self.tolerance
+        )
 
 
 @dataclass(frozen=True)
@@ -44,13 +52,19 @@ class _Expected:
     scale: float  # what an error is measured against
 
 
-def compare(trial: Trial, reference: Trial) -> Comparison:
-    """Steps that the reference did not finish are still checked for ranks that disagree."""
-    result = Comparison(tolerance_for(reference), steps=min(trial.steps_done, reference.steps_done))
+def compare(trial: Trial, reference: Trial | None) -> Comparison:
+    """Steps that the reference did not run are still checked for ranks that disagree."""
+    result = Comparison(tolerance_for(reference or trial))
+    result.steps = min(trial.steps_done, reference.steps_done) if reference else 0
     any_gradient = False
     for index in range(trial.steps_done):
-        ranks = _gradients(trial, index)
-        expected = _expected(reference, index) if index < result.steps else {}
+        if not _compare_state(result, trial, index):
+            result.steps = min(result.steps, index)
+            break
+        ranks, before = _gradients(trial, index), result.largest_error
+        expected = _expected(reference, index) if reference and index < result.steps else {}
+        if trial.plan.script and not result.differs and _grew_gradually(ranks, expected, before, result.tolerance):
+            result.steps, expected = index, {}
         any_gradient |= any(any(want.values) for want in expected.values())
         for name in dict.fromkeys(chain(expected, *ranks)):
             got = [gradients.get(name) for gradients in ranks]
@@ -69,9 +83,61 @@ def compare(trial: Trial, reference: Trial) -> Comparison:
                 _note(result, result.missing, name, 1.0, index)
             elif error > result.tolerance:
                 _note(result, result.wrong, name, error, index)
-    if result.steps and not any_gradient:
+    if reference and trial.complete and not reference.complete and not any(log.joined for log in trial.logs):
+        crash = reference.failure[1] if reference.failure else None
+        how = f"raised `{crash.type}: {crash.message:.150}`" if crash else "did not finish"
+        result.doubt = f"the ranks agree with each other, but the run without DDP's reducer or checkpointing {how}"
+    elif result.steps and not any_gradient:
         result.doubt = "every gradient is zero even without DDP, so there was nothing to compare"
     return result
+
+
+def _compare_state(result: Comparison, trial: Trial, index: int) -> bool:
+    """Returns whether the ranks' steps still correspond."""
+    first, *others = (log.steps[index] for log in trial.logs)
+    was_fine = not result.differs
+    if was_fine and trial.plan.script and any(step.exchanges != first.exchanges for step in others):
+        result.skipped_step = result.first_bad_step = index
+        result.weights_apart = list(first.gradients or first.weights) or ["the weights"]
+        return False
+    result.weights_apart = result.weights_apart or _apart(first.weights, [step.weights for step in others])
+    result.buffers_apart = result.buffers_apart or _apart(first.buffers, [step.buffers for step in others])
+    if was_fine and result.weights_apart:
+        result.first_bad_step = index
+    return True
+
+
+def _apart(first: dict[str, Fingerprint], others: list[dict[str, Fingerprint]]) -> list[str]:
+    return [name for name, own in first.items() if any(name in o and not are_same(own, o[name]) for o in others)]
+
+
+def are_same(one: Fingerprint, other: Fingerprint) -> bool:
+    return one.shape == other.shape and not math.dist(one[1:], other[1:]) > _SAME_STATE * one.length
+
+
+def _grew_gradually(
+    ranks: list[dict[str, Sketch]], expected: dict[str, _Expected], before: float, limit: float
+) -> bool:
+    """A script's optimizer feeds rounding back into the weights, until two right runs no longer match."""
+    error = max((_error(ranks[0].get(name), want) for name, want in expected.items()), default=0.0)
+    return limit < error < _SUDDEN * before
+
+
+def turned_and_scaled(trial: Trial, reference: Trial) -> tuple[list[str], dict[str, float]]:
+    """At the first step that differs: the gradients that point elsewhere, worst first, and the others' factors."""
+    limit = tolerance_for(reference)
+    for index in range(min(trial.steps_done, reference.steps_done)):
+        got, cosines, factors = _gradients(trial, index)[0], {}, {}
+        for name, want in _expected(reference, index).items():
+            length, wanted = _length(got.get(name)), math.hypot(*want.values)
+            if math.isfinite(wanted) and _error(got.get(name), want) > limit:
+                product = sum(a * b for a, b in zip(got[name].values, want.values, strict=True)) if length else 0.0
+                cosines[name] = product / (length * wanted) if length and wanted else -2.0
+                factors[name] = length / wanted if wanted else math.inf
+        if cosines:
+            turned = sorted((name for name in cosines if cosines[name] < _PARALLEL), key=cosines.__getitem__)
+            return turned, {name: factor for name, factor in factors.items() if name not in turned}
+    return [], {}
 
 
 def repeats(reference: Trial, again: Trial) -> bool:
@@ -79,7 +145,7 @@ def repeats(reference: Trial, again: Trial) -> bool:
     if again.steps_done != reference.steps_done:
         return False
     limit = tolerance_for(reference) / 3
-    for index in range(reference.steps_done):
+    for index in range(min(reference.steps_done, reference.plan.steps)):
         first, second = _expected(reference, index), _expected(again, index)
         if first.keys() != second.keys():
             return False

@@ -1,80 +1,16 @@
 """Faults in how a model meets DDP. Each function returns its finding, or None."""
 
-import re
+from collections import Counter
 
-from trainkit.messages import crashes
-from trainkit.observers.ddp.records import Trace
-from trainkit.report import Finding, Fix
-from trainkit.runner.records import RankRecord
-from trainkit.units import name_ranks
+from trainkit.observers.ddp.records import Step, Stranger, Trace
+from trainkit.report import Finding, Fix, Location
 from trainkit.verbs.check.evidence import Evidence, counted, firing_counts, locate, locate_uses, named
-from trainkit.verbs.check.trial import Trial
 
-_READY_TWICE = "ready only once|marked as ready twice"
-_UNFINISHED = "finished reduction|undefined, but still allreduced"
-_EVERY_RANK = Fix(
-    "restructure",
-    summary="Let every rank make the same collective calls in the same order, and branch only on what you do "
-    "with the result. For work on one rank alone, call `model.module`.",
-)
-
-
-def rank_mismatch(evidence: Evidence) -> Finding | None:
-    trial = evidence.trial
-    if trial.stalled:
-        return _deadlock(trial)
-    if not (stops := trial.standoff):
-        return None
-    groups: dict[str, list[int]] = {}
-    for stop in stops:
-        groups.setdefault(stop.doing, []).append(stop.rank)
-    clauses = [f"{name_ranks(ranks[:1])} {doing}" for doing, ranks in groups.items()]
-    when = f"in step {trial.steps_done + 1}" if any(log.steps for log in trial.logs) else "before the first step"
-    return Finding(
-        "ddp-rank-mismatch",
-        f"The ranks part ways: {', while '.join(clauses[:2])}",
-        f"This happens {when}, with each rank on its own data and random seed. Collectives pair up by their order "
-        "alone, so a real job would hang here, abort, or mix up tensors.",
-        locations=locate((stops[ranks[0]].site, name_ranks(ranks)) for ranks in groups.values()),
-        facts={"ranks": [{"rank": stop.rank, "doing": stop.doing} for stop in stops]},
-        fixes=[_EVERY_RANK],
-    )
-
-
-def _deadlock(trial: Trial) -> Finding:
-    doing = {rank.rank: _waiting_in(rank) for rank in trial.record.ranks}
-    locations, stacks = crashes.whereabouts(trial.record.ranks)
-    if not all(doing.values()):
-        headline = f"Step {trial.steps_done + 1} sat idle, and was ended"
-        return Finding("timeout", headline, "A rank was waiting outside torch.", locations=locations, exhibits=stacks)
-    return Finding(
-        "ddp-rank-mismatch",
-        "The ranks wait for each other: " + ", ".join(f"rank {rank} {what}" for rank, what in [*doing.items()][:4]),
-        f"In step {trial.steps_done + 1} every rank sat idle in a different exchange, so the job was ended.",
-        locations=locations,
-        facts={"ranks": [{"rank": rank, "doing": what} for rank, what in doing.items()]},
-        fixes=[_EVERY_RANK],
-        exhibits=stacks,
-    )
-
-
-def _waiting_in(rank: RankRecord) -> str:
-    if rank.crash:  # under torchrun, a rank that is ended first takes its peers' connections with it
-        frames = rank.crash.frames
-    elif not (frames := rank.stack):
-        return ""
-    innermost, in_users_code = frames[-1], any(frame.is_user for frame in frames)
-    if any(frame.function == "meet" for frame in frames) or (innermost.function == "all_gather" and not in_users_code):
-        return "has gone on to its next exchange"
-    if re.search(r"torch.(autograd|_tensor)", innermost.file):
-        return "is in backward"
-    if re.search(r"torch.(distributed|nn.parallel|_ops)", innermost.file) or ".wait(" in innermost.code:
-        return "is in a collective" if innermost.function.startswith("_") else f"is in `{innermost.function}`"
-    return ""
+READY_TWICE = "ready only once|marked as ready twice"
 
 
 def ready_twice(evidence: Evidence) -> Finding | None:
-    settings, raised = evidence.settings, evidence.says(_READY_TWICE)
+    settings, raised = evidence.settings, evidence.says(READY_TWICE)
     drifting = evidence.comparison.drifting if evidence.comparison else {}
     if not (raised or evidence.predicted or (drifting and not evidence.crash)) or (
         settings.static_graph and not raised
@@ -84,7 +20,7 @@ def ready_twice(evidence: Evidence) -> Finding | None:
         counts = firing_counts(trace)
         repeated = [name for name, count in counts.items() if count > 1]
         hidden = [name for name in counts if name in trace.unreachable] if settings.find_unused_parameters else []
-        if not trace.synced_forwards or not (repeated or hidden):
+        if not trace.expected or not (repeated or hidden):
             continue
         names = hidden or repeated
         route, why, advice = _hidden_route(trace, names[0]) if hidden else _repeated_route(trace, names[0])
@@ -161,13 +97,13 @@ def static_graph_changed(evidence: Evidence) -> Finding | None:
     differs = evidence.comparison is not None and evidence.comparison.differs
     if not evidence.settings.static_graph or not (evidence.crash or differs or evidence.trial.stalled):
         return None
-    counts = [firing_counts(step.trace) for log in evidence.trial.logs for step in log.steps if step.gradients]
-    if evidence.says(_UNFINISHED):
-        counts.append(firing_counts(evidence.trace))
-    regions = [[r.parameters for r in t.regions.values() if r.kind != "non-reentrant"] for t in evidence.trial.traces()]
-    uses = [{name: sum(name in inside for inside in step) for name in evidence.trainable} for step in regions]
-    changing = [name for name in evidence.trainable if any(len({c[name] for c in kind}) > 1 for kind in (counts, uses))]
-    names = list(dict.fromkeys(changing + evidence.sometimes_used * evidence.usage_changes))
+    ended = [step.trace for log in evidence.trial.logs for step in log.steps if step.gradients is not None]
+    ended += [evidence.trace] if evidence.waits_for_a_gradient else []
+    firings = {(name, counts[name]) for t in ended for counts in [firing_counts(t)] for name in t.expected}
+    uses = {(name, _inner_backwards(t, name)) for t in evidence.trial.traces() for name in t.expected}
+    variants = Counter(name for name, _ in firings) | Counter(name for name, _ in uses)
+    changing = [name for name in evidence.trainable if variants[name] > 1]
+    names = list(dict.fromkeys(changing + (evidence.sometimes_used if evidence.usage_changes else [])))
     said = evidence.says("graph has changed|static_graph set to True")
     if not said and (not names or (evidence.crash and not evidence.reference_got_further)):
         return None
@@ -181,19 +117,29 @@ def static_graph_changed(evidence: Evidence) -> Finding | None:
     )
 
 
+def _inner_backwards(trace: Trace, name: str) -> int:
+    return sum(name in region.parameters for region in trace.regions.values() if region.kind != "non-reentrant")
+
+
 def unused_parameters(evidence: Evidence) -> Finding | None:
     settings = evidence.settings
     expects_all = not (settings.find_unused_parameters or settings.static_graph)
-    drifts = not evidence.crash and evidence.comparison and evidence.comparison.drifting
-    if not (evidence.says(_UNFINISHED) or (expects_all and (drifts or (evidence.predicted and not evidence.crash)))):
+    drifts = not evidence.crash and evidence.comparison and evidence.comparison.drifting and evidence.trace.firings
+    if not (evidence.waits_for_a_gradient or (expects_all and (drifts or (evidence.predicted and not evidence.crash)))):
         return None
     trace = evidence.trace
     fired = firing_counts(trace)
-    names = [name for name in evidence.trainable if name not in fired]
-    if not names or not trace.synced_forwards or (trace.regions and evidence.lost_gradients(trace) == names):
+    names = [name for name in trace.expected if name not in fired]
+    if not names or (trace.regions and evidence.lost_gradients(trace) == names):
         return None
+    if finding := _strangers(evidence, names, trace.strangers):
+        return finding
     advice = "Freeze them with `requires_grad_(False)` before wrapping the model, or delete them."
-    if sometimes := [name for name in names if name in evidence.sometimes_used]:
+    sometimes = [name for name in names if name in evidence.sometimes_used]
+    if sometimes and evidence.reference and len({step.site for step in evidence.reference.logs[0].steps} - {None}) > 1:
+        why = "One wrapper holds networks that are trained in turn, and each backward reaches only some of them."
+        advice = "Give each network a DDP wrapper of its own."
+    elif sometimes:
         why = f"A branch uses {counted(sometimes)} on some steps or ranks and not on others."
         advice = "Give them a zero gradient when the branch is skipped: add `0 * p.sum()` to the output for each."
     elif any(use.parameter == names[0] for use in trace.uses):
@@ -242,38 +188,65 @@ def inplace_buffer(evidence: Evidence) -> Finding | None:
     )
 
 
+_STRANGERS = {
+    "replaced": (
+        "A new `Parameter` took its place after DDP had wrapped the model, and DDP still listens to the old one.",
+        "Copy the values into it under `torch.no_grad()`, with `.copy_()`, or replace it before wrapping the model.",
+    ),
+    "late": (
+        "These parameters were frozen or absent when DDP wrapped the model, so it does not know them.",
+        "Wrap the model again after unfreezing or adding parameters.",
+    ),
+    "outside": (
+        "The optimizer trains them, but they are in no module that DDP wraps.",
+        "Make them part of the wrapped model, or give their module a DDP wrapper of its own.",
+    ),
+}
+
+
 def unsynced(evidence: Evidence) -> Finding | None:
-    trace, drifting = evidence.trace, evidence.comparison.drifting if evidence.comparison else {}
+    trace, names = evidence.trace, list(evidence.comparison.drifting if evidence.comparison else {})
     static_and_blind = evidence.settings.static_graph and not trace.output_flattens
-    if evidence.predicted and not evidence.crash and (static_and_blind or not trace.synced_forwards):
-        drifting = {name: 1.0 for name in evidence.trainable if name in firing_counts(trace)}
-    if not drifting:
+    if evidence.predicted and not evidence.crash and (static_and_blind or not trace.expected):
+        names = [name for name in evidence.trainable if name in firing_counts(trace)]
+    if not names or evidence.trial.not_compared:
         return None
-    names = list(drifting)
-    if not trace.forwards:
-        why = "The step never calls the DDP wrapper, only what is inside it, and DDP acts only after its own `forward`."
-        advice = "Call `model(...)`, and not `model.module` or its methods. Move what you need into `forward`."
-    elif not trace.synced_forwards:
-        why = "Every call of the DDP wrapper is under `no_sync()` or `no_grad()`, so it never prepares an all-reduce."
-        advice = "Make the last forward before each optimizer step through `model(...)`, outside `no_sync()`."
-    elif static_and_blind:
+    step = next((s for log in evidence.trial.logs for s in log.steps if s.trace is trace), Step(trace, None))
+    locations = locate((site, "calls the model") for site in trace.forwards)
+    if finding := _strangers(evidence, names, step.strangers):
+        return finding
+    if names[0] in trace.expected and static_and_blind:
         why = f"`static_graph=True` starts from the output's tensors, and finds none inside a `{trace.output_type}`."
         advice = "Return tensors, or tuples, lists or dicts of them."
-    elif late := [name for name in names if name not in evidence.trainable]:
-        names, why = (
-            late,
-            "These parameters were frozen or absent when DDP wrapped the model, so it does not know them.",
-        )
-        advice = "Wrap the model again after unfreezing or adding parameters."
-    else:
-        why = "Part of the gradient arrives when DDP is not listening for it."
+    elif names[0] in trace.expected:
+        why = "Part of the gradient arrives, or is changed, when DDP is not listening for it."
         advice = "Compute the whole loss from one call of `model(...)`, and call backward once."
+    elif trace.unsynced_forward:
+        why = "The last forward before the optimizer steps is under `no_sync()` or `no_grad()`, so nothing is averaged."
+        advice = "Make the last forward before each optimizer step through `model(...)`, outside `no_sync()`."
+        notes = [(site, "not averaged") for site in trace.backwards] + [(step.site, "steps on that gradient")]
+        locations = locate(notes) or locations
+    else:
+        why = "The step never calls the DDP wrapper, only what is inside it, and DDP acts only after its own `forward`."
+        advice = "Call `model(...)`, and not `model.module` or its methods. Move what you need into `forward`."
+        entries = dict.fromkeys(use.entry for use in trace.uses if use.parameter in names)
+        locations = locate((site, "bypasses DDP") for site in entries)
+    return _unsynced(evidence, names, why, advice, locations)
+
+
+def _strangers(evidence: Evidence, names: list[str], strangers: dict[str, Stranger]) -> Finding | None:
+    for kind, (why, advice) in _STRANGERS.items():
+        if found := [name for name in names if name in strangers and strangers[name].kind == kind]:
+            return _unsynced(evidence, found, why, advice, locate([(strangers[found[0]].created_at, "created here")]))
+    return None
+
+
+def _unsynced(evidence: Evidence, names: list[str], why: str, advice: str, locations: list[Location]) -> Finding:
     return Finding(
         "ddp-unsynced-grads",
         f"The gradients of {named(names)} are not averaged across ranks",
         f"{why} {evidence.consequence()}",
         names=names,
-        locations=locate((site, "calls the model") for site in trace.forwards)
-        or locate((site, "bypasses DDP") for site in dict.fromkeys(use.entry for use in trace.uses)),
+        locations=locations,
         fixes=[Fix("restructure", summary=advice)],
     )

@@ -5,42 +5,47 @@ import re
 from trainkit.messages import crashes
 from trainkit.report import Finding
 from trainkit.report.exhibits import Listing
-from trainkit.verbs.check import checkpoint_causes, ddp_causes
+from trainkit.verbs.check import checkpoint_causes, ddp_causes, rank_causes
 from trainkit.verbs.check.evidence import Evidence, named
 from trainkit.verbs.check.trial import Trial
 
 # A cause comes before the ones that it can pose as: a starved checkpoint looks like unused parameters.
 _CAUSES = (
     checkpoint_causes.keyword,
+    checkpoint_causes.other_code,
     checkpoint_causes.no_gradient,
+    rank_causes.lost_at_a_collective,
     ddp_causes.static_graph_changed,
-    ddp_causes.rank_mismatch,
     ddp_causes.ready_twice,
     ddp_causes.unused_parameters,
+    rank_causes.rank_mismatch,
     checkpoint_causes.reentrant_limit,
     ddp_causes.inplace_buffer,
     checkpoint_causes.recompute_mismatch,
     ddp_causes.unsynced,
+    rank_causes.state_drift,
 )
 INCOMPLETE = ("bad-input", "internal-error", "needs-gpu", "timeout", "memory-limit")  # these say nothing of DDP
-_NEEDS_GPU = (
-    r"not compiled with CUDA|no NVIDIA driver|No CUDA GPUs are available|_cuda_setDevice|driver version is insuff"
-)
+# "Torch not compiled with CUDA enabled", "FlashAttention only supports CUDA", "Found no NVIDIA driver"
+_NEEDS_GPU = r"(?i)cuda|nvidia|nccl|\bGPUs?\b|triton|flash.?att|not implemented for '(Half|BFloat16)'"
 _MIXED_DEVICES = (
     r"same device|device type tensor to numpy|Input type .* should be the same|Expected a .\w+. device type"
 )
 
 
 def diagnose(evidence: Evidence) -> list[Finding]:
-    """The fault, if there is one. Advice that is no fault comes from `advice`."""
+    """The faults, if there are any. Advice that is no fault comes from `advice`."""
     trial = evidence.trial
+    if not evidence.predicted and not trial.has_ranks:
+        return own_errors(trial)
     if fails_anyway(evidence):
         return [_not_blaming_ddp(finding) for finding in own_errors(trial)]
     finding = next(filter(None, (cause(evidence) for cause in _CAUSES)), None)
+    same_data = [found for found in [rank_causes.same_data(evidence)] if found]
     if finding is None:
         if evidence.predicted:
             return []
-        return _unexplained_gradients(evidence) if trial.complete else own_errors(trial)
+        return (_unexplained_gradients(evidence) if trial.complete else own_errors(trial)) + same_data
     if trial.failure:
         rank, crash = trial.failure
         finding.facts |= {"rank": rank, "exception": crash.type, "message": crash.message}
@@ -48,7 +53,29 @@ def diagnose(evidence: Evidence) -> list[Finding]:
     finding.facts["step"] = evidence.step + 1
     unstable = any(region.unstable for region in trial.regions()) and finding.id != "checkpoint-recompute-mismatch"
     second = checkpoint_causes.recompute_mismatch(evidence) if unstable else None
-    return [finding, second] if second else [finding]
+    return [finding, *filter(None, [second]), *same_data]
+
+
+def without_reference(evidence: Evidence) -> list[Finding]:
+    """The fault, where PyTorch's error and the trace leave nothing for a reference to decide."""
+    is_plain = evidence.says(ddp_causes.READY_TWICE) and not evidence.settings.static_graph
+    return diagnose(evidence) if is_plain and evidence.trial.has_ranks else []
+
+
+def needs_reference(trial: Trial) -> bool:
+    is_bad_input = trial.failure is not None and trial.failure[1].bad_input
+    ran = trial.has_ranks and trial.setup and trial.loaded and trial.record.ending == "exited"
+    return bool(ran and not (is_bad_input or trial.not_compared or trial.unobserved))
+
+
+def is_beyond_switches(evidence: Evidence, root: Finding) -> bool:
+    is_limit = root.id in INCOMPLETE or crashes.verdict_for([root]) == "inconclusive"
+    return is_limit or fails_anyway(evidence) or (root.id == "user-error" and not evidence.reference_got_further)
+
+
+def failed_to_load(evidence: Evidence, root: Finding) -> bool:
+    """An error before any model was called says nothing of the model."""
+    return not (evidence.trial.loaded or evidence.predicted) and not root.facts.get("route")
 
 
 def predict(evidence: Evidence) -> list[Finding]:
@@ -60,7 +87,11 @@ def predict(evidence: Evidence) -> list[Finding]:
 
 
 def advice(evidence: Evidence) -> list[Finding]:
-    return [finding for finding in (checkpoint_causes.implicit_reentrant(evidence),) if finding]
+    return [
+        finding
+        for finding in (checkpoint_causes.implicit_reentrant(evidence), rank_causes.same_order(evidence))
+        if finding
+    ]
 
 
 def fails_anyway(evidence: Evidence) -> bool:
@@ -76,7 +107,8 @@ def fails_anyway(evidence: Evidence) -> bool:
 
 
 def needs_gpu(trial: Trial) -> bool:
-    return bool(trial.failure and re.search(_NEEDS_GPU, trial.failure[1].message))
+    on_gpu = trial.record.device == "cuda" or (trial.setup and trial.setup.device == "cuda")
+    return bool(trial.failure and not on_gpu and re.search(_NEEDS_GPU, trial.failure[1].message.partition("\n")[0]))
 
 
 def mixes_devices(trial: Trial) -> bool:
@@ -86,10 +118,10 @@ def mixes_devices(trial: Trial) -> bool:
 
 def own_errors(trial: Trial) -> list[Finding]:
     findings = crashes.diagnose(trial.record)
-    if findings and needs_gpu(trial):
-        detail = "Nothing was checked. Keep `.cuda()` inside `make_model`, `make_batch` and `step`, or leave it out."
+    if findings and findings[0].id != "bad-input" and needs_gpu(trial):
+        detail = f"The CPU could not stand in for it here: {findings[0].headline}"
         findings[0].id, findings[0].detail, findings[0].fixes = "needs-gpu", detail, []
-        findings[0].headline = "The code needs a GPU, and this machine has none"
+        findings[0].headline = "The code needs a GPU, and it ran without one"
     return findings
 
 

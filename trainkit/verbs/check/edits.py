@@ -1,8 +1,10 @@
 """The edit that a switch stands for: in the user's own code, and in the libraries that wrap DDP."""
 
 import ast
+import difflib
 import re
 from collections.abc import Callable, Iterable
+from typing import Any
 
 from trainkit.observers.ddp.records import Region, Setup
 from trainkit.verbs.check.switches import Switch
@@ -11,28 +13,127 @@ _MOST_STATEMENTS = 3
 _CHECKPOINT_OPTIONS = ("use_reentrant", "preserve_rng_state", "context_fn", "determinism_check", "debug", "early_stop")
 
 
+_GATHER = """\
++ class GatherWithGrad(torch.autograd.Function):
++     @staticmethod
++     def forward(ctx, share):
++         parts = [torch.empty_like(share) for _ in range(torch.distributed.get_world_size())]
++         torch.distributed.all_gather(parts, share.contiguous())
++         return torch.stack(parts)
++
++     @staticmethod
++     def backward(ctx, gradient):
++         gradient = gradient.contiguous().clone()
++         torch.distributed.all_reduce(gradient)
++         return gradient[torch.distributed.get_rank()]
+# In place of all_gather(parts, x): parts = list(GatherWithGrad.apply(x))
+# In place of all_reduce(x): x = GatherWithGrad.apply(x).sum(0)"""
+_JOIN = "+ with model.join():\n+     for batch in loader:  # the loop over one epoch, as it is"
+
+
 def edit_for(switch: Switch, setup: Setup, regions: Iterable[Region]) -> str:
-    lines: list[str] = []
-    trainer: list[str] = []
-    if switch.checkpointing == "non-reentrant":
-        lines += _checkpoint_edits([region for region in regions if region.kind == "reentrant"], reentrant_off=True)
-        trainer.append('gradient_checkpointing_kwargs={"use_reentrant": False}')
-    elif switch.checkpointing == "off":
-        lines += _checkpoint_edits([region for region in regions if region.kind != "function"], reentrant_off=False)
-        trainer.append("gradient_checkpointing=False")
-    settings = {"broadcast_buffers" if name == "sync_buffers" else name: value for name, value in switch.ddp}
-    keywords = ", ".join(f"{name}={value}" for name, value in settings.items())
-    if settings:
-        own = keywords.replace("broadcast_buffers", setup.buffer_keyword)
-        lines.append(f"+ model = DistributedDataParallel(model, ..., {own})")
-    trainer += [f"ddp_{name}={value}" for name, value in settings.items()]
-    lines.append(f"# Hugging Face Trainer: TrainingArguments({', '.join(trainer)})")
-    if settings:
-        lines.append(f"# Accelerate: Accelerator(kwargs_handlers=[DistributedDataParallelKwargs({keywords})])")
-        lines.append(f"# Lightning: Trainer(strategy=DDPStrategy({keywords}))")
-    else:
-        lines.append("# Accelerate and Lightning leave checkpointing to the model, so edit it as above.")
+    regions = [region for region in regions if region.kind != "function"]
+    lines = [_GATHER] if switch.exact_gathers else [_JOIN] if switch.join else []
+    trainer: dict[str, str] = {}
+    reentrant_off = switch.checkpointing == "non-reentrant"
+    if switch.checkpointing != "as-written":
+        # transformers 5.27 renames these, and ignores the old names beside the new.
+        is_new = any("activation_checkpointing" in statement.text for statement in setup.configured_by)
+        flag = "activation_checkpointing" if is_new else "gradient_checkpointing"
+        trainer = {f"{flag}_kwargs": '{"use_reentrant": False}'} if reentrant_off else {flag: "False"}
+        if setup.wrapper == "trainer" and any(flag in statement.text for statement in setup.configured_by):
+            regions = [region for region in regions if not region.caller]
+        elif setup.wrapper == "trainer":
+            trainer = {}  # the model was told to checkpoint, and not Trainer
+        lines += _checkpoint_edits([r for r in regions if r.kind == "reentrant" or not reentrant_off], reentrant_off)
+    settings = {"broadcast_buffers" if name == "sync_buffers" else name: str(value) for name, value in switch.ddp}
+    trainer |= {f"ddp_{name}": value for name, value in settings.items()}
+    if setup.wrapper == "trainer" and trainer:
+        lines.append(_in_call(setup, "TrainingArguments|Config", "TrainingArguments", trainer))
+    elif settings:
+        lines.append(_ddp_edit(setup, settings))
+    if setup.wrapper in ("source", "call") and trainer:  # the real job may well use one of these
+        lines.append(f"# Hugging Face Trainer: TrainingArguments({_listed(trainer)})")
+        if settings:
+            lines.append(f"# Accelerate: Accelerator(kwargs_handlers={_handlers(settings)})")
+            lines.append(f"# Lightning: Trainer(strategy=DDPStrategy({_listed(settings)}))")
     return "\n".join(lines)
+
+
+def _ddp_edit(setup: Setup, settings: dict[str, str]) -> str:
+    called = " ".join(statement.text for statement in setup.configured_by)
+    if setup.wrapper == "accelerate":
+        if "DistributedDataParallelKwargs" in called:
+            return _in_call(setup, "DistributedDataParallelKwargs", "DistributedDataParallelKwargs", settings)
+        edit = _in_call(setup, "Accelerator", "Accelerator", {"kwargs_handlers": _handlers(settings)})
+        return f"+ from accelerate import DistributedDataParallelKwargs\n{edit}"
+    if setup.wrapper == "lightning":
+        if "DDPStrategy" in called:
+            return _in_call(setup, "DDPStrategy", "DDPStrategy", settings)
+        if list(settings) == ["find_unused_parameters"] and "Fabric" not in called:
+            name = f'"ddp_find_unused_parameters_{settings["find_unused_parameters"].lower()}"'
+            return _in_call(setup, "Trainer", "Trainer", {"strategy": name})
+        edit = _in_call(setup, "Trainer|Fabric", "Trainer", {"strategy": f"DDPStrategy({_listed(settings)})"})
+        return f"+ from lightning.{'fabric' if 'Fabric' in called else 'pytorch'}.strategies import DDPStrategy\n{edit}"
+    if "broadcast_buffers" in settings and "broadcast_buffers" not in setup.keywords:
+        settings = {setup.buffer_keyword if name == "broadcast_buffers" else name: v for name, v in settings.items()}
+    if setup.wrapper in ("user", "library"):
+        return _in_call(setup, "DDP|DataParallel|ddp", "DistributedDataParallel", settings)
+    keywords = _listed({name: str(value) for name, value in setup.keywords.items()} | settings)
+    own = f"+ tk.check(..., ddp=dict({keywords}))" if setup.wrapper == "call" else f"+ DDP = dict({keywords})"
+    where = " above the loop" if setup.wrapper == "script" else ""
+    return (
+        f"{own}\n# check reads this{where}. In your real job: DistributedDataParallel(model, ..., {_listed(settings)})"
+    )
+
+
+def _listed(keywords: dict[str, str]) -> str:
+    return ", ".join(f"{name}={value}" for name, value in keywords.items())
+
+
+def _handlers(settings: dict[str, str]) -> str:
+    return f"[DistributedDataParallelKwargs({_listed(settings)})]"
+
+
+def _in_call(setup: Setup, pattern: str, name: str, keywords: dict[str, str]) -> str:
+    """The user's own calls of something that matches `pattern`, with `keywords` set."""
+    edits = []
+    for statement in setup.configured_by:
+        if (changed := _with_keywords(statement.text, pattern, keywords)) not in (None, statement.text):
+            diff = difflib.ndiff(statement.text.splitlines(), str(changed).splitlines())
+            edits += [f"# {statement.site.file}, line {statement.site.line}", *(d for d in diff if d[0] in "+-")]
+    return "\n".join(edits) or f"+ {name}(..., {_listed(keywords)})"
+
+
+def _with_keywords(text: str, pattern: str, keywords: dict[str, str]) -> str | None:
+    """The text is kept as the user wrote it, since such a call is often many lines long."""
+    for name, value in keywords.items():
+        calls = (node for node in ast.walk(ast.parse(text)) if isinstance(node, ast.Call)) if _parses(text) else ()
+        call = next((node for node in calls if re.search(f"({pattern})$", ast.unparse(node.func))), None)
+        if call is None or any(keyword.arg is None for keyword in call.keywords):  # **options may hold it too
+            return None
+        lines = text.encode().splitlines(keepends=True)  # ast counts columns in bytes
+        old = next((keyword for keyword in call.keywords if keyword.arg == name), None)
+        last = max([*call.args, *call.keywords], key=lambda node: _end(lines, node), default=None)
+        data, new = b"".join(lines), f"{name}={value}".encode()
+        if old:
+            start, end = sum(map(len, lines[: old.lineno - 1])) + old.col_offset, _end(lines, old)
+        else:
+            start = end = _end(lines, last) if last else _end(lines, call) - 1
+            new = b", " + new if last else new
+        text = (data[:start] + new + data[end:]).decode()
+    return text
+
+
+def _end(lines: list[bytes], node: Any) -> int:
+    return sum(map(len, lines[: (node.end_lineno or 1) - 1])) + (node.end_col_offset or 0)
+
+
+def _parses(text: str) -> bool:
+    try:
+        return bool(ast.parse(text))
+    except SyntaxError:
+        return False
 
 
 def _checkpoint_edits(regions: list[Region], reentrant_off: bool) -> list[str]:
@@ -61,9 +162,7 @@ def _checkpoint_edit(region: Region, reentrant_off: bool) -> str:
 
 def _rewrite(statement: str, change: Callable[[ast.Call], ast.expr | None]) -> str | None:
     """The statement with its checkpoint calls changed, or None if it has none that can be told apart."""
-    try:
-        tree = ast.parse(statement)
-    except SyntaxError:
+    if not _parses(statement):
         return None
     changed = False
 
@@ -77,7 +176,7 @@ def _rewrite(statement: str, change: Callable[[ast.Call], ast.expr | None]) -> s
                 return new
             return node
 
-    tree = Rewriter().visit(tree)
+    tree = Rewriter().visit(ast.parse(statement))
     return ast.unparse(tree) if changed else None
 
 

@@ -18,20 +18,17 @@ MOST_LOCATIONS = 6
 
 @dataclass
 class Evidence:
-    """`reference` and `comparison` are None for a trace on fake tensors, from which faults are predicted."""
-
     trial: Trial
     reference: Trial | None = None
     comparison: Comparison | None = None
     right_without_checkpoints: bool | None = None  # tried only when the ranks agree on wrong gradients
-
-    @property
-    def predicted(self) -> bool:
-        return self.reference is None
+    exact: Trial | None = None  # the reference again, with gradients sent back through its collectives
+    same_buffers: Trial | None = None  # the reference again, with rank 0's buffers on every rank
+    predicted: bool = False  # the trial is a trace on fake tensors
 
     @property
     def settings(self) -> Settings:
-        return self.trial.setup.settings if self.trial.setup else Settings()
+        return self.trace.settings or (self.trial.setup.settings if self.trial.setup else Settings())
 
     @property
     def trainable(self) -> list[str]:
@@ -48,7 +45,7 @@ class Evidence:
     def step(self) -> int:
         """The step that went wrong."""
         if self.trial.failure:
-            return max(len(self.trial.logs[self.trial.failure[0]].steps) - 1, 0)
+            return sum(step.gradients is not None for step in self.trial.logs[self.trial.failure[0]].steps)
         if self.comparison and self.comparison.first_bad_step is not None:
             return self.comparison.first_bad_step
         if self.predicted:
@@ -57,13 +54,14 @@ class Evidence:
 
     def _uneven(self, trace: Trace) -> bool:
         counts = firing_counts(trace)
-        least = 0 if self.settings.find_unused_parameters else 1
+        least = 0 if trace.settings and trace.settings.find_unused_parameters else 1
         return any(not least <= counts[name] <= 1 for name in self.trainable)
 
     @cached_property
     def traces(self) -> list[Trace]:
         """That step on each rank, beginning with the one that raised."""
-        first = self.trial.failure[0] if self.trial.failure else 0
+        waits = (rank for rank, log in enumerate(self.trial.logs) if log.steps and log.steps[-1].trace.unfinished)
+        first = self.trial.failure[0] if self.trial.failure else next(waits, 0)
         logs = [self.trial.logs[first], *self.trial.logs[:first], *self.trial.logs[first + 1 :]]
         return [log.steps[self.step].trace for log in logs if len(log.steps) > self.step] or [Trace()]
 
@@ -71,36 +69,58 @@ class Evidence:
     def trace(self) -> Trace:
         return self.traces[0]
 
+    @property
+    def waits_for_a_gradient(self) -> bool:
+        """DDP says so at its next chance, unless the ranks hang before they get there."""
+        hangs = bool(self.trial.stalled or self.trial.standoff)
+        return self.says("finished reduction|undefined, but still allreduced") or (hangs and self.trace.unfinished)
+
     def lost_gradients(self, trace: Trace) -> list[str]:
-        """Parameters whose hook never fired in `trace`, though plain autograd reaches them in that step."""
-        ranks = [rank for rank, log in enumerate(self.trial.logs) if any(step.trace is trace for step in log.steps)]
-        if not ranks or not self.reference_got_further:
+        """Parameters whose hook never fired in `trace`, though plain autograd reaches them in that round."""
+        if not self.reference or not self.reference_got_further:
             return []
-        wanted, fired = self.reference_usage[self.step][ranks[0]], firing_counts(trace)
-        return [name for name in self.trainable if name in wanted and name not in fired]
+        for log, plain in zip(self.trial.logs, self.reference.logs, strict=False):
+            for step in log.steps[self.step : self.step + 1]:
+                if step.trace is trace:
+                    rounds, fired = plain.steps[self.step].rounds, firing_counts(trace)
+                    wanted = rounds[min(len(step.earlier), len(rounds) - 1)].used
+                    return [name for name in self.trainable if name in wanted and name not in fired]
+        return []
 
     @property
     def reference_got_further(self) -> bool:
         return self.reference is not None and self.reference.steps_done > self.step
 
+    def reference_uses(self, name: str) -> bool:
+        """Whether plain autograd gives it a gradient in the step that went wrong."""
+        logs = self.reference.logs if self.reference else []
+        return any(name in trace.used for log in logs for trace in log.steps[self.step].rounds)
+
     @cached_property
-    def reference_usage(self) -> list[list[set[str]]]:
-        """For each step and rank, the parameters that plain autograd gives a gradient."""
+    def _usage_by_rank(self) -> list[list[Trace]]:
+        """The averaged rounds of the reference, and those of the trial beyond it."""
         if self.reference is None:
             return []
-        steps = range(self.reference.steps_done)
-        return [[set(log.steps[step].gradients or ()) for log in self.reference.logs] for step in steps]
+        later = self.reference.steps_done
+        pairs = zip(self.reference.logs, self.trial.logs, strict=False)
+        steps = (
+            [*plain.steps[:later], *(log.steps[later:] if self.reference.complete else ())] for plain, log in pairs
+        )
+        return [[trace for step in each for trace in step.rounds if trace.expected] for each in steps]
+
+    def _varying(self, traces: list[Trace]) -> list[str]:
+        seen = {(name, name in trace.used) for trace in traces for name in trace.expected}
+        return [name for name in self.trainable if (name, True) in seen and (name, False) in seen]
 
     @cached_property
     def sometimes_used(self) -> list[str]:
         """Parameters that get a gradient on some steps or ranks and not on others."""
-        usage = [used for step in self.reference_usage for used in step]
-        return [name for name in self.trainable if len({name in used for used in usage}) > 1]
+        return self._varying([trace for traces in self._usage_by_rank for trace in traces])
 
     @property
     def usage_changes(self) -> bool:
         """Whether some rank uses other parameters than it did in the first step."""
-        return any(step != self.reference_usage[0] for step in self.reference_usage)
+        return any(map(self._varying, self._usage_by_rank))
 
     def consequence(self) -> str:
         """How the fault showed itself, as a sentence."""
@@ -108,6 +128,8 @@ class Evidence:
             return "This is predicted from a trace on fake tensors."
         if self.trial.failure:
             return f"PyTorch raises in step {self.step + 1}."
+        if self.trial.stalled or self.trial.standoff:
+            return f"In step {self.step + 1} the ranks then wait for each other."
         comparison, when = self.comparison, f"Nothing raises, but from step {self.step + 1}"
         if comparison and comparison.drifting:
             return f"{when} the ranks hold different gradients for {counted(comparison.drifting)}, and drift apart."

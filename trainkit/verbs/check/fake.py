@@ -8,25 +8,25 @@ import torch
 from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.nn.parallel.distributed import DistributedDataParallel, _find_tensors
 
 from trainkit.errors import BadInput
 from trainkit.job import building
-from trainkit.job.batches import batch_maker, own_copy, seed_everything
-from trainkit.job.losses import loss_of
-from trainkit.observers import inside
+from trainkit.job.batches import batch_maker, own_copy
+from trainkit.job.seeds import seed_everything
+from trainkit.observers import inside, journal
 from trainkit.observers.ddp import checkpoints
 from trainkit.observers.ddp.observer import Observer
-from trainkit.observers.ddp.records import Plan, Step, Weight
-from trainkit.observers.ddp.wrappers import StandIn, ddp_keywords
-from trainkit.observers.inside import emit
-from trainkit.verbs.check.training import prepare_torch, step_of
+from trainkit.observers.ddp.records import Plan, Step, Trace, Weight
+from trainkit.observers.ddp.wrappers import Model, Models, given_keywords, keywords_in
+from trainkit.observers.patches import Patcher
+from trainkit.verbs.check.training import loss_function
 
 _CPU = torch.device("cpu")
 _ENOUGH_SECONDS = 4  # of processor time; a step of a 7B model takes about that
 
 
 def weigh(shipped: dict[str, Any], plan: Plan) -> Weight:
-    prepare_torch(plan)
     model = _build_empty(shipped["make_model"])
     sizes = [(t.numel() * t.element_size(), t.requires_grad) for t in (*model.parameters(), *model.buffers())]
     cards = torch.cuda.device_count() if plan.device != "cpu" else 0
@@ -39,33 +39,50 @@ def weigh(shipped: dict[str, Any], plan: Plan) -> Weight:
     )
 
 
+class _StandIn(DistributedDataParallel):
+    """Has DDP's attributes, and no reducer."""
+
+    def __init__(self, model: Model, observer: Observer) -> None:
+        nn.Module.__init__(self)
+        self.module, self.device, self.device_ids = model.module, _CPU, None
+        self.require_backward_grad_sync = True
+        self._model, self._observer = model, observer
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        synced = torch.is_grad_enabled() and self.require_backward_grad_sync
+        with self._observer.forwarding(synced):
+            output = self.module(*args, **kwargs)
+        if synced:
+            self._model.listen(list(_find_tensors(output)))
+            self._model.note_expectation(self._observer.trace)
+            self._observer.returned(output)
+        return output
+
+
 def trace_on_fake_tensors(shipped: dict[str, Any], plan: Plan) -> None:
     """The steps as written, checkpoints included, without DDP. Their records have no gradients to compare."""
-    prepare_torch(plan)
-    observer, step = Observer(), step_of(shipped)
-    keywords = ddp_keywords(shipped.get("DDP"), {}, _CPU)
+    observer = Observer(Patcher(), detailed=True)
+    models, keywords = Models(observer), given_keywords(keywords_in(shipped), _CPU)
+    models.wrapper = "source" if "__source__" in shipped else "call"
     checkpoints.intercept(plan.checkpointing, observer)
     module = _build_empty(shipped["make_model"])
-    building.replace_sync_batchnorm(module, None)
     mode = FakeTensorMode(allow_non_fake_inputs=True)
     _make_fake(module, mode)
-    emit("setup", building.describe(module, keywords, _CPU, "none"))
-    model = StandIn(module, keywords, observer, None)
-    observer.watch(module)
+    loss_of = loss_function(shipped, _StandIn(models.add(module, keywords, "none"), observer), _CPU)
     make_batch, start = batch_maker(shipped["make_batch"]), time.process_time()
     for index in range(plan.steps):
         inside.progress(index, plan.steps)
         seed_everything("batch", 0, index)
-        batch = own_copy(make_batch(), _CPU)
-        record = Step(observer.begin(), None)
+        batch, trace = own_copy(make_batch(), _CPU), observer.begin()
         try:
             with mode:
-                loss = loss_of(step, model, batch)
-                observer.in_backward = True
-                loss.backward()
-            record.gradients = {}
+                loss = loss_of(batch)
+                trace.backwards.append(None)
+                with observer.backward():
+                    loss.backward()
         finally:
-            emit("step", record)
+            journal.tell("trace", trace)
+        journal.tell("step", Step(Trace(), {}))
         module.zero_grad()
         if time.process_time() - start > _ENOUGH_SECONDS:
             break

@@ -4,15 +4,17 @@ from copy import deepcopy
 from dataclasses import asdict
 
 from trainkit.messages import crashes
+from trainkit.observers.ddp.records import Plan, Setup
 from trainkit.report import Finding, Fix, Outcome, Report
 from trainkit.report.exhibits import Listing, Note, Table, Tone
 from trainkit.units import format_bytes, format_seconds, plural
-from trainkit.verbs.check import diagnosis
+from trainkit.verbs.check import diagnosis, rank_causes
 from trainkit.verbs.check.comparison import FULL_PRECISION
 from trainkit.verbs.check.edits import edit_for
 from trainkit.verbs.check.evidence import Evidence, format_error
 from trainkit.verbs.check.firings import firing_picture
-from trainkit.verbs.check.switches import AS_WRITTEN, STATIC_GRAPH, Attempt
+from trainkit.verbs.check.switches import AS_WRITTEN, STATIC_GRAPH, WORKAROUNDS, Attempt
+from trainkit.verbs.check.trial import Trial
 
 _OUTPUT_CHARACTERS = 4000
 _PICTURED = ("ddp-ready-twice", "ddp-unused-params", "checkpoint-no-grad", "ddp-static-graph-changed")
@@ -34,19 +36,24 @@ def build(evidence: Evidence, faults: list[Finding], attempts: list[Attempt], ru
     tried = [attempt for attempt in attempts if attempt.switch != AS_WRITTEN]
     if faults:
         root = faults[0]
-        report.verdict = "inconclusive" if root.id in diagnosis.INCOMPLETE else crashes.verdict_for(faults)
+        report.facts["failed_to_load"] = at_load = (
+            diagnosis.failed_to_load(evidence, root) and not evidence.trial.unobserved
+        )
+        report.verdict = "inconclusive" if at_load or root.id in diagnosis.INCOMPLETE else crashes.verdict_for(faults)
         report.summary = _fault_summary(evidence, root, tried)
         if root.id in _PICTURED and (picture := firing_picture(evidence, root.names)):
             root.exhibits.insert(0, picture)
         if tried and run_fixes:
-            root.exhibits.append(_table(_ranked(tried), evidence.trial.plan.steps))
+            root.exhibits.append(_table(_ranked(tried), evidence.trial.plan))
         root.fixes = _fixes(evidence, tried, root.fixes, run_fixes)
     else:
         _conclude_without_fault(report, evidence, attempts)
     notes = [
         note for trial in (evidence.trial, evidence.reference) if trial for log in trial.logs for note in log.notes
     ]
-    if notes:
+    if evidence.trial.plan.wrap:
+        notes.insert(0, "The script has no DDP of its own, so each model that it calls was wrapped for it.")
+    if notes := [*notes, *filter(None, [rank_causes.scaled_at_a_collective(evidence)])]:
         report.facts["notes"] = list(dict.fromkeys(notes))
         report.exhibits.append(Note(" ".join(report.facts["notes"]), "How it was run"))
     if output := evidence.trial.record.ranks[0].output.strip():
@@ -58,7 +65,7 @@ def _add_facts(report: Report, evidence: Evidence) -> None:
     trial, setup, comparison = evidence.trial, evidence.trial.setup, evidence.comparison
     report.facts = {"ranks": len(trial.logs), "steps": trial.steps_done, "fake_tensors": evidence.predicted}
     if setup:
-        report.facts |= {"parameters": setup.parameter_count, "ddp": asdict(setup.settings)}
+        report.facts |= {"parameters": setup.parameter_count, "ddp": setup.keywords | asdict(setup.settings)}
         report.facts["checkpoints"] = sum(not region.in_backward for region in evidence.trace.regions.values())
     if setup and not evidence.predicted:
         report.facts |= {"device": setup.device, "backend": setup.backend}
@@ -67,18 +74,41 @@ def _add_facts(report: Report, evidence: Evidence) -> None:
 
 
 def _where(evidence: Evidence) -> str:
-    setup, ranks = evidence.trial.setup, plural(len(evidence.trial.logs), "rank")
-    return f"{ranks} ({setup.backend} on {'CPU' if setup.device == 'cpu' else 'CUDA'})" if setup else ranks
+    trial, setup = evidence.trial, evidence.trial.setup
+    ranks = plural(len(trial.logs), "rank")
+    if not setup:
+        return ranks
+    keywords = ", ".join(f"`{name}={value}`" for name, value in _telling_keywords(setup).items())
+    wrapped = ", wrapped in DDP by check" if trial.plan.wrap else ""
+    return f"{ranks} ({setup.backend} on {'CPU' if setup.device == 'cpu' else 'CUDA'}){wrapped}, with {keywords}"
+
+
+def _telling_keywords(setup: Setup) -> dict[str, object]:
+    settings = setup.settings
+    unusual = {"static_graph": settings.static_graph or None, setup.buffer_keyword: settings.sync_buffers and None}
+    return {"find_unused_parameters": settings.find_unused_parameters} | {
+        name: value for name, value in unusual.items() if value is not None
+    }
+
+
+def _unobserved(evidence: Evidence) -> str:
+    return evidence.trial.unobserved.strip().rpartition("\n")[2]
 
 
 def _fault_summary(evidence: Evidence, root: Finding, attempts: list[Attempt]) -> str:
     if evidence.predicted:
         return "Examined on fake tensors. Gradients were not compared, and fixes were not run."
+    if evidence.trial.unobserved:
+        return f"Seen from outside only, since {_unobserved(evidence)}. No fix was run."
     if root.id in diagnosis.INCOMPLETE:
         return "The check could not be completed."
+    if diagnosis.failed_to_load(evidence, root):
+        return "It failed before it called a model, so this says nothing about the model."
     if diagnosis.fails_anyway(evidence):
         return "The code fails without DDP or checkpointing too, so neither is the cause."
     summary = f"Run on {_where(evidence)}."
+    if not evidence.trial.has_ranks:
+        return "It failed before it had a second rank, so DDP is not the cause."
     if working := _ranked([attempt for attempt in attempts if attempt.outcome == "works"]):
         return f"{summary} The least invasive fix that works is `{working[0].switch.id}`."
     if attempts and all(attempt.outcome != "untested" for attempt in attempts):
@@ -91,12 +121,23 @@ def _conclude_without_fault(report: Report, evidence: Evidence, attempts: list[A
         report.summary = f"No verdict: {doubt}."
         report.facts["gradients_match"], report.unknown["gradients_match"] = None, doubt
         return
+    trial = evidence.trial
     assert evidence.comparison is not None
     report.verdict, report.facts["gradients_match"] = "healthy", True
-    report.summary = (
-        f"On {_where(evidence)}, every gradient matched plain autograd in each of "
-        f"{plural(evidence.trial.steps_done, 'step')}."
-    )
+    compared = f"every gradient matched plain autograd in each of {plural(evidence.comparison.steps, 'step')}."
+    if trial.not_compared:
+        report.facts["gradients_match"], report.unknown["gradients_match"] = None, trial.not_compared
+        compared = (
+            f"the ranks stayed together for {plural(trial.steps_done, 'step')}. Gradients were not compared with a "
+            f"reference, since {trial.not_compared}."
+        )
+    report.summary = f"On {_where(evidence)}, {compared}{_coverage(trial)}"
+    if breaking := [attempt for attempt in attempts[1:] if attempt.outcome in ("fails", "wrong-gradients")]:
+        report.facts["breaks_with"] = dict(breaking[0].switch.ddp)
+        report.summary += (
+            f" With `find_unused_parameters=True` it breaks ({breaking[0].seen}), and Trainer turns that on for a "
+            "peft model. Check your script itself to see its real keywords."
+        )
     if attempts and attempts[0].accumulation != "untested":
         report.facts["accumulation"] = outcome = attempts[0].accumulation
         report.summary += {
@@ -109,20 +150,44 @@ def _conclude_without_fault(report: Report, evidence: Evidence, attempts: list[A
         report.exhibits.append(picture)
 
 
+def _coverage(trial: Trial) -> str:
+    """How far beyond the compared steps a script was followed."""
+    if not trial.plan.script:
+        return ""
+    if any(log.joined for log in trial.logs):
+        return " Under `Join`, it was followed to the end of its first epoch."
+    if trial.record.succeeded:
+        return " It ran to its end."
+    if all(log.epoch_ended for log in trial.logs if log.loader) and any(log.loader for log in trial.logs):
+        skipping = ", skipping the batches in between" if any(log.fast_forwarded for log in trial.logs) else ""
+        return f" The ranks also got through the end of an epoch together{skipping}."
+    return f" Nothing after step {trial.steps_done} was seen, such as the end of an epoch."
+
+
 def _doubt(evidence: Evidence) -> str:
     """Why the absence of a fault is no clean bill of health."""
-    trial, reference, comparison = evidence.trial, evidence.reference, evidence.comparison
-    if not reference or not comparison:
+    trial, comparison = evidence.trial, evidence.comparison
+    if evidence.predicted:
         if evidence.crash:
             return f"on fake tensors it raised {_brief(evidence)}"
         return "the trace on fake tensors shows no fault, but gradients can only be compared on real ones"
-    if not trial.complete:
+    if trial.unobserved:
+        return f"{_unobserved(evidence)}. Its output showed no error, and nothing else could be checked"
+    if trial.record.ending != "exited" and not trial.complete:
         return "the check was stopped before it had finished"
-    if not reference.complete:
-        raised = (
-            f"raised `{reference.failure[1].type}: {reference.failure[1].message:.150}`" if reference.failure else ""
-        )
-        return f"the ranks agree with each other, but the run without DDP or checkpointing {raised or 'did not finish'}"
+    if trial.stalled:
+        return "it waits in `init_process_group` for ranks that were never started. Give the command that starts all"
+    if any(log.alone for log in trial.logs):
+        return "it trains in a single process, where DDP has nothing to do. Give it at least two"
+    if not trial.complete or not comparison:
+        return "it ended without an optimizer step, so there was nothing to check"
+    if trial.unsettled:
+        return trial.unsettled
+    if trial.not_compared:
+        differs = f"the ranks hold different gradients or weights, which may be meant, since {trial.not_compared}"
+        return differs if comparison.differs else ""
+    if not comparison.steps and not comparison.doubt:
+        return "no step could be compared with the reference"
     if comparison.differs:
         error = format_error(comparison.largest_error)
         return f"gradients differ from plain autograd's by up to {error}, which could be rounding or a fault"
@@ -160,8 +225,8 @@ def _fixes(evidence: Evidence, attempts: list[Attempt], restructurings: list[Fix
         }
         fixes.append(fix)
     leading = [fix for fix in fixes if fix.outcome == "works" or not run_fixes]
-    if any(fix.id not in ("static-graph", "no-checkpoint", "find-unused-on") for fix in leading):
-        return fixes  # a cure, where those three only work around the cause
+    if {fix.id for fix in leading} - {switch.id for switch in WORKAROUNDS}:
+        return fixes
     return leading + restructurings + [fix for fix in fixes if fix not in leading]
 
 
@@ -176,7 +241,7 @@ def _detail(attempt: Attempt) -> str:
     return f"Gradients match for {plural(attempt.steps or 0, 'step')}{accumulation}."
 
 
-def _table(attempts: list[Attempt], steps: int) -> Table:
+def _table(attempts: list[Attempt], plan: Plan) -> Table:
     rows = []
     for attempt in attempts:
         works = attempt.outcome == "works"
@@ -184,17 +249,16 @@ def _table(attempts: list[Attempt], steps: int) -> Table:
             [
                 f"`{attempt.switch.id}`",
                 _WORDS[attempt.outcome] + ("" if works else f" ({attempt.seen})"),
-                "" if attempt.steps is None else f"{attempt.steps} of {steps}",
+                "" if attempt.steps is None else f"{attempt.steps} of {max(attempt.steps, plan.steps)}",
                 _WORDS[attempt.accumulation] if works else "",
                 format_bytes(attempt.activation_bytes) if works else "",
                 format_seconds(attempt.step_seconds) if works else "",
             ]
         )
-    return Table(
-        "Fixes tried on the unmodified model",
-        ["Fix", "Outcome", "Steps", "With no_sync()", "Activations", "Step time"],
-        rows,
-        "measured",
-        tones=[_TONES[attempt.outcome] for attempt in attempts],
-        caption="Activations are the tensors that one rank holds between forward and backward.",
-    )
+    columns = ["Fix", "Outcome", "Steps", "With no_sync()", "Activations", "Step time"]
+    caption = "Activations are the tensors that one rank holds between forward and backward."
+    if plan.script:  # it has its own accumulation, and no spare forward to measure
+        columns, *rows = ([*row[:3], row[-1]] for row in (columns, *rows))
+        caption = ""
+    tones = [_TONES[attempt.outcome] for attempt in attempts]
+    return Table("Fixes tried on the unmodified code", columns, rows, "measured", tones=tones, caption=caption)

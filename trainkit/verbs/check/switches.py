@@ -4,10 +4,10 @@ from dataclasses import dataclass, replace
 from itertools import combinations
 from statistics import median
 
-from trainkit.observers.ddp.records import Checkpointing, Plan, Setup
-from trainkit.report import Outcome
+from trainkit.observers.ddp.records import Checkpointing, Plan
+from trainkit.report import Finding, Outcome
 from trainkit.verbs.check.comparison import Comparison
-from trainkit.verbs.check.evidence import counted, format_error
+from trainkit.verbs.check.evidence import Evidence, counted, format_error
 from trainkit.verbs.check.trial import Trial
 
 
@@ -17,9 +17,13 @@ class Switch:
     summary: str
     checkpointing: Checkpointing = "as-written"
     ddp: tuple[tuple[str, bool], ...] = ()
+    join: bool = False
+    exact_gathers: bool = False
 
     def applied_to(self, plan: Plan) -> Plan:
-        return replace(plan, checkpointing=self.checkpointing, ddp=self.ddp)
+        return replace(
+            plan, checkpointing=self.checkpointing, ddp=self.ddp, join=self.join, exact_gathers=self.exact_gathers
+        )
 
 
 AS_WRITTEN = Switch("as-written", "")
@@ -46,11 +50,69 @@ STATIC_GRAPH = Switch(
     "Turn `static_graph` on. It holds only while every step uses the same parameters the same number of times.",
     ddp=(("static_graph", True),),
 )
+BUFFER_SYNC = Switch(
+    "buffer-sync-on",
+    "Let DDP broadcast the buffers before each forward. They then follow rank 0's batches alone.",
+    ddp=(("sync_buffers", True),),
+)
+JOIN = Switch(
+    "join",
+    "Run each epoch under `model.join()`. A rank that has run out then answers the others, but takes no optimizer "
+    "steps, so its momentum falls behind.",
+    join=True,
+)
+GATHER_WITH_GRAD = Switch(
+    "gather-with-grad", "Give the collective a backward that sums the gradient over all ranks.", exact_gathers=True
+)
+WORKAROUNDS = (STATIC_GRAPH, NO_CHECKPOINT, FIND_UNUSED_ON, JOIN, BUFFER_SYNC)  # these leave the cause in place
+# By a finding's id, or by its route.
+_LIKELY_CURES: dict[str, tuple[Switch, ...]] = {
+    "repeated-checkpoint": (NON_REENTRANT,),
+    "checkpoint-find-unused": (NON_REENTRANT, FIND_UNUSED_OFF),
+    **dict.fromkeys(("outside-forward", "earlier-forward", "opaque-output", "not-returned"), (FIND_UNUSED_OFF,)),
+    "ddp-inplace-buffer": (NO_BUFFER_SYNC,),
+    "checkpoint-captured-tensor": (NON_REENTRANT,),
+    "ddp-unused-params": (FIND_UNUSED_ON,),
+    "checkpoint-no-grad": (NON_REENTRANT,),
+    "checkpoint-kwarg": (NON_REENTRANT,),
+    "checkpoint-autograd-grad": (NON_REENTRANT,),
+    "ddp-gather-gradient": (GATHER_WITH_GRAD,),
+}
 
 
-def candidates(setup: Setup, kinds: set[str]) -> list[Switch]:
-    """The switches that would change something, least invasive first. `kinds` are those of the model's regions."""
-    settings = setup.settings
+@dataclass
+class Attempt:
+    switch: Switch
+    outcome: Outcome = "untested"
+    seen: str = "not run"
+    steps: int | None = None
+    step_seconds: float | None = None
+    activation_bytes: int | None = None
+    accumulation: Outcome = "untested"
+
+
+def likely_cures(evidence: Evidence, faults: list[Finding]) -> list[Attempt]:
+    """What to suggest, untested, when no fix is run."""
+    if not faults or not evidence.trial.setup or faults[0].facts.get("hand_written"):
+        return []
+    cures = _LIKELY_CURES.get(faults[0].facts.get("route") or faults[0].id, ())
+    return [Attempt(switch) for switch in candidates(evidence, faults[0]) if switch in cures]
+
+
+def candidates(evidence: Evidence, fault: Finding) -> list[Switch]:
+    """The switches that would change something, least invasive first."""
+    settings, setup = evidence.settings, evidence.trial.setup
+    if setup is None or fault.id == "ddp-same-data":
+        return []
+    if fault.id == "ddp-state-drift":
+        return [BUFFER_SYNC] if fault.facts["route"] == "buffers" else []
+    if fault.id == "ddp-rank-mismatch":
+        broadcasts = any("buffers" in rank["doing"] for rank in fault.facts.get("ranks", ()) if isinstance(rank, dict))
+        runs_out = fault.facts.get("route") in ("uneven-batches", "skipped-step") and setup.wrapper == "user"
+        return [JOIN] if runs_out else [NO_BUFFER_SYNC] if broadcasts else []
+    kinds = {region.kind for trial in (evidence.trial, evidence.reference) if trial for region in trial.regions()}
+    if fault.id == "ddp-gather-gradient":
+        return [GATHER_WITH_GRAD]
     applies = {
         NON_REENTRANT: "reentrant" in kinds,
         STATIC_GRAPH_OFF: settings.static_graph,
@@ -74,25 +136,16 @@ def combined(switches: list[Switch]) -> list[Switch]:
             " ".join(switch.summary for switch in group),
             next((switch.checkpointing for switch in group if switch.checkpointing != "as-written"), "as-written"),
             tuple(setting for switch in group for setting in switch.ddp),
+            any(switch.join for switch in group),
+            any(switch.exact_gathers for switch in group),
         )
         for group in sorted(groups, key=lambda group: NO_CHECKPOINT in group)
     ]
 
 
-@dataclass
-class Attempt:
-    switch: Switch
-    outcome: Outcome = "untested"
-    seen: str = "not run"
-    steps: int | None = None
-    step_seconds: float | None = None
-    activation_bytes: int | None = None
-    accumulation: Outcome = "untested"
-
-
 def judge(switch: Switch, trial: Trial, comparison: Comparison) -> Attempt:
     """`works` needs every step run, and every rank's gradients equal to a reference that can be trusted."""
-    attempt = Attempt(switch, steps=trial.steps_done)
+    attempt = Attempt(switch, steps=comparison.steps if trial.complete else trial.steps_done)
     if not trial.complete:
         step = trial.steps_done + 1
         if trial.failure:
@@ -108,6 +161,8 @@ def judge(switch: Switch, trial: Trial, comparison: Comparison) -> Attempt:
         return attempt
     if comparison.drifting:
         attempt.outcome, attempt.seen = "wrong-gradients", f"the ranks disagree on {counted(comparison.drifting)}"
+    elif comparison.weights_apart:
+        attempt.outcome, attempt.seen = "wrong-gradients", "the ranks' weights come apart"
     elif comparison.missing:
         attempt.outcome, attempt.seen = "wrong-gradients", f"no gradient for {counted(comparison.missing)}"
     elif comparison.wrong:
@@ -115,8 +170,8 @@ def judge(switch: Switch, trial: Trial, comparison: Comparison) -> Attempt:
             "wrong-gradients",
             f"off by up to {format_error(max(comparison.wrong.values()))}",
         )
-    elif comparison.doubt or comparison.steps < trial.plan.steps:
-        attempt.seen = f"ran, but {comparison.doubt or 'the reference did not'}"
+    elif doubt := comparison.doubt or trial.unsettled:
+        attempt.seen = f"ran, but {doubt}"
     else:
         attempt.outcome, attempt.seen = "works", "gradients match"
     # The first two steps also build and rebuild DDP's buckets.

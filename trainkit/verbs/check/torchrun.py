@@ -33,20 +33,22 @@ class Cluster:
         self._store, self.rank, self.ranks = next(rendezvous("env://"))
         self._root = f"trainkit/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
         self.local_ranks = int(os.environ["LOCAL_WORLD_SIZE"])
-        self._meetings = 0
+        self._meetings, self._waits = 0, False
         atexit.register(self._leave_together)
 
     def environment(self) -> dict[str, str]:
         return {name: os.environ[name] for name in _NAMES}
 
     def next_meeting(self) -> Rendezvous:
-        self._meetings += 1
+        self._meetings, self._waits = self._meetings + 1, False
         host, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
         local = int(os.environ["LOCAL_RANK"]), self.local_ranks
         return Rendezvous(host, port, self._key("group"), self.rank, self.ranks, *local)
 
-    def someone_has_ended(self) -> bool:
-        return self._store.add(self._key("ended"), 0) > 0
+    def all_wait(self, own_rank_waits: bool) -> bool:
+        """Whether no worker's rank can go on. One that has ended counts as waiting."""
+        change, self._waits = int(own_rank_waits) - self._waits, own_rank_waits
+        return self._store.add(self._key("waiting"), change) >= self.ranks
 
     def exchange(self, value: Any) -> list[Any]:
         """Every worker's value for the current meeting, in order of rank."""
@@ -55,7 +57,6 @@ class Cluster:
         for index, piece in enumerate(pieces):
             self._store.set(self._key(f"record/{self.rank}/{index}"), piece)
         self._store.set(self._key(f"pieces/{self.rank}"), str(len(pieces)))
-        self._store.add(self._key("ended"), 1)
         self._store.wait([self._key(f"pieces/{rank}") for rank in range(self.ranks)], _WAIT)
         return [self._read(rank) for rank in range(self.ranks)]
 

@@ -1,172 +1,160 @@
-"""One rank of one trial: builds the model, trains for a few steps, and emits what it sees."""
+"""The built-in script, which trains a job that was given as three functions."""
 
-import os
-import time
-from contextlib import suppress
+from collections.abc import Callable
+from contextlib import nullcontext, suppress
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 
 from trainkit.errors import BadInput, require_callable
 from trainkit.job import building
 from trainkit.job.batches import Batches
 from trainkit.job.losses import loss_of
-from trainkit.observers import inside
-from trainkit.observers.ddp import checkpoints
+from trainkit.observers import inside, journal
 from trainkit.observers.ddp.activations import bytes_held_by
-from trainkit.observers.ddp.meetings import Meetings, Standoff
-from trainkit.observers.ddp.observer import LOW_PRECISION, Observer
-from trainkit.observers.ddp.records import Plan, Rendezvous, Step
-from trainkit.observers.ddp.tensors import graph_nodes, leaves, sketch
-from trainkit.observers.ddp.wrappers import StandIn, ddp_keywords, ignored_by_ddp, real_ddp
-from trainkit.observers.inside import emit
+from trainkit.observers.ddp.groups import store_at
+from trainkit.observers.ddp.rank import Rank
+from trainkit.observers.ddp.records import Plan, Rendezvous
+from trainkit.observers.ddp.wrappers import given_keywords, keywords_in
+from trainkit.observers.patches import Patcher
 
 
 def run_trial(shipped: dict[str, Any], plan: Plan) -> None:
     device = _join(plan.rendezvous, plan.device) if plan.rendezvous else inside.device()
-    prepare_torch(plan)
+    patcher = Patcher()
+    rank = Rank(plan, patcher)
+    if patcher.missing:
+        journal.tell("blind", f"torch {torch.__version__} has no {', '.join(patcher.missing)}")
+    rank.joined()
+    rank.models.wrapper = "source" if "__source__" in shipped else "call"
     try:
-        _Training(shipped, plan, device).run()
+        _Training(shipped, rank, device).run()
     except building.Large as why:
-        emit("too_big", str(why))
-    except Standoff:
-        pass  # every rank has reported it
+        journal.tell("too_big", str(why))
 
 
-def prepare_torch(plan: Plan) -> None:
-    if plan.cuda_as_cpu:
-        building.redirect_cuda_to_cpu()
-    # A compiled graph would hide its checkpoints, and take longer to build than the whole check.
-    if hasattr(torch.compiler, "set_stance"):
-        torch.compiler.set_stance("force_eager")
-    else:
-        os.environ["TORCHDYNAMO_DISABLE"] = "1"
-    torch.backends.cudnn.benchmark = False
-    torch.backends.cudnn.deterministic = True
+def loss_function(shipped: dict[str, Any], model: Any, device: torch.device) -> Callable[[Any], torch.Tensor]:
+    """The loss of a batch. `model` is the wrapper."""
+    step, dtype = shipped.get("step"), _autocast_dtype(shipped.get("AUTOCAST"))
+    if step is not None:
+        require_callable("step", step)
+    if hasattr(model.module, "training_step") and hasattr(model.module, "automatic_optimization"):
+        _route_training_step(model)
+        step = step or _lightning_step
+
+    def loss(batch: Any) -> torch.Tensor:
+        with torch.autocast(device.type, dtype) if dtype else nullcontext():
+            return loss_of(step, model, batch)
+
+    return loss
 
 
-def step_of(shipped: dict[str, Any]) -> Any:
-    if shipped.get("step") is not None:
-        require_callable("step", shipped["step"])
-    return shipped.get("step")
+def _autocast_dtype(given: Any) -> torch.dtype | None:
+    dtype = getattr(torch, given.removeprefix("torch."), given) if isinstance(given, str) else given
+    if dtype not in (None, False, torch.float32, torch.bfloat16, torch.float16):
+        raise BadInput(f"AUTOCAST must be torch.bfloat16, torch.float16 or None, not {given!r:.80}")
+    return dtype if dtype in (torch.bfloat16, torch.float16) else None
+
+
+def _route_training_step(model: Any) -> None:
+    """Lightning calls `training_step` from inside DDP's forward, and so does this."""
+    module, training_step = model.module, model.module.training_step
+    if not module.automatic_optimization:
+        raise BadInput("This LightningModule steps its own optimizers. Check its script: trainkit check -- python FILE")
+
+    def in_forward(*args: Any) -> Any:
+        del module.forward
+        return training_step(*args)
+
+    def through_wrapper(*args: Any) -> Any:
+        journal.note("`training_step` was called through the DDP wrapper, as Lightning calls it.")
+        module.forward = in_forward
+        return model(*args[: training_step.__code__.co_argcount - 1 or None])
+
+    module.training_step = through_wrapper
+
+
+def _lightning_step(model: Any, batch: Any) -> Any:
+    output = model.module.training_step(batch, 0)
+    return output["loss"] if isinstance(output, dict) else output
 
 
 class _Training:
-    def __init__(self, shipped: dict[str, Any], plan: Plan, device: torch.device) -> None:
-        self.plan, self.device, self.step = plan, device, step_of(shipped)
-        keywords = ddp_keywords(shipped.get("DDP"), dict(plan.ddp), device)
-        self.meetings, self.observer = Meetings(), Observer()
-        checkpoints.intercept("off" if plan.reference else plan.checkpointing, self.observer)
-        self.module = (building.build_if_small if plan.size_guard else building.build)(shipped["make_model"])
-        if any(parameter.is_meta for parameter in self.module.parameters()):
+    def __init__(self, shipped: dict[str, Any], rank: Rank, device: torch.device) -> None:
+        self.rank, self.plan = rank, rank.plan
+        keywords = given_keywords(keywords_in(shipped), device)
+        module = (building.build_if_small if self.plan.size_guard else building.build)(shipped["make_model"])
+        if any(parameter.is_meta for parameter in module.parameters()):
             raise building.Large("meta")
-        self.module.to(device).zero_grad()
-        if device.type == "cpu":
-            building.replace_sync_batchnorm(self.module, self.meetings)
-        if any(map(nn.parameter.is_lazy, self.module.parameters())):
+        module.to(device).zero_grad()
+        if any(map(nn.parameter.is_lazy, module.parameters())):
             raise BadInput("The model has lazy parameters, which DDP refuses. Run one batch through it in make_model.")
-        setup = building.describe(self.module, keywords, device, dist.get_backend())
-        emit("setup", setup)
-        self.meetings.meet(f"builds a model with {setup.parameter_count:,} parameters")
-        self.model = (StandIn if plan.reference else real_ddp)(self.module, keywords, self.observer, self.meetings)
-        if plan.observe:
-            self.observer.watch(self.module)
-        self.batches = Batches(shipped["make_batch"], self.meetings, device, vary_values=bool(setup.buffers))
+        self.model = DistributedDataParallel(module, **keywords)
+        self.optimizer = _FixedPath(module)
+        self.loss_of = loss_function(shipped, self.model, device)
+        self.batches = Batches(
+            shipped["make_batch"], rank.meetings, device, vary_values=any(True for _ in module.buffers())
+        )
 
     def run(self) -> None:
-        for index in range(self.plan.steps):
-            inside.progress(index, self.plan.steps)
-            record = Step(self.observer.begin(), None)
-            try:
-                if self.plan.accumulate:
-                    with self.model.no_sync():
-                        record.seconds += self._forward_and_backward()
-                    record.trace = self.observer.begin()
-                record.seconds += self._forward_and_backward()
-                ignored = ignored_by_ddp(self.module)
-                named = self.module.named_parameters()
-                record.gradients = {n: sketch(p.grad) for n, p in named if p.grad is not None and n not in ignored}
-            finally:
-                emit("step", record)
-            _move_weights(self.module, first=index == 0)
-        self.meetings.meet("has finished its last step")
-        inside.progress(self.plan.steps, self.plan.steps)
+        for _ in range(self.plan.steps):
+            if self.plan.accumulate:
+                with self.model.no_sync():
+                    self._forward_and_backward()
+            self._forward_and_backward()
+            self.optimizer.param_groups[0]["params"] = list(self.model.parameters())  # the step may have changed them
+            self.optimizer.step()
+        self.rank.meetings.meet("has finished its last step")
         if self.plan.measure_activations:
             # After the compared steps, so that measuring cannot change a verdict.
+            self.rank.is_recording = False
             with suppress(Exception):
                 batch, _ = self.batches.next()
-                self.observer.begin()
-                emit("activation_bytes", bytes_held_by(lambda: loss_of(self.step, self.model, batch)))
-        emit("phase", "done")
+                journal.tell("activation_bytes", bytes_held_by(lambda: self.loss_of(batch)))
 
-    def _forward_and_backward(self) -> float:
-        emit("phase", "loading")
+    def _forward_and_backward(self) -> None:
         batch, factor = self.batches.next()
-        emit("phase", "stepping")
-        start = self._clock()
-        loss = loss_of(self.step, self.model, batch)
-        seconds = self._clock() - start
-        already_ran = self.plan.observe and bool(self.observer.trace.firings)
-        self._announce_backward(loss)
-        self.observer.in_backward = True
-        start = self._clock()
+        journal.tell("loaded", True)
+        with self.rank.telling():
+            loss = self.loss_of(batch)
+        already_ran = not self.plan.accumulate and bool(self.rank.observer.trace.backwards)
         try:
             (loss * factor).backward()
         except RuntimeError as error:
             if already_ran and "a second time" in str(error):
                 raise BadInput("step calls backward itself. Return the loss, and leave backward to check.") from None
             raise
-        seconds += self._clock() - start
-        if not self.plan.reference and hasattr(self.model, "_check_reducer_finalized"):
-            self.model._check_reducer_finalized()  # what DDP asks at the next forward, while the evidence is fresh
-        return seconds
-
-    def _announce_backward(self, loss: torch.Tensor) -> None:
-        trace = self.observer.trace
-        nodes = list(graph_nodes([loss]))
-        own = {id(parameter) for parameter in self.module.parameters()}
-        reached = leaves([loss])
-        if self.plan.reference:
-            dtypes = {meta.dtype for node in nodes for meta in getattr(node, "_input_metadata", ())}
-            trace.low_precision |= any(dtype in LOW_PRECISION for dtype in dtypes | {leaf.dtype for leaf in reached})
-            if any(isinstance(leaf, nn.Parameter) and id(leaf) not in own for leaf in reached):
-                emit("note", "Some parameters outside the model get gradients. DDP does not synchronise those.")
-        hidden = any(isinstance(node, torch.autograd.function.BackwardCFunction) for node in nodes)
-        if not loss.requires_grad:
-            return  # backward is about to raise, and that is the better report
-        if not trace.synced_forwards:
-            self.meetings.meet("starts a backward that DDP's forward has not prepared")
-        elif hidden or any(id(leaf) in own for leaf in reached):
-            self.meetings.meet("starts backward and its all-reduce")
-        else:
-            self.meetings.meet("has a loss that depends on no parameter")
-
-    def _clock(self) -> float:
-        if self.device.type == "cuda":
-            torch.cuda.synchronize(self.device)
-        return time.perf_counter()
 
 
-@torch.no_grad()
-def _move_weights(module: nn.Module, first: bool) -> None:
-    """Stands in for the optimizer, and ignores the gradients, so that every trial has exactly the same weights.
+class _FixedPath(torch.optim.Optimizer):
+    """Ignores the gradients, so that every trial has exactly the same weights.
 
     Weights that start at zero, such as LoRA's B, must leave it: until then the ones before them get no gradient.
     """
-    generator = torch.Generator().manual_seed(0)
-    for parameter in module.parameters():
-        parameter.grad = None
-        if parameter.requires_grad:
-            parameter.mul_(0.995)
-            if first and not parameter.any():
-                parameter.add_(torch.rand(parameter.shape, generator=generator, device="cpu").to(parameter), alpha=0.02)
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__(module.parameters(), {})
+        self._is_first = True
+
+    @torch.no_grad()
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        generator = torch.Generator().manual_seed(0)
+        for parameter in self.param_groups[0]["params"]:
+            parameter.grad = None
+            if parameter.requires_grad:
+                parameter.mul_(0.995)
+                if self._is_first and not parameter.any():
+                    start = torch.rand(parameter.shape, generator=generator, device="cpu")
+                    parameter.add_(start.to(parameter), alpha=0.02)
+        self._is_first = False
 
 
 def _join(where: Rendezvous, wanted: str) -> torch.device:
     """Join the other ranks that torchrun started, through its store."""
-    store = dist.PrefixStore(where.prefix, dist.TCPStore(where.host, where.port, is_master=False))
+    store = store_at(where)
     cards = torch.cuda.device_count() if wanted != "cpu" else 0
     if wanted == "cuda" and not cards:
         raise BadInput('device="cuda" was asked for, but torch finds no GPU')

@@ -1,27 +1,37 @@
-"""Runs one trial as a job, gathers what its ranks emit, and ends it if they all sit waiting for each other."""
+"""Runs one trial as a job, follows its journals, and ends it once there is nothing more to see."""
 
+import os
+import re
 import time
-from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from importlib import import_module
+from pathlib import Path
 from typing import Any
 
 import psutil
 
+from trainkit.job import startup
+from trainkit.meters import tree
+from trainkit.meters.activity import IdleClock
 from trainkit.observers.ddp.records import Plan, RankLog
+from trainkit.observers.journal import JournalReader
+from trainkit.runner.children import is_alive
 from trainkit.runner.job_handle import JobHandle
-from trainkit.runner.records import Job, JobRecord
+from trainkit.runner.records import Job, JobRecord, RankRecord
+from trainkit.runner.scripts import Program
 from trainkit.runner.session import Session
+from trainkit.runner.stalls import Stall
 from trainkit.verbs.check.torchrun import Cluster
-from trainkit.verbs.check.trial import Trial
+from trainkit.verbs.check.trial import Journals, Trial
 
-RANK_MODULES = ["trainkit.verbs.check.training", "trainkit.verbs.check.fake"]
-_POLL_SECONDS = 0.2
-_IDLE_SECONDS = 2.0
-_UNTIMED_IDLE_SECONDS = 6.0  # before a step has been timed, or when other nodes' ranks cannot be seen
-_SPINNING_SECONDS = 60.0  # NCCL waits without going idle
-_IDLE_SHARE = 0.05
-_PEER_GRACE_SECONDS = 5.0
+RANK_MODULES = ["trainkit.verbs.check.training", "trainkit.verbs.check.fake", "trainkit.job.cpu", "trainkit.job.shell"]
+OUTSIDE_SECONDS = 60.0  # for a job that can only be watched from outside
+_POLL_SECONDS = 0.05
+_PEERS_SECONDS = 0.3  # after a crash, for the other ranks to tell their side
+_EXIT_SECONDS = 2.0  # after a rank has gone, for its launcher to say why
+_ALONE_SECONDS = 10.0  # idle in init_process_group
 
 
 @dataclass(frozen=True)
@@ -37,31 +47,26 @@ def _call(shipped: dict[str, Any], function: str, plan: Plan) -> Any:
     return getattr(import_module(f"trainkit.verbs.check.{module}"), name)(shipped, plan)
 
 
-def _prepare() -> None:
-    import_module("trainkit.observers.ddp.functions").keep_interceptable()
-
-
 class Trials:
-    def __init__(self, session: Session, resources: Resources, cluster: Cluster | None) -> None:
-        self.session, self.resources, self.cluster = session, resources, cluster
-        self._slowest_step: float | None = None
+    """Of `program`, or without one of the built-in script."""
+
+    def __init__(
+        self, session: Session, resources: Resources, cluster: Cluster | None, program: Program | None
+    ) -> None:
+        self.session, self.resources, self.cluster, self.program = session, resources, cluster, program
 
     def run(self, plan: Plan) -> Trial:
         if self.cluster is None:
-            trial = self._run("training:run_trial", plan, self.resources.ranks, grouped=True)
-        else:
-            # Each of torchrun's workers runs one rank, and then all read the same records and decide alike.
-            own = self._run("training:run_trial", replace(plan, rendezvous=self.cluster.next_meeting()), 1)
-            trial = _merge(plan, self.cluster.exchange(own))
-        if plan.reference and trial.complete:
-            self._slowest_step = max(step.seconds for log in trial.logs for step in log.steps)
-        return trial
+            return self._run("training:run_trial", plan, self.resources.ranks)
+        # Each of torchrun's workers runs one rank, and then all read the same records and decide alike.
+        own = self._run("training:run_trial", replace(plan, rendezvous=self.cluster.next_meeting()), 1)
+        return _merge(plan, self.cluster.exchange(own))
 
     def run_alone(self, function: str, plan: Plan) -> Trial:
         """A one-process job. Under torchrun, every worker gets the result of rank 0."""
         if self.cluster is None:
-            return self._run(function, plan, 1, grouped=True)
-        own = self._run(function, plan, 1, grouped=True) if self.cluster.rank == 0 else None
+            return self._run(function, plan, 1)
+        own = self._run(function, plan, 1) if self.cluster.rank == 0 else None
         self.cluster.next_meeting()
         return self.cluster.exchange(own)[0]
 
@@ -72,73 +77,151 @@ class Trials:
         self.cluster.next_meeting()
         return next(filter(None, self.cluster.exchange(value)), "")
 
-    def _run(self, function: str, plan: Plan, ranks: int, grouped: bool = False) -> Trial:
-        logs = [RankLog() for _ in range(ranks)]
-        events = 0
+    def _run(self, function: str, plan: Plan, ranks: int) -> Trial:
+        journals = Journals()
+        if (folder := self.session.new_folder()) is None:
+            return journals.trial(plan, JobRecord(Job(), [RankRecord(0)], ending="stopped"))
+        events = RankLog()
+        job = self._job(function, plan, ranks, folder)
+        handle = self.session.start(job, on_event=lambda _, kind, payload: events.add(kind, payload), shown=False)
+        watch = _Watch(handle, journals, plan, folder, self.cluster if plan.rendezvous else None)
+        watch.until_over()
+        trial = journals.trial(plan, handle.record)
+        trial.logs[0].notes += [note for note in events.notes if note not in trial.logs[0].notes]
+        if watch.ended_it and not self.session.stopping.is_set():
+            trial.record.ending = "exited"
+        trial.stalled, trial.out_of_time = watch.stalled, watch.out_of_time
+        trial.unobserved = watch.unobserved or next((log.blind for log in trial.logs if log.blind), "")
+        return trial
 
-        def on_event(rank: int, kind: str, payload: Any) -> None:
-            nonlocal events
-            events += kind != "cuda"
-            logs[rank].add(kind, payload)
-
-        job = Job(
-            fn=_call,
-            args=(function, plan),
-            prepare=_prepare,
-            ranks=ranks,
-            device=plan.device,
-            process_group=grouped,
-            env=self.cluster.environment() if self.cluster and not grouped else {},
-            timeout=self.resources.timeout,
-            memory_limit=self.resources.memory_limit,
-            sample_seconds=0.25,
+    def _job(self, function: str, plan: Plan, ranks: int, folder: Path) -> Job:
+        orders = startup.Orders(
+            "trainkit.observers.ddp.rank:prepare",
+            plan,
+            guard_files=True,
+            seed=plan.script,
+            on_cpu={"cpu": "always", "cuda": "never"}.get(plan.device, "if-needed"),  # type: ignore[arg-type]
+            gpus=(self.program.ranks or self.resources.ranks) if self.program else 1,
+            claim_gpus=plan.claim_gpus,
         )
-        handle = self.session.start(job, on_event=on_event, shown=False)
-        stalled = self._supervise(handle, logs, lambda: events, plan.rendezvous is not None)
-        return Trial(plan, logs, handle.record, stalled)
-
-    def _supervise(self, handle: JobHandle, logs: list[RankLog], events: Callable[[], int], remote: bool) -> bool:
-        """Wait for the job. Returns whether it had to be ended because nothing moved."""
-        patience = _UNTIMED_IDLE_SECONDS if self._slowest_step is None or remote else _IDLE_SECONDS
-        slack = 10 * (self._slowest_step or 0.0)
-        seen, used = -1, 0.0
-        moved = worked = peers_running = time.monotonic()
-        while handle.wait(_POLL_SECONDS) is None:
-            now = time.monotonic()
-            if events() != seen or any(log.phase != "stepping" for log in logs):
-                seen, moved = events(), now
-            before, (used, runnable) = used, _processor_use(handle.record)
-            if runnable or used - before > _IDLE_SHARE * _POLL_SECONDS * len(logs) + 0.01:
-                worked = now
-            if not (remote and self.cluster and self.cluster.someone_has_ended()):
-                peers_running = now
-            on_nccl = self._slowest_step is not None and any(log.setup and log.setup.backend == "nccl" for log in logs)
-            stalled = now - max(moved, worked) > patience + slack or (
-                on_nccl and now - moved > _SPINNING_SECONDS + slack
-            )
-            if stalled or now - peers_running > _PEER_GRACE_SECONDS:
-                handle.stop()
-                handle.wait()
-                return stalled
-        return False
+        env = self.cluster.environment() if self.cluster and plan.rendezvous else {}
+        limits: dict[str, Any] = {"timeout": self.resources.timeout, "memory_limit": self.resources.memory_limit}
+        limits |= {"sample_seconds": 0.25, "grace_seconds": _PEERS_SECONDS}
+        if self.program:
+            return replace(self.program, env={**self.program.env, **env}).job(orders, folder, **limits)
+        enter = partial(startup.enter_with, startup.issue(orders, folder, os.environ))
+        grouped = plan.rendezvous is None
+        return Job(
+            _call, (function, plan), enter, ranks=ranks, device=plan.device, process_group=grouped, env=env, **limits
+        )
 
 
-def _processor_use(record: JobRecord) -> tuple[float, bool]:
-    """The ranks' processor seconds, and whether one wants to run: on a busy machine, starved is not idle."""
-    seconds, runnable = 0.0, False
-    for rank in record.ranks:
-        try:
-            process = psutil.Process(rank.pid) if rank.pid else None
-            seconds += sum(process.cpu_times()[:2]) if process else 0.0
-            # Only Linux reports a state for the main thread; elsewhere every process is "running".
-            runnable |= not process or (psutil.LINUX and process.status() != psutil.STATUS_SLEEPING)
-        except psutil.Error:
-            runnable = True
-    return seconds, runnable
+class _Watch:
+    def __init__(
+        self, handle: JobHandle, journals: Journals, plan: Plan, folder: Path, cluster: Cluster | None
+    ) -> None:
+        self.stalled = self.out_of_time = self.ended_it = False
+        self.unobserved = ""
+        self._handle, self._journals, self._plan, self._folder, self._cluster = handle, journals, plan, folder, cluster
+        self._stall, self._idle = Stall(), IdleClock()
+        self._since: dict[str, float] = {}
+
+    def until_over(self) -> None:
+        reader = JournalReader(self._folder)
+        while self._handle.wait(_POLL_SECONDS) is None:
+            self._journals.read(reader.news())
+            if self._is_over():
+                self.ended_it = True
+                self._handle.stop()
+                self._handle.wait()
+                break
+        else:
+            self._journals.read(reader.news())
+        if self._cluster:
+            self._cluster.all_wait(True)
+        if release := startup.too_old(self._folder):
+            self.unobserved = f"{release} is too old to observe"
+
+    def _for(self, what: str, holds: object, seconds: float) -> bool:
+        """Whether something has held for so long."""
+        if not holds:
+            self._since.pop(what, None)
+            return False
+        return time.monotonic() - self._since.setdefault(what, time.monotonic()) >= seconds
+
+    def _is_over(self) -> bool:
+        journals, plan = self._journals, self._plan
+        if not journals.ranks or journals.size == 1:
+            return self._is_over_without_ranks()
+        ranks = {pid: journals.logs[pid] for pid in journals.ranks}
+        if len(ranks) < (1 if self._cluster else journals.size):
+            return False
+        if self._for("crashed", any(log.crash and not log.crash.lost_peer for log in ranks.values()), _PEERS_SECONDS):
+            return True
+        steps = min(sum(step.gradients is not None for step in log.steps) for log in ranks.values())
+        is_done = any(log.done for log in ranks.values())
+        if self._for("steps are done", plan.script and steps >= plan.steps, plan.epoch_seconds):
+            self.out_of_time = not is_done
+            return True
+        parked = {pid for pid, log in ranks.items() if log.done or log.stop}
+        gone = {pid for pid in ranks.keys() - parked if not _is_alive(pid)}
+        others = [(pid, log.waiting) for pid, log in ranks.items() if pid not in parked | gone]
+        on_nccl = any(log.setup and log.setup.backend == "nccl" for log in ranks.values())
+        stuck = self._stall.has_lasted(others, spins=on_nccl)
+        at_rest = stuck or (not others and bool(parked))
+        if self._cluster:
+            at_rest = self._cluster.all_wait(at_rest)
+        self.stalled = at_rest and stuck and not is_done
+        return self._for("at rest", at_rest, _EXIT_SECONDS if gone else 0)
+
+    def _is_over_without_ranks(self) -> bool:
+        logs = self._journals.logs.values()
+        if any(log.alone or log.blind for log in logs):
+            return True
+        started = [rank.pid for rank in self._handle.record.ranks if rank.pid]
+        processes = _processes([*started, *(pid for pid, _ in tree.walk(started))])
+        if self._handle.record.job.command and any(map(_escapes_the_hook, processes)):
+            self.unobserved = "its Python ignores or replaces `PYTHONPATH`, so your files could not be guarded"
+            return True
+        joining = any(log.waiting and "init_process_group" in log.waiting.doing for log in logs)
+        if self._cluster:
+            return self._for("left alone", self._cluster.all_wait(joining), _ALONE_SECONDS)
+        self.stalled = joining and self._idle.seconds(processes) > _ALONE_SECONDS
+        return self.stalled or self._for("unobserved", startup.too_old(self._folder), OUTSIDE_SECONDS)
+
+
+def _processes(pids: list[int]) -> list[psutil.Process]:
+    found = []
+    for pid in pids:
+        with suppress(psutil.Error):
+            found.append(psutil.Process(pid))
+    return found
+
+
+def _is_alive(pid: int) -> bool:
+    return any(map(is_alive, _processes([pid])))
+
+
+def _escapes_the_hook(process: psutil.Process) -> bool:
+    with suppress(psutil.Error):
+        program, *words = process.cmdline() or [""]
+        script = next((index for index, word in enumerate(words) if word.endswith(".py")), None)
+        if Path(program).name.startswith("python") and script is not None and (env := process.environ()):
+            ignores_path = any(re.fullmatch(r"-[a-zB-Z]*[IES][a-zB-Z]*", word) for word in words[:script])  # -uI
+            return ignores_path or startup.HOOK not in env.get("PYTHONPATH", "") or "TRAINKIT_JOB" not in env
+    return False
 
 
 def _merge(plan: Plan, parts: list[Trial]) -> Trial:
     ranks = [replace(part.record.ranks[0], rank=rank) for rank, part in enumerate(parts)]
     telling = next((part for part in parts if part.record.ending not in ("exited", "stopped")), parts[0])
-    stalled = any(part.stalled for part in parts)
-    return Trial(plan, [part.logs[0] for part in parts], replace(telling.record, ranks=ranks), stalled)
+    logs: list[RankLog] = [part.logs[0] for part in parts]
+    failed, done = any(rank.crash and not rank.crash.lost_peer for rank in ranks), any(log.done for log in logs)
+    return Trial(
+        plan,
+        logs,
+        replace(telling.record, ranks=ranks),
+        stalled=any(part.stalled for part in parts) and not (failed or done),
+        out_of_time=any(part.out_of_time for part in parts),
+        unobserved=next((part.unobserved for part in parts if part.unobserved), ""),
+    )

@@ -1,13 +1,17 @@
 """`check`: run a model on real DDP ranks, name what is wrong, and try the fixes."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from trainkit.errors import BadInput, require_callable, require_choice, require_count, require_seconds
+from trainkit.job.commands import runnable_command
 from trainkit.observers.ddp.records import Plan
 from trainkit.report import Report
 from trainkit.runner.run import Run
+from trainkit.runner.scripts import Program, is_script
 from trainkit.runner.session import Session
 from trainkit.runner.source import Source
 from trainkit.units import parse_size
@@ -20,10 +24,11 @@ MOST_STEPS = 200
 
 
 def check(
-    make_model: Any,
+    make_model: Any = None,
     make_batch: Any = None,
     step: Callable[[Any, Any], Any] | None = None,
     *,
+    command: Sequence[str] | str | None = None,
     ddp: Mapping[str, Any] | None = None,
     ranks: int = 2,
     steps: int = 8,
@@ -35,13 +40,16 @@ def check(
 ) -> Run:
     """Compare every rank's gradients under DDP, at every step, with plain autograd's without checkpointing.
 
+    The job is a `command`, a `Source` that holds a script, or three functions. A script or command runs as it is,
+    for `steps` optimizer steps and on to the end of its epoch, and can change none of your files.
+
     `make_model` and `make_batch` are functions, or a module and a batch, which are copied and never changed.
     `step(model, batch)` gets the DDP wrapper, returns the loss and does not call backward; without it, a loss is
     made from the model's output. `ddp` holds DistributedDataParallel's keywords.
 
-    `fixes=False` stops at the diagnosis. `fake=True` traces on fake tensors, which by default happens only to a
-    model that is too large for the machine. `timeout` is in seconds for each trial. Under torchrun, the ranks are
-    torchrun's and `ranks` is ignored.
+    `fixes=False` stops at the diagnosis. `fake=True` traces three functions on fake tensors, which by default happens
+    only to a model that is too large for the machine. `timeout` is in seconds for each trial. `ranks` is ignored
+    where the job starts its own, and under torchrun.
     """
     for name, flag in (("fixes", fixes), ("fake", bool(fake) if fake is None else fake)):
         if not isinstance(flag, bool):
@@ -55,12 +63,37 @@ def check(
         None if memory_limit is None else parse_size(memory_limit, "memory_limit"),
     )
 
-    def drive(session: Session) -> Report:
-        trials = Trials(session, resources, torchrun.cluster() if launched else None)
-        return Investigation(trials, plan, fixes, fake).run()
+    def investigate(program: Program | None, session: Session) -> Report:
+        trials = Trials(session, resources, torchrun.cluster() if launched else None, program)
+        return Investigation(trials, replace(plan, script=bool(program), claim_gpus=bool(program)), fixes, fake).run()
 
+    def run_program(program: Program) -> Run:
+        return Run(partial(investigate, program), verb="check", preload_modules=RANK_MODULES, **program.run_options)
+
+    def call_functions(session: Session) -> Report:
+        report = investigate(None, session)
+        if isinstance(make_model, Source) and is_script(make_model, "__none__") and report.facts.get("failed_to_load"):
+            # A leftover loop or `init_process_group` beside the functions makes it a script after all.
+            as_script = run_program(Program.of_source(make_model)).wait_within(session)
+            return report if as_script.verdict == "inconclusive" else as_script
+        return report
+
+    if program := _program(make_model, command):
+        if not (make_batch is None and step is None and ddp is None):
+            raise BadInput("A script has its own batches, step and DDP keywords, so leave those arguments out")
+        if fake:
+            raise BadInput("Fake tensors need make_model and make_batch. Check a script with a smaller configuration.")
+        return run_program(program)
     ship = _to_ship(make_model, make_batch, step, ddp)
-    return Run(drive, verb="check", ship=ship, preload=True, preload_modules=RANK_MODULES)
+    return Run(call_functions, verb="check", ship=ship, preload=True, preload_modules=RANK_MODULES)
+
+
+def _program(job: Any, command: Sequence[str] | str | None) -> Program | None:
+    if (job is None) == (command is None):
+        raise BadInput("check takes one job: a script, a command after --, or make_model and make_batch")
+    if command is not None:
+        return Program.of_command(runnable_command(command, {}))
+    return Program.of_source(job) if isinstance(job, Source) and is_script(job, "make_model", "make_batch") else None
 
 
 def _to_ship(make_model: Any, make_batch: Any, step: Any, ddp: Any) -> dict[str, Any] | Source:

@@ -1,0 +1,65 @@
+"""Sees the modules that a script calls itself, and puts them into DDP if the script has none."""
+
+import os
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.weak import WeakIdKeyDictionary
+
+from trainkit.observers import journal
+from trainkit.observers.ddp.observer import Observer
+from trainkit.observers.ddp.wrappers import Models, given_keywords, keywords_in
+from trainkit.observers.patches import Patcher
+
+
+class OutermostCalls:
+    def __init__(self, patcher: Patcher, observer: Observer, models: Models, wrap: bool) -> None:
+        self._observer, self._models, self._wrap = observer, models, wrap
+        self._seen = WeakIdKeyDictionary()
+        self._wrappers: dict[int, DistributedDataParallel] = {}
+        self._in_call = False
+        patcher.wrap(nn.Module, "__call__", self._call)
+
+    def name_of(self, parameter: nn.Parameter) -> str:
+        """For one that is in no wrapper."""
+        paths = (
+            f"{type(module).__name__}.{name}"
+            for module in self._seen
+            for name, found in module.named_parameters()
+            if found is parameter
+        )
+        return next(paths, "")
+
+    def _call(self, call: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if self._in_call or self._observer.in_backward or not torch.is_grad_enabled():
+            return call(module, *args, **kwargs)
+        if module not in self._seen and any(parameter.requires_grad for parameter in module.parameters()):
+            self._seen[module] = True
+            journal.tell("loaded", True)
+            if self._wrap:
+                self._put_in_ddp(module)
+        self._in_call = True
+        try:
+            return call(self._wrappers.get(id(module), module), *args, **kwargs)
+        finally:
+            self._in_call = False
+
+    def _put_in_ddp(self, module: nn.Module) -> None:
+        parameters = list(module.parameters())
+        if any(nn.parameter.is_lazy(parameter) for parameter in parameters):
+            del self._seen[module]  # this call gives them their shapes
+            return
+        if any(id(parameter) in self._observer.names for parameter in parameters):
+            return
+        if not dist.is_initialized():
+            dist.init_process_group("gloo")
+            # A script that seeds itself would give every rank the same dropout and the same shuffle.
+            torch.manual_seed(torch.initial_seed() // 2 + int(os.environ["RANK"]))
+        self._models.wrapper = "script"
+        keywords = given_keywords(keywords_in(vars(sys.modules["__main__"])), parameters[0].device)
+        self._wrappers[id(module)] = DistributedDataParallel(module, **keywords)

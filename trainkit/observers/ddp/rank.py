@@ -1,0 +1,328 @@
+"""One rank of a trial: follows the job's own loop through DDP, and tells the journal about every step."""
+
+import atexit
+import os
+import time
+import traceback
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.algorithms.join import Join
+from torch.nn.parallel import DistributedDataParallel
+
+from trainkit.observers import collectives, inside, journal
+from trainkit.observers.clock import Clock, Epoch, Listener
+from trainkit.observers.ddp import checkpoints, functions, groups, reference, steps
+from trainkit.observers.ddp.epochs import Epochs
+from trainkit.observers.ddp.gathers import Gathers
+from trainkit.observers.ddp.meetings import BUFFER_BROADCAST, Meetings, park
+from trainkit.observers.ddp.observer import LOW_PRECISION, Observer
+from trainkit.observers.ddp.outermost import OutermostCalls
+from trainkit.observers.ddp.records import Plan, Step, Trace
+from trainkit.observers.ddp.sites import user_site
+from trainkit.observers.ddp.tensors import fingerprints, graph_nodes, tensors_in
+from trainkit.observers.ddp.wrappers import BUFFER_KEYWORD, SIGNATURE, Model, Models
+from trainkit.observers.frames import crash_from, frame_at, is_trainkit
+from trainkit.observers.patches import Patcher, after_import
+from trainkit.observers.waiting import Position, report_waiting
+
+
+def prepare(plan: Plan, patcher: Patcher) -> None:
+    """Runs in every process of a trial, before the user's code. The built-in script starts its own `Rank` later."""
+    functions.keep_interceptable()
+    # A compiled graph would hide its checkpoints, and take longer to build than the whole check.
+    patcher.wrap(torch, "compile", _compiling_is_off)
+    after_import("torch._dynamo", lambda dynamo: setattr(dynamo.config, "disable", True))
+    torch.backends.cudnn.benchmark = False
+    torch.backends.cudnn.deterministic = True
+    if plan.script:
+        Rank(plan, patcher)
+
+
+def _compiling_is_off(compile: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    journal.note("`torch.compile` was switched off, so this says nothing about the compiled graph.")
+    if hasattr(torch.compiler, "set_stance"):
+        torch.compiler.set_stance("force_eager")
+    else:
+        os.environ["TORCHDYNAMO_DISABLE"] = "1"
+    return compile(*args, **kwargs)
+
+
+class Rank(Listener):
+    def __init__(self, plan: Plan, patcher: Patcher) -> None:
+        self.plan, self.steps = plan, 0
+        self.observer = Observer(patcher, plan.observe)
+        self.meetings = Meetings(self._position)
+        self.models = Models(self.observer)
+        self.clock = Clock(patcher, self)
+        self.epochs = Epochs(patcher, plan, self.meetings)
+        self._calls = OutermostCalls(patcher, self.observer, self.models, plan.wrap)
+        self._step = Step(Trace(), None)
+        self._began: float | None = None
+        self._exchanges = self._reporting_for = 0
+        self._has_comm_hook, self.is_recording, self._in_training = False, True, True
+        self._steps_are_collective = False  # under FSDP
+        self._outputs: list[torch.Tensor] = []  # of forwards that backward has not reached yet
+        self._joining = ExitStack()
+        checkpoints.intercept("off" if plan.reference else plan.checkpointing, self.observer)
+        collectives.before_each(patcher, self._before_collective)
+        Gathers(patcher, self.observer, plan.exact_gathers)
+        groups.meet_privately(patcher, plan.rendezvous, self.joined)
+        patcher.wrap(dist, "init_process_group", self._join_group)
+        patcher.wrap(DistributedDataParallel, "__init__", self._wrap)
+        patcher.wrap(DistributedDataParallel, "forward", self._forward)
+        patcher.wrap(DistributedDataParallel, "_sync_buffers", self._sync_buffers)
+        patcher.wrap(DistributedDataParallel, "register_comm_hook", self._register_comm_hook)
+        patcher.wrap(dist.Reducer, "prepare_for_backward", self._prepare_for_backward)
+        patcher.wrap(Join, "__enter__", self._enter_join)
+        patcher.wrap(Join, "__exit__", self._leave_join)
+        if plan.reference:
+            patcher.replace(dist.Reducer, "prepare_for_forward", lambda _: None)
+
+    def joined(self) -> None:
+        """The default group exists."""
+        self._report_waiting()
+        self.meetings.connect()
+        journal.tell("rank", (self.meetings.rank, self.meetings.ranks))
+
+    def _join_group(self, init: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        self._report_waiting()
+        init(*args, **kwargs)
+
+    def _report_waiting(self) -> None:
+        """Not from the start, since launchers and loader workers are no ranks."""
+        if self._reporting_for != os.getpid():
+            self._reporting_for = os.getpid()
+            report_waiting(self._position)
+            atexit.register(lambda: journal.tell("exited_at", self._position()))
+
+    def _position(self) -> Position:
+        epoch = self.epochs.current
+        return Position(
+            self.steps,
+            batches=epoch.drawn if epoch else 0,
+            epoch_ended=bool(epoch and epoch.ended),
+            last_collective=self.meetings.last_collective,
+            training=self._in_training,
+        )
+
+    @contextmanager
+    def telling(self) -> Iterator[None]:
+        """Around forward and backward. The trace is needed most when they raise."""
+        self._began = self._began or time.perf_counter()
+        try:
+            yield
+        except Exception as error:
+            crash = crash_from(error)
+            outer = [f for f in traceback.extract_stack() if not is_trainkit(f.filename)]
+            frames = [frame_at(f.filename, f.lineno or 0, f.name) for f in outer]
+            if self.is_recording:
+                journal.tell("raised", replace(crash, frames=frames + crash.frames))
+            raise
+        finally:
+            if self.is_recording and (torch.is_grad_enabled() or self.observer.trace.backwards):
+                journal.tell("trace", self.observer.trace)
+
+    def _wrap(self, init: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+        keywords = SIGNATURE.bind(*args, **kwargs).arguments
+        ddp, module = keywords.pop("self"), keywords.pop("module")
+        keywords |= {BUFFER_KEYWORD if name == "sync_buffers" else name: value for name, value in self.plan.ddp}
+        group = keywords.get("process_group") or (keywords.get("device_mesh") and keywords["device_mesh"].get_group(0))
+        if group and group.size() < self.meetings.ranks:
+            journal.tell("not_compared", "DDP runs on a part of the ranks")
+            return init(ddp, module, **keywords)
+        count = sum(p.numel() for p in module.parameters() if not nn.parameter.is_lazy(p))
+        self.meetings.meet(f"builds a model with {count:,} parameters")
+        plain = {"find_unused_parameters": False, "static_graph": False} if self.plan.reference else {}
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", FutureWarning)
+            init(ddp, module, **keywords | plain)
+        self.models.add(module, keywords, dist.get_backend(), ddp)
+
+    def _forward(self, forward: Callable[..., Any], ddp: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if (model := self.models.of(ddp)) is None:
+            return forward(ddp, *args, **kwargs)
+        training = torch.is_grad_enabled()
+        self._in_training = training and ddp.module.training
+        with self.telling():
+            if training:
+                self._require_reduced(model)
+                self._join_if_asked(ddp)
+                self._step.inputs += fingerprints((args, kwargs)) if self.plan.observe else []
+            with self.observer.forwarding(synced=training and ddp.require_backward_grad_sync):
+                output = forward(ddp, *args, **kwargs)
+            if training and ddp.require_backward_grad_sync:
+                self.observer.returned(output)
+        if self.plan.reference and ddp.modules_buffers:
+            self._outputs += [tensor for tensor in tensors_in(output) if tensor.requires_grad]
+        return output
+
+    def _prepare_for_backward(self, prepare: Callable[..., None], reducer: Any, searched: list[torch.Tensor]) -> None:
+        """Lightning calls this itself, so it is a surer sign than the end of a forward."""
+        model = next((model for model in self.models if getattr(model.ddp(), "reducer", None) is reducer), None)
+        if model:
+            model.listen(searched)
+        if not (model and self.plan.reference):
+            prepare(reducer, searched)
+
+    def _sync_buffers(self, sync: Callable[..., None], ddp: Any) -> None:
+        if (model := self.models.of(ddp)) is None:
+            return sync(ddp)
+        self.meetings.meet(BUFFER_BROADCAST)
+        if self.plan.reference:
+            return reference.take_first_ranks_buffers(model, self._outputs, self.observer.trace, self.meetings)
+        return sync(ddp)
+
+    def _register_comm_hook(self, register: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        journal.tell("not_compared", "a communication hook changes them on purpose")
+        self._has_comm_hook = True
+        register(*args, **kwargs)
+
+    def _before_collective(self, group: Any, what: str) -> None:
+        # Ranks outside a smaller group are not expected, and a hook's collectives start at no fixed moment.
+        if group.size() == self.meetings.ranks and not (self._has_comm_hook and self.observer.in_backward):
+            self.meetings.meet(f"calls {what}")
+
+    def _require_reduced(self, model: Model) -> None:
+        """What DDP asks at its next forward, but while the trace that explains it is still the latest."""
+        if not self.plan.reference and hasattr(ddp := model.ddp(), "_check_reducer_finalized"):
+            ddp._check_reducer_finalized()
+
+    def backward(self, run: Callable[[], None], roots: list[Any]) -> None:
+        if self.meetings.ranks == 1:
+            park("alone")
+        trace, roots = self.observer.trace, [root for root in roots if torch.is_tensor(root) and root.requires_grad]
+        trace.backwards.append(user_site())
+        self.epochs.before_backward(self.clock.epoch, self.steps)
+        listening = [model for model in self.models if model.listening]
+        reaches_ddp = self._announce(roots, listening)
+        if self.plan.wrap:  # the ranks may have the same data, and equal gradients look averaged even if they are not
+            for root in roots:
+                root.register_hook(lambda gradient: gradient * (0.5 + self.meetings.rank / (self.meetings.ranks - 1)))
+        with self.telling():
+            already = len(trace.firings)
+            try:
+                with self.observer.backward():
+                    run()
+            finally:
+                due = self._account(trace, {firing.parameter for firing in trace.firings[already:]}, listening)
+            self._outputs.clear()
+            self._exchanges += bool(due)
+            if self.plan.reference and reaches_ddp:
+                for model in self.models:
+                    reference.average_gradients(model, model in due, self.meetings)
+            for model in due:
+                try:
+                    self._require_reduced(model)
+                    model.listening = False
+                except RuntimeError:
+                    trace.unfinished, trace.strangers = True, steps.strangers(self.models)
+        if not self.clock.has_optimizer and (due or not self.models):
+            self._record([parameter for model in self.models for parameter in model.module.parameters()])
+            self._count_step()
+
+    def _announce(self, roots: list[torch.Tensor], listening: list[Model]) -> bool:
+        """Tell the other ranks whether this backward starts DDP's all-reduce."""
+        nodes = list(graph_nodes(roots))
+        reached = [node.variable for node in nodes if type(node).__name__ == "AccumulateGrad"]
+        if self.plan.reference:
+            dtypes = {meta.dtype for node in nodes for meta in getattr(node, "_input_metadata", ())}
+            self.observer.trace.low_precision |= any(d in LOW_PRECISION for d in dtypes | {t.dtype for t in reached})
+        if not self.plan.script and any(isinstance(p, nn.Parameter) and not self._is_in_a_model(p) for p in reached):
+            journal.note("Some parameters outside the model get gradients. DDP does not synchronise those.")
+        if not listening or not roots:  # without roots it raises, which is the better report
+            if self._steps_are_collective:
+                self.epochs.meet("starts backward", self.steps)
+            return False
+        own = {id(parameter) for model in listening for parameter in model.parameters.values()}
+        hidden = any(isinstance(node, torch.autograd.function.BackwardCFunction) for node in nodes)
+        reaches = hidden or any(id(leaf) in own for leaf in reached)
+        doing = "starts backward and its all-reduce" if reaches else "has a loss that depends on no parameter"
+        self.epochs.meet(doing, self.steps)
+        return reaches
+
+    def _is_in_a_model(self, parameter: nn.Parameter) -> bool:
+        return id(parameter) in self.observer.names or any(
+            parameter is other for model in self.models for other in model.module.parameters()
+        )
+
+    def _account(self, trace: Trace, fired: set[str], listening: list[Model]) -> list[Model]:
+        """Note what DDP expected of this backward, and return the models that it reached."""
+        for model in self.models:
+            model.used |= trace.used & model.parameters.keys()
+        due = [model for model in listening if fired & model.parameters.keys()]
+        for model in due or listening[-1:]:
+            model.note_expectation(trace)
+        return due
+
+    def epoch_began(self, epoch: Epoch) -> None:
+        self.epochs.began(epoch)
+
+    def batch_drawn(self, epoch: Epoch, batch: Any) -> None:
+        if self.plan.observe and self.plan.script and torch.is_grad_enabled() and self.steps < self.plan.steps:
+            self._step.batches += fingerprints(batch)
+
+    def epoch_ended(self, epoch: Epoch) -> None:
+        if epoch is self.epochs.current:
+            self._joining.close()
+
+    def _join_if_asked(self, ddp: Any) -> None:
+        epoch = self.clock.epoch
+        if self.plan.join and epoch and not epoch.ended and not self.meetings.suspended:
+            self._joining.enter_context(ddp.join())
+
+    def _enter_join(self, enter: Callable[..., None], join: Any) -> None:
+        if self.plan.reference:  # it has no reducer to stand in for, and ends where the first rank runs out
+            join._enable = False
+            for joinable in join._joinables:
+                joinable._join_config = joinable._join_config._replace(enable=False)
+        self.meetings.suspended = not self.plan.reference
+        enter(join)
+
+    def _leave_join(self, leave: Callable[..., None], join: Any, kind: Any, *details: Any) -> None:
+        leave(join, kind, *details)
+        self.meetings.suspended = False
+        if kind is None:
+            (counts,) = self.meetings.meet("has run out of batches", self.steps)
+            if len(set(counts)) > 1:
+                journal.tell("joined", True)
+            if len(set(counts)) > 1 or self.steps >= self.plan.steps:
+                park("done")
+
+    def gradients_ready(self, optimizer: torch.optim.Optimizer) -> None:
+        parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        own, self._steps_are_collective = set(map(id, parameters)), any(map(steps.is_sharded, parameters))
+        stepped = [model for model in self.models if any(id(p) in own for p in model.module.parameters())]
+        if self.observer.trace.unfinished:
+            with self.telling():
+                for model in stepped:
+                    self._require_reduced(model)
+        if stepped or any(isinstance(parameter, nn.Parameter) for parameter in parameters):
+            self._record(parameters)
+
+    def stepped(self, optimizer: torch.optim.Optimizer) -> None:
+        self._count_step()
+
+    def _record(self, parameters: list[Any]) -> None:
+        step, self._step = self._step, Step(Trace(), None)
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+        step.seconds, self._began = time.perf_counter() - (self._began or time.perf_counter()), None
+        step.site, step.exchanges, step.gradients = user_site(), self._exchanges, {}
+        # After a skip, the loop's own count of its batches is off, and so may be what it does with them.
+        if not self.epochs.fast_forwarded:
+            steps.describe(step, parameters, self.models, None if self.plan.wrap else self._calls.name_of)
+        self.steps += 1
+        journal.tell("step", step)
+        self.observer.begin()
+
+    def _count_step(self) -> None:
+        inside.progress(min(self.steps, self.plan.steps), self.plan.steps)
+        if self.plan.script and self.steps >= self.plan.steps and (self.plan.reference or self.epochs.enough):
+            park("done")
