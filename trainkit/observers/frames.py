@@ -127,7 +127,9 @@ def crash_from(error: BaseException) -> Crash:
         trace = trace.tb_next
     trace = trace or error.__traceback__  # nothing but our own frames: then they are the evidence
     frames = [frame_at(f.f_code.co_filename, line, f.f_code.co_name) for f, line in traceback.walk_tb(trace)]
-    text = "".join(traceback.format_exception(type(error), error, trace))
+    summary = traceback.TracebackException(type(error), error, trace)
+    summary.stack[:-1] = [entry for entry in summary.stack[:-1] if not is_trainkit(entry.filename)]  # our patches
+    text = "".join(summary.format())
     for filename, label in _labels.items():
         text = text.replace(f'File "{filename}"', f'File "{label}"')
     try:
