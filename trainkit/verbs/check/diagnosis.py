@@ -1,8 +1,10 @@
 """From evidence to findings, root cause first. Nothing here starts a process."""
 
 import re
+from pathlib import Path
 
 from trainkit.messages import crashes
+from trainkit.observers.frames import Crash, is_trainkit
 from trainkit.report import Finding
 from trainkit.report.exhibits import Listing
 from trainkit.verbs.check import checkpoint_causes, ddp_causes, rank_causes
@@ -28,6 +30,7 @@ _CAUSES = (
 INCOMPLETE = ("bad-input", "internal-error", "needs-gpu", "timeout", "memory-limit")  # these say nothing of DDP
 # "Torch not compiled with CUDA enabled", "FlashAttention only supports CUDA", "Found no NVIDIA driver"
 _NEEDS_GPU = r"(?i)cuda|nvidia|nccl|\bGPUs?\b|triton|flash.?att|not implemented for '(Half|BFloat16)'"
+_OBSERVERS_WORK = ("tensors", "steps", "epochs", "reference", "sites", "wrappers", "meetings")
 _MIXED_DEVICES = (
     r"same device|device type tensor to numpy|Input type .* should be the same|Expected a .\w+. device type"
 )
@@ -122,7 +125,16 @@ def own_errors(trial: Trial) -> list[Finding]:
         detail = f"The CPU could not stand in for it here: {findings[0].headline}"
         findings[0].id, findings[0].detail, findings[0].fixes = "needs-gpu", detail, []
         findings[0].headline = "The code needs a GPU, and it ran without one"
+    elif findings and trial.failure and _is_the_observers(trial.failure[1]):
+        findings[0].id, findings[0].fixes = "internal-error", []
+        findings[0].headline = f"trainkit could not observe this code: {findings[0].headline}"
     return findings
+
+
+def _is_the_observers(crash: Crash) -> bool:
+    """Its other files only pass calls on, so an error there is the caller's."""
+    own = [frame.file for frame in crash.frames if frame.is_user or is_trainkit(frame.file)]
+    return bool(own and not crash.bad_input and is_trainkit(own[-1]) and Path(own[-1]).stem in _OBSERVERS_WORK)
 
 
 def _not_blaming_ddp(finding: Finding) -> Finding:
