@@ -134,12 +134,12 @@ def entropy_from_the_system(model, batch):
         (entropy_from_the_system, "two runs with the same seeds"),
         (lambda model, batch: cross_entropy(model, batch) * 0, "every gradient is zero"),
         (lambda model, batch: cross_entropy(model, batch) * float("nan"), "NaN"),
-        (lambda model, batch: cross_entropy(model, batch) * bool(model.reducer), "AttributeError"),
+        (lambda model, batch: cross_entropy(model, batch) * (1 / model.find_unused_parameters), "ZeroDivisionError"),
     ],
     ids=["unrepeatable", "zero", "nan", "no reference"],
 )
 def test_what_cannot_be_established_is_inconclusive_with_the_reason(step, reason):
-    report = diagnose(Base, classification_batch, step)
+    report = diagnose(Base, classification_batch, step, ddp={"find_unused_parameters": True})
     assert (report.verdict, report.findings, report.facts["gradients_match"]) == ("inconclusive", [], None)
     assert reason in report.unknown["gradients_match"]
 
@@ -184,11 +184,47 @@ def test_stopping_gives_no_verdict():
     assert (run.state, run.wait().verdict) == ("stopped", "inconclusive")
 
 
-@pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
-def test_cuda_at_the_top_of_a_file_is_no_fault():
-    report = diagnose(Source("import torch\nx = torch.ones(1).cuda()\nmake_model = make_batch = None\n"))
-    assert (report.verdict, report.findings[0].id) == ("inconclusive", "needs-gpu")
-    assert report.findings[0].locations[0].line == 2
+def test_cuda_at_the_top_of_a_file_goes_to_the_cpu():
+    text = "import torch\nmake_batch = torch.randn(2, 3).cuda()\nmake_model = torch.nn.Linear(3, 1).cuda()\n"
+    assert diagnose(Source(text)).verdict == "healthy"
+
+
+def test_the_usual_alias_of_ddp_and_a_function_that_returns_a_loader_are_taken():
+    text = """
+import torch
+from torch.nn.parallel import DistributedDataParallel as DDP
+AUTOCAST = torch.bfloat16
+def make_model(): return torch.nn.Linear(8, 1)
+def make_batch(): return torch.utils.data.DataLoader(torch.randn(64, 8), batch_size=4)
+"""
+    report = diagnose(Source(text))
+    assert (report.verdict, report.facts["tolerance"]) == ("healthy", 0.05), report
+
+
+def test_loaders_of_unequal_length_are_a_hang():
+    def make_loader():
+        return DataLoader(torch.randn(40 + 4 * dist.get_rank(), 8), batch_size=4)
+
+    cause = diagnose(Base, make_loader).findings[0]
+    assert (cause.id, cause.facts["route"]) == ("ddp-rank-mismatch", "uneven-batches")
+
+
+def test_a_healthy_model_is_warned_of_the_flag_that_would_break_it():
+    report = diagnose(Once, classification_batch, cross_entropy, fixes=True)
+    assert (report.verdict, report.facts["breaks_with"]) == ("healthy", {"find_unused_parameters": True})
+    assert "`find_unused_parameters=False`" in report.summary
+
+
+@pytest.mark.parametrize("step", [None, lambda model, batch: model.module.training_step(batch, 0)])
+def test_a_lightning_modules_own_step_is_run_through_the_wrapper(step):
+    class Lit(Base):
+        automatic_optimization = True
+
+        def training_step(self, batch, index):
+            return self.block(self.stem(batch[0])).mean()
+
+    cause = diagnose(Lit, classification_batch, step).findings[0]
+    assert (cause.id, cause.names) == ("ddp-unused-params", ["head.weight", "head.bias"])
 
 
 def calls_backward(model, batch):

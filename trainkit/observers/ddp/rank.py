@@ -59,7 +59,7 @@ class Rank(Listener):
         self.plan, self.steps = plan, 0
         self.observer = Observer(patcher, plan.observe)
         self.meetings = Meetings(self._position)
-        self.models = Models(self.observer)
+        self.models = Models(patcher, self.observer)
         self.clock = Clock(patcher, self)
         self.epochs = Epochs(patcher, plan, self.meetings)
         self._calls = OutermostCalls(patcher, self.observer, self.models, plan.wrap)

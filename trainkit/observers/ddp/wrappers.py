@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -19,6 +18,7 @@ from trainkit.observers.ddp.records import Settings, Setup, Statement, Trace, Wr
 from trainkit.observers.ddp.sites import calls_on_stack, is_users, stack, statement_at, user_frame, user_site
 from trainkit.observers.ddp.tensors import leaves
 from trainkit.observers.frames import is_trainkit
+from trainkit.observers.patches import Patcher
 
 SIGNATURE = inspect.signature(DistributedDataParallel.__init__)
 _KEYWORDS = list(SIGNATURE.parameters)[2:]
@@ -63,12 +63,13 @@ class Model:
 
 
 class Models(list[Model]):
-    def __init__(self, observer: Observer) -> None:
+    def __init__(self, patcher: Patcher, observer: Observer) -> None:
         self.wrapper: Wrapper | None = None  # set it when trainkit does the wrapping
         self.created_at = WeakIdKeyDictionary()
         self._observer = observer
         self._setup: Setup | None = None
-        register_module_parameter_registration_hook(self._remember_line)
+        if observer.detailed:
+            patcher.wrap(nn.Parameter, "__new__", self._remember_line)
 
     def add(self, module: nn.Module, keywords: Mapping[str, Any], backend: str, ddp: Any = None) -> Model:
         again = next((model for model in self if model.module is module), None)
@@ -91,9 +92,11 @@ class Models(list[Model]):
         prefix = f"{type(module).__name__}." if self else ""
         return f"{prefix[:-1]}_{len(self) + 1}." if any(model.prefix == prefix for model in self) else prefix
 
-    def _remember_line(self, _: nn.Module, __: str, parameter: nn.Parameter) -> None:
-        if self._observer.detailed and parameter not in self.created_at and (site := user_site()):
+    def _remember_line(self, new: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        parameter = new(*args, **kwargs)
+        if site := user_site():
             self.created_at[parameter] = site
+        return parameter
 
     def _describe(self, model: Model, keywords: Mapping[str, Any], backend: str) -> None:
         wrapper, statements = (self.wrapper, []) if self.wrapper else _whose_wrapper()

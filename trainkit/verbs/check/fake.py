@@ -61,8 +61,8 @@ class _StandIn(DistributedDataParallel):
 
 def trace_on_fake_tensors(shipped: dict[str, Any], plan: Plan) -> None:
     """The steps as written, checkpoints included, without DDP. Their records have no gradients to compare."""
-    observer = Observer(Patcher(), detailed=True)
-    models, keywords = Models(observer), given_keywords(keywords_in(shipped), _CPU)
+    observer = Observer(patcher := Patcher(), detailed=True)
+    models, keywords = Models(patcher, observer), given_keywords(keywords_in(shipped), _CPU)
     models.wrapper = "source" if "__source__" in shipped else "call"
     checkpoints.intercept(plan.checkpointing, observer)
     module = _build_empty(shipped["make_model"])
