@@ -29,7 +29,7 @@ dist.barrier(device_ids=[0])
 torch.save(x, "x.pt")
 torch.load("x.pt", map_location="cuda:0")
 torch.cuda.synchronize()
-print(torch.jit.CompilationUnit("def f(): return torch.ones(1)").f().item(), x.device, dist.get_backend())
+print(torch.jit.CompilationUnit("def f(): return torch.ones(1)" + chr(10)).f().item(), x.device, dist.get_backend())
 """
 
 

@@ -95,7 +95,7 @@ def _move_tensors(patcher: Patcher) -> None:
     patcher.wrap(torch, "set_default_tensor_type", lambda set_type, kind: set_type(_cpu_type(kind)))
     for name in _TYPED_TENSORS:
         patcher.replace(torch.cuda, name, getattr(torch, name), optional=True)
-    lazy: Any = nn.parameter.UninitializedTensorMixin  # it knows by identity which methods it allows
+    lazy = vars(nn.parameter)["UninitializedTensorMixin"]  # it knows by identity which methods it allows
     patcher.replace(lazy, "_allowed_methods", [*lazy._allowed_methods, torch.Tensor.to, torch.Tensor.cuda])
     patcher.wrap(torch.serialization, "default_restore_location", lambda restore, data, at: restore(data, _on_cpu(at)))
     patcher.replace(torch, "Generator", _stand_in(torch.Generator))

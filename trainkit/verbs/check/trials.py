@@ -99,7 +99,7 @@ class Trials:
             "trainkit.observers.ddp.rank:prepare",
             plan,
             guard_files=True,
-            seed=plan.script,
+            seed=True,
             on_cpu={"cpu": "always", "cuda": "never"}.get(plan.device, "if-needed"),  # type: ignore[arg-type]
             gpus=(self.program.ranks or self.resources.ranks) if self.program else 1,
             claim_gpus=plan.claim_gpus,
