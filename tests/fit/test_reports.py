@@ -262,3 +262,6 @@ def test_the_panel_recomputes():
     assert changed["ledger"]["gradients"] > WEIGHT_BYTES
     halved = panel.set(precision="bfloat16 weights", checkpoint=True, conf="expandable_segments:True").wait().facts
     assert halved["ledger"]["parameters"] == WEIGHT_BYTES // 2
+    sharded = panel.set(gpu="T4", cards=4, shard="full", accumulate=8, ddp="off", optimizer="AdamW").wait().facts
+    assert sharded["ledger"]["optimizer state"] == pytest.approx(WEIGHT_BYTES / 4, rel=0.01)
+    assert sharded["settings"].items() >= {"gpu": "T4", "cards": 4, "accumulate": 8, "checkpoint": True}.items()

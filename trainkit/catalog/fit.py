@@ -31,11 +31,25 @@ ENTRIES = [
         lesson="03_allocator_cache",
     ),
     Entry(
+        id="fit-no-training",
+        title="The script trained nothing on a GPU",
+        symptom="`fit` ran the script to its end, and has no figures.",
+        cause="The script took no optimizer step, or kept its model on the CPU. Or its Python did not get trainkit's "
+        "hook, as in a container, over ssh, or with `python -I`.",
+        confirm="Run the command yourself, and see whether it trains and where.",
+        fix='Pass the flags that make it train on `"cuda"`. `torch.cuda.is_available()` is true while it is traced. '
+        "In a container, run trainkit inside it.",
+        cost="None.",
+        bad_advice="No figures does not mean that it fits.",
+        lesson="03_allocator_cache",
+    ),
+    Entry(
         id="fit-untraceable",
         title="The step fails when it is traced",
         symptom="`fit` gives no figures, and shows an exception that you may never have seen in training.",
         cause="Traced tensors have shapes and no memory. Custom CUDA or Triton kernels, sparse and nested tensors, "
-        "and code that reads `data_ptr()` cannot run on them. The exception may also be a real one that "
+        "DeepSpeed, and code that reads `data_ptr()` cannot run on them. "
+        " The exception may also be a real one that "
         "occurs only on CUDA, such as an operator that autocast refuses.",
         confirm="Run the same step on a GPU. If it passes there, the tracing is at fault.",
         fix="Run `fit` on a machine with a GPU, where it measures instead. Otherwise replace the named call with "

@@ -22,7 +22,7 @@ _MOST_INTERRUPTS = 3  # one more gives up on the report
 _OPERANDS = {
     "check": ("FILE.py", "?", "a training script, or a file that defines make_model and make_batch; or -- COMMAND"),
     "watch": ("FILE.py", "?", "defines make_loader, and optionally step and EPOCHS; or give --pid, or -- COMMAND"),
-    "fit": ("FILE.py", None, "defines make_model and make_batch, and optionally step and AUTOCAST"),
+    "fit": ("FILE.py", "?", "a training script, or a file that defines make_model and make_batch; or -- COMMAND"),
     "explain": ("LOG", "+", "a log, a folder of logs or a notebook, or - for standard input"),
     "replay": ("SNAPSHOT", None, "a file from torch.cuda.memory._dump_snapshot"),
 }
@@ -69,7 +69,7 @@ def _parser(verb: str) -> Parser:
 
 def _run(verb: str, arguments: list[str]) -> int:
     command = {}
-    if verb in ("check", "watch") and "--" in arguments:
+    if verb in SOURCE_VERBS and "--" in arguments:
         split = arguments.index("--")
         arguments, command = arguments[:split], {"command": arguments[split + 1 :]}
     options = vars(_parser(verb).parse_args(arguments)) | command

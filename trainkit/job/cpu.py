@@ -17,7 +17,7 @@ from torch.utils._device import DeviceContext, _device_constructors
 from trainkit.job import frameworks
 from trainkit.observers import journal
 from trainkit.observers.frames import is_trainkit, is_user_file
-from trainkit.observers.patches import Patcher
+from trainkit.observers.patches import Patcher, stand_in
 
 _OTHER_FACTORIES = [f"{kind}_like" for kind in ("empty", "full", "ones", "rand", "randint", "randn", "zeros")]
 _OTHER_FACTORIES += ["normal", "hann_window", "hamming_window", "tril_indices", "triu_indices"]
@@ -98,7 +98,7 @@ def _move_tensors(patcher: Patcher) -> None:
     lazy = vars(nn.parameter)["UninitializedTensorMixin"]  # it knows by identity which methods it allows
     patcher.replace(lazy, "_allowed_methods", [*lazy._allowed_methods, torch.Tensor.to, torch.Tensor.cuda])
     patcher.wrap(torch.serialization, "default_restore_location", lambda restore, data, at: restore(data, _on_cpu(at)))
-    patcher.replace(torch, "Generator", _stand_in(torch.Generator))
+    patcher.replace(torch, "Generator", stand_in(torch.Generator, partial(_generator, torch.Generator)))
     patcher.wrap(nn.parallel.DistributedDataParallel, "__init__", _without_device_ids)
     # On the CPU the layer falls back to each rank's own statistics only when it finds itself alone.
     patcher.replace(nn.parallel.DistributedDataParallel, "_passing_sync_batchnorm_handle", lambda *_: None)
@@ -113,20 +113,8 @@ def _scriptable(factory: Callable[..., Any], operator: str) -> Callable[..., Any
     return redirected
 
 
-def _stand_in(real: Any) -> type:
-    """Makes instances of `real` on the CPU, and passes for it in `isinstance`."""
-
-    class StandIn(type):
-        def __call__(cls, device: Any = "cpu") -> Any:
-            return real(_on_cpu(device, number_is_device=True))
-
-        def __instancecheck__(cls, instance: Any) -> bool:
-            return isinstance(instance, real)
-
-        def __getattr__(cls, name: str) -> Any:
-            return getattr(real, name)
-
-    return StandIn(real.__name__, (), {"__module__": "torch"})
+def _generator(real: Any, device: Any = "cpu") -> Any:
+    return real(_on_cpu(device, number_is_device=True))
 
 
 def _cpu_type(kind: Any) -> Any:

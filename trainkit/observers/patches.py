@@ -69,6 +69,27 @@ class Patcher:
         setattr(owner, name, value)
 
 
+def stand_in(real: Any, make: Callable[..., Any]) -> type:
+    """For a built-in class: calling it calls `make`, and otherwise it passes for `real`."""
+
+    class StandIn(type):
+        __call__ = staticmethod(make)
+
+        def __instancecheck__(cls, instance: Any) -> bool:
+            return isinstance(instance, real)
+
+        def __getattr__(cls, name: str) -> Any:
+            return getattr(real, name)
+
+        def __eq__(cls, other: object) -> bool:
+            return other is cls or other is real
+
+        def __hash__(cls) -> int:
+            return hash(real)
+
+    return StandIn(real.__name__, (), {"__module__": real.__module__})
+
+
 def after_import(name: str, then: Callable[[Any], object]) -> None:
     """Call `then(module)` as soon as the module has been imported, which may be now or never."""
     if name in sys.modules:

@@ -1,21 +1,11 @@
-"""One rank of many. The others do not exist, and are taken to hold what this one holds."""
+"""torch.distributed's operators, where every other rank is taken to hold what this one holds."""
 
-from importlib import import_module
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from trainkit.observers.tracing.operands import tensors_in
 from trainkit.observers.tracing.values import Values
-
-_start_group = dist.init_process_group
-
-
-def join_as_first_of(ranks: int) -> None:
-    """Start torch's fake process group, which opens no socket."""
-    store = import_module("torch.testing._internal.distributed.fake_pg").FakeStore()
-    _start_group("fake", store=store, rank=0, world_size=ranks)
 
 
 def communicate(operator: Any, args: Any, values: Values) -> Any:

@@ -1,12 +1,21 @@
-"""What transformers and bitsandbytes need in order to be traced."""
+"""What checkpoints, transformers and bitsandbytes need in order to be traced."""
 
+import sys
+from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
 from importlib import import_module
 from typing import Any
 
 import torch
+from torch import nn
+from torch.utils._python_dispatch import _disable_current_modes
 
-from trainkit.observers.patches import Patcher, after_import
+from trainkit.observers.ddp.tensors import map_tensors, tensors_in
+from trainkit.observers.frames import is_user_file
+from trainkit.observers.patches import Patcher, after_import, stand_in
+from trainkit.observers.tracing.pretend import HOST, is_gpu
+from trainkit.observers.tracing.tracer import Tracer
 
 
 @cache
@@ -25,6 +34,50 @@ def load_no_weights() -> None:
 
     after_import("transformers.modeling_utils", transformers)
     after_import("bitsandbytes.functional", bitsandbytes)
+
+
+def for_a_script(patcher: Patcher, tracer: Tracer) -> None:
+    """Saving, loading, compiling and naming devices, which three functions do not get to."""
+
+    def compiled(compile: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if is_user_file(sys._getframe(2).f_code.co_filename):
+            tracer.memory.trace.caveats.add("compile")
+        return compile(*args, **kwargs)
+
+    def save(native: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        with _disable_current_modes(), tracer.hidden(), suppress(Exception):  # the file is thrown away in any case
+            native(*args, **kwargs)
+
+    def load(native: Callable[..., Any], f: Any, map_location: Any = None, *args: Any, **kwargs: Any) -> Any:
+        homes = set()
+
+        def on_host(storage: Any, home: str) -> Any:
+            homes.add(home)
+            return storage
+
+        with _disable_current_modes(), tracer.hidden():
+            loaded = native(f, on_host, *args, **kwargs)
+        tensors = [*loaded.state_dict().values()] if isinstance(loaded, nn.Module) else tensors_in(loaded)
+        for blank in (tensor for tensor in tensors if tensor.is_meta):  # saved earlier in this trace
+            homes.add("cuda")
+            tracer.memory.put(blank, HOST)
+        if not any(map(is_gpu, homes if map_location is None else [map_location])):
+            return loaded
+        if isinstance(loaded, nn.Module):
+            return loaded.cuda()
+        return map_tensors(loaded, lambda t: t.cuda() if map_location or (t.is_floating_point() and t.dim()) else t)
+
+    def device(*args: Any, **kwargs: Any) -> Any:
+        return real_device(*(("cuda", *args) if args and isinstance(args[0], int) else args), **kwargs)
+
+    real_device, real_generator = torch.device, torch.Generator
+    patcher.replace(torch, "device", stand_in(real_device, device))  # the CPU build has no meaning for a bare number
+    patcher.replace(torch, "Generator", stand_in(real_generator, lambda *_, **__: real_generator()))
+    patcher.wrap(torch, "compile", compiled)
+    patcher.wrap(torch, "save", save)
+    patcher.wrap(torch, "load", load)
+    torch.jit._state.disable()  # TorchScript would compile the patches
+    after_import("safetensors.torch", lambda module: patcher.replace(module, "save_file", lambda *_, **__: None))
 
 
 def _from_config(cls: Any, name: Any, *args: Any, config: Any = None, **kwargs: Any) -> Any:

@@ -1,6 +1,7 @@
 """What Python code sees while tracing: a CUDA device, and meta tensors that say they are on it."""
 
 import os
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
@@ -21,6 +22,10 @@ _TYPED_TENSORS = ("Bool", "Byte", "Float", "Half", "Int", "Long")
 _DO_NOTHING = (
     *("set_rng_state", "set_rng_state_all", "init", "reset_peak_memory_stats", "reset_max_memory_allocated"),
     *("set_per_process_memory_fraction", "manual_seed", "manual_seed_all", "ipc_collect"),
+)
+_ACCELERATOR_DOES_NOTHING = (
+    *("set_device_index", "set_device_idx", "current_device_index", "synchronize", "reset_peak_memory_stats"),
+    *("memory_allocated", "max_memory_allocated", "memory_reserved", "max_memory_reserved"),
 )
 
 # Carries out `tensor.to`, given the tensor, the device asked for, and the native call as a function of a device.
@@ -66,8 +71,8 @@ def moving(move: Move) -> Iterator[None]:
             device, args = args[0], args[1:]
         kwargs |= dict(zip(("dtype", "non_blocking", "copy"), args, strict=False))
 
-        def call(where: torch.device | None, **changes: Any) -> Tensor:
-            return native_to(self, where, **kwargs | changes)
+        def call(where: torch.device | None, tensor: Tensor = self, **changes: Any) -> Tensor:
+            return native_to(tensor, where, **kwargs | changes)
 
         if device is None:
             return call(None)
@@ -116,9 +121,11 @@ def moving(move: Move) -> Iterator[None]:
 
 
 @contextmanager
-def showing_a_card(chip: Chip, memory: int, count: int, place: Callable[[Tensor], torch.device]) -> Iterator[None]:
+def showing_a_card(
+    chip: Chip, memory: int, count: Callable[[], int], place: Callable[[Tensor], torch.device]
+) -> Iterator[None]:
     """Report `count` CUDA cards, and have each meta tensor say that it is where `place` puts it."""
-    major, minor = chip.capability
+    (major, minor), accelerator = chip.capability, getattr(torch, "accelerator", None)
     properties = SimpleNamespace(
         name=f"NVIDIA {chip.name} (modelled)",
         major=major,
@@ -131,10 +138,9 @@ def showing_a_card(chip: Chip, memory: int, count: int, place: Callable[[Tensor]
     )
     answers: dict[str, Any] = {
         **dict.fromkeys(_DO_NOTHING),
-        **dict.fromkeys(("is_available", "is_initialized"), True),
+        "is_initialized": True,
         **dict.fromkeys(("current_device", "_exchange_device", "_maybe_exchange_device"), 0),
         **dict.fromkeys(("memory_allocated", "max_memory_allocated", "memory_reserved", "max_memory_reserved"), 0),
-        "device_count": count,
         "get_device_properties": properties,
         "mem_get_info": (memory, memory),
         "memory_summary": "",
@@ -159,12 +165,15 @@ def showing_a_card(chip: Chip, memory: int, count: int, place: Callable[[Tensor]
             type_as=type_as,
         ),
         replaced(torch.cuda, **{name: _always(answer) for name, answer in answers.items()}),
+        replaced(torch.cuda, device_count=count, is_available=_is_available),
         replaced(torch.cuda, is_bf16_supported=lambda including_emulation=True: including_emulation or major >= 8),
         replaced(torch.cuda, **{f"{name}Tensor": typed(name) for name in _TYPED_TENSORS}),
         replaced(torch.cuda.amp.common, amp_definitely_not_available=_always(False)),
         replaced(torch.amp.grad_scaler, amp_definitely_not_available=_always(False)),
         replaced(torch.backends.cudnn, is_acceptable=_always(False)),  # RNNs ask before flattening their weights
-        replaced(getattr(torch, "accelerator", None), current_accelerator=_always(None), is_available=_always(False)),
+        replaced(accelerator, current_accelerator=_outside_torch(torch.device("cuda"), None)),
+        replaced(accelerator, is_available=_outside_torch(True, False), device_count=count),
+        replaced(accelerator, **dict.fromkeys(_ACCELERATOR_DOES_NOTHING, _always(0))),
     ):
         yield
 
@@ -182,6 +191,16 @@ def cpu_autocast_as_cudas(noted: Callable[[], None]) -> Iterator[None]:
 
     with replaced(torch.autocast, __init__=autocast):
         yield
+
+
+def _is_available() -> bool:
+    """While it is imported, bitsandbytes would load its CUDA library."""
+    return not getattr(getattr(sys.modules.get("bitsandbytes"), "__spec__", None), "_initializing", False)
+
+
+def _outside_torch(answer: Any, to_torch: Any) -> Callable[..., Any]:
+    """torch itself would go on to call the accelerator's C++."""
+    return lambda *_, **__: to_torch if sys._getframe(1).f_globals.get("__name__", "").startswith("torch.") else answer
 
 
 def _always(answer: Any) -> Callable[..., Any]:

@@ -10,6 +10,13 @@ Kind = Literal["parameters", "gradients", "optimizer state", "activations", "tem
 Stage = Literal["set-up", "forward", "backward", "optimizer", "validation"]
 
 
+def torchrun_variables(ranks_per_node: int, nodes: int = 1) -> dict[str, str]:
+    """What the first rank finds in its environment. Nothing listens at the address."""
+    zeros = dict.fromkeys(("RANK", "LOCAL_RANK", "GROUP_RANK", "ROLE_RANK", "TORCHELASTIC_RESTART_COUNT"), "0")
+    sizes = {"WORLD_SIZE": str(ranks_per_node * nodes), "LOCAL_WORLD_SIZE": str(ranks_per_node)}
+    return zeros | sizes | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "29500", "TORCHELASTIC_RUN_ID": "none"}
+
+
 @dataclass(frozen=True)
 class Chip:
     """What decides a card's kernels."""

@@ -1,5 +1,6 @@
 """The dispatch mode that stands where the CUDA kernels would, and allocates as they would."""
 
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
@@ -78,7 +79,10 @@ class Tracer(TorchDispatchMode):
         self.setting_up = False  # then `device="meta"` is the job's own wish, and not torch copying a tensor's device
         self.may_guess: Callable[[], bool] = lambda: False  # whether an unknown value may be made up now
         self.makes_weights: Callable[[], bool] = lambda: False  # whether a large host tensor can do without memory
+        self.arriving: Callable[[Tensor], Tensor] = lambda tensor: tensor  # may swap what is being uploaded
         self._pretence = pretence or Pretence()
+        self.cards = self._pretence.cards
+        self._thread = threading.get_ident()
         self._hidden = False
         self._destination: torch.device | None = None
         self._with_workspace: set[tuple[bool, int]] = set()
@@ -105,16 +109,20 @@ class Tracer(TorchDispatchMode):
             self.memory.resized(storage)
             return storage
 
+        def empty_cache() -> None:
+            self.memory.trace.events.append(None)
+
         model_kernels_of(pretence.chip)
         with (
             moving(self._move),
-            showing_a_card(pretence.chip, pretence.memory, pretence.cards, self._shown_place),
+            showing_a_card(pretence.chip, pretence.memory, lambda: self.cards, self._shown_place),
             nullcontext() if pretence.cpu_means_cpu else cpu_autocast_as_cudas(self._note_cpu_read_as_cuda),
             counting_streams(self.memory),
             replaced(Tensor, item=item, __format__=formatted, tolist=lambda tensor: native_tolist(tensor.cpu())),
             replaced(Tensor, cpu=lambda tensor, **_: self._move(tensor, HOST, partial(native_to, tensor), True)),
             replaced(torch.UntypedStorage, resize_=resize),
-            replaced(torch.cuda, empty_cache=lambda: self.memory.trace.events.append(None)),
+            replaced(torch.cuda, empty_cache=empty_cache),
+            replaced(getattr(torch, "accelerator", None), empty_cache=empty_cache),
             composites.cuda_decisions(),
             KeepingIndices() if self.values.everything else nullcontext(),
             self,
@@ -138,8 +146,11 @@ class Tracer(TorchDispatchMode):
 
     def _move(self, tensor: Tensor, device: torch.device, call: Callable[..., Tensor], meant: bool = False) -> Tensor:
         place = self.memory.place_of(tensor) if tensor.is_meta else HOST
-        if self._hidden or place == device:
+        is_elsewhere = threading.get_ident() != self._thread  # a prefetcher's tensors are counted once they are used
+        if self._hidden or place == device or is_elsewhere:
             return call(META if is_gpu(device) or tensor.is_meta else device)
+        if (place, device) == (HOST, CUDA):
+            call = partial(call, tensor=self.arriving(tensor))
         if place == CUDA and device == HOST:
             if not (meant or self._pretence.cpu_means_cpu):
                 self._note_cpu_read_as_cuda()
@@ -194,9 +205,12 @@ class Tracer(TorchDispatchMode):
             return communicate(operator, args, self.values)
         place = self._place_for(about.name, kwargs.get("device"), operands)
         if place is None:
-            if not operands and (blank := without_memory(operator, args, kwargs)) is not None and self.makes_weights():
-                self.memory.put(blank, HOST)
-                return blank
+            if not operands and self.makes_weights():
+                with self.hidden():
+                    blank = without_memory(operator, args, kwargs)
+                if blank is not None:
+                    self.memory.put(blank, HOST)
+                    return blank
             return operator(*args, **kwargs | {"pin_memory": False} if kwargs.get("pin_memory") else kwargs)
         if place != CUDA:
             return self._off_card(operator, args, kwargs, place)

@@ -37,6 +37,8 @@ _REMEDIES = {
 # The figures are not of the job as it would run, so these stand right after the answer.
 FIRST_WARNINGS = {
     "compile": "`torch.compile` is not modelled: these are eager mode's figures, which are usually higher.",
+    "data-parallel": "DataParallel is not modelled: the whole batch is counted on one card.",
+    "no-validation": "No validation pass was reached, so none is counted.",
 }
 # These change what the figures mean, so they are shown unfolded.
 _WARNINGS: dict[str, str] = {
@@ -47,7 +49,9 @@ _WARNINGS: dict[str, str] = {
     "to-cpu": "The step names the device 'cpu' in `.to` or `autocast`. That was taken to mean the GPU.",
     "host-operands": "Some tensors were made on the CPU and mixed with the model's. They are not counted.",
     "cudnn-rnn": "RNNs were traced with torch's own cells. A GPU would use cuDNN's, whose buffers have other sizes.",
-    "no-validation": "No validation pass was reached. One that runs later, or on larger batches, is not counted.",
+    "validation-keeps": "The validation loop keeps tensors from each batch. Those of the skipped batches are counted.",
+    "looked-ahead": "A loader's shapes change, so its next few hundred batches were searched for the largest.",
+    "conf": "The job's `PYTORCH_CUDA_ALLOC_CONF` has options that are not modelled, so the defaults were used.",
     "validation-graphs": "Validation runs with gradients on, so it keeps activations. Put it under `torch.no_grad()`.",
 }
 
@@ -67,8 +71,10 @@ def fixes_for(evidence: Evidence, trace: Trace) -> list[Fix]:
     if size := evidence.largest and evidence.largest.size:
         summary = f"Use batches of {size:,} at most, and accumulate gradients to make up the rest."
         detail = "Modelled: it then fits."
-        if settings.own_loop:
-            detail += " If the loop does not accumulate yet, doing so also keeps the gradients through each forward."
+        if trace.settings.get("loader") and "no-validation" not in trace.caveats:
+            detail += " Validation's batches were cut in the same proportion."
+        if settings.own_loop and not trace.settings.get("accumulates"):
+            detail += " Accumulating keeps the gradients through each forward pass, so ask again once it does."
         helpful.append(Fix("smaller-batch", "untested", summary, detail, facts={"fits": True, "batch_size": size}))
     if settings.capacity and fixed_bytes(trace) + settings.context > settings.capacity:
         summary = "Hold less per parameter: train adapters, use 16-bit weights or a leaner optimizer, or shard."
@@ -85,8 +91,11 @@ def settings_of(trace: Trace, settings: Settings) -> dict[str, Any]:
     if not settings.own_loop:
         names = ("weights", "checkpoint", "cards", "shard", "accumulate")
         found |= {name: getattr(settings, name) for name in names}
+    else:
+        found["steps"] = len(trace.step_ends())
     capability = ".".join(map(str, (settings.chip or Chip()).capability))
-    return trace.settings | found | {"gpu": settings.chip and settings.chip.name, "compute_capability": capability}
+    seen = {name: value for name, value in trace.settings.items() if name not in ("loader", "on_card")}
+    return seen | found | {"gpu": settings.chip and settings.chip.name, "compute_capability": capability}
 
 
 def in_words(found: dict[str, Any]) -> str:
@@ -103,11 +112,13 @@ def in_words(found: dict[str, Any]) -> str:
         found.get("optimizer"),
         found.get("checkpoint") and "checkpointing",
         found.get("accumulate", 1) > 1 and f"{found['accumulate']:,} passes a step",
+        found.get("accumulates") and "gradient accumulation",
         spread,
         found.get("cards", 1) > 1 and f"one rank of {found['cards']:,}",
         found["conf"] and f"`{found['conf']}`",
     ]
-    return f"That is for `{found.get('model')}` ({size}): {', '.join(filter(None, parts))}."
+    model = f"`{found['model']}` ({size})" if found.get("model") else "the script"
+    return f"That is for {model}: {', '.join(filter(None, parts))}."
 
 
 def assumptions(evidence: Evidence, trace: Trace) -> list[Note]:
@@ -115,7 +126,7 @@ def assumptions(evidence: Evidence, trace: Trace) -> list[Note]:
     warnings = [
         text for caveat, text in _WARNINGS.items() if caveat in trace.caveats and (traced or caveat != "cudnn-rnn")
     ]
-    if settings.steps == 1:
+    if len(trace.step_ends()) == 1:
         warnings.append(
             "One step understates the peak: the optimizer's state is there from the second forward pass on."
         )
@@ -148,6 +159,7 @@ def assumptions(evidence: Evidence, trace: Trace) -> list[Note]:
     if trace.settings.get("ddp"):
         method.append("DDP is represented by its gradient buckets.")
     if settings.batch_size or (evidence.largest and evidence.largest.size):
+        method += ["Every loader's batches were scaled in proportion."] if trace.settings.get("loader") else []
         method.append(f"Other batch sizes repeat or cut dimension {settings.batch_dim}; `batch_dim` picks another.")
     notes = [Note(" ".join(warnings), "Keep in mind")] if warnings else []
     return [*notes, Note(" ".join(method), "How this was worked out", folded=True)]

@@ -44,6 +44,8 @@ def report_on(evidence: Evidence) -> Report:
     findings = [finding for finding in (shortage, growth) if finding]
     findings.sort(key=lambda finding: finding.id == "fit-close")
     verdict: Verdict = "healthy" if not findings else "inconclusive" if findings[0].id == "fit-close" else "faulty"
+    if verdict == "healthy" and evidence.cut_short and "no-validation" in trace.caveats:
+        verdict = "inconclusive"
     report = Report("fit", verdict, "", "measured" if measured else "modelled", findings)
     facts = report.facts = _facts(evidence, accounts, peaks)
     largest = _largest(evidence, facts, fits)
@@ -113,6 +115,7 @@ def _summary(evidence: Evidence, accounts: Accounts, report: Report) -> list[str
     sentences = [
         _answer(evidence, accounts.trace, report),
         *(text for caveat, text in advice.FIRST_WARNINGS.items() if caveat in accounts.trace.caveats),
+        *([f"The trace ends where {evidence.cut_short}."] if evidence.cut_short else []),
         figures,
         f"Plan for {format_bytes(facts['safe_reserved_bytes'])} reserved.",
         advice.in_words(facts["settings"]),

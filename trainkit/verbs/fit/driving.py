@@ -9,6 +9,7 @@ from trainkit.meters import cuda, host
 from trainkit.observers.frames import Crash
 from trainkit.report import Finding, Report
 from trainkit.runner.records import Job, JobRecord
+from trainkit.runner.run import Run
 from trainkit.runner.session import Session
 from trainkit.units import format_bytes
 from trainkit.verbs.fit import jobs, obstacles
@@ -32,6 +33,19 @@ def on_device(settings: Settings, device: Device) -> Settings:
     if settings.chip is None and settings.capacity not in (None, device.total):
         chip = replace(chip, name="")  # its kernels, on a card of another size
     return replace(settings, capacity=settings.capacity or device.total, context=context, chip=chip)
+
+
+def survey(outer: Session) -> Device | None:
+    """This machine's card. It has a run of its own, so that none of the user's code is loaded."""
+    found: list[Device | None] = [None]
+
+    def ask(session: Session) -> Report:
+        found[0] = session.run(Job(jobs.survey, process_group=False, sample_seconds=None), shown=False).ranks[0].result
+        return Report("fit", "healthy", "")
+
+    if cuda.cards():
+        Run(ask, verb="fit").wait_within(outer)
+    return found[0]
 
 
 def why_not_measured(settings: Settings, device: Device | None, measure: bool) -> str:
@@ -67,7 +81,7 @@ class _Driver:
 
     def work(self, measure: bool, search: bool) -> Report:
         evidence = self._evidence
-        device = self._survey() if measure or evidence.settings.capacity is None else None
+        device = survey(self._session) if measure or evidence.settings.capacity is None else None
         evidence.not_measured = why_not_measured(evidence.settings, device, measure)
         if device and (evidence.settings.capacity is None or not evidence.not_measured):
             evidence.settings = on_device(evidence.settings, device)
@@ -89,11 +103,6 @@ class _Driver:
             None, why_no_search(evidence, search, record.ending == "stopped")
         )
         return report_on(evidence)
-
-    def _survey(self) -> Device | None:
-        if not cuda.cards():
-            return None
-        return self._run("measuring.survey", on_cuda=True).ranks[0].result
 
     def _has_room(self, device: Device) -> bool:
         evidence = self._evidence

@@ -11,6 +11,10 @@ from trainkit.observers import inside
 from trainkit.verbs.fit.records import Settings, dtype_name
 
 
+def survey(_: object) -> Any:
+    return import_module(f"{__package__}.measuring").survey()
+
+
 def run(shipped: dict[str, Any], task: str, settings: Settings, *args: Any) -> Any:
     """Call `module.function` of this package, with the settings completed from what was shipped."""
     if "__source__" not in shipped:  # a source has had its chance to seed; every job must draw the same shapes

@@ -31,7 +31,7 @@ _COLORS: dict[str, Color] = _IN_USE | {
     "context": "grey",
 }
 _MEANINGS = {
-    "parameters": "weights and buffers",
+    "parameters": "weights, buffers, and what else is there before the first pass",
     "gradients": "with DDP's buckets, if any",
     "optimizer state": "such as Adam's two moments",
     "activations": "the batch, and what is kept for backward",
@@ -49,7 +49,9 @@ _CAUSES = {
     "cublas": ("cuBLAS", "its larger workspaces from compute capability 9.0, since the card is not named"),
     "nccl": ("NCCL", "its buffers, which lie outside PyTorch's allocator"),
     "queue": ("a queue", "what a `deque` of tensors gains until it reaches its `maxlen`"),
-    "epoch": ("the rest of an epoch", "what a loop over a loader would keep from the batches that were skipped"),
+    "joining": ("validation's results", "room to join what the validation loop keeps, as `torch.cat` does"),
+    "prefetch": ("Trainer's batches", "it moves all the batches of one step to the card at once"),
+    "epoch": ("the rest of an epoch", "what the training loop would keep from the steps that were skipped"),
 }
 
 

@@ -15,7 +15,7 @@ from trainkit.verbs.fit.training import model_of, train
 from trainkit.verbs.fit.whereabouts import is_model_code, site_at
 
 
-def survey(*_: object) -> Device | None:
+def survey() -> Device | None:
     if not torch.cuda.is_available():
         return None
     free, total = torch.cuda.mem_get_info()

@@ -23,11 +23,11 @@ from trainkit.verbs.fit.accounting import growth_in, may_grow
 from trainkit.verbs.fit.batches import drawing, resized
 from trainkit.verbs.fit.exploring import explore
 from trainkit.verbs.fit.recorder import TraceRecorder
-from trainkit.verbs.fit.records import Obstacle, Settings
+from trainkit.verbs.fit.records import MOST_STEPS_TO_JUDGE, Obstacle, Settings, first_line
 from trainkit.verbs.fit.training import loss_of, model_of, train
 
 _WORTH_SHOWING_EARLY = 1.0  # seconds a trace, of which the search takes several
-_MOST_STEPS_TO_JUDGE, _SECONDS_TO_JUDGE = 48, 10
+_SECONDS_TO_JUDGE = 10
 
 
 def predict(shipped: dict[str, Any], settings: Settings, real_values: bool, exploring: bool) -> None:
@@ -56,7 +56,7 @@ def predict(shipped: dict[str, Any], settings: Settings, real_values: bool, expl
 
 def _steps_to_judge(trace: Trace, steps: int, seconds: float) -> int | None:
     """More steps, if those that ran cannot tell a leak from a short queue, or had no optimizer state in a pass."""
-    affordable = min(_MOST_STEPS_TO_JUDGE, int(_SECONDS_TO_JUDGE * steps / seconds))
+    affordable = min(MOST_STEPS_TO_JUDGE, int(_SECONDS_TO_JUDGE * steps / seconds))
     wanted = max(2 * FEWEST_STEPS, affordable) if may_grow(trace) else 2
     return wanted if wanted > steps else None
 
@@ -125,7 +125,7 @@ class TracedJob:
         except NeedsValues as need:
             return f"it reached {need.reader}"
         except Exception as error:
-            return f"it raised {type(error).__name__}: {str(error).partition(chr(10))[0]:.200}"
+            return f"it raised {type(error).__name__}: {first_line(str(error))}"
 
     def _new_model(self) -> nn.Module:
         """Quantising and sharding change a model for good, so each trace has its own."""

@@ -52,6 +52,7 @@ class TraceRecorder:
 
     def close(self) -> Trace:
         """The trace up to now, with what the queues that hold its tensors have yet to take."""
+        to_come = dict(self.trace.still_to_come)
         for queue in (item for item in gc.get_objects() if type(item) is deque and item.maxlen and item):
             held = {id(made): made for t in tensors_in([*queue]) if (made := self.tracer.memory.allocation_of(t))}
             for allocation in held.values():
@@ -59,8 +60,8 @@ class TraceRecorder:
             entries = sum(any(map(self.tracer.memory.allocation_of, tensors_in(entry))) for entry in queue)
             if entries:
                 rest = sum(made.size for made in held.values()) * ((queue.maxlen or 0) - entries) // entries
-                self.trace.still_to_come["queue"] = self.trace.still_to_come.get("queue", 0) + rest
-        return replace(self.trace, events=list(self.trace.events))
+                to_come["queue"] = to_come.get("queue", 0) + rest
+        return replace(self.trace, events=list(self.trace.events), still_to_come=to_come)
 
     def _describe(self, size: int) -> Allocation:
         if self.tracer.updating:

@@ -1,5 +1,6 @@
 """What goes to `fit`'s child processes and what comes back."""
 
+import textwrap
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,7 +10,12 @@ from trainkit.observers.frames import Frame
 from trainkit.observers.tracing.records import Chip, Trace
 
 SHARDINGS = {"optimizer": "ZeroRedundancyOptimizer", "full": "FSDP2"}
+MOST_STEPS_TO_JUDGE = 48  # for telling a leak from a queue that is filling
 _DTYPES = {"bf16": "bfloat16", "fp16": "float16", "half": "float16", "fp32": "float32"}
+
+
+def first_line(message: str) -> str:
+    return textwrap.shorten(message.strip().partition("\n")[0], 200, placeholder=" …")
 
 
 def dtype_name(option: str, value: object) -> str | None:
@@ -49,6 +55,16 @@ class Settings:
     @property
     def card(self) -> str:
         return str(Gpu(self.capacity or 0, self.context, self.chip))
+
+
+@dataclass(frozen=True)
+class ScriptPlan:
+    """For one traced run of a script. Its batches are scaled by `settings.batch_size` over `written_batch`."""
+
+    settings: Settings
+    real_values: bool = False
+    written_batch: int = 0
+    has_loader: bool = False
 
 
 @dataclass(frozen=True)
@@ -112,6 +128,7 @@ class Evidence:
     tried_on_host: bool = False
     measurement: Measurement | None = None
     not_measured: str = ""
+    cut_short: str = ""  # why a script's trace ends before it should
     notes: list[str] = field(default_factory=list)
     largest: Largest | None = None
     remedies: list[Remedy] = field(default_factory=list)

@@ -53,7 +53,7 @@ def _allowances(trace: Trace, settings: Settings) -> dict[str, int]:
         "attention": most_held(trace, lambda allocation: allocation.is_attention),
         "cublas": 0 if settings.chip else _CUBLAS_ON_NEWER_CARDS,
         "nccl": NCCL_BUFFERS if "nccl" in trace.caveats else 0,
-        **trace.still_to_come,
+        **{cause: size for cause, size in trace.still_to_come.items() if size >= MiB},
     }
 
 

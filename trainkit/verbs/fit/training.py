@@ -12,13 +12,13 @@ from trainkit.job import losses
 from trainkit.observers import inside
 from trainkit.observers.ddp.tensors import map_tensors, tensors_in
 from trainkit.observers.patches import Patcher
+from trainkit.observers.tracing.loops import PASSES_THAT_DIFFER
+from trainkit.observers.tracing.one_rank import Buckets
 from trainkit.observers.tracing.records import Kind, Stage, Trace
 from trainkit.verbs.fit.batches import shapes_of, size_of
 from trainkit.verbs.fit.records import Settings
-from trainkit.verbs.fit.variants import Buckets, checkpointed, make_optimizer, on_card
+from trainkit.verbs.fit.variants import checkpointed, make_optimizer, on_card
 from trainkit.verbs.fit.whereabouts import following_modules
-
-_PASSES_THAT_DIFFER = 3  # of those that accumulate: the first has no gradients yet, and later ones repeat
 
 
 class Recorder(Protocol):
@@ -51,11 +51,12 @@ def train(model: nn.Module, batches: Callable[[int], Any], step: Any, settings: 
     trace, dtype = recorder.trace, settings.autocast and getattr(torch, settings.autocast)
     trace.settings = describe(model) | {"autocast": settings.autocast, "ddp": settings.ddp is not None}
     trace.caveats |= _caveats(model, step, settings)
+    paths = {id(module): path for path, module in model.named_modules()}
     wrapping = checkpointed(model) if settings.checkpoint else nullcontext(True)
     with (
         wrapping as has_blocks,
         on_card(model, settings),
-        following_modules(model, recorder.running, lambda output: recorder.returned(tensors_in(output))),
+        following_modules(paths, recorder.running, lambda *_: None, lambda out: recorder.returned(tensors_in(out))),
     ):
         trace.caveats |= {
             name for name, holds in (("eval-mode", not model.training), ("no-blocks", not has_blocks)) if holds
@@ -70,7 +71,7 @@ def train(model: nn.Module, batches: Callable[[int], Any], step: Any, settings: 
         buckets = None
         if settings.ddp is not None and settings.shard != "full":
             buckets = Buckets(model, settings.ddp, lambda bucket: recorder.label([(bucket, None)], "gradients"))
-        passes = min(settings.accumulate, _PASSES_THAT_DIFFER)
+        passes = min(settings.accumulate, PASSES_THAT_DIFFER)
         for number in range(settings.steps):
             inside.progress(number, settings.steps)
             for part in range(passes):
@@ -79,7 +80,7 @@ def train(model: nn.Module, batches: Callable[[int], Any], step: Any, settings: 
                 trace.shapes.append(shapes_of(batch))
                 trace.batch_size = trace.batch_size or size_of(batch, settings.batch_dim)
                 batch = map_tensors(batch, lambda tensor: recorder.upload(tensor, dtype_for(tensor, settings.weights)))
-                if buckets and (number, part) == (1, 0):
+                if buckets:
                     buckets.rebuild()
                 with torch.autocast("cuda", dtype=dtype) if dtype else nullcontext():
                     loss = loss_of(model, batch, step)

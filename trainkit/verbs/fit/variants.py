@@ -1,4 +1,4 @@
-"""Applying the options that change how a job trains: optimizer, checkpointing, sharding and DDP's buckets."""
+"""Applying the options that change how a job trains: optimizer, checkpointing and sharding."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -9,15 +9,13 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from trainkit.errors import BadInput
-from trainkit.observers.tracing.collectives import join_as_first_of
-from trainkit.units import MiB
+from trainkit.observers.tracing.one_rank import join_as_first_of
 from trainkit.verbs.fit.records import Settings
 
-_FIRST_BUCKET, _BUCKET_MB = 1 * MiB, 25  # DistributedDataParallel's defaults
 _OPTIMIZER_VARIANTS: dict[str, dict[str, Any]] = {"": {}, "fused": {"fused": True}, "momentum": {"momentum": 0.9}}
 
 
@@ -105,46 +103,3 @@ def checkpointed(model: Any) -> Iterator[bool]:
         for block in blocks:
             stack.enter_context(patch.object(block, "forward", partial(checkpoint, block.forward, use_reentrant=False)))
         yield bool(blocks)
-
-
-class Buckets:
-    """The flat buffers in which DistributedDataParallel sums gradients, without the ranks or the communication."""
-
-    def __init__(self, model: nn.Module, keywords: dict[str, Any], note: Callable[[Tensor], None]) -> None:
-        self._parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
-        self._limit = (keywords.get("bucket_cap_mb") or _BUCKET_MB) * MiB
-        self._first_limit = self._limit if keywords.get("bucket_cap_mb") else _FIRST_BUCKET
-        self._note = note
-        self._views: dict[int, Tensor] = {}
-        self._rebuilds = not keywords.get("find_unused_parameters")
-        if self._rebuilds:
-            self._fill(self._parameters, float("inf"), float("inf"))
-        else:
-            self._fill(self._parameters, self._first_limit, self._limit)
-        for parameter in self._parameters if keywords.get("gradient_as_bucket_view") else ():
-            parameter.register_post_accumulate_grad_hook(self._alias)
-
-    def rebuild(self) -> None:
-        """After the first step, DDP regroups the gradients in the order in which they came."""
-        if self._rebuilds:
-            self._fill(self._parameters[::-1], self._first_limit, self._limit)
-
-    def _fill(self, parameters: list[nn.Parameter], first_limit: float, limit: float) -> None:
-        self._views.clear()
-        for dtype in dict.fromkeys(parameter.dtype for parameter in parameters):
-            groups: list[list[nn.Parameter]] = [[]]
-            filled = 0
-            for parameter in (parameter for parameter in parameters if parameter.dtype == dtype):
-                if filled >= (first_limit if len(groups) == 1 else limit):
-                    groups, filled = [*groups, []], 0
-                groups[-1].append(parameter)
-                filled += parameter.nbytes
-            for group in groups:
-                sizes = [parameter.numel() for parameter in group]
-                bucket = group[0].new_empty(sum(sizes))
-                self._note(bucket)
-                self._views |= zip(map(id, group), bucket.split(sizes), strict=True)
-
-    def _alias(self, parameter: Any) -> None:
-        view = self._views[id(parameter)].as_strided(parameter.shape, parameter.stride())
-        parameter.grad = view.copy_(parameter.grad)

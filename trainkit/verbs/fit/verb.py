@@ -1,28 +1,35 @@
 """`fit`: account for a training job's GPU memory, and say whether it fits on a card."""
 
 import random
+import re
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from trainkit.allocator.cards import ASSUMED_CONTEXT, parse_gpu
 from trainkit.allocator.settings import parse_conf
 from trainkit.errors import BadInput, require_callable, require_choice, require_count, require_seconds
+from trainkit.job.commands import runnable_command
 from trainkit.runner.run import Run
+from trainkit.runner.scripts import Program, is_script
 from trainkit.runner.source import Source
 from trainkit.units import format_bytes, parse_size
 from trainkit.verbs.fit.driving import drive
 from trainkit.verbs.fit.records import SHARDINGS, Settings, dtype_name
+from trainkit.verbs.fit.scripts import drive_script
 
 MOST_STEPS, MOST_CARDS = 500, 4096
+_READS_ITS_RANK = re.compile(r"environ\[.(LOCAL_)?RANK.\]")  # os.environ["LOCAL_RANK"]
 
 
 def fit(
-    make_model: Any,
+    make_model: Any = None,
     make_batch: Any = None,
     step: Callable[[Any, Any], Any] | None = None,
     *,
+    command: Sequence[str] | str | None = None,
     gpu: int | str | None = None,
     steps: int = 3,
     autocast: Any = None,
@@ -43,7 +50,8 @@ def fit(
 ) -> Run:
     """Account for the GPU memory of a few training steps, and find the largest batch that fits on `gpu`.
 
-    `gpu` is a card's name, such as "T4", or a size.
+    `gpu` is a card's name, such as "T4", or a size. The job is a `command`, a `Source`, or three functions.
+    A command, or a source that is a script, is traced as it is written, under the file guard.
 
     `make_model` and `make_batch` are functions without arguments, or a module and a batch. `step(model, batch)`
     returns the loss. With a CUDA device that has room, and `measure`, the steps are measured; otherwise they are
@@ -58,13 +66,18 @@ def fit(
     for the largest batch and for remedies, which takes most of the time.
     """
     parse_conf(conf)
+    program = _program(make_model, make_batch, step, command, require_count("cards", cards, most=MOST_CARDS))
+    loop = {"autocast": autocast, "weights": weights, "checkpoint": checkpoint, "ddp": ddp, "shard": shard}
+    loop |= {"optimizer": optimizer != "AdamW", "accumulate": accumulate != 1}
+    if program and (given := [name for name, value in loop.items() if value]):
+        raise BadInput(f"A script is traced as it is written, so set {' and '.join(given)} in the script itself")
     if not (ddp is None or isinstance(ddp, bool | Mapping)):
         raise BadInput(f"ddp must be True, False or a dict of DistributedDataParallel's keywords, not {ddp!r:.80}")
     if getattr(optimizer, "__module__", "").startswith("torch.optim.") and isinstance(optimizer, type):
         optimizer = optimizer.__name__
     if not isinstance(optimizer, str):
         require_callable("optimizer", optimizer)
-    if require_count("cards", cards, most=MOST_CARDS) > 1 and ddp is False and not shard:
+    if cards > 1 and ddp is False and not shard:
         raise BadInput(f"cards={cards} needs `ddp` or `shard`, and both are off")
     if shard is not None:
         require_choice("shard", shard, SHARDINGS)
@@ -83,6 +96,7 @@ def fit(
         ddp=dict(ddp) if isinstance(ddp, Mapping) else {} if ddp or (cards > 1 and shard != "full") else None,
         cards=cards,
         shard=shard,
+        own_loop=program is not None,
         accumulate=require_count("accumulate", accumulate),
         batch_size=None if batch_size is None else require_count("batch_size", batch_size),
         batch_dim=require_count("batch_dim", batch_dim, least=0),
@@ -99,9 +113,36 @@ def fit(
             'that the CUDA context takes. Give a size such as "24GiB".'
         )
     limit = None if timeout is None else require_seconds("timeout", timeout)
+    if program:
+        work = partial(drive_script, program, settings, bool(search), limit)
+        return Run(work, verb="fit", preload_modules=["trainkit.verbs.fit.following"], **program.run_options)
     ship = _source(make_model, make_batch, step) if is_source else _functions(make_model, make_batch, step, optimizer)
     work = partial(drive, settings, bool(measure), bool(search), limit)
     return Run(work, verb="fit", ship=ship, preload=True, preload_modules=["trainkit.verbs.fit.predicting"])
+
+
+def _program(make_model: Any, make_batch: Any, step: Any, command: Any, cards: int) -> Program | None:
+    if command is not None:
+        if any(given is not None for given in (make_model, make_batch, step)):
+            raise BadInput("Give fit a command, or a source or functions, and not both")
+        words = command.split() if isinstance(command, str) else command
+        if isinstance(words, list | tuple) and [*words[:1]] == ["deepspeed"]:  # answered whether or not it is here
+            return Program(command=("deepspeed",))
+        return Program.of_command(runnable_command(command, {}))
+    if make_model is None:
+        raise BadInput("fit needs a job: a script, a command, or make_model and make_batch")
+    if not (isinstance(make_model, Source) and is_script(make_model, "make_model", "make_batch")):
+        return None
+    if make_batch is not None or step is not None:
+        raise BadInput("A script brings its own batches and step, so they cannot also be passed")
+    # In a notebook without a GPU, an earlier cell has settled on the CPU.
+    on_card = {name: type(to)("cuda") for name, to in make_model.inherited.items() if _is_cpu_device(name, to)}
+    program = Program.of_source(replace(make_model, inherited={**make_model.inherited, **on_card}))
+    return program.on_ranks(cards) if cards > 1 or _READS_ITS_RANK.search(make_model.text) else program
+
+
+def _is_cpu_device(name: str, value: object) -> bool:
+    return name.lower() == "device" and type(value).__name__ in ("str", "device") and str(value) == "cpu"
 
 
 def _switched_off() -> tuple[str, ...]:

@@ -1,6 +1,7 @@
 """Which module is running, and which line outside torch, when memory is taken."""
 
 import os
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -11,6 +12,7 @@ import torch
 from torch import nn
 
 from trainkit.observers.frames import Frame, frame_at, is_user_file
+from trainkit.observers.patches import Patcher
 from trainkit.observers.tracing.tracer import in_backward
 
 _TORCH = os.path.join(os.path.dirname(torch.__file__), "")
@@ -37,27 +39,35 @@ def innermost_site(frame: FrameType | None) -> Frame | None:
 
 @contextmanager
 def following_modules(
-    model: nn.Module, tell: Callable[[str | None], None], returned: Callable[[Any], None]
+    paths: dict[int, str],
+    tell: Callable[[str | None], None],
+    called: Callable[[nn.Module, Any], None],
+    returned: Callable[[Any], None],
 ) -> Iterator[None]:
     """Call `tell` with the path of the innermost running module, or None, whenever that changes.
 
-    `returned` gets the output of each outermost call.
+    `paths` goes by the modules' ids. `called` and `returned` get the inputs and the output of each outermost call.
     """
-    paths = {id(module): path for path, module in model.named_modules()}
     running: list[str | None] = [None]
+    thread = threading.get_ident()
 
-    def enter(module: nn.Module, _: object) -> None:
+    def call(run: Callable[..., Any], module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if threading.get_ident() != thread and not in_backward():
+            return run(module, *args, **kwargs)
+        is_outermost, output = len(running) == 1 and not in_backward(), None
+        if is_outermost:
+            called(module, (args, kwargs))
         running.append(paths.get(id(module), running[-1]))
         tell(running[-1])
-
-    def leave(_: nn.Module, __: object, output: Any) -> None:
-        if len(running) > 1:
+        try:
+            output = run(module, *args, **kwargs)
+            return output
+        finally:  # a checkpoint ends its recomputation with an exception
             running.pop()
-        if len(running) == 1 and not in_backward():
-            returned(output)
-        tell(running[-1])
+            tell(running[-1])
+            if is_outermost:
+                returned(output)
 
-    hooks = nn.modules.module
-    # A checkpoint ends its recomputation with an exception, which must also count as leaving.
-    with hooks.register_module_forward_pre_hook(enter), hooks.register_module_forward_hook(leave, always_call=True):
+    with Patcher() as patcher:
+        patcher.wrap(nn.Module, "_call_impl", call)
         yield

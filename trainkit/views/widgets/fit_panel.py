@@ -5,12 +5,14 @@ from typing import Any
 
 import ipywidgets as widgets
 
-from trainkit.allocator.cards import CARD_SIZES
+from trainkit.allocator.cards import CARD_SIZES, GPUS, parse_gpu
 from trainkit.runner.run import Run
-from trainkit.units import GiB, format_bytes, parse_size
-from trainkit.verbs.fit.exploring import EXPANDABLE
+from trainkit.runner.scripts import is_script
+from trainkit.runner.source import Source
+from trainkit.units import GiB, format_bytes
+from trainkit.verbs.fit.exploring import EXPANDABLE, LARGEST_TRIED
 from trainkit.verbs.fit.records import dtype_name
-from trainkit.verbs.fit.verb import fit
+from trainkit.verbs.fit.verb import MOST_CARDS, fit
 from trainkit.views.widgets.panel import KeywordPanel, panel
 
 _PRECISIONS = {
@@ -21,6 +23,8 @@ _PRECISIONS = {
 }
 _OPTIMIZERS = {name: name for name in ("AdamW", "AdamW-fused", "SGD", "SGD-momentum", "RMSprop")}
 _DDP = {"off": False, "on": True, "gradients as bucket views": {"gradient_as_bucket_view": True}}
+_SHARDS = {"none": None, "optimizer": "optimizer", "full": "full"}
+_LOOK = {"style": {"description_width": "initial"}, "layout": {"width": "max-content"}}
 _ALLOCATORS = {
     "default": "",
     **{conf: conf for conf in (EXPANDABLE, "max_split_size_mb:128", "roundup_power2_divisions:4")},
@@ -28,40 +32,53 @@ _ALLOCATORS = {
 
 
 def fit_panel(
-    make_model: Any, make_batch: Any, step: Callable[[Any, Any], Any] | None = None, **options: Any
+    make_model: Any = None, make_batch: Any = None, step: Callable[[Any, Any], Any] | None = None, **options: Any
 ) -> KeywordPanel:
     """Controls over `fit`, which starts from `options`. A batch size of 0 leaves the batches as they are.
 
     The figures are modelled unless `measure=True`, so that moving a control never occupies a GPU.
-    `panel.set(precision="bfloat16 autocast", gpu="16 GiB")` takes the labels that the menus show.
+    `panel.set(precision="bfloat16 autocast", gpu="T4")` takes the labels that the menus show.
+    A script or a command keeps its own loop, so it has only the batch size, the card and the allocator's options.
     """
     options.setdefault("measure", False)
-    dtypes = tuple(options.get(key) and dtype_name(key, options[key]) for key in ("autocast", "weights"))
-    capacity = parse_size(options.get("gpu") or 24 * GiB, "gpu")
-    cards = {_card_name(size): size for size in sorted({*CARD_SIZES, capacity})}
+    card = parse_gpu(options.get("gpu") or 24 * GiB)
+    sizes = {_card_name(size): size for size in sorted({*CARD_SIZES, *([] if card.chip else [card.memory])})}
     menus = {
-        "precision": _starting_at(dtypes, _PRECISIONS),
-        "optimizer": _starting_at(options.get("optimizer", "AdamW"), _OPTIMIZERS),
-        "ddp": _starting_at(options.get("ddp") or options.get("ddp") == {}, _DDP),
-        "gpu": _starting_at(capacity, cards),
+        "gpu": _starting_at(card.chip.name if card.chip else card.memory, {name: name for name in GPUS} | sizes),
         "conf": _starting_at(options.get("conf", ""), _ALLOCATORS),
     }
+    controls = {"batch_size": _number("batch size (0: as given)", options.get("batch_size") or 0, 0, LARGEST_TRIED)}
+    is_source = isinstance(make_model, Source)
+    if not (options.get("command") or (is_source and is_script(make_model, "make_model", "make_batch"))):
+        dtypes = tuple(options.get(key) and dtype_name(key, options[key]) for key in ("autocast", "weights"))
+        menus = {
+            "precision": _starting_at(dtypes, _PRECISIONS),
+            "optimizer": _starting_at(options.get("optimizer", "AdamW"), _OPTIMIZERS),
+            "ddp": _starting_at(options.get("ddp") or options.get("ddp") == {}, _DDP),
+            "shard": _starting_at(options.get("shard"), _SHARDS),
+        } | menus
+        controls |= {
+            "accumulate": _number("accumulate", options.get("accumulate", 1), 1, LARGEST_TRIED),
+            "cards": _number("cards", options.get("cards", 1), 1, MOST_CARDS),
+            "checkpoint": bool(options.get("checkpoint")),
+        }
 
-    def compute(batch_size: int, checkpoint: bool, **labels: str) -> Run:
-        chosen = {name: menus[name][0][label] for name, label in labels.items()}
-        chosen["autocast"], chosen["weights"] = chosen.pop("precision")
-        chosen |= {"batch_size": batch_size or None, "checkpoint": checkpoint}
+    def compute(**values: Any) -> Run:
+        chosen = {name: menus[name][0][value] if name in menus else value for name, value in values.items()}
+        chosen["batch_size"] = chosen["batch_size"] or None
+        if "precision" in chosen:
+            chosen["autocast"], chosen["weights"] = chosen.pop("precision")
+            chosen["ddp"] = None if chosen["cards"] > 1 and chosen["ddp"] is False else chosen["ddp"]
         return fit(make_model, make_batch, step, **(options | chosen))
 
-    look = {"style": {"description_width": "initial"}, "layout": {"width": "max-content"}}
-    size = widgets.BoundedIntText(
-        options.get("batch_size") or 0, max=1 << 20, description="batch size (0: as given)", style=look["style"]
-    )
-    size.layout.width = "230px"
-    dropdowns = {
-        name: widgets.Dropdown(options=list(choices), value=first, **look) for name, (choices, first) in menus.items()
-    }
-    return panel(compute, batch_size=size, checkpoint=bool(options.get("checkpoint")), **dropdowns)
+    for name, (choices, first) in menus.items():
+        controls[name] = widgets.Dropdown(options=list(choices), value=first, **_LOOK)
+    return panel(compute, **controls)
+
+
+def _number(label: str, value: int, least: int, most: int) -> Any:
+    layout = {"width": f"{90 + 6 * len(label)}px"}
+    return widgets.BoundedIntText(value, min=least, max=most, description=label, **_LOOK | {"layout": layout})
 
 
 def _card_name(size: int) -> str:
