@@ -3,7 +3,7 @@
 import pytest
 
 import trainkit as tk
-from tests.logs.messages import SHAPES, TORCH, ids, new_oom, traceback
+from tests.logs.messages import SHAPES, TORCH, ids, new_oom, torchrun_summary, traceback
 
 OOM = new_oom(1, 24, 23, 0.1, 0.1)
 PEERS = "using torch.distributed\n"
@@ -155,3 +155,22 @@ def test_the_summary_says_when_the_output_starts_again():
 
 def test_a_traceback_without_its_end_is_said_to_be_cut_off():
     assert "cut off" in tk.explain(traceback("")).summary
+
+
+@pytest.mark.parametrize(
+    "later",
+    [PEERS + steps(400), " 41%|██  | 41/100 [00:31<00:44,  1.32it/s]\n" * 40, "x" * 300_000 + "\n" + steps(30_000)],
+    ids=["ranks", "progress bars", "in stretches that are skipped"],
+)
+def test_any_long_training_after_a_death_is_noticed(later):
+    assert tk.explain(fatal(OOM) + later + "Recall 0.4\n" * 30_000).verdict == "inconclusive"
+
+
+@pytest.mark.parametrize(
+    ("summary", "ending", "id"),
+    [("", "Killed\n", "host-oom-kill"), (torchrun_summary((0, 1)), fatal(TIMED_OUT), "ddp-rank-mismatch")],
+    ids=["a kill", "a timeout after the launcher had ended"],
+)
+def test_a_later_run_of_several_ranks_has_its_own_failure(summary, ending, id):
+    report = tk.explain(PEERS + fatal(OOM) + summary + steps(400) + ending)
+    assert (ids(report), report.facts["earlier_failures"]) == ([id], ["cuda-oom-capacity"])

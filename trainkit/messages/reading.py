@@ -15,6 +15,7 @@ from trainkit.messages.rules.rule import Severity
 
 MOST_PARTS = 8  # of one file, counted from its end
 FEW_WORDS = 600  # characters: a question or a fragment, and no log
+_WAITING = {"ddp-rank-mismatch", "nccl-setup", "process-group-setup"}  # what a rank meets when its peer has died
 
 
 @dataclass
@@ -57,7 +58,7 @@ class LogReader:
         last = parts.pop()
         failures = [(part, found) for part in parts if _has_failure(found := conclude(part, self.torch_version))]
         ending = conclude(last) if failures else None
-        if ending and runs.may_be_a_peer and ending.severity == Severity.SYMPTOM:
+        if ending and runs.may_be_a_peer and ending.severity == Severity.SYMPTOM and ending.causes[0].id in _WAITING:
             self.matches.absorb(failures.pop()[0])
         elif ending and not runs.is_new_run and not _has_failure(ending):
             # What follows may be the failure's own tail: a launcher's summary, or output that was still in a buffer.

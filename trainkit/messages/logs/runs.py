@@ -6,6 +6,7 @@ OPENING_LINES = 40  # a run that starts again prints some of these again
 SHORTEST_OPENING = 20  # characters
 STEPS_AFTER_CAUGHT = 10  # lines of progress which show that an exception was survived
 STEPS_AFTER_FATAL = 300  # more than a dying process flushes from its buffer, after its traceback
+BARS_AFTER_FATAL = 30  # fewer, since a progress bar is never held in a buffer
 
 _HEADER = "Traceback (most recent call last)"
 _FAILURE = re.compile(r"Traceback \(most recent|Error: |, line \d+, in |terminate called|operation timeout")
@@ -31,11 +32,12 @@ class Runs:
     def __init__(self) -> None:
         self.part = 0
         self._began_with = ""  # the sign that told this part from the one before
+        self._followed_launcher = False  # whose summary had closed the part before
         self._opening: set[str] = set()
         self._is_opening = True
         self._is_in_traceback = False
         self._has_peers = False  # which print on after one of them has died
-        self._steps = 0  # since the last line of a failure
+        self._steps = self._bars = 0  # since the last line of a failure
         self._linked: set[int | None] = set()  # the ranks whose next traceback continues a chain
         self._begin()
 
@@ -46,18 +48,23 @@ class Runs:
     @property
     def is_new_run(self) -> bool:
         """Whether this part is surely another run, and not the tail of the failure before it."""
-        return self._began_with == "banner" or (self._began_with == "opening" and self._steps >= STEPS_AFTER_FATAL)
+        return self._began_with == "banner" or (self._began_with == "opening" and self._has_gone_on)
 
     @property
     def outlived_failure(self) -> bool:
-        return self._began_with in ("progress", "long output") and self._steps >= STEPS_AFTER_FATAL
+        return self._began_with in ("progress", "long output") and self._has_gone_on
 
     @property
     def may_be_a_peer(self) -> bool:
         """Whether this part could be another rank, which went on working until it needed the one that had died."""
-        return self._began_with == "more work"
+        return self._has_peers and self._began_with in ("more work", "long output") and not self._followed_launcher
 
-    def look_ahead(self, text: str) -> None:
+    @property
+    def _has_gone_on(self) -> bool:
+        return self._steps >= STEPS_AFTER_FATAL or (self._bars >= BARS_AFTER_FATAL and not self._has_peers)
+
+    def look_ahead(self, text: str, skipped_steps: int) -> None:
+        self._steps += skipped_steps
         self._has_peers = self._has_peers or bool(_SEVERAL_PROCESSES.search(text))
 
     def read(self, line: str, following: str, rank: int | None, bars: int) -> None:
@@ -68,7 +75,7 @@ class Runs:
         is_death = is_fatal or is_unparsed or bool(_DEATH.search(line))
         is_failure = is_death or bool(_FAILURE.search(line))
         is_step = not is_failure and bool(_PROGRESS.search(line))
-        self._steps += bars + is_step
+        self._steps, self._bars = self._steps + bars + is_step, self._bars + bars
         wording = "" if is_step or is_failure else line[:200].translate(_DIGITS).strip()
         if self._has_failed:
             is_over = self._is_dead and (self._launcher_ended or not self._has_peers)
@@ -77,16 +84,18 @@ class Runs:
                 "banner": not is_failure and _BANNER.search(line),
                 "opening": is_over and wording in self._opening,
                 "progress": not self._is_dead and self._steps >= STEPS_AFTER_CAUGHT,
-                "long output": is_over and self._steps >= STEPS_AFTER_FATAL,
+                "long output": self._is_dead and self._has_gone_on,
                 "second death": is_fatal and was_dead and rank not in self._linked,
                 "syntax error": is_unparsed and self._is_dead and not self._was_unparsed,
                 "more work": is_fatal and rank is None and self._is_dead and self._steps >= STEPS_AFTER_CAUGHT,
             }
             if sign := next(filter(signs.get, signs), None):
                 self.part, self._began_with = self.part + 1, sign
+                self._followed_launcher = self._launcher_ended
                 self._begin()
         if is_failure:
-            self._has_failed, self._is_dead, self._is_opening, self._steps = True, self._is_dead or is_death, False, 0
+            self._has_failed, self._is_dead, self._is_opening = True, self._is_dead or is_death, False
+            self._steps = self._bars = 0
         elif self._is_opening and len(wording) >= SHORTEST_OPENING and len(set(wording)) > 5:  # no row of dashes
             self._opening.add(wording)
             self._is_opening = len(self._opening) < OPENING_LINES

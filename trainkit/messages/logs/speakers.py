@@ -59,7 +59,7 @@ def passages(window: Window, source: str, rank: int | None, position: int, runs:
     labelled = sum(bool(_LABEL.match(text)) for _, text in stripped)
     if labelled >= FEWEST_LABELS or (labelled and 2 * labelled >= sum(bool(text) for _, text in stripped)):
         stripped = [_strip(line.text, True) for line in lines]
-    runs.look_ahead(window.core)
+    runs.look_ahead(window.core, window.skipped_steps)
     spoken: dict[tuple[int, Speaker], list[int]] = {}
     speaker = _NOBODY
     for index, ((named, text), (_, following)) in enumerate(pairwise([*stripped, (_NOBODY, "")])):

@@ -12,6 +12,7 @@ CORE = 1 << 18  # characters
 MARGIN = 1 << 16
 NEAR = 1 << 12  # a cue this close to a core may belong to a message inside it
 MOST_REPEATS = 4  # windows that are read for one wording
+ENOUGH_STEPS = 1000  # to show that a job went on
 MOST_WORDINGS = 50_000
 # Every failure, environment report and nvidia-smi table has one of these words in it or beside it.
 _CUES = (
@@ -31,15 +32,19 @@ class Window:
     core: str
     after: str
     first_line: int  # the number of the line that `before` starts in
+    skipped_steps: int = 0  # about how many lines of progress were passed over since the window before
 
 
 def windows(blocks: Iterable[str]) -> Iterator[Window]:
     seen: Counter[bytes] = Counter()
-    before, line = "", 1
+    before, line, steps = "", 1, 0
     for core, following in pairwise(chain(_cores(blocks), [""])):
         # The two ends are always read, so a log of up to two cores is never filtered.
         if not before or not following or _has_news(before[-NEAR:] + core + following[:NEAR], seen):
-            yield Window(before, core, following[:MARGIN], line - before.count("\n"))
+            yield Window(before, core, following[:MARGIN], line - before.count("\n"), steps)
+            steps = 0
+        elif steps < ENOUGH_STEPS:
+            steps += max(core.count("%|"), core.count("loss:"), core.count("loss "), core.count("Loss"))
         line += core.count("\n")
         before = core[-MARGIN:]
 

@@ -22,7 +22,7 @@ def build_report(conclusion: Conclusion, reader: LogReader, notes: list[str]) ->
     elif error and not (reader.earlier and error.first.was_survived):
         unrecognised.describe(error, conclusion, report)
     elif reader.earlier:
-        report.summary = "The last run in the log shows no failure. Those below belong to earlier runs."
+        report.summary = "The last run in the log shows no failure. Earlier runs did fail, as listed below."
     elif conclusion.severity is not None:
         report.verdict, report.summary = "faulty", f"The log shows no crash, only {plural(len(findings), 'warning')}."
     elif findings:
