@@ -13,7 +13,8 @@ from trainkit.observers.frames import is_user_file
 from trainkit.report import Finding, Fix, Report
 from trainkit.report.exhibits import Listing, Note
 
-MOST_TRACEBACK_LINES = 14
+MOST_TRACEBACK_LINES, LONGEST_LINE = 11, 300
+_UNDERLINE = re.compile(r" *[~^]{2,} *")  # Python's `~~~~^^^` below a frame's code
 NO_EXCEPTION = (
     "If the job died, its error may be in another file, such as Slurm's `.err`: `trainkit explain FOLDER` reads "
     "them together. If it hung or vanished, `trainkit watch -- COMMAND` shows where it waits and whether memory climbs."
@@ -66,7 +67,8 @@ def describe(error: Raised, conclusion: Conclusion, report: Report) -> None:
         report.summary = "Not recognised. The exception below was caught and printed, so the job may have gone on."
     else:
         report.summary = "Not recognised. The exception that came first is below."
-    frames = [line[-300:] for line in first.traceback.raw.split("\n")[-MOST_TRACEBACK_LINES:]]
+    lines = (line[-LONGEST_LINE:] for line in first.traceback.raw.split("\n") if not _UNDERLINE.fullmatch(line))
+    frames = list(lines)[-MOST_TRACEBACK_LINES:]
     report.exhibits.append(Listing("\n".join(frames) + first.message, f"The exception {first.place}{ranks}"))
     last = (conclusion.unexplained or conclusion.wrappers)[-1].first
     report.facts = {"first_exception": first.message, "last_exception": last.message, "ranks": sorted(error.ranks)}
