@@ -1,6 +1,9 @@
 """How long `check` takes once warm, and what a 7B model costs on fake tensors: python -m benchmarks.check"""
 
 import os
+import subprocess
+import sys
+import tempfile
 import threading
 import time
 from importlib.util import find_spec
@@ -18,6 +21,7 @@ from trainkit.views.render.text import render_exhibit
 MODELS = Path(__file__).resolve().parent.parent / "tests" / "ddp"
 TRACKER = Source.from_file(MODELS / "cases" / "recurrent_frames.py")
 HEALTHY = Source.from_file(MODELS / "cases" / "healthy_reentrant_once.py")
+TRAINER = MODELS / "projects" / "trainer_lora.py"
 REPEATS = 5
 
 
@@ -38,6 +42,22 @@ def control_to_picture(source: Source) -> float:
     bundle(report)
     assert report.verdict != "inconclusive"
     return time.perf_counter() - start
+
+
+def trainer_script() -> list[float]:
+    """Seconds until the bare command crashes, the diagnosis shows, and the table is whole, each from a cold start."""
+    command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2", str(TRAINER)]
+    with tempfile.TemporaryDirectory() as folder:
+
+        def seconds(words: list[str], expected: str) -> float:
+            start = time.perf_counter()
+            done = subprocess.run(words, cwd=folder, capture_output=True, text=True)
+            assert expected in done.stdout + done.stderr
+            return time.perf_counter() - start
+
+        check = [sys.executable, "-m", "trainkit", "check"]
+        runs = [(command, "ready twice"), ([*check, "--no-fixes", "--", *command], "ddp-ready-twice")]
+        return [median(seconds(*run) for _ in range(3)) for run in (*runs, ([*check, "--", *command], "WORKS"))]
 
 
 def large_llama() -> tuple[float, int]:
@@ -67,6 +87,10 @@ def measure() -> Table:
         seconds = median(control_to_picture(source) for _ in range(REPEATS))
         rows.append([f"Diagnosis only, 2 steps, drawn ({label})", format_seconds(seconds), "0.5 s"])
     if find_spec("peft"):
+        bare, diagnosis, table = trainer_script()
+        rows.append(["Trainer with LoRA, cold: the bare command crashes", format_seconds(bare), ""])
+        for label, seconds, target in (("the diagnosis", diagnosis, "1.3×"), ("the whole table", table, "3×")):
+            rows.append([f"The same: {label}", f"{format_seconds(seconds)}, {seconds / bare:.2f}×", target])
         seconds, peak = large_llama()
         rows.append(["7B Llama with LoRA, imports included", format_seconds(seconds), "30 s"])
         rows.append(["7B Llama with LoRA, peak host memory", format_bytes(peak), "2 GB"])

@@ -102,6 +102,7 @@ HEALTHY = {
         {LOSS: GATHER + "loss = (everyone @ everyone.T).logsumexp(1).mean()"}, says="by 0.5"
     ),
     "a loss that is reduced for the log": Variant({STEP: f"{STEP}; dist.all_reduce(loss)"}),
+    "a loss without a gradient": Variant({LOSS: "loss = 0 * model(x).sum()"}, says="Every gradient was zero"),
     "a script of three steps": Variant({"range(20)": "range(1)", "96": "48"}, says="ran to its end"),
     "FSDP": Variant(
         {"DDP(net, device_ids=[rank])": "__import__('torch.distributed.fsdp').distributed.fsdp.fully_shard(net)"},
@@ -143,6 +144,9 @@ FAULTY = {
     "no sampler": Variant({LOADER: "DataLoader(data, 8, shuffle=True)"}, "ddp-same-data", at="DataLoader(data"),
     "one seed, and no loader": Variant(
         {"enumerate(loader)": "enumerate((torch.randn(8, 8), torch.randn(8, 4)) for _ in range(9))"}, "ddp-same-data"
+    ),
+    "a bypass that zero gradients would hide": Variant(
+        {LOSS: "loss = 0 * model.module(x).sum()"}, "ddp-unsynced-grads", at="model.module"
     ),
     "a temperature outside the wrapper": Variant(
         {

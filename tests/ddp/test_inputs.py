@@ -104,7 +104,9 @@ def test_one_fixed_batch_does_not_hide_an_overwritten_buffer():
 
 
 def test_a_wrong_shape_is_reported_as_the_users_own_error_with_its_line():
-    report = tk.check(Once, lambda: torch.randn(8, 7), device="cpu").wait()
+    run = tk.check(Once, lambda: torch.randn(8, 7), device="cpu")
+    report = run.wait()
+    assert run.state == "failed"
     (finding,) = report.findings
     assert (report.verdict, finding.id, finding.fixes) == ("faulty", "user-error", [])
     assert finding.locations[0].code == "return self.head(self.body(self.stem(inputs)))"

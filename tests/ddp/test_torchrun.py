@@ -8,10 +8,12 @@ from pathlib import Path
 
 import pytest
 
+from tests.ddp.scripts import FAULTY
+
 CASES = Path(__file__).with_name("cases")
 
 
-def two_nodes(tmp_path, case, workers, rendezvous):
+def two_nodes(tmp_path, file, workers, rendezvous):
     """Each agent's exit status and standard output."""
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
@@ -30,7 +32,7 @@ def two_nodes(tmp_path, case, workers, rendezvous):
                 "--nnodes=2",
                 f"--nproc-per-node={workers[node]}",
             ]
-            check = ["-m", "trainkit", "check", str(CASES / f"{case}.py"), "--json", "--steps=3", "--device=cpu"]
+            check = ["-m", "trainkit", "check", str(file), "--json", "--steps=3", "--device=cpu"]
             with open(tmp_path / f"{node}.out", "w") as out, open(tmp_path / f"{node}.err", "w") as err:
                 agents.append(subprocess.Popen([*torchrun, *meeting, *check], stdout=out, stderr=err))
         statuses = [agent.wait(300) for agent in agents]
@@ -49,7 +51,7 @@ def on_loopback(monkeypatch):
 
 
 def test_a_fault_across_nodes_gives_one_report_with_fixes_that_were_run_there(tmp_path):
-    statuses, report = two_nodes(tmp_path, "silent_repeat", (2, 1), "static")
+    statuses, report = two_nodes(tmp_path, CASES / "silent_repeat.py", (2, 1), "static")
     assert all(statuses)
     assert (report["verdict"], report["facts"]["ranks"]) == ("faulty", 3)
     cause = report["findings"][0]
@@ -63,5 +65,14 @@ def test_a_fault_across_nodes_gives_one_report_with_fixes_that_were_run_there(tm
 
 
 def test_a_healthy_model_lets_every_agent_succeed(tmp_path):
-    statuses, report = two_nodes(tmp_path, "healthy_dropout_batchnorm", (1, 1), "c10d")
+    statuses, report = two_nodes(tmp_path, CASES / "healthy_dropout_batchnorm.py", (1, 1), "c10d")
     assert (statuses, report["verdict"], report["facts"]["ranks"]) == ([0, 0], "healthy", 2)
+
+
+@pytest.mark.parametrize("name", ["uneven loaders", "a message that is never sent"])
+def test_a_script_that_hangs_across_nodes(name, tmp_path):
+    (tmp_path / "train.py").write_text(FAULTY[name].text.replace("LOCAL_RANK", "RANK"))
+    statuses, report = two_nodes(tmp_path, tmp_path / "train.py", (1, 1), "static")
+    cause = report["findings"][0]
+    assert all(statuses) and cause["id"] == "ddp-rank-mismatch", report
+    assert {fix["id"] for fix in cause["fixes"] if fix["outcome"] == "works"} == FAULTY[name].works

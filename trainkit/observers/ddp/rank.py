@@ -32,6 +32,8 @@ from trainkit.observers.frames import crash_from, frame_at, is_trainkit
 from trainkit.observers.patches import Patcher, after_import
 from trainkit.observers.waiting import Position, report_waiting
 
+_NUDGE = 1e-3
+
 
 def prepare(plan: Plan, patcher: Patcher) -> None:
     """Runs in every process of a trial, before the user's code. The built-in script starts its own `Rank` later."""
@@ -143,7 +145,9 @@ class Rank(Listener):
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", FutureWarning)
             init(ddp, module, **keywords | plain)
-        self.models.add(module, keywords, dist.get_backend(), ddp)
+        model = self.models.add(module, keywords, dist.get_backend(), ddp)
+        for parameter in model.parameters.values() if self.plan.nudge else ():
+            parameter.register_hook(lambda gradient: gradient + _NUDGE * (self.meetings.rank + 1))
 
     def _forward(self, forward: Callable[..., Any], ddp: Any, /, *args: Any, **kwargs: Any) -> Any:
         if (model := self.models.of(ddp)) is None:

@@ -39,6 +39,7 @@ class Plan:
     exact_gathers: bool = False  # send gradients back through the collectives that drop them
     accumulate: bool = False  # two batches a step, the first under no_sync()
     wrap: bool = False  # put the models of a script that has no DDP into it
+    nudge: bool = False  # add a number of the rank's own to every gradient, since zeros would match anything
     fast_forward: bool = True  # skip the middle of a long epoch, to reach its end
     epoch_seconds: float = 20.0  # how long to go on towards that end, once the steps are done
     observe: bool = False

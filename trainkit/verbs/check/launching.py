@@ -18,7 +18,16 @@ def first_trial(trials: Trials, plan: Plan) -> Trial:
     if trial.failure and any(log.fast_forwarded for log in trial.logs):
         trials.session.status("running again, without skipping batches")
         trial = trials.run(replace(trial.plan, fast_forward=False))
+    if trial.setup and trial.complete and _has_only_zeros(trial):
+        trials.session.status("running again, with gradients that are not zero")
+        trial = trials.run(replace(trial.plan, nudge=True))
+        trial.logs[0].notes.append("Every gradient was zero, so each rank added a small number of its own to them.")
     return trial
+
+
+def _has_only_zeros(trial: Trial) -> bool:
+    sketches = [sketch for log in trial.logs for step in log.steps for sketch in (step.gradients or {}).values()]
+    return bool(sketches) and not any(any(sketch.values) for sketch in sketches)
 
 
 def _on_several_ranks(trials: Trials, plan: Plan) -> Trial:

@@ -176,7 +176,7 @@ def _calls(step: Step) -> list[Location]:
 def same_data(evidence: Evidence) -> Finding | None:
     trial = evidence.trial
     compared = min(trial.steps_done, trial.plan.steps)
-    if not trial.plan.script or trial.plan.wrap or not trial.setup or compared < 2:
+    if not trial.plan.script or trial.plan.wrap or not trial.setup or not compared:
         return None
     batches = [[part for step in log.steps[:compared] for part in step.batches] for log in trial.logs]
     inputs = [[part for step in log.steps[:compared] for part in step.inputs] for log in trial.logs]
@@ -196,7 +196,7 @@ def same_data(evidence: Evidence) -> Finding | None:
     return Finding(
         "ddp-same-data",
         "Every rank trains on the same batches",
-        f"In each of {plural(compared, 'step')} all {len(trial.logs)} ranks got the same data, so the extra ranks "
+        f"For {plural(compared, 'step')} all {len(trial.logs)} ranks got the same data, so the extra ranks "
         "add cost and nothing else.",
         locations=locate(lines) or _calls(trial.logs[0].steps[0]),
         fixes=[Fix("restructure", summary=advice)],

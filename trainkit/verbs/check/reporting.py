@@ -61,6 +61,11 @@ def build(evidence: Evidence, faults: list[Finding], attempts: list[Attempt], ru
     return report
 
 
+def has_failed(report: Report) -> bool:
+    """Whether the run ended on an error, as opposed to finding the kind of fault that it looks for."""
+    return any(not finding.id.startswith(("ddp-", "checkpoint-")) for finding in report.findings[:1])
+
+
 def _add_facts(report: Report, evidence: Evidence) -> None:
     trial, setup, comparison = evidence.trial, evidence.trial.setup, evidence.comparison
     report.facts = {"ranks": len(trial.logs), "steps": trial.steps_done, "fake_tensors": evidence.predicted}
@@ -124,7 +129,7 @@ def _conclude_without_fault(report: Report, evidence: Evidence, attempts: list[A
     trial = evidence.trial
     assert evidence.comparison is not None
     report.verdict, report.facts["gradients_match"] = "healthy", True
-    compared = f"every gradient matched plain autograd in each of {plural(evidence.comparison.steps, 'step')}."
+    compared = f"every gradient matched plain autograd for {plural(evidence.comparison.steps, 'step')}."
     if trial.not_compared:
         report.facts["gradients_match"], report.unknown["gradients_match"] = None, trial.not_compared
         compared = (

@@ -132,8 +132,12 @@ class _Watch:
             self._journals.read(reader.news())
             if self._is_over():
                 self.ended_it = True
+                outputs = [rank.output for rank in self._handle.record.ranks]
                 self._handle.stop()
                 self._handle.wait()
+                for rank, output in zip(self._handle.record.ranks, outputs, strict=True):
+                    if self._handle.record.job.command:  # a launcher complains of being ended
+                        rank.output = output
                 break
         else:
             self._journals.read(reader.news())

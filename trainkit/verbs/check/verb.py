@@ -17,6 +17,7 @@ from trainkit.runner.source import Source
 from trainkit.units import parse_size
 from trainkit.verbs.check import torchrun
 from trainkit.verbs.check.investigation import Investigation
+from trainkit.verbs.check.reporting import has_failed
 from trainkit.verbs.check.trials import RANK_MODULES, Resources, Trials
 
 MOST_RANKS = 64
@@ -65,17 +66,20 @@ def check(
 
     def investigate(program: Program | None, session: Session) -> Report:
         trials = Trials(session, resources, torchrun.cluster() if launched else None, program)
-        return Investigation(trials, replace(plan, script=bool(program), claim_gpus=bool(program)), fixes, fake).run()
+        report = Investigation(trials, replace(plan, script=bool(program), claim_gpus=bool(program)), fixes, fake).run()
+        session.failed = has_failed(report)
+        return report
 
     def run_program(program: Program) -> Run:
         return Run(partial(investigate, program), verb="check", preload_modules=RANK_MODULES, **program.run_options)
 
     def call_functions(session: Session) -> Report:
         report = investigate(None, session)
-        if isinstance(make_model, Source) and is_script(make_model, "__none__") and report.facts.get("failed_to_load"):
+        if isinstance(make_model, Source) and is_script(make_model) and report.facts.get("failed_to_load"):
             # A leftover loop or `init_process_group` beside the functions makes it a script after all.
             as_script = run_program(Program.of_source(make_model)).wait_within(session)
-            return report if as_script.verdict == "inconclusive" else as_script
+            report = report if as_script.verdict == "inconclusive" else as_script
+            session.failed = has_failed(report)
         return report
 
     if program := _program(make_model, command):

@@ -1,0 +1,96 @@
+"""The journals of whole checks, saved so that the diagnosis can be tested without processes.
+
+Record them again after a change to the records, or to which trials are run: python -m tests.ddp.saved
+"""
+
+import dataclasses
+import json
+import lzma
+import re
+import threading
+from array import array
+from importlib import import_module
+from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
+
+import trainkit as tk
+from tests.ddp import scripts
+from trainkit.runner.records import Job
+from trainkit.verbs.check.investigation import Investigation
+from trainkit.verbs.check.trials import Resources, Trials
+
+FOLDER = Path(__file__).with_name("journals")
+CASES = Path(__file__).with_name("cases")
+FUNCTIONS = ["recurrent_frames", "late_branch", "frozen_embedding_default_ddp", "buffer_two_forwards"]
+FUNCTIONS += ["checkpoint_loop_closure", "codebook_local_average", "gather_without_graph", "healthy_reentrant_once"]
+SCRIPTS = ["as it is", "uneven loaders", "no sampler", "a step that one rank leaves out", "an error of its own"]
+
+
+def _file(name):
+    return FOLDER / f"{name.replace(' ', '_')}.json.xz"
+
+
+def _encode(value):
+    if isinstance(value, Job):
+        return {"@": "trainkit.runner.records:Job", "fields": {}}
+    if dataclasses.is_dataclass(value) or hasattr(value, "_fields"):
+        fields = value._asdict() if hasattr(value, "_fields") else vars(value)
+        return {
+            "@": f"{type(value).__module__}:{type(value).__name__}",
+            "fields": {k: _encode(v) for k, v in fields.items()},
+        }
+    if isinstance(value, dict | set | tuple):
+        items = list(value.items()) if isinstance(value, dict) else sorted(value) if isinstance(value, set) else value
+        return {"@": f"builtins:{type(value).__name__}", "items": [_encode(item) for item in items]}
+    if isinstance(value, list | array):
+        return [_encode(item) for item in value]
+    if isinstance(value, float):
+        return float(f"{value:.7g}")
+    return re.sub(r"/[^\s\"]*/(?=site-packages/|trainkit/|python3)", "", value) if isinstance(value, str) else value
+
+
+def _decode(saved):
+    if "@" not in saved:
+        return saved
+    module, name = saved["@"].split(":")
+    kind = getattr(import_module(module), name)
+    return kind(**saved["fields"]) if "fields" in saved else kind(saved["items"])
+
+
+def replay(name, change=lambda trial: None, fixes=True):
+    """The report that today's code gives on those journals. `change` may alter each trial first."""
+    saved = json.loads(lzma.decompress(_file(name).read_bytes()), object_hook=_decode)
+
+    def run(plan):
+        trial = next(trial for trial in saved if trial.plan == plan)
+        change(trial)
+        return trial
+
+    session = SimpleNamespace(status=print, publish=lambda _: None, stopping=threading.Event())
+    program = SimpleNamespace(script=None, ranks=2, command=())
+    trials = SimpleNamespace(
+        run=run, session=session, program=program, resources=Resources(2, None, None), cluster=None
+    )
+    plan = dataclasses.replace(saved[0].plan, observe=False, size_guard=False)
+    return Investigation(trials, plan, try_fixes=fixes, fake=None).run()
+
+
+def record(name, text):
+    trials, run = [], Trials.run
+
+    def recorded(self, plan):
+        trial = run(self, plan)
+        trials.extend([_encode(trial)] if trial.has_ranks else [])
+        return trial
+
+    with mock.patch.object(Trials, "run", recorded):
+        print(name, tk.check(tk.Source(text, "train.py"), steps=8, device="cpu").wait().verdict)
+    _file(name).write_bytes(lzma.compress(json.dumps(trials).encode()))
+
+
+if __name__ == "__main__":
+    for case in FUNCTIONS:
+        record(case, (CASES / f"{case}.py").read_text())
+    for case in SCRIPTS:
+        record(case, (scripts.HEALTHY | scripts.FAULTY)[case].text)
