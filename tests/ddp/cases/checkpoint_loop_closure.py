@@ -15,7 +15,7 @@ class Tiled(nn.Module):
     def forward(self, x):
         out = 0
         for i, part in enumerate(self.stem(x).chunk(3, dim=1)):
-            out = out + checkpoint(lambda t: self.tiles[i](t).tanh(), part, use_reentrant=True)
+            out = out + checkpoint(lambda t: self.tiles[i](t).tanh(), part, use_reentrant=True)  # noqa: B023
         return out
 
 
@@ -31,4 +31,4 @@ def step(model, batch):
     return F.cross_entropy(model(batch[0]), batch[1])
 
 
-DDP = dict()
+DDP = {}

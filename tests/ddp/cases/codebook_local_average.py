@@ -34,4 +34,4 @@ def step(model, batch):
     return model(batch)
 
 
-DDP = dict(broadcast_buffers=False)
+DDP = {"broadcast_buffers": False}

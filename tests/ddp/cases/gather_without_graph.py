@@ -1,4 +1,4 @@
-"""Image-text loss whose text side goes through a plain all_gather, so only the image tower's share of the gradient survives."""
+"""Image-text loss whose text side goes through a plain all_gather, and so loses its share of the gradient."""
 
 import torch
 import torch.distributed as dist
@@ -35,4 +35,4 @@ def step(model, batch):
     return F.cross_entropy(image @ text.T, first + torch.arange(len(image)))
 
 
-DDP = dict(find_unused_parameters=True)
+DDP = {"find_unused_parameters": True}

@@ -38,4 +38,4 @@ def step(model, batch):
     return F.cross_entropy(a @ b.T / 0.2, first + torch.arange(len(a)))
 
 
-DDP = dict()
+DDP = {}

@@ -21,4 +21,4 @@ def step(model, batch):
     return F.cross_entropy(model(batch[0]), batch[1])
 
 
-DDP = dict(find_unused_parameters=True)
+DDP = {"find_unused_parameters": True}
