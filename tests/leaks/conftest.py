@@ -21,8 +21,8 @@ def source(name, extra=""):
     return Source((PIPELINES / f"{name}.py").read_text() + ONE_THREAD + FORKED + extra, f"{name}.py")
 
 
-def watched(name, extra="", **options):
-    return tk.watch(source(name, extra), **options).wait()
+def watched(name, extra="", prove=False, **options):
+    return tk.watch(source(name, extra), prove=prove, **options).wait()
 
 
 def curve(report, label="total", title="Host memory"):

@@ -8,13 +8,13 @@ import numpy as np
 import pytest
 import torch
 
-from trainkit.observers.heap.census import Walk
-from trainkit.observers.heap.graphs import GraphAges
+from trainkit.observers.heap.census import Sightings, Walk
+from trainkit.observers.heap.roots import Roots
 from trainkit.units import KiB, MiB
 
 
 def census(**namespace):
-    return Walk(1, GraphAges()).holders(namespace, {})
+    return Walk(1, Sightings()).holders(Roots(namespace))
 
 
 @pytest.mark.parametrize("make", [torch.ones, lambda size: np.ones(size, np.float32)])
@@ -77,9 +77,9 @@ def test_a_census_keeps_nothing_alive():
 
 
 def test_a_chain_of_graphs_is_told_from_a_fresh_graph_each_step():
-    weight, ages = torch.ones(1, requires_grad=True), GraphAges()
+    weight, ages = torch.ones(1, requires_grad=True), Sightings()
     namespace = {"total": 0}
     for step in (10, 20, 30):
         namespace |= {"total": namespace["total"] + weight * 2, "loss": weight * 3}
-        holders = Walk(step, ages).holders(namespace, {})
+        holders = Walk(step, ages).holders(Roots(namespace))
     assert (holders["total"].items, holders["loss"].items) == (21, 1)

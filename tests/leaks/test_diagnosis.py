@@ -7,15 +7,14 @@ import pytest
 
 from trainkit.meters.samples import HostLimits, ProcessSample, TreeSample
 from trainkit.observers.heap.records import Census, Epoch, Gauge, Holder, Loader, Recording, Start
-from trainkit.observers.heap.standalone import standalone
-from trainkit.observers.journal import MAIN, Journal, JournalReader
+from trainkit.observers.journal import Journal, JournalReader
 from trainkit.units import GiB, KiB, MiB
 from trainkit.verbs.watch.diagnosis import from_outside
 from trainkit.verbs.watch.diagnosis.code import Code
 from trainkit.verbs.watch.diagnosis.trend import trend
 from trainkit.verbs.watch.diagnosis.verdict import diagnose
 from trainkit.verbs.watch.reporting.runway import Rates, runway
-from trainkit.verbs.watch.thinning import MOST_SAMPLES, keep_sample
+from trainkit.verbs.watch.samples import MOST_SAMPLES, keep_sample, standalone
 
 LIMITS = HostLimits(16 * GiB, 10 * GiB, None, None, GiB, GiB, 1024)
 
@@ -52,7 +51,7 @@ def test_no_sawtooth_or_noise_is_rising_however_it_is_sampled():
 
 def recording(items, *, kind="sequence", each=64 * KiB, epochs=4, source="", live=None, **fields):
     """A main process with 100 steps to an epoch, whose `kept` has `items(step)` items."""
-    record = Recording(start=Start(100, epochs, 60, LIMITS), sources={"train.py": source})
+    record = Recording(start=Start(100, epochs, LIMITS), sources={"train.py": source})
     record.loaders.append(Loader(0, False, True, None, 100, 800))
     for step in range(1, 100 * epochs + 1):
         count = items(step)
@@ -180,12 +179,13 @@ def test_a_long_watch_keeps_few_samples_and_its_peak():
 
 
 def test_a_half_written_entry_is_read_once_it_is_whole(tmp_path):
-    journal, reader = Journal(tmp_path, MAIN), JournalReader(tmp_path)
+    journal, reader = Journal(tmp_path, "7"), JournalReader(tmp_path)
     for step in (1, 2):
         journal.write(Gauge(step, 0.0, MiB))
-    path = tmp_path / f"{MAIN}.journal"
+    path = tmp_path / "7.journal"
     whole = path.read_bytes()
+    read = []
     for length in range(len(whole) + 1):
         path.write_bytes(whole[:length])
-        reader.read()
-    assert [gauge.step for gauge in reader.recording.main.gauges] == [1, 2]
+        read += reader.news()
+    assert [gauge.step for _, gauge in read] == [1, 2]

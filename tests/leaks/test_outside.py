@@ -73,7 +73,7 @@ def test_a_running_tree_is_labelled_and_judged_and_never_signalled(tmp_path):
         assert job.stdout.read() == ""
     assert report.facts["processes"] == ["main", "rank 0", "rank 1", "rank 0 worker 0", "rank 1 worker 0"]
     assert (report.facts["growth"], report.facts["where"]) == ("leak", "workers")
-    assert report.facts["seconds_left"] > 0 and "outside" in report.unknown["holder"]
+    assert report.facts["seconds_left"] > 0 and "running job" in report.unknown["holder"]
 
 
 @needs_pss
@@ -94,7 +94,7 @@ def test_real_torchrun_is_followed_down_to_its_dataloader_workers(tmp_path):
 @needs_pss
 @pytest.mark.parametrize("seconds", [None, 5])
 def test_a_tree_that_is_slow_to_read_is_still_read_often_enough(monkeypatch, seconds):
-    monkeypatch.setattr("trainkit.verbs.watch.outside.USUAL_SECONDS", 0.1)
+    monkeypatch.setattr("trainkit.verbs.watch.attaching.USUAL_SECONDS", 0.1)
     monkeypatch.setattr("trainkit.meters.host.TreeSampler.pause", lambda self, shortest: 5 if seconds else shortest)
     with running("-c", "import sys; print(flush=True); sys.stdin.read()") as job:
         job.stdout.readline()

@@ -3,7 +3,7 @@
 import pytest
 
 import trainkit as tk
-from tests.leaks.conftest import needs_pss, source, watched
+from tests.leaks.conftest import needs_pss, watched
 from trainkit import catalog
 from trainkit.runner.source import Source
 from trainkit.units import GiB, KiB, MiB
@@ -125,13 +125,6 @@ def test_state_in_an_imported_module_is_named_with_its_own_file(tmp_path):
     (finding,) = tk.watch(Source.from_file(script), epochs=3).wait().findings
     assert finding.names[0] == "bookkeeping.SEEN"
     assert (finding.locations[0].file, finding.locations[0].line) == (str(tmp_path / "bookkeeping.py"), 5)
-
-
-def test_the_suggested_edit_cures_the_leak():
-    (finding,) = watched("house_prices", epochs=2).findings
-    old, new = (line[2:] for line in finding.fixes[0].edit.splitlines())
-    cured = Source(source("house_prices").text.replace(old, new))
-    assert tk.watch(cured, epochs=2).wait().facts["growth"] == "flat"
 
 
 def test_every_mechanism_has_a_catalog_entry():

@@ -38,7 +38,7 @@ ENTRIES = [
         cause="A list, pool or metric keeps each step's values. Metrics such as AUROC keep every prediction until "
         "they are reset.",
         confirm="Print its length after each epoch.",
-        fix="Keep a running total, reset it each epoch, or cap it with `deque(maxlen=...)`.",
+        fix="Call a metric's `reset()` each epoch, lower a pool's cap, and write into a copy of a dataset's record.",
         bad_advice="`gc.collect()` and `torch.cuda.empty_cache()` cannot free what is still referred to.",
     ),
     _entry(
@@ -74,6 +74,16 @@ ENTRIES = [
         fix="Keep `tensor.clone()`, and empty the collection when it has been used.",
         cost="The clones still take ordinary memory.",
         bad_advice="A higher `ulimit -n`, a larger `--shm-size` and the `file_system` strategy only postpone it.",
+    ),
+    _entry(
+        id="pinned-memory",
+        title="Pinned host memory grows",
+        symptom="Shared memory grows in a process that has no workers, and no file in `/dev/shm` accounts for it.",
+        cause="CUDA maps pinned pages as shared memory. A kept batch keeps its block, and PyTorch caches each freed "
+        "block at a size rounded up to a power of two.",
+        confirm="`tensor.is_pinned()` is true, or `torch.cuda.host_memory_stats()` climbs.",
+        fix="Keep `tensor.clone()`, and pad batches to a few sizes, or turn `pin_memory` off.",
+        cost="Copies from ordinary memory to the GPU cannot overlap with other work.",
     ),
     _entry(
         id="piled-up-hooks",
@@ -133,11 +143,12 @@ ENTRIES = [
     _entry(
         id="kernel-cache",
         title="A compiled kernel is kept for each input shape",
-        symptom="On CPU, memory climbs for hundreds of steps when image sizes or sequence lengths vary.",
+        symptom="Host memory climbs for hundreds of steps when image sizes or sequence lengths vary.",
         cause="oneDNN compiles convolutions and some other operations for each shape, and PyTorch and oneDNN each "
-        "keep the last 1,024.",
+        "keep the last 1,024. On a GPU, PyTorch keeps 10,000 of cuDNN's plans in host memory.",
         confirm="The growth goes away with fixed shapes, or with both caches turned down.",
-        fix="Pad or round to a few sizes, or set `ONEDNN_PRIMITIVE_CACHE_CAPACITY` and `LRU_CACHE_CAPACITY` lower.",
+        fix="Pad or round to a few sizes, or set `ONEDNN_PRIMITIVE_CACHE_CAPACITY` and `LRU_CACHE_CAPACITY` lower. "
+        "For cuDNN, lower `TORCH_CUDNN_V8_API_LRU_CACHE_LIMIT`.",
         cost="A shape that is not in the cache is compiled again.",
     ),
     _entry(
@@ -193,7 +204,7 @@ ENTRIES = [
         id="unnamed-growth",
         title="Memory grew, and its holder is not known",
         symptom="The curve rises, and nothing that could be inspected rises with it.",
-        cause="The job was watched from outside, or the memory belongs to a library's own globals or to native code.",
+        cause="The job was watched from outside, or the memory lies deep in a library or in native code.",
         confirm="Watch the loader alone, then with the step, to see which one grows. Watch longer to see if it stops.",
         fix="Find the holder first.",
     ),

@@ -38,6 +38,17 @@ ENTRIES = [
         lesson="02_marked_ready_twice",
     ),
     Entry(
+        id="stuck",
+        title="The job makes no progress",
+        symptom="No step is taken for much longer than usual, and the job neither ends nor fails.",
+        cause="It waits for a lock, a queue, a worker or a server that never answers, or it is in a loop with no end. "
+        "A long upload or evaluation looks the same until it is over.",
+        confirm="Watch for longer. A job that is stuck shows the same line every time.",
+        fix="Find what the line shown is waiting for. If it is a DataLoader, try `num_workers=0`.",
+        cost="",
+        bad_advice="",
+    ),
+    Entry(
         id="memory-limit",
         title="The run reached its memory limit",
         symptom="trainkit ends the job, and the curve up to that point is kept.",

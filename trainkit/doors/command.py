@@ -21,8 +21,8 @@ _STOPPING, _PASSED_ON = ("SIGINT", "SIGTERM", "SIGHUP"), ("SIGUSR1", "SIGUSR2")
 _MOST_INTERRUPTS = 3  # one more gives up on the report
 _OPERANDS = {
     "check": ("FILE.py", "?", "a training script, or a file that defines make_model and make_batch; or -- COMMAND"),
-    "watch": ("FILE.py", "?", "defines make_loader, and optionally step and EPOCHS; or give --pid, or -- COMMAND"),
     "fit": ("FILE.py", "?", "a training script, or a file that defines make_model and make_batch; or -- COMMAND"),
+    "watch": ("FILE.py", "?", "a training script, or a file that defines make_loader; or give --pid, or -- COMMAND"),
     "explain": ("LOG", "+", "a log, a folder of logs or a notebook, or - for standard input"),
     "replay": ("SNAPSHOT", None, "a file from torch.cuda.memory._dump_snapshot"),
 }

@@ -24,6 +24,7 @@ _OTHER_FACTORIES += ["normal", "hann_window", "hamming_window", "tril_indices", 
 _TENSOR_METHODS = ["to", *(f"new_{kind}" for kind in ("empty", "full", "ones", "tensor", "zeros"))]
 _TYPED_TENSORS = [f"{kind}Tensor" for kind in ("Bool", "Byte", "Double", "Float", "Half", "Int", "Long")]
 _CARD = SimpleNamespace(name="CPU", major=8, minor=0, total_memory=80 * 2**30, multi_processor_count=108)
+_has_moved = False
 
 
 class _Stream:
@@ -56,7 +57,19 @@ def send_cuda_to_cpu(patcher: Patcher, claimed_gpus: int) -> None:
     frameworks.run_on_cpu(patcher, claimed_gpus)
 
 
+def make_way_for_compile(patcher: Patcher, claims_gpus: bool, compile: Any, *args: Any, **kwargs: Any) -> Any:
+    """`torch.compile` cannot trace what `patcher` has replaced. A job that has not asked for CUDA gets torch back."""
+    if claims_gpus or _has_moved:
+        return compile(*args, **kwargs | {"fullgraph": False})
+    patcher.undo()
+    if rules := sys.modules.get("torch._dynamo.trace_rules"):
+        getattr(rules, "clear_lru_cache", list)()
+    return compile(*args, **kwargs)
+
+
 def _moved() -> None:
+    global _has_moved
+    _has_moved = True
     journal.note("Code that asks for CUDA ran on the CPU, where CUDA's autocast and GradScaler do nothing.")
 
 

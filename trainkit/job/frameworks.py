@@ -31,6 +31,8 @@ def run_on_cpu(patcher: Patcher, gpus: int) -> None:
 
 
 def _training_arguments(post_init: Callable[..., None], arguments: Any) -> None:
+    if arguments.use_cpu:
+        return post_init(arguments)
     if arguments.fp16 or arguments.bf16:
         journal.note("Trainer's mixed precision was turned off on the CPU.")
     arguments.use_cpu, arguments.fp16, arguments.bf16, arguments.tf32 = True, False, False, None

@@ -50,6 +50,12 @@ def observable(words: tuple[str, ...], guard_files: bool) -> tuple[str, ...]:
     return (shell, *flags, "-c", _rewritten(text, guard_files), *words[first:])
 
 
+def as_typed(words: tuple[str, ...], observed: tuple[str, ...]) -> tuple[str, ...]:
+    """For a real job: the `observable` form only where the hook would be lost, and a script cannot tell."""
+    text = " ".join(observed)
+    return observed if HOOK in text and "BASH_SOURCE" not in text else words
+
+
 def guarded_path(folder: Path, path: str) -> str:
     """A PATH on which the tools that change files are replaced."""
     tools = folder / "bin"

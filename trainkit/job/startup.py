@@ -6,9 +6,10 @@ import re
 import sys
 import traceback
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Literal
 
@@ -28,9 +29,10 @@ class Orders:
     plan: Any = None
     guard_files: bool = False
     seed: bool = False  # make an unseeded script repeat, each rank in its own way
-    on_cpu: Literal["never", "if-needed", "always"] = "if-needed"  # where code that asks for CUDA runs
+    on_cpu: Literal["never", "no-accelerator", "if-needed", "always"] = "if-needed"  # when CUDA code goes there
     gpus: int = 1  # how many the job needs
     claim_gpus: bool = True  # on the CPU, the user's own code is told that it has them, and takes its usual path
+    edits: Mapping[str, str] = field(default_factory=dict)  # the text to run in place of some files
 
 
 def issue(orders: Orders, folder: Path, env: Mapping[str, str]) -> dict[str, str]:
@@ -65,6 +67,8 @@ def enter(folder: str) -> None:
     if orders.guard_files:
         import_module("trainkit.job.file_guard").FileGuard(folder).install()
         import_module("trainkit.job.shell").guard_commands(patcher, Path(folder))
+    if orders.edits:
+        import_module("trainkit.job.edits").install(orders.edits, patcher)
     patcher.wrap(sys, "excepthook", _record_uncaught)
     after_import("multiprocessing.process", lambda module: patcher.wrap(module.BaseProcess, "run", _record_failure))
     after_import("torch", partial(_observe, orders, Path(folder), Patcher()))
@@ -76,8 +80,11 @@ def _observe(orders: Orders, folder: Path, patcher: Patcher, torch: Any) -> None
         return
     try:
         journal.tell("torch", str(torch.__version__))
-        if orders.on_cpu == "always" or (orders.on_cpu == "if-needed" and torch.cuda.device_count() < orders.gpus):
-            import_module("trainkit.job.cpu").send_cuda_to_cpu(patcher, orders.gpus if orders.claim_gpus else 0)
+        if _goes_to_cpu(orders, torch):
+            cpu, redirects = import_module("trainkit.job.cpu"), Patcher()
+            cpu.send_cuda_to_cpu(redirects, orders.gpus if orders.claim_gpus else 0)
+            patcher.wrap(torch, "compile", partial(cpu.make_way_for_compile, redirects, orders.claim_gpus))
+            patcher.missing += redirects.missing
         if orders.seed:
             import_module("trainkit.job.seeds").seed_process(patcher)
         module, function = orders.observer.split(":")
@@ -87,6 +94,16 @@ def _observe(orders: Orders, folder: Path, patcher: Patcher, torch: Any) -> None
         journal.tell("blind", traceback.format_exc())
     if patcher.missing:
         journal.tell("blind", f"torch {torch.__version__} has no {', '.join(patcher.missing)}")
+
+
+def _goes_to_cpu(orders: Orders, torch: Any) -> bool:
+    if orders.on_cpu in ("never", "always"):
+        return orders.on_cpu == "always"
+    if orders.on_cpu == "no-accelerator":  # a real job keeps whatever it would have used
+        is_built_for_another = torch.backends.mps.is_available() or getattr(torch.version, "xpu", None)
+        if is_built_for_another or any(map(find_spec, ("torch_xla", "torch_npu", "habana_frameworks"))):
+            return False
+    return torch.cuda.device_count() < orders.gpus
 
 
 def _record_uncaught(show: Callable[..., None], kind: type, error: BaseException, trace: Any) -> None:

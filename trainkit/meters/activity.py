@@ -36,6 +36,29 @@ class IdleClock:
         return self._looked - self._busy
 
 
+class FairClock:
+    """Time as an idle machine would have counted it: without what a job spent waiting for a core. Only Linux tells."""
+
+    def __init__(self) -> None:
+        self._began = self._looked = time.monotonic()
+        self._waits: dict[int, float] = {}
+        self._lost = 0.0
+
+    @property
+    def elapsed(self) -> float:
+        return time.monotonic() - self._began
+
+    def seconds(self, pids: Iterable[int]) -> float:
+        before, self._waits = self._waits, {}
+        for pid in pids:
+            with suppress(OSError, IndexError), open(f"/proc/{pid}/schedstat") as file:
+                self._waits[pid] = int(file.read().split()[1]) / 1e9
+        longest = max((wait - before.get(pid, wait) for pid, wait in self._waits.items()), default=0)
+        self._lost += min(longest, time.monotonic() - self._looked)
+        self._looked = time.monotonic()
+        return self.elapsed - self._lost
+
+
 def is_saving(processes: Iterable[psutil.Process]) -> bool:
     """Whether one of them has a file open for writing that is named like a checkpoint."""
     for process in processes:

@@ -12,14 +12,11 @@ from pathlib import Path
 import psutil
 
 from trainkit.meters import tree
+from trainkit.meters.proc import has_pss, private_bytes, read_rollup
 from trainkit.meters.samples import HostLimits, ProcessSample, TreeSample
 
 SAMPLING_SHARE = 0.02  # reading PSS walks the page tables, and stalls a process that is allocating
 LONGEST_PAUSE = 5.0
-
-
-def has_pss() -> bool:
-    return os.path.exists("/proc/self/smaps_rollup") and not os.environ.get("TRAINKIT_NO_PSS")
 
 
 class TreeSampler:
@@ -91,16 +88,6 @@ class TreeSampler:
         taken = set(self._labels.values())
         self._labels[process.pid] = next(name for name in names if name not in taken)
         return self._labels[process.pid]
-
-
-def read_rollup(pid: int) -> dict[str, int]:
-    rows = (line.split() for line in Path(f"/proc/{pid}/smaps_rollup").read_text().splitlines()[1:])
-    return {row[0].rstrip(":"): int(row[1]) * 1024 for row in rows}
-
-
-def private_bytes(rollup: dict[str, int]) -> int:
-    # Private_Dirty also counts shared memory that no other process has mapped yet.
-    return min(rollup["Private_Dirty"], rollup.get("Pss_Anon", rollup["Pss"]))
 
 
 def _read_descriptors(pid: int, counted_files: set[tuple[int, int]]) -> tuple[int, int]:

@@ -48,7 +48,9 @@ class Listener:
 
 
 class Clock:
-    def __init__(self, patcher: Patcher, listener: Listener) -> None:
+    def __init__(self, patcher: Patcher, listener: Listener, sees_steps: bool = True) -> None:
+        """Without `sees_steps` it patches only loaders, which compiled code never meets."""
+        self.sees_steps = sees_steps
         self.steps = 0
         self.in_backward = False
         self.has_optimizer = False
@@ -59,10 +61,17 @@ class Clock:
         self._drawing = threading.local()
         patcher.wrap(DataLoader, "__iter__", self._iterate)
         patcher.wrap(_BaseDataLoaderIter, "__next__", self._draw)
-        patcher.wrap(torch.autograd, "backward", self._backward)
-        patcher.wrap(torch.optim.Optimizer, "__init__", self._make_optimizer)
-        register_optimizer_step_pre_hook(self._before_step)
-        register_optimizer_step_post_hook(self._after_step)
+        self._hooks = []
+        if sees_steps:
+            patcher.wrap(torch.autograd, "backward", self._backward)
+            patcher.wrap(torch.optim.Optimizer, "__init__", self._make_optimizer)
+            self._hooks.append(register_optimizer_step_pre_hook(self._before_step))
+            self._hooks.append(register_optimizer_step_post_hook(self._after_step))
+
+    def remove_hooks(self) -> None:
+        """What undoing the patcher leaves."""
+        for hook in self._hooks:
+            hook.remove()
 
     def _iterate(self, iterate: Callable[..., Any], loader: DataLoader[Any]) -> Any:
         iterator = iterate(loader)

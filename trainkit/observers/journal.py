@@ -13,7 +13,6 @@ from typing import Any
 
 from trainkit.observers import inside
 
-MAIN = "main"
 STOP = "stop"  # the kernel creates this file when it has seen enough
 
 

@@ -14,6 +14,7 @@ from trainkit.observers.frames import Frame, frame_at, is_trainkit
 
 LOOK_SECONDS = 0.5
 _IDLE_SHARE = 0.05
+_NEEDS_A_RESULT = re.compile(r"\.(item|cpu|tolist)\(|synchronize\(|\bfloat\(")  # total += loss.item()
 
 
 @dataclass(frozen=True)
@@ -36,19 +37,24 @@ class Waiting:
     idle: bool  # NCCL waits without going idle
     position: Position
 
+    @property
+    def waits_for_gpu(self) -> bool:
+        """NCCL's collectives return at once, so a rank hangs at whichever line next needs their result."""
+        return any(_NEEDS_A_RESULT.search(frame.code) for frame in self.stack[-1:])
 
-def report_waiting(position: Callable[[], Position]) -> None:
+
+def report_waiting(position: Callable[[], Position], every: float = LOOK_SECONDS) -> None:
     """Tells the journal "waiting", with a `Waiting` when the main thread has stopped and None when it moves again."""
-    threading.Thread(target=_watch, args=(position,), name="trainkit-waiting", daemon=True).start()
+    threading.Thread(target=_watch, args=(position, every), name="trainkit-waiting", daemon=True).start()
 
 
-def _watch(position: Callable[[], Position]) -> None:
+def _watch(position: Callable[[], Position], every: float) -> None:
     main = threading.main_thread().ident or 0
     told: Waiting | None = None
     before, used = None, time.process_time()
     while main in sys._current_frames():
         places = [(f.f_code.co_filename, line, f.f_code.co_name) for f, line in _stack(main)]
-        now, idle = (places, position()), time.process_time() - used < _IDLE_SHARE * LOOK_SECONDS
+        now, idle = (places, position()), time.process_time() - used < _IDLE_SHARE * every
         waiting = None
         if now == before:
             stack = [frame_at(*place) for place in reversed(places) if not is_trainkit(place[0])]
@@ -56,7 +62,7 @@ def _watch(position: Callable[[], Position]) -> None:
         if waiting != told:
             journal.tell("waiting", told := waiting)
         before, used = now, time.process_time()
-        time.sleep(LOOK_SECONDS)
+        time.sleep(every)
 
 
 def _stack(thread: int) -> list[tuple[FrameType, int]]:
@@ -67,6 +73,10 @@ def _stack(thread: int) -> list[tuple[FrameType, int]]:
 def _doing(places: list[tuple[str, int, str]], stack: list[Frame]) -> str:
     if any(is_trainkit(file) and function == "meet" for file, _, function in places):
         return "has gone on to its next exchange"
+    return doing(stack)
+
+
+def doing(stack: list[Frame]) -> str:
     if not stack:
         return ""
     innermost = stack[-1]

@@ -41,6 +41,10 @@ class Relay:
                     stream.write(output.decode(errors="replace"))
                 stream.flush()
 
+    def say(self, text: str) -> None:
+        """A line of trainkit's own, among the job's."""
+        self.write(-1, f"\ntrainkit: {text}\n".encode(errors="replace"))
+
 
 def _terminal_size(stream: Any) -> tuple[int, int] | None:
     with suppress(OSError, AttributeError, ValueError):

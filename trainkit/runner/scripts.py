@@ -16,7 +16,6 @@ from typing import Any
 
 from trainkit.errors import BadInput
 from trainkit.job import shell, startup
-from trainkit.observers import frames
 from trainkit.runner import spawned_workers
 from trainkit.runner.records import Job
 from trainkit.runner.source import Source
@@ -38,8 +37,7 @@ class Script(Source):
             module.__file__ = self.filename
             sys.path.insert(0, self.folder)
             reduction.dump = spawned_workers._plain_dump  # a spawned process imports the file, as it would alone
-        frames.remember_source(self.filename, self.filename, self.text.split("\n"))
-        exec(compile(self.text, self.filename, "exec", dont_inherit=True), vars(module))
+        self.run_in(vars(module))
         return {}
 
 

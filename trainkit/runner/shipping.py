@@ -15,6 +15,7 @@ from typing import Any
 import cloudpickle
 
 from trainkit.errors import BadInput
+from trainkit.job import edits
 from trainkit.observers import frames
 from trainkit.runner import unpicklable
 from trainkit.runner.imports import Import, imports_in
@@ -63,7 +64,7 @@ class Shipper(cloudpickle.Pickler):
 def _load_code(data: bytes, source: tuple[str, str, list[str]]) -> CodeType:
     if source[2]:
         frames.remember_source(*source)
-    return marshal.loads(data)
+    return edits.function_code(marshal.loads(data), *source[1:])
 
 
 def _cache_again(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:

@@ -13,6 +13,7 @@ from types import ModuleType
 from typing import Any
 
 from trainkit.errors import BadInput
+from trainkit.job import edits
 from trainkit.observers import frames
 from trainkit.units import MiB, format_bytes
 
@@ -83,9 +84,13 @@ class Source:
             module.__file__ = self.filename
             sys.argv = [self.filename]
             sys.path.insert(0, self.folder)
-        frames.remember_source(self.filename, self.filename, self.text.split("\n"))
-        exec(compile(self.text, self.filename, "exec", dont_inherit=True), vars(module))
+        self.run_in(vars(module))
         return vars(module)
+
+    def run_in(self, namespace: dict[str, Any]) -> None:
+        text = edits.text_of(self.filename) or self.text
+        frames.remember_source(self.filename, self.filename, text.split("\n"))
+        exec(compile(text, self.filename, "exec", dont_inherit=True), namespace)
 
     def _read_before_bound(self) -> set[str]:
         """Names such as `model` in `model = wrap(model)`."""

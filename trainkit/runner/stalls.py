@@ -22,13 +22,17 @@ class Stall:
     def has_lasted(self, ranks: Sequence[tuple[int, Waiting | None]], spins: bool = False) -> bool:
         """`ranks` holds each living rank's process id and latest report. `spins` is for NCCL."""
         now, reports = time.monotonic(), [waiting for _, waiting in ranks]
-        stuck = bool(ranks) and all(
-            waiting and waiting.doing and (spins or (waiting.idle and _is_asleep(pid))) for pid, waiting in ranks
-        )
+        stuck = bool(ranks) and all(waiting and _waits_for_peers(pid, waiting, spins) for pid, waiting in ranks)
         if not stuck or reports != self._seen:
             self._seen, self._since = reports, now
         is_idle = all(waiting and waiting.idle for waiting in reports)
         return now - self._since >= (IDLE_SECONDS if is_idle else SPINNING_SECONDS)
+
+
+def _waits_for_peers(pid: int, waiting: Waiting, spins: bool) -> bool:
+    if spins:
+        return bool(waiting.doing) or waiting.waits_for_gpu
+    return bool(waiting.doing) and waiting.idle and _is_asleep(pid)
 
 
 def _is_asleep(pid: int) -> bool:

@@ -6,16 +6,17 @@ The walk is breadth first, so each holder gets its shortest path, and it is boun
 import gc
 import itertools
 import queue
-from collections import deque
+from collections import defaultdict, deque
+from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import _lru_cache_wrapper
-from types import FunctionType, GeneratorType, MethodType
-from typing import Any
+from types import FrameType, FunctionType, GeneratorType, MethodType, ModuleType
+from typing import Any, NamedTuple
 
 import torch
 
-from trainkit.observers.frames import is_user_file, label_of
+from trainkit.observers.frames import is_torch_or_python, is_user_file, label_of
 from trainkit.observers.heap import objects, roots
 from trainkit.observers.heap.graphs import GraphAges
 from trainkit.observers.heap.records import Holder, Kind
@@ -23,57 +24,88 @@ from trainkit.observers.heap.weighing import Scale
 
 MOST_OBJECTS = 20_000
 MOST_HOLDERS = 1_000
+_MOST_LIBRARY_GLOBALS = 5_000
 _LIBRARY_DEPTH = 4  # how far to follow attributes into classes that are not the user's
+_SMALL_ATOMS = objects.ATOMS - {str, bytes}
 _LARGE = 64 * 1024  # a lone array or string smaller than this is not listed
 _MOST_CACHE_ENTRIES = 100_000  # a bounded lru_cache can only be read whole
 
 
-@dataclass(frozen=True)
-class _Place:
+class _Place(NamedTuple):
     path: str
     label: str
     name: str
     library_depth: int = 0
     in_container: bool = False
+    metric: str = ""
+    in_dataset: bool = False
+    local_to: str = ""
 
     def attribute(self, name: str, owner: str | None) -> "_Place":
         """`owner` is the user's class or function that the attribute belongs to, and None in a library."""
         depth = 0 if owner else self.library_depth + 1
         name_in_source = name if owner or name.endswith("hooks") else self.name
-        return _Place(f"{self.path}.{name}", f"{owner or self.label}.{name}", name_in_source, depth, self.in_container)
+        label = f"{owner or self.label}.{name}"
+        return _Place(
+            f"{self.path}.{name}", label, name_in_source, depth, self.in_container, self.metric, self.in_dataset
+        )
 
     def item(self, key: object) -> "_Place":
-        return replace(self, path=f"{self.path}[{key!r:.40}]", label=f"{self.label}[{key!r:.40}]", in_container=True)
+        suffix = f"[{key!r:.40}]"
+        return self._replace(path=self.path + suffix, label=self.label + suffix, in_container=True)
+
+
+@dataclass
+class Sightings:
+    """What a process's earlier censuses leave for its later ones. It refers to none of the job's objects."""
+
+    graph_ages: GraphAges = field(default_factory=GraphAges)
+    paths: dict[tuple[int, str], str] = field(default_factory=dict)  # the shortest path can change with the stack
+    library_lengths: dict[str, int] = field(default_factory=dict)  # as first seen
 
 
 class Walk:
-    """One census. `files` holds the user's source files that it came across."""
+    """One census. `files` holds the source files that it came across."""
 
-    def __init__(self, step: int, graph_ages: GraphAges) -> None:
+    def __init__(self, step: int, sightings: Sightings) -> None:
         self.numbers: dict[str, int] = {}
         self.files: set[str] = set()
         self._step = step
-        self._graph_ages = graph_ages
+        self._sightings = sightings
         self._pending: deque[tuple[Any, _Place]] = deque()
         self._seen: dict[int, object] = {}
         self._named_objects: set[int] = set()
         self._named_buffers: set[int] = set()
+        self._aliases: defaultdict[int, list[str]] = defaultdict(list)
+        self._libraries: dict[str, None] = {}  # the modules that the user's variables come from
         self._holders: list[Holder] = []
         self._unweighed: list[tuple[Holder, Any]] = []
 
-    def holders(self, namespace: dict[str, Any], variables: dict[str, Any]) -> dict[str, Holder]:
-        for path, value in (*variables.items(), *roots.registries()):
+    def holders(self, start: roots.Roots) -> dict[str, Holder]:
+        for path, value in (*start.variables.items(), *roots.registries()):
             self._reach(value, _Place(path, path, path.rpartition(".")[2]))
-        self._namespace(namespace)
+        self._namespace(start.namespace)
         for name, module in roots.user_modules():
             self._namespace(vars(module), f"{name}.")
         self._drain()
+        for frame in start.stack:
+            self._running(frame)
+            self._drain()
         for threads in roots.threads():
             self._threads(threads)
         self._drain()
-        for holder, container in self._unweighed[:MOST_HOLDERS]:
+        self._library_globals()
+        earlier, self._sightings.paths = self._sightings.paths, {}
+        longest_first = sorted(self._unweighed, key=lambda pair: -pair[0].items)
+        for holder, container in (
+            self._unweighed if len(longest_first) <= MOST_HOLDERS else longest_first[:MOST_HOLDERS]
+        ):
+            key = id(container), holder.label
+            self._sightings.paths[key] = path = (
+                earlier.get(key, holder.path) if holder.items > objects.FEW else holder.path
+            )
             with suppress(RuntimeError, IndexError):  # another thread changed it
-                self._holders.append(self._weighed(holder, container))
+                self._holders.append(self._weighed(holder, container, path))
         return {holder.path: holder for holder in self._holders}
 
     def _drain(self) -> None:
@@ -92,6 +124,36 @@ class Walk:
             self._pending.append((value, place))
             if not place.in_container:
                 self._named_objects.add(id(value))
+            if not place.library_depth:
+                self._note_library(value)
+        elif not place.library_depth and not place.in_container and type(value) in objects.BUILTIN_CONTAINERS:
+            self._aliases[id(value)].append(place.name)
+
+    def _note_library(self, value: Any) -> None:
+        if type(value) is ModuleType:
+            name = vars(value).get("__name__")
+        else:
+            is_definition = objects.is_a(value, type | FunctionType | _lru_cache_wrapper)
+            name = getattr(value if is_definition else type(value), "__module__", None)
+        if type(name) is str:
+            self._libraries[name] = None
+
+    def _library_globals(self) -> None:
+        """Libraries have many tables and few of them grow, so only those that have grown are weighed."""
+        found = (
+            (module, f"{name}.{path}", value)
+            for name, module in roots.library_modules(self._libraries)
+            for path, value in _tables_of(module)
+        )
+        for module, path, value in itertools.islice(found, _MOST_LIBRARY_GLOBALS):
+            is_cache = objects.is_a(value, _lru_cache_wrapper)
+            length = value.cache_info().currsize if is_cache else objects.length(value)
+            if length > self._sightings.library_lengths.setdefault(path, length) and id(value) not in self._seen:
+                self._seen[id(value)] = value
+                self.files.add(str(module.__file__))
+                place = _Place(path, path, path.rpartition(".")[2], _LIBRARY_DEPTH)
+                with suppress(Exception):
+                    (self._cached_entries if is_cache else self._container)(value, place)
 
     def _namespace(self, namespace: dict[str, Any], prefix: str = "") -> None:
         if id(namespace) not in self._seen:
@@ -101,18 +163,31 @@ class Walk:
                     self._reach(value, _Place(prefix + name, prefix + name, name))
 
     def _hold(self, place: _Place, kind: Kind, items: int, container: Any = None, **fields: Any) -> None:
-        holder = Holder(place.path, place.label, place.name, kind, items, **fields)
+        holder = Holder(
+            place.path,
+            place.label,
+            place.name,
+            kind,
+            items,
+            **fields,
+            metric=place.metric,
+            in_dataset=place.in_dataset,
+            local_to=place.local_to,
+        )
         if container is None:
             self._holders.append(holder)
         elif items:
             self._unweighed.append((holder, container))
 
-    def _weighed(self, holder: Holder, container: Any) -> Holder:
+    def _weighed(self, holder: Holder, container: Any, path: str) -> Holder:
         weight = Scale(self._named_objects, self._named_buffers).weigh(container)
-        if holder.name.endswith("hooks") and holder.name.startswith("_"):
+        if holder.label.endswith("hooks") and holder.name.startswith("_"):
             weight.traits.update(("hook", "opaque"))
         return replace(
             holder,
+            path=path,
+            aliases=tuple(dict.fromkeys(self._aliases.get(id(container), ()))),
+            item=objects.item_of(container) if holder.kind == "sequence" and "array" in weight.traits else None,
             bytes=round(weight.bytes),
             visible_bytes=round(weight.visible_bytes),
             object_bytes=round(weight.object_bytes),
@@ -151,8 +226,8 @@ class Walk:
         if not place.in_container:
             self._named_buffers.add(buffer.address)
         if "graph" in buffer.traits:
-            steps = self._graph_ages.steps_kept(place.path, value.grad_fn, self._step)
-            self._hold(place, "graph", steps, traits=frozenset({"graph", "opaque"}))
+            steps = self._sightings.graph_ages.steps_kept(place.path, value.grad_fn, self._step)
+            self._hold(place, "graph", steps, traits=frozenset({"graph", "opaque"}), item=objects.item_of([value]))
         elif buffer.bytes >= _LARGE and not objects.is_a(value, torch.nn.Parameter):
             size = buffer.bytes
             self._hold(place, "array", size, bytes=size, visible_bytes=size, traits=buffer.traits)
@@ -180,20 +255,25 @@ class Walk:
         kind = type(value)
         owner = kind.__name__ if roots.is_user_class(kind) else None
         attributes = dict(objects.attributes(value))
+        if objects.is_a(value, torch.utils.data.Dataset):
+            place = place._replace(in_dataset=True)
+        if objects.is_metric(kind):
+            place = place._replace(metric=place.name)
         if objects.is_a(value, torch.nn.Module):
-            place = replace(place, library_depth=0)
+            place = place._replace(library_depth=0)
             for registry in ("_modules", "_parameters", "_buffers"):
                 attributes.update(attributes.pop(registry, {}))
         for name, part in attributes.items():
-            if type(part) not in objects.BUILTIN_CONTAINERS or part:
+            is_setting = type(part) in _SMALL_ATOMS and not (owner and type(part) is int)
+            if not is_setting and (type(part) not in objects.BUILTIN_CONTAINERS or part):
                 inner = place.attribute(str(name), owner)
                 # A library's wrapper, such as a DataLoader or Compose, says nothing of how deep the user's data is.
-                self._reach(part, replace(inner, library_depth=0) if roots.is_user_class(type(part)) else inner)
+                self._reach(part, inner._replace(library_depth=0) if roots.is_user_class(type(part)) else inner)
         if owner:
             self._class(kind)
         elif not attributes:
             for part in objects.referents(value):
-                self._reach(part, replace(place, library_depth=place.library_depth + 1))
+                self._reach(part, place._replace(library_depth=place.library_depth + 1))
 
     def _class(self, kind: type) -> None:
         for base in filter(roots.is_user_class, kind.__mro__):
@@ -210,9 +290,7 @@ class Walk:
         if not is_user_file(code.co_filename):
             self._reach(vars(function).get("__wrapped__"), place)
             return
-        self.files.add(code.co_filename)
-        module = str(function.__globals__.get("__name__", "__main__"))
-        self._namespace(function.__globals__, "" if module in roots.SCRIPT_MODULES else f"{module}.")
+        self._globals(code.co_filename, function.__globals__)
         defaults = zip(
             reversed(code.co_varnames[: code.co_argcount]), reversed(function.__defaults__ or ()), strict=False
         )
@@ -223,17 +301,37 @@ class Walk:
         for name, value in variables.items():
             self._reach(value, place.attribute(name, function.__name__))
 
-    def _locals(self, frame: Any, function: str) -> None:
+    def _globals(self, file: str, namespace: dict[str, Any]) -> None:
+        self.files.add(file)
+        module = str(namespace.get("__name__", "__main__"))
+        self._namespace(namespace, "" if module in roots.SCRIPT_MODULES else f"{module}.")
+
+    def _running(self, frame: FrameType) -> None:
+        """A function on the main thread's stack. A library's leads to its Trainer, which may have no other name."""
+        code = frame.f_code
+        if is_user_file(code.co_filename) or frame.f_globals.get("__name__") in roots.SCRIPT_MODULES:
+            self._globals(code.co_filename, frame.f_globals)
+            self._drain()
+            self._locals(frame, code.co_name, is_running=True)
+        elif not is_torch_or_python(code.co_filename):
+            self._locals(frame, code.co_name)
+
+    def _locals(self, frame: FrameType | None, function: str, is_running: bool = False) -> None:
         if frame is not None:
-            users = is_user_file(frame.f_code.co_filename)
-            for name, value in list(frame.f_locals.items()):
-                self._reach(value, _Place(f"{function}.{name}", f"{function}.{name}", name, 0 if users else 1))
+            depth = 0 if is_running or is_user_file(frame.f_code.co_filename) else 1
+            for name, value in objects.locals_of(frame).items():
+                path = type(value).__name__ if name == "self" else f"{function}.{name}"
+                self._reach(value, _Place(path, path, name, depth, local_to=function if is_running else ""))
 
     def _lru_cache(self, cached: Any, place: _Place) -> None:
         self._reach(cached.__wrapped__, place)
+        if is_user_file(cached.__wrapped__.__code__.co_filename):
+            self._cached_entries(cached, place)
+        else:
+            del self._seen[id(cached)]  # it is met again among its library's globals
+
+    def _cached_entries(self, cached: Any, place: _Place) -> None:
         info = cached.cache_info()
-        if not is_user_file(cached.__wrapped__.__code__.co_filename):
-            return
         if info.maxsize is not None and info.currsize > _MOST_CACHE_ENTRIES:
             self._hold(place, "lru_cache", info.currsize, cap=info.maxsize, traits=frozenset({"opaque"}))
             return
@@ -258,11 +356,22 @@ class Walk:
         self.files.update(frame.f_code.co_filename for frame in users)
         line = next(((label_of(f.f_code.co_filename), f.f_lineno) for f in users), None)
         place = _Place(f"threads running {threads.function}", threads.function, threads.function.rpartition(".")[2])
-        held = [[list(frame.f_locals.values()) for frame in stack] for stack in threads.frames]
+        held = [[list(objects.locals_of(frame).values()) for frame in stack] for stack in threads.frames]
         self._hold(place, "thread", len(held), held, line=line)
         if len(threads.frames) == 1:
             for frame in users:
                 self._locals(frame, threads.function)
+
+
+def _tables_of(module: ModuleType) -> Iterator[tuple[str, Any]]:
+    """A library module's containers and caches, and those of its own classes and their instances."""
+    for name, value in list(vars(module).items()):
+        kind = value if objects.is_a(value, type) else type(value)
+        is_own = vars(kind).get("__module__") == module.__name__
+        parts = [(f"{name}.{key}", part) for key, part in objects.attributes(value)] if is_own else [(name, value)]
+        for path, part in parts:
+            if objects.is_a(part, list | dict | set | deque | _lru_cache_wrapper) and not name.startswith("__"):
+                yield path, part
 
 
 def _key_facts(mapping: Any) -> dict[str, Any]:

@@ -6,11 +6,12 @@ import sys
 import time
 from collections.abc import Callable
 from functools import cache
+from importlib import import_module
 
-import psutil
 import torch
+from torch.utils.data import get_worker_info
 
-from trainkit.meters import host
+from trainkit.meters import proc
 from trainkit.observers.heap.records import Gauge
 
 _MALLINFO_FIELDS = "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost"
@@ -23,7 +24,7 @@ class _Mallinfo(ctypes.Structure):
 @cache
 def _mallinfo() -> Callable[[], _Mallinfo] | None:
     """glibc's `mallinfo2`, if it exists and tensors come from glibc rather than jemalloc or mimalloc."""
-    function = getattr(ctypes.CDLL(None), "mallinfo2", None) if host.has_pss() else None
+    function = getattr(ctypes.CDLL(None), "mallinfo2", None) if proc.has_pss() else None
     if function is None:
         return None
     function.restype = _Mallinfo
@@ -42,30 +43,32 @@ def heap() -> tuple[int, int] | tuple[None, None]:
     return info.uordblks + info.hblkhd, info.arena + info.hblkhd
 
 
-@cache
-def _process(pid: int) -> psutil.Process:
-    return psutil.Process(pid)
-
-
 def resident_bytes() -> int:
-    memory = _process(os.getpid()).memory_info()
-    return memory.rss - getattr(memory, "shared", 0)
+    """Only where there is no /proc does the job's own environment need psutil."""
+    return proc.anonymous_bytes() if sys.platform == "linux" else import_module("psutil").Process().memory_info().rss
 
 
 def private_bytes() -> int | None:
-    """Anonymous memory that this process shares with no other. It costs about 10 ms per GB."""
-    return host.private_bytes(host.read_rollup(os.getpid())) if host.has_pss() else None
+    """Anonymous memory that a worker shares with no other process. It costs about 10 ms per GB."""
+    return proc.private_bytes(proc.read_rollup(os.getpid())) if get_worker_info() and proc.has_pss() else None
+
+
+def _pinned_bytes() -> int | None:
+    """What PyTorch's pinned allocator has taken from CUDA. Older releases do not say."""
+    stats: dict[str, int] = getattr(torch.cuda, "host_memory_stats", dict)()
+    return stats.get("reserved_bytes.current", stats.get("allocated_bytes.current"))
 
 
 def read(step: int) -> Gauge:
     heap_bytes, heap_total_bytes = heap()
-    allocated = reserved = total = None
+    allocated = reserved = total = pinned = None
     if torch.cuda.is_initialized():  # False in a forked worker
         stats = [torch.cuda.memory_stats_as_nested_dict(device) for device in range(torch.cuda.device_count())]
         allocated, reserved = (
             sum(s[key]["all"]["current"] for s in stats) for key in ("allocated_bytes", "reserved_bytes")
         )
         total = torch.cuda.get_device_properties(torch.cuda.current_device()).total_memory
+        pinned = _pinned_bytes()
     return Gauge(
         step=step,
         time=time.time(),
@@ -73,8 +76,9 @@ def read(step: int) -> Gauge:
         heap_bytes=heap_bytes,
         heap_total_bytes=heap_total_bytes,
         python_blocks=sys.getallocatedblocks(),
-        descriptors=_process(os.getpid()).num_fds() if psutil.POSIX else None,
+        descriptors=len(os.listdir("/dev/fd")) if os.path.isdir("/dev/fd") else None,
         cuda_allocated_bytes=allocated,
         cuda_reserved_bytes=reserved,
         cuda_total_bytes=total,
+        pinned_bytes=pinned,
     )

@@ -2,73 +2,79 @@
 
 import multiprocessing
 import multiprocessing.util
-import os
+import sys
+import traceback
 import weakref
+from collections import Counter
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
+from os import getpid
 from typing import Any
 
-from torch.utils.data import DataLoader, _DatasetKind
+from torch.utils.data import DataLoader, IterableDataset, _DatasetKind, get_worker_info
 
+from trainkit.observers import journal
+from trainkit.observers.frames import SOURCE_MODULE
+from trainkit.observers.heap import roots
 from trainkit.observers.heap.objects import claimed_length
-from trainkit.observers.heap.recorder import Recorder
+from trainkit.observers.heap.recorder import Recorder, write
 from trainkit.observers.heap.records import Birth, Loader, Plan
 from trainkit.observers.heap.remedies import REMEDIES
-from trainkit.observers.heap.tracing import LineTracer
-from trainkit.observers.journal import Journal
+from trainkit.observers.patches import Patcher
 
 WORKERS_RECORDED = 4  # of each set; the others count in the totals only
 _GENERATIONS_RECORDED = 4  # and after those, every power of two
-_inherited: dict[str, dict[str, Any]] = {}  # the job's globals, for a forked worker
+_MOST_LOADERS = 32  # that differ in their settings
+_settings: weakref.WeakKeyDictionary[DataLoader, Loader] = weakref.WeakKeyDictionary()
+shipped: dict[str, Any] = {}  # the functions that trainkit's own loop was given, for a forked worker
+
+
+def end_workers() -> None:
+    """End persistent workers, so that each writes its last census."""
+    for loader in list(_settings):
+        if shut_down := getattr(loader._iterator, "_shutdown_workers", None):
+            shut_down()
 
 
 class LoaderWatch:
-    """Replaces `DataLoader.__iter__` for the rest of this process, which exists only to be watched."""
-
-    def __init__(self, plan: Plan, folder: Path, journal: Journal, namespace: dict[str, Any]) -> None:
+    def __init__(self, plan: Plan, patcher: Patcher) -> None:
         self._plan = plan
-        self._folder = folder
-        self._journal = journal
-        self._pid = os.getpid()
-        self._settings: weakref.WeakKeyDictionary[DataLoader, Loader] = weakref.WeakKeyDictionary()
-        self._described: set[Loader] = set()
-        self._generation = 0
-        _inherited["namespace"] = namespace
-        iterate = DataLoader.__iter__
+        self._generations: Counter[tuple[int, Loader]] = Counter()  # by process, since a rank may be forked
+        patcher.wrap(DataLoader, "__iter__", self._iterate)
 
-        def watched(loader: DataLoader) -> Any:
-            return self._iterate(loader, iterate) if os.getpid() == self._pid else iterate(loader)
-
-        DataLoader.__iter__ = watched  # type: ignore[method-assign]
-
-    def close(self) -> None:
-        """End persistent workers, so that each writes its last census."""
-        for loader in list(self._settings):
-            if shut_down := getattr(loader._iterator, "_shutdown_workers", None):
-                shut_down()
-
-    def _iterate(self, loader: DataLoader, iterate: Callable[[DataLoader], Any]) -> Any:
-        if loader not in self._settings:
-            if self._plan.remedy and loader.num_workers:
-                _apply(REMEDIES[self._plan.remedy].settings, loader)
-            self._settings[loader] = _describe(loader)
-        settings = self._settings[loader]
-        if settings not in self._described:
-            self._described.add(settings)
-            self._journal.write(settings)
-        if not loader.num_workers or loader._iterator is not None:
-            return iterate(loader)
-        self._generation += 1
-        if self._generation > _GENERATIONS_RECORDED and self._generation.bit_count() > 1:
+    def _iterate(self, iterate: Callable[[DataLoader], Any], loader: DataLoader) -> Any:
+        try:
+            birth = None if get_worker_info() else self._next_birth(loader)
+        except Exception:
+            birth = None
+            journal.tell("blind", traceback.format_exc())
+        if birth is None:
             return iterate(loader)
         theirs = loader.worker_init_fn
-        loader.worker_init_fn = _WorkerStart(theirs, self._folder, self._generation, settings, self._plan.traced)
+        loader.worker_init_fn = _WorkerStart(theirs, self._plan, *birth)
         try:
             return iterate(loader)
         finally:
             loader.worker_init_fn = theirs
+
+    def _next_birth(self, loader: DataLoader) -> tuple[int, Loader, int] | None:
+        """What a set of workers is told, if this pass starts one and it is to be recorded."""
+        if loader not in _settings:
+            if self._plan.remedy and loader.num_workers:
+                _apply(REMEDIES[self._plan.remedy].settings, loader)
+            _settings[loader] = _describe(loader)
+        key = getpid(), _settings[loader]
+        if key not in self._generations:
+            if len(self._generations) >= _MOST_LOADERS:
+                return None
+            write(_settings[loader])
+        self._generations[key] += 1
+        generation = self._generations[key]
+        is_recorded = generation <= _GENERATIONS_RECORDED or generation.bit_count() == 1
+        if not loader.num_workers or loader._iterator is not None or not is_recorded:
+            return None
+        roots.user_modules()  # before any worker is forked
+        return generation, _settings[loader], getpid()
 
 
 def _apply(settings: dict[str, Any], loader: DataLoader) -> None:
@@ -84,9 +90,17 @@ def _describe(loader: DataLoader) -> Loader:
         persistent=bool(loader.persistent_workers),
         forks=(method or multiprocessing.get_all_start_methods()[0]) == "fork",
         prefetch=loader.prefetch_factor,
-        batches=claimed_length(loader),
+        batches=_batches(loader),
         samples=claimed_length(loader.dataset),
     )
+
+
+def _batches(loader: DataLoader) -> int | None:
+    """Asked for a stream's length, a DataLoader starts to warn when the stream runs past it."""
+    if not isinstance(loader.dataset, IterableDataset):
+        return claimed_length(loader)
+    samples = claimed_length(loader.dataset)
+    return samples and -(-samples // (loader.batch_size or 1))
 
 
 @dataclass
@@ -94,33 +108,29 @@ class _WorkerStart:
     """A `worker_init_fn`. It can be pickled, as spawned workers need."""
 
     theirs: Callable[[int], None] | None
-    folder: Path
+    plan: Plan
     generation: int
     loader: Loader
-    traced: bool
+    parent: int
 
     def __call__(self, worker: int) -> None:
         if self.theirs is not None:
             self.theirs(worker)
-        if worker >= WORKERS_RECORDED:
-            return
-        with suppress(OSError):  # it was born with no descriptors to spare
-            journal = Journal(self.folder, f"{self.generation:06}-{worker}")
-            journal.write(Birth(worker, self.generation, self.loader))
-            _DatasetKind.create_fetcher = _RecordedFetcher(journal, self.traced).create  # type: ignore[method-assign]
+        if worker < WORKERS_RECORDED:
+            write(Birth(worker, self.generation, self.loader, self.parent))
+            _DatasetKind.create_fetcher = _RecordedFetcher(self.plan).create  # type: ignore[method-assign]
 
 
 class _RecordedFetcher:
     """Stands between a worker's loop and its fetcher, which the worker creates anew for each epoch."""
 
-    def __init__(self, journal: Journal, traced: bool) -> None:
+    def __init__(self, plan: Plan) -> None:
         self._create = _DatasetKind.create_fetcher
         self._fetcher: Any = None
         self._busy = False
-        self._recorder = Recorder(journal, _inherited.get("namespace", {}), self._variables, is_main=False)
-        self._tracer = LineTracer(self._recorder) if traced else None
+        self._recorder = Recorder(plan, self._roots)
         self._recorder.baseline()
-        multiprocessing.util.Finalize(None, self._recorder.census, exitpriority=100)
+        multiprocessing.util.Finalize(None, self._recorder.last_census, exitpriority=100)
 
     def create(self, *args: Any) -> Any:
         if self._busy:
@@ -132,18 +142,17 @@ class _RecordedFetcher:
 
     def fetch(self, indices: Any) -> Any:
         batch = self._inside(self._fetcher.fetch, indices)
-        if self._tracer:
-            self._tracer.finish_step()
         self._recorder.step()
         return batch
 
     def _inside(self, function: Callable[..., Any], *args: Any) -> Any:
-        self._busy = True
+        self._busy, tracer = True, self._recorder.tracer
         try:
-            return self._tracer.call(function, *args) if self._tracer else function(*args)
+            return tracer.call(self._recorder.steps, function, *args) if tracer else function(*args)
         finally:
             self._busy = False
 
-    def _variables(self) -> dict[str, Any]:
+    def _roots(self) -> roots.Roots:
         parts = {"dataset": "dataset", "collate_fn": "collate_fn", "iter(dataset)": "dataset_iter"}
-        return {path: getattr(self._fetcher, name, None) for path, name in parts.items()}
+        variables = {path: getattr(self._fetcher, name, None) for path, name in parts.items()}
+        return roots.Roots(shipped or vars(sys.modules.get(SOURCE_MODULE) or sys.modules["__main__"]), variables)

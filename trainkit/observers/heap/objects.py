@@ -4,6 +4,7 @@ Types are tested with `issubclass(type(x), ...)`, as `isinstance` would call a p
 """
 
 import gc
+import inspect
 import io
 import logging
 import mmap
@@ -30,6 +31,7 @@ ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, range})
 _NOT_DATA = (type, ModuleType, BuiltinFunctionType, CodeType, FrameType, Enum, logging.Logger)
 FEW = 24  # a container with more items than this is sampled
 _RUNS, _RUN_LENGTH = 8, 3
+_FRAME_AND_THIS_FUNCTION = 3  # references, with the argument of `getrefcount`
 # Library classes whose instances are a diagnosis in themselves, and too tangled to look inside.
 _TELLING: dict[tuple[str, str], Trait] = {
     ("matplotlib.figure", "Figure"): "figure",
@@ -52,12 +54,23 @@ def per_type(function: Callable[[type], _T]) -> Callable[[type], _T]:
     return cache(function)
 
 
+@per_type
+def is_metric(kind: type) -> bool:
+    return {"update", "reset"} <= {name for base in kind.__mro__ for name in vars(base)}
+
+
 def is_a(value: object, kinds: Any) -> bool:
     return issubclass(type(value), kinds)
 
 
 def is_data(value: object) -> bool:
-    return not is_a(value, _NOT_DATA)
+    return _is_data(type(value))
+
+
+@per_type
+def _is_data(kind: type) -> bool:
+    """The observers themselves can be reached through the hooks that they register."""
+    return not issubclass(kind, _NOT_DATA) and not str(kind.__module__).startswith("trainkit.observers.")
 
 
 def is_ndarray(value: object) -> bool:
@@ -106,6 +119,29 @@ def sample(container: Any) -> list[list[Any]]:
     return [[item(start + offset) for offset in range(_RUN_LENGTH)] for start in starts]
 
 
+def item_of(container: Any) -> tuple[tuple[int, ...], str] | None:
+    """The shape and dtype of a list's items, if they are plain tensors and all alike."""
+    items = [item for run in sample(container) for item in run]
+    if any(type(item) is not torch.Tensor or item.is_nested for item in items):
+        return None
+    kinds = {(tuple(item.shape), str(item.dtype)) for item in items}
+    return kinds.pop() if len(kinds) == 1 else None
+
+
+def locals_of(frame: FrameType) -> dict[str, Any]:
+    """A copy of a function's variables. Before Python 3.13 the frame keeps one too, which would keep them alive."""
+    code = frame.f_code
+    if not code.co_flags & inspect.CO_OPTIMIZED or "locals" in code.co_names:  # it would change what `locals()` gave
+        return {}
+    snapshot = frame.f_locals
+    variables = dict(snapshot)
+    is_ours = sys.getrefcount(snapshot) == _FRAME_AND_THIS_FUNCTION
+    if type(snapshot) is dict and is_ours and frame.f_trace is None:  # a debugger writes the copy back
+        for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
+            snapshot.pop(name, None)
+    return variables
+
+
 def buffer_of(value: Any) -> Buffer | None:
     if is_a(value, torch.Tensor):
         return _tensor_buffer(value)
@@ -138,6 +174,8 @@ def _tensor_buffer(tensor: torch.Tensor) -> Buffer:
             traits.add("cuda")
         elif storage.is_shared():
             traits.add("shared")
+        elif torch.cuda.is_initialized() and tensor.is_pinned():
+            traits.add("pinned")
         return Buffer(address, size, min(size, tensor.numel() * tensor.element_size()), frozenset(traits))
 
 

@@ -7,23 +7,35 @@ from trainkit.meters.samples import HostLimits, TreeSample
 
 Kind = Literal["sequence", "mapping", "queue", "lru_cache", "cycle", "array", "graph", "thread"]
 Trait = Literal[
-    "array", "numpy", "slice", "graph", "shared", "cuda", "hook", "figure", "handler", "iterator", "file", "opaque"
+    "array", "numpy", "slice", "graph", "shared", "pinned", "cuda", "hook", "figure", "handler", "iterator", "file",
+    "opaque",
 ]  # fmt: skip
 
-USUAL_SECONDS, PATIENT_SECONDS = 40.0, 120.0
 BYTES_PER_PYTHON_BLOCK = 56  # Python counts its small objects but does not add up their sizes
 
 
 @dataclass(frozen=True)
-class Plan:
-    """One pass of a pipeline. It ends at `epochs`, `steps` or `seconds`, whichever comes first."""
+class Cap:
+    """A lower cap for a pool that exists already."""
 
-    name: str
-    seconds: float | None = None  # None: PATIENT_SECONDS if epochs are given, here or in the source, else USUAL_SECONDS
+    holder: str
+    limit: str  # the variable beside it that holds its cap, unless it is a deque
+    old: int
+    new: int
+
+
+@dataclass(frozen=True)
+class Plan:
+    """One run of a job."""
+
+    has_own_loop: bool = False  # the job is a loader and a step, and trainkit's loop says when it is measured
+    is_real: bool = False  # someone is waiting for its results, so measuring it has a budget
     epochs: int | None = None
     steps: int | None = None
     remedy: str | None = None
     traced: bool = False  # follow a few steps line by line
+    after_epoch: str = ""  # a statement for trainkit's loop to run
+    cap: Cap | None = None
 
 
 @dataclass(frozen=True)
@@ -40,6 +52,7 @@ class Gauge:
     cuda_allocated_bytes: int | None = None
     cuda_reserved_bytes: int | None = None
     cuda_total_bytes: int | None = None
+    pinned_bytes: int | None = None
 
     @property
     def live_bytes(self) -> int:
@@ -68,6 +81,11 @@ class Holder:
     largest_index: int | None = None  # of a mapping whose keys are all whole numbers
     float_keys: bool = False
     line: tuple[str, int] | None = None  # where a thread is waiting
+    aliases: tuple[str, ...] = ()  # its names in the functions that it was passed to
+    local_to: str = ""  # the running function whose variable it is
+    in_dataset: bool = False
+    metric: str = ""  # the name of the object around it, if that has `update` and `reset`
+    item: tuple[tuple[int, ...], str] | None = None  # the shape and dtype of its items, if they are tensors and alike
 
 
 @dataclass(frozen=True)
@@ -81,6 +99,8 @@ class Census:
     private_bytes: int | None = None  # anonymous memory shared with no other process; workers only
     numbers: dict[str, int] = field(default_factory=dict)  # the user's whole-number settings, by label
     tree: TreeSample | None = None  # main process only
+    validation_steps: int = 0  # of the steps so far
+    batches_left: int | None = None  # in the pass over a DataLoader that is under way
 
 
 @dataclass(frozen=True)
@@ -102,22 +122,30 @@ class Birth:
     worker: int
     generation: int
     loader: Loader
+    parent: int = 0  # the id of the process that draws its batches
+
+
+@dataclass(frozen=True)
+class Rank:
+    """This process trains, or is about to. The number is None outside a distributed job."""
+
+    number: int | None
 
 
 @dataclass(frozen=True)
 class Start:
-    """The main process's first record, once the loader is built."""
+    """A main process is about to take its first step."""
 
     epoch_steps: int | None  # the length that the loader claims
-    epochs: int | None
-    seconds: float
-    limits: HostLimits
+    epochs: int | None = None
+    limits: HostLimits | None = None
 
 
 @dataclass(frozen=True)
 class Epoch:
     step: int
     time: float
+    number: int = 0  # a long run lists only some
 
 
 @dataclass(frozen=True)
@@ -145,10 +173,10 @@ class Collected:
 
 @dataclass(frozen=True)
 class End:
-    reason: Literal["epochs", "steps", "seconds", "decided", "empty"]
+    reason: Literal["epochs", "steps", "asked", "empty"]
 
 
-Entry = Gauge | Census | Loader | Birth | Start | Epoch | SourceFile | TracedLine | Collected | End
+Entry = Gauge | Census | Loader | Birth | Rank | Start | Epoch | SourceFile | TracedLine | Collected | End
 
 
 @dataclass
@@ -167,8 +195,10 @@ class Life:
 
 @dataclass
 class Recording:
-    """Everything that one pass wrote down."""
+    """Everything that one main process and its workers wrote down."""
 
+    pid: int = 0
+    rank: int | None = None
     main: Life = field(default_factory=Life)
     workers: list[Life] = field(default_factory=list)
     loaders: list[Loader] = field(default_factory=list)
@@ -194,7 +224,9 @@ class Recording:
                 self.loaders.append(entry)
             case Start():
                 self.start = entry
-            case Epoch():
+            case Rank():
+                self.rank = entry.number
+            case Epoch() if life is self.main:
                 self.epochs.append(entry)
             case SourceFile():
                 self.sources[entry.name] = entry.text

@@ -4,14 +4,15 @@ import logging
 import os
 import sys
 import threading
+import traceback
 from collections import defaultdict
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 from itertools import islice
 from types import FrameType, ModuleType
 from typing import Any
 
-from trainkit.observers.frames import SOURCE_MODULE, is_user_file
+from trainkit.observers.frames import SOURCE_MODULE, is_trainkit, is_user_file
 from trainkit.observers.heap.objects import per_type
 
 SCRIPT_MODULES = ("__main__", "__mp_main__", SOURCE_MODULE)  # their variables need no prefix
@@ -24,8 +25,17 @@ _REGISTRIES = {
     ),
     "torch.optim.optimizer": ("_global_optimizer_pre_hooks", "_global_optimizer_post_hooks"),
 }
+_NEVER_WALKED = {*sys.stdlib_module_names, "torch", "numpy", "matplotlib", "trainkit"}
+_SMALL_PACKAGE = 40  # modules
 _MODULES_REMOVED = 10  # an allowance: each removal hides a new module from the count
 _LOADER_THREADS = ("Queue._feed", "_pin_memory_loop", "_ResourceSharer._serve")  # they come and go with an iterator
+
+
+@dataclass
+class Roots:
+    namespace: dict[str, Any]  # the job's globals
+    variables: dict[str, Any] = field(default_factory=dict)  # named starting points beside them
+    stack: list[FrameType] = field(default_factory=list)  # the main thread's, outermost first
 
 
 @dataclass
@@ -34,6 +44,36 @@ class Threads:
 
     function: str
     frames: list[list[FrameType]]  # each thread's stack, innermost first
+
+
+def of_main_thread() -> Roots:
+    frame = sys._current_frames()[threading.main_thread().ident or 0]
+    stack = [each for each, _ in traceback.walk_stack(frame) if not is_trainkit(each.f_code.co_filename)]
+    del frame  # it may be this one, which would then hold itself
+    return Roots(vars(sys.modules["__main__"]), stack=stack[::-1])
+
+
+def library_modules(names: Iterable[str]) -> Iterator[tuple[str, ModuleType]]:
+    """The installed modules among `names`, and the rest of each package that is small."""
+    names = [name for name in names if name.partition(".")[0] not in _NEVER_WALKED]
+    packages = [name.partition(".")[0] for name in names]
+    for package in dict.fromkeys(packages):
+        names += _small_package(package)
+    for name in dict.fromkeys(names):
+        module = sys.modules.get(name)
+        if type(module) is ModuleType and vars(module).get("__file__") and not is_user_module(module):
+            yield name, module
+
+
+def _small_package(package: str) -> list[str]:
+    found = [package]
+    for name in found:
+        module = sys.modules.get(name)
+        if type(module) is ModuleType and "__path__" in vars(module):
+            found += [f"{name}.{part}" for part in list(vars(module)) if f"{name}.{part}" in sys.modules]
+        if len(found) > _SMALL_PACKAGE:
+            return []
+    return found
 
 
 def is_user_module(module: object) -> bool:

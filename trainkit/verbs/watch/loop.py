@@ -1,7 +1,9 @@
 """The training loop that `watch` runs: every batch of every epoch, through the user's `step`."""
 
 import gc
+import os
 import time
+from collections import deque
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -13,32 +15,29 @@ from torch.utils.data import DataLoader
 from trainkit.errors import BadInput, require_callable, require_count
 from trainkit.meters import host
 from trainkit.observers import inside
-from trainkit.observers.heap import gauges, roots
-from trainkit.observers.heap.loaders import LoaderWatch
+from trainkit.observers.heap import gauges, loaders, roots
 from trainkit.observers.heap.objects import claimed_length
-from trainkit.observers.heap.recorder import Recorder
-from trainkit.observers.heap.records import PATIENT_SECONDS, USUAL_SECONDS, Collected, End, Epoch, Plan, Start
-from trainkit.observers.heap.tracing import LineTracer
-from trainkit.observers.journal import MAIN, STOP, Journal
+from trainkit.observers.heap.recorder import Recorder, write
+from trainkit.observers.heap.records import Cap, Collected, End, Plan, Start
+from trainkit.observers.journal import STOP
 from trainkit.units import MiB
+from trainkit.verbs.watch.samples import standalone
 
 _GLANCE_SECONDS = 0.05  # between looks at the clock's consequences: progress, the stop file
 _WORTH_COLLECTING = 8 * MiB
+_MOST_MARKS = 50
 _EXHAUSTED = object()
 
 
 def run(shipped: dict[str, Any], plan: Plan) -> None:
-    folder = inside.scratch_dir() / plan.name
-    folder.mkdir()
     epochs = plan.epochs
     if epochs is None and plan.steps is None and shipped.get("EPOCHS") is not None:
         epochs = require_count("EPOCHS", shipped["EPOCHS"])
     if shipped.get("step") is not None:
         require_callable("step", shipped["step"])
     _use_idle_cores_only()
-    loop = _Loop(shipped, plan, folder)
-    inside.emit("journal", folder)
-    loop.run(epochs)
+    loaders.shipped = shipped
+    _Loop(shipped, plan).run(epochs)
 
 
 def _use_idle_cores_only() -> None:
@@ -49,39 +48,38 @@ def _use_idle_cores_only() -> None:
 
 
 class _Loop:
-    def __init__(self, shipped: dict[str, Any], plan: Plan, folder: Path) -> None:
-        self._plan = plan
-        self._stop_file = folder / STOP
+    def __init__(self, shipped: dict[str, Any], plan: Plan) -> None:
+        self._plan, self._shipped = plan, shipped
+        self._stop_file = Path(os.environ["TRAINKIT_JOB"], STOP)
         self._make_loader = shipped["make_loader"]
         self._step = shipped.get("step")
-        self._journal = Journal(folder, MAIN)
-        self._loaders = LoaderWatch(plan, folder, self._journal, shipped)
         self._variables: dict[str, Any] = {}
-        self._recorder = Recorder(self._journal, shipped, lambda: self._variables, is_main=True)
-        self._tracer = LineTracer(self._recorder) if plan.traced else None
+        sampler = host.TreeSampler({os.getpid(): "main"})
+        self._recorder = Recorder(
+            plan, lambda: roots.Roots(shipped, self._variables), lambda: standalone(sampler.sample())
+        )
         self._total = plan.steps
-        self._deadline = self._next_glance = 0.0
+        self._next_glance = 0.0
 
     def run(self, epochs: int | None) -> None:
         loader = self._variables["loader"] = self._new_loader()
+        if self._plan.cap:
+            _lower(self._plan.cap)
         length = claimed_length(loader)
         if epochs and length:
             self._total = epochs * length
-        seconds = self._plan.seconds or (PATIENT_SECONDS if epochs else USUAL_SECONDS)
-        self._journal.write(Start(length, epochs, seconds, host.limits()))
-        roots.user_modules()  # before any worker is forked
+        write(Start(length, epochs, host.limits()))
         self._recorder.baseline()
         live_bytes = gauges.read(0).live_bytes
-        self._deadline = time.monotonic() + seconds
         end = None
         while end is None:
             end = self._epoch(length) or (End("epochs") if self._recorder.epochs == epochs else None)
         self._recorder.census()
         inside.progress(self._recorder.steps, self._recorder.steps)
-        self._loaders.close()
+        loaders.end_workers()
         self._collect(live_bytes)
         self._variables.clear()
-        self._journal.write(end)
+        write(end)
 
     def _new_loader(self) -> Any:
         made = self._make_loader
@@ -102,49 +100,49 @@ class _Loop:
         if epoch and isinstance(loader, Iterator) and callable(self._make_loader):  # spent, unlike a DataLoader
             loader = self._variables["loader"] = self._new_loader()
         batches = self._variables["iter(loader)"] = iter(loader)
-        call = self._tracer.call if self._tracer else _call
-        while (batch := call(next, batches, _EXHAUSTED)) is not _EXHAUSTED:
+        while (batch := self._call(next, batches, _EXHAUSTED)) is not _EXHAUSTED:
             if self._step is not None:
-                call(self._step, batch)
-            if self._tracer:
-                self._tracer.finish_step()
+                self._call(self._step, batch)
+            recorder.batches_left = length and length - (recorder.steps + 1 - first)
             # Measured before the iterator runs out, while the epoch's workers are still there.
-            recorder.step(ends_epoch=recorder.steps + 1 - first == length)
+            recorder.step(ends_epoch=recorder.batches_left == 0 and bool(length))
             if recorder.steps == self._plan.steps:
-                return self._cut_short(epoch, End("steps"))
+                return End("steps")
             if (now := time.monotonic()) >= self._next_glance:
                 self._next_glance = now + _GLANCE_SECONDS
                 inside.progress(recorder.steps, self._total)
-                if now >= self._deadline or self._stop_file.exists():
-                    return self._cut_short(epoch, End("seconds" if now >= self._deadline else "decided"))
+                if self._stop_file.exists():
+                    return End("asked")
         del self._variables["iter(loader)"], batches
         if recorder.steps == first:
             return End("empty")
         if recorder.epochs == epoch:
             recorder.end_epoch()
-        self._mark_epoch()
+        if recorder.epochs <= _MOST_MARKS:
+            inside.mark(f"epoch {recorder.epochs}")
+        if self._plan.after_epoch:
+            exec(self._plan.after_epoch, {**getattr(self._step, "__globals__", {}), **self._shipped, **self._variables})
         return None
 
-    def _cut_short(self, epoch: int, end: End) -> End:
-        if self._recorder.epochs > epoch:
-            self._mark_epoch()
-        return end
-
-    def _mark_epoch(self) -> None:
-        self._journal.write(Epoch(self._recorder.steps, time.time()))
-        if self._recorder.epochs <= 50:
-            inside.mark(f"epoch {self._recorder.epochs}")
+    def _call(self, function: Callable[..., Any], *args: Any) -> Any:
+        tracer = self._recorder.tracer
+        return tracer.call(self._recorder.steps, function, *args) if tracer else function(*args)
 
     def _collect(self, live_bytes_at_start: int) -> None:
         """Collecting earlier would change what is being measured."""
         before = gauges.read(0).live_bytes
         if before - live_bytes_at_start >= _WORTH_COLLECTING:
             gc.collect()
-            self._journal.write(Collected(before - gauges.read(0).live_bytes))
+            write(Collected(before - gauges.read(0).live_bytes))
 
 
-def _call(function: Callable[..., Any], *args: Any) -> Any:
-    return function(*args)
+def _lower(cap: Cap) -> None:
+    """A notebook's objects arrive built, so an edit to the line that builds one would come too late."""
+    for namespace in [each for each in gc.get_objects() if type(each) is dict and cap.holder in each]:
+        if type(pool := namespace[cap.holder]) is deque and pool.maxlen == cap.old:
+            namespace[cap.holder] = deque(pool, cap.new)
+        elif type(limit := namespace.get(cap.limit)) is int and limit == cap.old:
+            namespace[cap.limit] = cap.new
 
 
 def _unchanged(sample: Any) -> Any:

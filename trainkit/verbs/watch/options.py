@@ -16,6 +16,11 @@ def add_watch_options(parser: argparse.ArgumentParser) -> None:
         metavar="NAME",
         help="rerun with one: no-workers, persistent-on, persistent-off, spawn or smaller-prefetch",
     )
+    parser.add_argument(
+        "--prove",
+        action=argparse.BooleanOptionalAction,
+        help="rerun with the suggested edit, under the file guard (default: yes, but not for a command)",
+    )
     parser.add_argument("--ranks", type=int, metavar="N", help="copies of the job on one machine, for projections")
     parser.add_argument("--memory-limit", metavar="SIZE", help="end the job above this, such as 8GiB")
     parser.add_argument("--pid", type=int, metavar="N", help="follow a running job and its children, read-only")

@@ -1,19 +1,25 @@
 """`watch`: tell a leak from a plateau, and name what holds the memory."""
 
 import os
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from trainkit.errors import BadInput, require_callable, require_count, require_env, require_seconds
 from trainkit.job.commands import runnable_command
 from trainkit.observers.heap import remedies as known_remedies
-from trainkit.runner.records import Job
 from trainkit.runner.relay import Relay
 from trainkit.runner.run import Run
+from trainkit.runner.scripts import Program, is_script
 from trainkit.runner.source import Source
 from trainkit.units import parse_size
-from trainkit.verbs.watch import outside, pipeline
+from trainkit.verbs.watch import attaching
+from trainkit.verbs.watch.drive import drive
+from trainkit.verbs.watch.running import LOOP_MODULE, OBSERVER_MODULE, Target
+
+_PRELOADED = [OBSERVER_MODULE, "trainkit.job.cpu"]
 
 
 def watch(
@@ -23,22 +29,25 @@ def watch(
     epochs: int | None = None,
     seconds: float | None = None,
     remedies: bool | Sequence[str] = False,
+    prove: bool | None = None,
     ranks: int = 1,
     memory_limit: int | str | None = None,
     env: Mapping[str, str] | None = None,
     pid: int | None = None,
     command: Sequence[str] | str | None = None,
 ) -> Run:
-    """Run a loader, and `step(batch)` on each batch, and report whether memory grows and what holds it.
+    """Report whether a job's memory grows, what holds it, and which edit ends that.
 
-    `make_loader` returns a DataLoader, a dataset or any iterable, or is one. It runs for `epochs`, or without them
+    `make_loader` returns a DataLoader, a dataset or any iterable, or is one, and `step(batch)` gets each batch.
+    A `Source` defines the two, or is a whole script. It runs for `epochs`, or without them
     until the verdict is clear, and for at most `seconds`: by default 120 with `epochs` and 40 without.
     `remedies` reruns it with other DataLoader settings: True, or some of "no-workers", "persistent-on",
     "persistent-off", "spawn" and "smaller-prefetch". `ranks` is how many copies of the job will share a machine,
     and multiplies the projections.
 
-    `pid` instead follows a running job for `seconds`, read-only. `command` starts a program, and follows it
-    until it exits or `seconds` are up. These two give the curves and the verdict, but cannot name the holder.
+    `command` is a real job: it runs until it exits or `seconds` are up, and the report also says why it died or where
+    it is stuck. `prove` reruns a job with the suggested edit, under the file guard; by default, all but a command.
+    `pid` follows a job that is already running, read-only, and cannot name the holder.
     """
     targets = {"make_loader": make_loader, "pid": pid, "command": command}
     given = [name for name, value in targets.items() if value is not None]
@@ -47,33 +56,44 @@ def watch(
     seconds = None if seconds is None else require_seconds("seconds", seconds)
     limit = None if memory_limit is None else parse_size(memory_limit, "memory_limit")
     variables = require_env(env)
-    options = pipeline.Options(
+    if prove not in (None, True, False):
+        raise BadInput(f"prove must be True or False, not {prove!r:.80}")
+    target = Target(
         epochs=None if epochs is None else require_count("epochs", epochs),
         seconds=seconds,
         remedies=known_remedies.chosen(remedies),
+        prove=command is None if prove is None else prove,
         ranks=require_count("ranks", ranks),
         memory_limit=limit,
         env=variables,
     )
+    if isinstance(make_loader, Source) and step is None and is_script(make_loader, "make_loader"):
+        program = Program.of_source(make_loader)
+        program = program.on_ranks(2) if _expects_torchrun(make_loader) else program
+        drive_script = partial(drive, replace(target, program=program))
+        return Run(drive_script, verb="watch", preload_modules=_PRELOADED, **program.run_options)
     if make_loader is not None:
         ship = _shipment(make_loader, step)
-        drive = partial(pipeline.drive, options)
-        return Run(drive, verb="watch", ship=ship, preload=True, preload_modules=[pipeline.LOOP_MODULE])
+        drive_loop = partial(drive, replace(target, reruns_source=isinstance(ship, Source)))
+        return Run(drive_loop, verb="watch", ship=ship, preload=True, preload_modules=[LOOP_MODULE, *_PRELOADED])
     _refuse(given[0], step=step is not None, epochs=epochs, remedies=remedies, ranks=ranks != 1)
     if pid is not None:
-        _refuse("pid", memory_limit=limit, env=env)
-        return Run(partial(outside.attach, outside.readable_process(pid), seconds), verb="watch", warm=False)
-    words = runnable_command(command, variables)
-    job = Job(command=words, env=variables, timeout=seconds, memory_limit=limit, patient=True)
+        _refuse("pid", memory_limit=limit, env=env, prove=prove)
+        return Run(partial(attaching.attach, attaching.readable_process(pid), seconds), verb="watch", warm=False)
     relay = Relay()
-    run = Run(partial(outside.start, job, relay), verb="watch", warm=False)
+    target = replace(target, program=Program(command=runnable_command(command, variables)), relay=relay)
+    run = Run(partial(drive, target), verb="watch", warm=False)
     run.session.echoes = relay.echoes
     return run
 
 
+def _expects_torchrun(source: Source) -> bool:
+    return "init_process_group" in source.text and not re.search(r"spawn\(|start_processes|Process\(", source.text)
+
+
 def _refuse(target: str, **arguments: object) -> None:
     if names := [name for name, value in arguments.items() if value]:
-        raise BadInput(f"{' and '.join(names)} cannot be used with {target}, which is watched from outside")
+        raise BadInput(f"{' and '.join(names)} cannot be used with {target}, which runs a loop of its own")
 
 
 def _shipment(make_loader: object, step: object) -> dict[str, Any] | Source:

@@ -9,6 +9,7 @@ from trainkit.units import KiB, MiB
 
 Growth = Literal["leak", "bounded", "flat", "undecided"]
 Where = Literal["main", "workers"]
+Phase = Literal["training", "validation"]
 
 # Below these, growth is real but harmless, as a list of losses is.
 LEAST_LEAK = 4 * MiB
@@ -34,6 +35,15 @@ class Cause:
     locations: list[Location] = field(default_factory=list)
     evidence: str = ""
     wants_closer_look: bool = False  # no object accounts for it, so a second pass may say more
+    cap: int | None = None  # the items at which the user's code stops it
+    numbers: dict[str, int] = field(default_factory=dict)  # the user's whole-number settings
+    items_swell: bool = False  # it is the holder's items that grow, and not their number
+    phase: Phase | None = None  # in a job that has both
+    ranks: list[int | None] = field(default_factory=lambda: [None])  # where it was found alike
+
+    @property
+    def is_on_gpu(self) -> bool:
+        return self.mechanism == "gpu-cache-growth" or bool(self.holder and "cuda" in self.holder.traits)
 
     @property
     def total_ceiling_bytes(self) -> float | None:

@@ -1,4 +1,4 @@
-"""Reads the second pass, which runs with oneDNN's kernel cache off and a few steps traced line by line."""
+"""Reads the second pass, which runs with the kernel caches off and a few steps traced line by line."""
 
 from dataclasses import replace
 from math import log
@@ -10,8 +10,13 @@ from trainkit.verbs.watch.diagnosis.code import Code
 from trainkit.verbs.watch.diagnosis.process import Process, processes
 from trainkit.verbs.watch.diagnosis.trend import trend
 
-# oneDNN's own cache of compiled kernels, and the cache of its descriptors that PyTorch keeps.
-NO_KERNEL_CACHE = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "0", "LRU_CACHE_CAPACITY": "1"}
+# oneDNN's own cache of compiled kernels, the cache of its descriptors that PyTorch keeps, and that of cuDNN's plans.
+NO_KERNEL_CACHE = {
+    "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "0",
+    "LRU_CACHE_CAPACITY": "1",
+    "TORCH_CUDNN_V8_API_LRU_CACHE_LIMIT": "-1",
+}
+_VARIED_SHAPES = 3  # in the traced steps
 _SKIPPED_STEPS = 12  # those that were traced
 _LEAST_KERNEL_CACHE = 16 * MiB  # any model with a few input shapes has a smaller one
 
@@ -20,6 +25,8 @@ def explain(cause: Cause, process: Process, second: Recording | None) -> Cause |
     """What unnamed growth turns out to be. None if it is only a small kernel cache warming up."""
     alike = (p for p in processes(second or Recording()) if (p.where, p.loader) == (process.where, process.loader))
     again = next(alike, None)
+    if second is None and process.life.lines:
+        return _traced_in_passing(cause, process)
     if second is None or again is None or again.life.steps < 2 * _SKIPPED_STEPS:
         if cause.growth != "leak" or cause.mechanism == "native-leak":
             return cause
@@ -34,6 +41,15 @@ def explain(cause: Cause, process: Process, second: Recording | None) -> Cause |
     if cause.growth == "undecided":
         return cause
     return _with_lines(cause, {line: line.kept_bytes_per_step for line in again.life.lines}, code)
+
+
+def _traced_in_passing(cause: Cause, process: Process) -> Cause:
+    """A kernel cache grows only while new shapes come, and a real job shows that without a second run."""
+    lines = process.life.lines
+    if any(line.shapes >= _VARIED_SHAPES for line in lines) and cause.growth == "leak":
+        reason = "shapes vary, so it may be a kernel cache, which has a limit. `--prove` tells"
+        cause = replace(cause, growth="undecided", reason=reason)
+    return _with_lines(cause, {line: line.kept_bytes_per_step for line in lines}, Code(process.recording.sources))
 
 
 def _with_lines(cause: Cause, sizes: dict[TracedLine, float], code: Code) -> Cause:
@@ -57,13 +73,15 @@ def _gain(life: Life, steps: int) -> float:
 def _kernel_cache(cause: Cause, traced: Life, code: Code, before: float, after: float) -> Cause | None:
     if (cause.held_bytes or 0) < _LEAST_KERNEL_CACHE:
         return None
-    cause = replace(cause, mechanism="kernel-cache", growth="bounded", names=["ONEDNN_PRIMITIVE_CACHE_CAPACITY"])
+    on_gpu = traced.gauges[-1].cuda_reserved_bytes
+    names = ["TORCH_CUDNN_V8_API_LRU_CACHE_LIMIT" if on_gpu else "ONEDNN_PRIMITIVE_CACHE_CAPACITY"]
+    cause = replace(cause, mechanism="kernel-cache", growth="bounded", names=names)
     if cause.ceiling_bytes is None:
-        cause.reason = "it stops when the cache is full, at 1,024 kernels by default"
+        cause.reason = f"it stops when the cache is full, at {'10,000 plans' if on_gpu else '1,024 kernels'} by default"
     cause.evidence = (
         f"With the cache off, the same steps added {format_bytes(max(0, after))} instead of {format_bytes(before)}."
     )
-    if line := next((line for line in traced.lines if line.shapes >= 3), None):
+    if line := next((line for line in traced.lines if line.shapes >= _VARIED_SHAPES), None):
         cause.locations = [code.location(line.file, line.line, f"{line.shapes} different shapes in 8 steps")]
         cause.names += code.names_on(line.file, line.line)[:1]
     return cause

@@ -2,7 +2,9 @@
 
 import re
 from dataclasses import replace
+from itertools import pairwise
 
+from trainkit.observers.frames import is_user_file
 from trainkit.observers.heap.records import Holder, Trait
 from trainkit.units import KiB, MiB
 from trainkit.verbs.watch.diagnosis.cause import LEAST_BOUNDED, LEAST_LEAK, LEAST_LEAK_PER_STEP, Cause, Growth
@@ -18,6 +20,7 @@ _BY_TRAIT: dict[Trait, str] = {
     "iterator": "abandoned-workers",
     "graph": "kept-graph",
     "shared": "kept-worker-batches",
+    "pinned": "pinned-memory",
 }
 # These use up something besides bytes, so this many more of them are a leak whatever they weigh.
 _TOO_MANY = {
@@ -35,7 +38,8 @@ _MADE_BY = {
     "open-figures": "figure|subplots",
     "piled-up-hooks": r"register_\w*hook|addHandler",
 }
-_OFF_THE_HEAP = ("abandoned-threads", "abandoned-workers", "kept-worker-batches")
+_OFF_THE_HEAP = ("abandoned-threads", "abandoned-workers", "kept-worker-batches", "pinned-memory")
+_LEAST_GRAPHS_IN_AN_EPOCH = 32 * MiB
 _FEWEST_STEPS_WITHOUT_EPOCHS = 100
 
 
@@ -45,7 +49,9 @@ def with_hidden_bytes(found: list[Suspect], process: Process) -> list[Suspect]:
     opaque += [s for s in found if s.holder.kind == "thread" and s.course == "steady"]
     if not opaque:
         return found
-    chosen = max(opaque, key=lambda suspect: (suspect.course != "stopped", suspect.added))
+    chosen = max(
+        opaque, key=lambda suspect: (suspect.course != "stopped", "graph" in suspect.holder.traits, suspect.added)
+    )
     live, steps = process.live, chosen.amounts[-1][0] - chosen.amounts[0][0]
     if _mechanism(chosen, process) in ("abandoned-threads", "abandoned-workers"):
         totals = ((census.step, census.tree.total_bytes) for census in process.censuses if census.tree)
@@ -63,6 +69,8 @@ def judge(suspect: Suspect, process: Process, code: Code) -> Cause | None:
     """None if the holder is harmless, or if the process's own counters do not bear its growth out."""
     mechanism = _mechanism(suspect, process)
     resets = process.lifetime is not None
+    if suspect.course == "sawtooth" and mechanism == "kept-graph":
+        return _graphs_kept_for_a_while(suspect, process, code)
     if (suspect.course == "sawtooth" and not resets) or not _is_borne_out(suspect, mechanism, process):
         return None
     rate = suspect.rate * suspect.bytes_each
@@ -80,7 +88,12 @@ def judge(suspect: Suspect, process: Process, code: Code) -> Cause | None:
         rate or None,
         processes=process.copies,
         holder=suspect.holder,
+        numbers=process.censuses[-1].numbers,
+        items_swell=suspect.in_bytes,
+        phase=suspect.phase,
     )
+    if suspect.holder.kind != "cycle" and not suspect.in_bytes:
+        cause.cap = suspect.holder.cap or code.cap(suspect.holder, cause.numbers)
     if limit is not None:
         cause.ceiling_bytes, cause.projected = max(held, limit * suspect.bytes_each), limit > 1.02 * suspect.peak
         matters = (limit - suspect.amounts[0][1]) * suspect.bytes_each * process.copies >= LEAST_BOUNDED
@@ -88,6 +101,23 @@ def judge(suspect: Suspect, process: Process, code: Code) -> Cause | None:
         is_large = suspect.grown_bytes * process.copies >= LEAST_LEAK or (rate >= 16 * KiB and suspect.added >= 20)
         matters = (is_large and rate >= LEAST_LEAK_PER_STEP) or (too_many and suspect.course == "steady")
     return locate(cause, suspect.holder, code) if matters else None
+
+
+def _graphs_kept_for_a_while(suspect: Suspect, process: Process, code: Code) -> Cause | None:
+    """Validation without `no_grad` keeps every batch's activations until it ends. The low points hide that."""
+    live = [census.gauge.live_bytes for census in process.censuses]
+    counts = [amount for _, amount in suspect.amounts]
+    rises = [
+        (after - before, items - fewer)
+        for (before, after), (fewer, items) in zip(pairwise(live), pairwise(counts), strict=True)
+        if items - fewer >= _TOO_MANY["kept-graph"]
+    ]
+    size, items = max(rises, default=(0, 1))
+    if size < _LEAST_GRAPHS_IN_AN_EPOCH:
+        return None
+    held, reason = size / items * suspect.peak, "they are let go from time to time"
+    cause = Cause("kept-graph", "bounded", process.where, reason, held, size / items, held, holder=suspect.holder)
+    return locate(replace(cause, phase=suspect.phase), suspect.holder, code)
 
 
 def locate(cause: Cause, holder: Holder, code: Code) -> Cause:
@@ -99,6 +129,9 @@ def locate(cause: Cause, holder: Holder, code: Code) -> Cause:
         cause.locations.append(code.location(site.file, site.node.lineno, "made here"))
     elif not holder.line and (site := code.filling(holder)):
         cause.locations.append(code.location(site.file, site.node.lineno, "grows here"))
+        if caller := code.caller(holder, site):
+            place = code.location(caller.file, caller.node.lineno, "called here")
+            cause.locations.insert(1 if is_user_file(site.file) else 0, place)
     if (
         site
         and site.in_loop
@@ -132,7 +165,11 @@ def _plain(holder: Holder) -> str:
 def _is_borne_out(suspect: Suspect, mechanism: str, process: Process) -> bool:
     """Sizes from a sample can mislead, and a list that is full at every census may be emptied between them."""
     if mechanism in _OFF_THE_HEAP or "shared" in suspect.holder.traits:
-        return suspect.course != "stopped" or process.descriptors.middle_gain >= suspect.added / 4
+        return (
+            suspect.course != "stopped"
+            or mechanism == "pinned-memory"
+            or process.descriptors.middle_gain >= suspect.added / 4
+        )
     if suspect.grown_bytes < LEAST_LEAK or process.lifetime is not None:
         return True
     if suspect.course == "stopped":
@@ -152,6 +189,11 @@ def outlook(suspect: Suspect, process: Process, code: Code) -> tuple[Growth, str
     if lifetime is not None:
         reason = "it is dropped when the workers are replaced, after each epoch"
         limits.append((suspect.peak + suspect.rate * (lifetime - process.life.steps), reason))
+    batches_left = process.censuses[-1].batches_left
+    in_first_epoch = suspect.course == "steady" and not _has_outlived_an_epoch(suspect, process)
+    if batches_left and in_first_epoch and (line := code.renewed_each_epoch(holder)):
+        limit = suspect.peak + _latest_pace(suspect) * batches_left
+        limits.append((limit, f"line {line} starts it afresh for each epoch"))
     if limits:
         amount, reason = min(limits, key=lambda limit: limit[0])
         return "bounded", reason, amount
@@ -160,11 +202,17 @@ def outlook(suspect: Suspect, process: Process, code: Code) -> tuple[Growth, str
     if site := code.emptying(holder):
         return "undecided", f"line {site.node.lineno} takes items out, but has not kept up in this run", None
     has_slots = suspect.in_bytes and holder.kind == "sequence"  # [None] * len(dataset)
-    if (has_slots or holder.kind in ("mapping", "lru_cache")) and not holder.float_keys and process.passes < 1.5:
+    if (
+        (has_slots or holder.kind in ("mapping", "lru_cache"))
+        and not holder.float_keys
+        and process.passes < 1.5
+        and not _is_keyed_by_step(holder, process)
+    ):
         return "undecided", "a cache stops once it has every key, and the data has not been seen twice yet", None
     if len(process.recording.epochs) < 2 and process.life.steps < _FEWEST_STEPS_WITHOUT_EPOCHS / process.copies:
         return "undecided", "the run was too short to tell", None
-    if process.awaits_epochs and code.may_empty(holder):
+    awaits = process.validations < 2 if suspect.phase == "validation" else process.awaits_epochs
+    if awaits and code.may_empty(holder):
         return "undecided", "it may be reset when an epoch ends, and too few have", None
     in_first_pass = len(process.recording.epochs) < 2 and (process.awaits_epochs or _is_in_dataset(holder, process))
     if in_first_pass and not holder.float_keys and holder.kind == "sequence" and code.fills_conditionally(holder):
@@ -174,8 +222,25 @@ def outlook(suspect: Suspect, process: Process, code: Code) -> tuple[Growth, str
     return "leak", "nothing limits it", None
 
 
+def _has_outlived_an_epoch(suspect: Suspect, process: Process) -> bool:
+    if suspect.phase == "validation":
+        return process.validations >= 2
+    return any(epoch.step < process.censuses[-1].step for epoch in process.recording.epochs)
+
+
+def _latest_pace(suspect: Suspect) -> float:
+    (start, before), (end, after) = suspect.amounts[-2:]
+    return (after - before) / (end - start)
+
+
+def _is_keyed_by_step(holder: Holder, process: Process) -> bool:
+    """As `history[step] = ...` is."""
+    is_count = holder.largest_index is not None and holder.largest_index <= process.life.steps + 1
+    return is_count and holder.kind == "mapping" and not _is_in_dataset(holder, process)
+
+
 def _is_in_dataset(holder: Holder, process: Process) -> bool:
-    return process.where == "workers" or holder.path.startswith(("loader.", "iter(loader)"))
+    return process.where == "workers" or holder.path.startswith(("loader.", "iter(loader)")) or holder.in_dataset
 
 
 def _caps(suspect: Suspect, process: Process, code: Code) -> list[tuple[float, str]]:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 
 from trainkit.observers.heap.records import Census, Life, Loader, Recording
 from trainkit.verbs.watch.diagnosis.cause import LEAST_LEAK, Where
@@ -64,6 +65,12 @@ class Process:
         """Whether epochs have ends, and too few have passed to show what an end clears."""
         has_ends = self.recording.epochs or (self.recording.start and self.recording.start.epoch_steps)
         return bool(has_ends) and len(self.recording.epochs) < 2
+
+    @property
+    def validations(self) -> int:
+        """How many have been seen to begin, at least."""
+        counts = [(census.step - census.validation_steps, census.validation_steps) for census in self.censuses]
+        return len({a[0] for a, b in pairwise(counts) if a[0] == b[0] and b[1] > a[1]})
 
     @cached_property
     def lifetime(self) -> float | None:

@@ -6,13 +6,14 @@ from math import sqrt
 from typing import Literal
 
 from trainkit.observers.heap.records import Census, Holder
-from trainkit.verbs.watch.diagnosis.cause import LEAST_LEAK
+from trainkit.verbs.watch.diagnosis.cause import LEAST_LEAK, Phase
 from trainkit.verbs.watch.diagnosis.process import Process
 from trainkit.verbs.watch.diagnosis.trend import EARLY, MIDDLE, Point, interpolate, trend
 
 Course = Literal["steady", "stopped", "saturating", "sawtooth", "irregular"]
 
 _QUIET_SHARE = 0.2  # of the run without growth, to count as having stopped
+_MUCH, _HARDLY_ANY = 0.4, 0.1  # shares of a holder's growth
 _PREFETCH_QUEUE = 64  # a queue capped at this or less holds batches in flight
 
 
@@ -27,6 +28,7 @@ class Suspect:
     rate: float  # amount per step, while it grew
     bytes_each: float
     limit: float | None = None  # the amount that a saturating one approaches
+    phase: Phase | None = None
 
     @property
     def peak(self) -> float:
@@ -80,8 +82,38 @@ def _suspect(path: str, censuses: list[Census]) -> Suspect | None:
     if max(amount for _, amount in amounts) <= amounts[0][1]:
         return None
     epoch_ends = [point for point, census in zip(amounts, censuses, strict=True) if census.ends_epoch]
-    course, rate, limit = _course(amounts, epoch_ends, largest.kind in ("mapping", "lru_cache") and not in_bytes)
-    return Suspect(largest, amounts, in_bytes, course, rate, 1 if in_bytes else largest.bytes / largest.items, limit)
+    phase = _phase(amounts, censuses)
+    # Counted in the steps of its own phase, a holder does not seem to have stopped during the other.
+    own_steps = {census.step: _steps_in(phase, census) for census in censuses}
+    curve, ends = ([*{own_steps[int(x)]: y for x, y in points[::-1]}.items()][::-1] for points in (amounts, epoch_ends))
+    course, rate, limit = _course(curve, ends, largest.kind in ("mapping", "lru_cache") and not in_bytes)
+    rate *= (curve[-1][0] - curve[0][0]) / (amounts[-1][0] - amounts[0][0])
+    bytes_each = 1 if in_bytes else largest.bytes / largest.items
+    return Suspect(largest, amounts, in_bytes, course, rate, bytes_each, limit, phase)
+
+
+def _steps_in(phase: Phase | None, census: Census) -> float:
+    if phase == "validation":
+        return census.validation_steps
+    return census.step - census.validation_steps if phase else census.step
+
+
+def _phase(amounts: list[Point], censuses: list[Census]) -> Phase | None:
+    """By its pace between censuses that lie inside one validation."""
+    spans = [
+        (b.step - a.step, b.validation_steps - a.validation_steps, max(0, after - before))
+        for (a, b), ((_, before), (_, after)) in zip(pairwise(censuses), pairwise(amounts), strict=True)
+    ]
+    inside = [(steps, growth) for steps, validated, growth in spans if validated == steps]
+    if not inside:
+        return None
+    pace = sum(growth for _, growth in inside) / sum(steps for steps, _ in inside)
+    share = pace * sum(validated for _, validated, _ in spans) / sum(growth for _, _, growth in spans)
+    in_training = sum(growth for _, validated, growth in spans if not validated)
+    training_pace = in_training / max(1, sum(steps for steps, validated, _ in spans if not validated))
+    if share <= _HARDLY_ANY:
+        return "training"
+    return "validation" if share >= _MUCH and training_pace <= _HARDLY_ANY * pace else None
 
 
 def _items_swell(sightings: list[tuple[int, Holder]]) -> bool:
@@ -95,6 +127,8 @@ def _items_swell(sightings: list[tuple[int, Holder]]) -> bool:
 def _course(amounts: list[Point], epoch_ends: list[Point], is_keyed: bool) -> tuple[Course, float, float | None]:
     (start, first), (end, last) = amounts[0], amounts[-1]
     peak = max(amount for _, amount in amounts)
+    if peak <= first or end == start:
+        return "sawtooth", 0.0, None
     reached = next(step for step, amount in amounts if amount >= peak - 0.002 * (peak - first))
     overall = (peak - first) / (reached - start)
     if any(b < 0.9 * a for (_, a), (_, b) in pairwise(amounts)):
@@ -102,7 +136,7 @@ def _course(amounts: list[Point], epoch_ends: list[Point], is_keyed: bool) -> tu
         return ("steady", floor.rate, None) if floor.shape == "rising" and last == peak else ("sawtooth", overall, None)
     per_epoch = len(epoch_ends) >= 3 and epoch_ends[-1][1] > epoch_ends[-2][1] > epoch_ends[-3][1]
     if end - reached >= _QUIET_SHARE * end and not per_epoch:
-        return "stopped", max((b[1] - a[1]) / (b[0] - a[0]) for a, b in pairwise(amounts) if b[0] > start), None
+        return "stopped", max((b[1] - a[1]) / (b[0] - a[0]) for a, b in pairwise(amounts)), None
     # Epoch ends are compared with each other, so that growth once an epoch reads as steady.
     points = epoch_ends if len(epoch_ends) >= 3 else amounts
     if len(points) < 3:

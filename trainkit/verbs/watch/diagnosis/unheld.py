@@ -141,6 +141,12 @@ def descriptors(process: Process) -> Cause | None:
     return cause
 
 
+def pinned_memory(process: Process) -> Cause | None:
+    """PyTorch keeps each pinned block for reuse, so new sizes add up even if no tensor is kept."""
+    pinned = trend(((g.step, g.pinned_bytes) for g in process.life.gauges), 2 * LEAST_UNNAMED, process.warm_up)
+    return _from_trend("pinned-memory", pinned, process) if pinned.shape not in ("flat", "levelled") else None
+
+
 def gpu_cache(process: Process) -> Cause | None:
     gauges = process.life.gauges
     reserved = trend(((g.step, g.cuda_reserved_bytes) for g in gauges), 2 * LEAST_UNNAMED, process.warm_up)

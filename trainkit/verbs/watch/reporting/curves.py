@@ -3,32 +3,39 @@
 from collections.abc import Callable, Sequence
 from itertools import groupby
 
-from trainkit.meters.samples import ProcessSample, TreeSample
+from trainkit.meters.samples import TreeSample
 from trainkit.observers.heap.records import Recording
 from trainkit.report.exhibits import Curves, Line, Mark
 from trainkit.units import MiB
 from trainkit.verbs.watch.diagnosis.trend import interpolate
 
 TITLE, TOTAL = "Host memory", "total"
-_MOST_PROCESSES = 8
+_MOST_PROCESSES = 6
 _MOST_MARKS = 24
 _MOST_POINTS = 300
 
 Placed = tuple[float, TreeSample]  # a sample and its place on the x axis
 
 
-def by_step(recording: Recording, outside: Sequence[TreeSample]) -> list[Placed]:
-    """The job's own samples, with those taken from outside placed between them by their time."""
-    placed: list[Placed] = [(census.step, census.tree) for census in recording.main.censuses if census.tree]
+def by_seconds(samples: Sequence[TreeSample]) -> list[Placed]:
+    return [(round(sample.time - samples[0].time, 2), sample) for sample in samples]
+
+
+def by_step(recording: Recording, outside: Sequence[TreeSample], has_own_loop: bool) -> list[Placed]:
+    """Samples from outside, placed by their time. trainkit's own loop adds one at each census."""
+    placed: list[Placed] = [(c.step, c.tree) for c in recording.main.censuses if c.tree and has_own_loop]
     clock = [(gauge.time, float(gauge.step)) for gauge in recording.main.gauges]
     # A job that ended abruptly took no last sample of its own, and the latest ones show how it ended.
-    end = clock[-1][0] if clock and recording.end else float("inf")
+    end = clock[-1][0] if clock and (recording.end or not has_own_loop) else float("inf")
     placed += [(round(interpolate(clock, s.time), 1), s) for s in outside if clock and clock[0][0] <= s.time <= end]
     return sorted(placed, key=lambda pair: pair[1].time)
 
 
-def epoch_marks(recording: Recording) -> list[Mark]:
-    marks = [Mark(epoch.step, f"epoch {number}") for number, epoch in enumerate(recording.epochs, 1)]
+def epoch_marks(recording: Recording, origin: float | None = None) -> list[Mark]:
+    """At their steps, or with an `origin` at their seconds since then."""
+    marks = [
+        Mark(e.step if origin is None else round(e.time - origin, 2), f"epoch {e.number}") for e in recording.epochs
+    ]
     return marks[:: 1 + len(marks) // _MOST_MARKS]
 
 
@@ -36,35 +43,41 @@ def summed_rss(sample: TreeSample) -> int:
     return sum(process.rss_bytes for process in sample.processes)
 
 
-def short_label(process: ProcessSample) -> str:
-    """The runner calls the one process of a watched pipeline `rank 0`."""
-    return "main" if process.is_root else process.label.removeprefix("rank 0 ")
-
-
-def memory(
-    placed: list[Placed], x_label: str, marks: list[Mark], label: Callable[[ProcessSample], str]
-) -> list[Curves]:
+def memory(placed: list[Placed], x_label: str, marks: list[Mark], is_forked: bool = False) -> list[Curves]:
     if len(placed) < 2:
         return []
     placed = _thinned(placed)
     xs = [x for x, _ in placed]
-    owned = [{label(process): process.own_bytes for process in sample.processes} for _, sample in placed]
+    owned = [{process.label: process.own_bytes for process in sample.processes} for _, sample in placed]
     names = list(dict.fromkeys(name for sizes in owned for name in sizes if "helper" not in name))
-    lines = [Line(name, xs, [sizes.get(name) for sizes in owned]) for name in names[:_MOST_PROCESSES]]
+    groups = {name: [name] for name in names} if len(names) <= _MOST_PROCESSES else _by_role(names)
+    lines = [Line(label, xs, [_sum(sizes, group) for sizes in owned]) for label, group in groups.items()]
     shared: list[float | None] = [sample.shared_bytes for _, sample in placed]
     if any((size or 0) >= 4 * MiB for size in shared):
         lines.append(Line("shared memory", xs, shared, "brown", dashed=True))
     total = Line(TOTAL, xs, [sample.total_bytes for _, sample in placed], "grey")
     caption = "Each process's share of anonymous memory (PSS). Mapped files are left out."
-    if x_label == "steps":
+    if is_forked:
         caption = "The main process's anonymous memory, and what each worker adds to it. Mapped files are left out."
     if placed[0][1].method != "pss":
         caption = "RSS, since this platform has no PSS. The total counts shared pages once for each process."
-    if len(names) > _MOST_PROCESSES:
-        caption += f" {_MOST_PROCESSES} of {len(names)} processes are drawn, and the total covers all."
     return [
         Curves(TITLE, [*lines, total] if len(lines) > 1 else [total], "measured", x_label, marks=marks, caption=caption)
     ]
+
+
+def _by_role(names: list[str]) -> dict[str, list[str]]:
+    """`8 ranks` and `32 workers`, each as one line."""
+    roles: dict[str, list[str]] = {}
+    for name in names:
+        roles.setdefault(next(word for word in reversed(name.split()) if not word.isdigit()), []).append(name)
+    many = {"child": "other processes"}
+    return {f"{len(g)} {many.get(role, role + 's')}" if len(g) > 1 else g[0]: g for role, g in roles.items()}
+
+
+def _sum(sizes: dict[str, int | None], names: list[str]) -> float | None:
+    known = [size for name in names if (size := sizes.get(name)) is not None]
+    return sum(known) if known else None
 
 
 def counts(placed: list[Placed], x_label: str, marks: list[Mark]) -> list[Curves]:

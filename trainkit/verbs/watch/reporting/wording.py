@@ -1,12 +1,18 @@
 """A cause as a finding: who holds what, where it stops, and what to change."""
 
-import re
+import difflib
+import os
+import textwrap
 
 from trainkit.report import Finding, Fix
-from trainkit.units import format_bytes, plural
-from trainkit.verbs.watch.diagnosis.cause import Cause
+from trainkit.units import format_bytes, name_ranks, plural
+from trainkit.verbs.watch.diagnosis import edits
+from trainkit.verbs.watch.diagnosis.cause import LEAST_LEAK_PER_STEP, Cause
+from trainkit.verbs.watch.diagnosis.closer_look import NO_KERNEL_CACHE
+from trainkit.verbs.watch.diagnosis.code import Code
+from trainkit.verbs.watch.diagnosis.verdict import Diagnosis
 
-# By finding id: what is going on, then the fix's id and what to do.
+# By finding id: what is going on, then the fix's id and what to do where no edit fits.
 _WORDS = {
     "copy-on-access": (
         "{who} is {items} Python objects, and reading them has copied {held}",
@@ -21,7 +27,7 @@ _WORDS = {
     "growing-collection": (
         "{who} {holds}",
         "keep-less",
-        "Keep a running total instead of every value, or empty it at the end of each epoch.",
+        "Empty it at the end of each epoch, cap it, or keep only what is computed from it.",
     ),
     "pinned-views": (
         "{who} holds {items} slices, {visible} in all, that pin {held} of whole tensors",
@@ -37,6 +43,11 @@ _WORDS = {
         "{who} keeps {batches} from the workers, each with an open file, in {held} of shared memory",
         "clone-the-batch",
         "`.clone()` what you keep from a batch, which frees its shared memory, and empty the collection each epoch.",
+    ),
+    "pinned-memory": (
+        "{who} holds {held} of pinned memory, which cannot be swapped out",
+        "unpin",
+        "Keep a `.clone()` of a pinned batch and not the batch, and pin only a few sizes: PyTorch keeps each block.",
     ),
     "piled-up-hooks": (
         "{who} has piled up {items} entries, all of which still run",
@@ -69,9 +80,9 @@ _WORDS = {
         "Restart the loader instead, which also reshuffles: `while True: yield from loader`.",
     ),
     "kernel-cache": (
-        "oneDNN compiles and keeps a kernel for each new input shape, {held} so far",
+        "{library} keeps a compiled kernel for each new input shape, {held} so far",
         "limit-kernel-cache",
-        "Round sizes to a few buckets, or set `ONEDNN_PRIMITIVE_CACHE_CAPACITY=0` and `LRU_CACHE_CAPACITY=1`.",
+        "Round sizes to a few buckets, or set {cache_off}.",
     ),
     "heap-fragmentation": (
         "{pins} {held} of freed memory from being reused",
@@ -105,22 +116,36 @@ _WORDS = {
     ),
 }
 MECHANISMS = tuple(_WORDS)
-_EDITS = {
-    "pinned-views": (r"^(.*\.(?:append|add)\()(.*\])(\))$", r"\1\2.clone()\3"),
-    "kept-worker-batches": (r"^(.*\.append\()([\w.\[\]'\"]+)(\))$", r"\1\2.clone()\3"),
-    "kept-graph": (r"^(.*(?:\+= |\.append\())(\w+)(\)?)$", r"\1\2.detach()\3"),
-}
 
 
-def finding(cause: Cause, ranks: int = 1) -> Finding:
+def finding(cause: Cause, code: Code, setting: edits.Setting, ranks: int = 1) -> Finding:
     template, fix_id, advice = _WORDS[cause.mechanism]
-    headline = template.format(**_parts(cause))
+    parts = _parts(cause)
+    headline = template.format(**parts)
+    if cause.mechanism == "abandoned-workers" and cause.holder is None and cause.names:
+        headline = f"Child processes from {parts['who']} are never ended, and hold {parts['held']}"
     if cause.processes > 1:
         headline += f" in each of {cause.processes} workers"
-    detail = " ".join(filter(None, (_outlook(cause, ranks), cause.evidence, _reached_as(cause))))
-    fix = Fix(fix_id, summary=advice, edit=_edit(cause))
+    phase = f"It grows during {cause.phase} only." if cause.phase else ""
+    detail = " ".join(filter(None, (phase, _outlook(cause, ranks), cause.evidence, _reached_as(cause))))
+    fixes = [as_fix(change, code) for change in edits.changes(cause, code, setting)]
+    if cause.holder and cause.holder.metric and cause.mechanism == "growing-collection" and not cause.cap:
+        fix_id, advice = "reset-the-metric", f"Call `{cause.holder.metric}.reset()` after each epoch."
+    elif cause.cap and cause.mechanism in ("growing-collection", "growing-cache"):
+        fix_id, advice = "lower-the-cap", f"Lower the cap of {cause.cap:,}."
+    elif cause.items_swell and cause.mechanism == "growing-collection" and cause.growth == "bounded":
+        fix_id, advice = "copy-the-record", "Unless it is meant as a cache, write into a copy of each record."
+    fixes = fixes or [Fix(fix_id, summary=advice.format(**parts) if cause.mechanism == "kernel-cache" else advice)]
     if cause.mechanism == "kernel-cache":
-        fix.outcome, fix.detail = "works", "Run with both variables set. Each step then compiles its kernels again."
+        fixes[0].outcome, fixes[0].detail = (
+            "works",
+            "Run with the cache off. Each step then compiles its kernels again.",
+        )
+    if fixes[0].id == "clone-the-slice" and cause.holder and cause.ceiling_bytes and cause.holder.bytes:
+        left = format_bytes(cause.ceiling_bytes * cause.holder.visible_bytes / cause.holder.bytes)
+        fixes[
+            0
+        ].detail = f"The copies will still come to {left}{' in each worker' * (cause.where == 'workers')} (modelled)."
     facts = {
         "growth": cause.growth,
         "where": cause.where,
@@ -128,10 +153,59 @@ def finding(cause: Cause, ranks: int = 1) -> Finding:
         "held_bytes": whole(cause.held_bytes),
         "bytes_per_step": whole(cause.bytes_per_step),
         "processes": cause.processes,
+        "phase": cause.phase,
+        "ranks": sorted(rank for rank in cause.ranks if rank is not None) or None,
+        "on_gpu": cause.is_on_gpu or None,
         "ceiling_bytes_per_process": whole(cause.ceiling_bytes),
     }
     facts = {key: value for key, value in facts.items() if value is not None}
-    return Finding(cause.mechanism, headline, detail, cause.names, cause.locations, facts, [fix])
+    return Finding(cause.mechanism, headline + of_ranks(cause), detail, cause.names, cause.locations, facts, fixes)
+
+
+def of_ranks(cause: Cause) -> str:
+    numbers = [rank for rank in cause.ranks if rank is not None]
+    return f", on {name_ranks(numbers)}" if numbers else ""
+
+
+def as_fix(change: edits.Change, code: Code) -> Fix:
+    """`code` is the source as the user has it."""
+    lines: list[str] = []
+    places = []
+    for file, text in change.sources.items():
+        before, after = code.sources.get(file, text).split("\n"), text.split("\n")
+        for tag, start, end, new_start, new_end in difflib.SequenceMatcher(None, before, after).get_opcodes():
+            if tag != "equal" and "".join(before[start:end] + after[new_start:new_end]).strip():
+                places.append(
+                    f"{'after ' * (tag == 'insert')}line {start + (tag != 'insert')} of {os.path.basename(file)}"
+                )
+                changed = textwrap.dedent("\n".join(before[start:end] + after[new_start:new_end])).split("\n")
+                lines += [f"{'-' if index < end - start else '+'} {line}" for index, line in enumerate(changed)]
+    lines += [f"+ {statement}  # after each epoch" for statement in change.after_epoch.splitlines()]
+    lines += [f"+ export {name}={value}  # before Python starts" for name, value in change.env.items()]
+    where = f" ({', '.join(places).capitalize()[:1]}{', '.join(places)[1:]}.)" if places else ""
+    return Fix(change.id, summary=change.summary + where, edit="\n".join(lines))
+
+
+def what_is_left(cause: Cause) -> str:
+    if cause.growth == "bounded" and cause.ceiling_bytes:
+        each = " in each worker" if cause.where == "workers" else ""
+        basis = "modelled" if cause.projected else "measured"
+        who = f"`{cause.names[0]}`" if cause.names else "memory"
+        return f"{who} still grows to {format_bytes(cause.ceiling_bytes)}{each} ({basis})."
+    state = _WORDS[cause.mechanism][0].format(**_parts(cause))
+    return f"{state}, and gains {format_bytes(cause.bytes_per_step)} a step."
+
+
+def what_remains(after: Diagnosis) -> str:
+    """Of a run in which the growth is gone."""
+    if after.causes:
+        each = " in each worker" if after.causes[0].where == "workers" else ""
+        return f"it stopped at {format_bytes(after.causes[0].ceiling_bytes)}{each}."
+    rates = [(s.rate * s.bytes_each, s.holder.label) for s in after.harmless if s.course == "steady"]
+    rate, label = max(rates, default=(0, ""))
+    if rate >= LEAST_LEAK_PER_STEP:
+        return f"memory was flat, but for the {format_bytes(rate)} a step that `{label}` is meant to keep."
+    return "memory was flat."
 
 
 def whole(size: float | None) -> int | None:
@@ -144,8 +218,12 @@ def _parts(cause: Cause) -> dict[str, str]:
         held += " (on the GPU)"
     if holder is None:
         caller = f"A call in `{cause.names[0]}`" if cause.names else "Something"
+        on_gpu = any("CUDNN" in name for name in cause.names)
+        variables = [f"`{name}={value}`" for name, value in NO_KERNEL_CACHE.items() if ("CUDNN" in name) == on_gpu]
         return {
-            "who": "Something",
+            "library": "cuDNN" if on_gpu else "oneDNN",
+            "cache_off": " and ".join(variables),
+            "who": f"`{cause.names[0]}`" if cause.names else "Something",
             "held": held,
             "batches": "batches",
             "pins": "Holes in the heap keep",
@@ -172,6 +250,7 @@ def _outlook(cause: Cause, ranks: int) -> str:
     reason = cause.reason[0].upper() + cause.reason[1:]
     if cause.ceiling_bytes is None:
         return f"{reason}."
+    ranks *= len(cause.ranks)
     factors = [plural(count, noun) for count, noun in ((cause.processes, "worker"), (ranks, "rank")) if count > 1]
     size = format_bytes(cause.ceiling_bytes)
     if factors:
@@ -186,11 +265,3 @@ def _reached_as(cause: Cause) -> str:
         if holder and holder.kind != "thread" and holder.path != holder.label
         else ""
     )
-
-
-def _edit(cause: Cause) -> str:
-    if cause.mechanism not in _EDITS or not cause.locations or not cause.holder or "numpy" in cause.holder.traits:
-        return ""
-    line = cause.locations[0].code
-    edited, count = re.subn(*_EDITS[cause.mechanism], line.partition("  #")[0])
-    return f"- {line}\n+ {edited}" if count else ""

@@ -1,0 +1,188 @@
+"""`watch` inside a script or a command: the job's own loop says when a process is measured."""
+
+import os
+import sys
+import threading
+import traceback
+import weakref
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.utils.data import get_worker_info
+
+from trainkit.observers import collectives, journal
+from trainkit.observers.clock import Clock, Epoch, Listener
+from trainkit.observers.heap import roots, snapshots
+from trainkit.observers.heap.loaders import LoaderWatch
+from trainkit.observers.heap.recorder import Recorder, write
+from trainkit.observers.heap.records import End, Plan, Rank, Start
+from trainkit.observers.patches import Patcher
+from trainkit.observers.waiting import Position, report_waiting
+
+LOOK_SECONDS = 2.0  # a real job's slow step should not fill the journal with stacks
+_BACKWARDS_TO_A_BATCH = 8  # with more than this in a row, the batches do not come from a DataLoader
+_EARLY_IN_VALIDATION = 3
+_COMPILED = (
+    "The job uses `torch.compile`, so trainkit stood down from backward, optimizers and collectives, which compiled "
+    "code could meet. After that, only batches from a DataLoader counted as steps."
+)
+
+
+def observe(plan: Plan, patcher: Patcher) -> None:
+    """Called in every process of the job, once it has imported torch."""
+    LoaderWatch(plan, patcher)
+    snapshots.keep_if_memory_runs_out()
+    if not plan.has_own_loop:
+        _Steps(plan, patcher)
+
+
+def _harmless(method: Callable[..., None]) -> Callable[..., None]:
+    def call(self: "_Steps", *args: Any) -> None:
+        try:
+            if get_worker_info() is None and not self.recorder.is_stopped:
+                method(self, *args)
+        except Exception:
+            self.recorder.is_stopped = True
+            journal.tell("blind", traceback.format_exc())
+
+    return call
+
+
+class _Steps(Listener):
+    """A step is a batch that the main thread draws or, where it draws none, a backward pass."""
+
+    def __init__(self, plan: Plan, patcher: Patcher) -> None:
+        self._plan = plan
+        self._begin()
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._begin)
+        self._in_steps = Patcher()  # what has to go if the job compiles
+        self._clock = Clock(self._in_steps, self)
+        if dist.is_available():
+            collectives.before_each(self._in_steps, self._collective)
+            patcher.wrap(dist, "init_process_group", self._join_group)
+        patcher.wrap(torch, "compile", partial(self._compile, patcher))
+        patcher.missing += self._in_steps.missing
+        self._report_waiting()
+
+    def _begin(self) -> None:
+        self.recorder = Recorder(self._plan, roots.of_main_thread)
+        self._is_reporting = self._has_trained = False
+        self._backwards_since_batch = _BACKWARDS_TO_A_BATCH
+        self._latest: Epoch | None = None
+        self._ended: weakref.WeakSet[Epoch] = weakref.WeakSet()
+        self._validations, self._next_validation, self._measures_validation = 0, 1, False
+        self._batches, self._epoch_ended, self._last_collective = 0, False, ""
+
+    def _report_waiting(self) -> None:
+        if not self._is_reporting:
+            self._is_reporting = True
+            report_waiting(self._position, LOOK_SECONDS)
+
+    def _position(self) -> Position:
+        return Position(self.recorder.steps, self._batches, self._epoch_ended, self._last_collective)
+
+    def _collective(self, _: Any, what: str) -> None:
+        self._last_collective = what
+
+    def _join_group(self, join: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self._announce(kwargs.get("rank"))
+        joined = join(*args, **kwargs)
+        self._announce(None)
+        return joined
+
+    @_harmless
+    def _announce(self, rank: object) -> None:
+        self._report_waiting()
+        if dist.is_available() and dist.is_initialized():
+            rank = dist.get_rank()
+        numbers = (str(rank), os.environ.get("RANK", ""), os.environ.get("LOCAL_RANK", ""))
+        write(Rank(next((int(number) for number in numbers if number.isdigit()), None)))
+
+    def _compile(self, patcher: Patcher, compile: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if self._clock.sees_steps and not kwargs.get("disable"):
+            self._in_steps.undo()
+            self._clock.remove_hooks()
+            self._clock = Clock(patcher, self, sees_steps=False)
+            self.recorder.tracer, self.recorder.may_trace = None, False
+            self._has_trained = False
+            journal.note(_COMPILED)
+        return compile(*args, **kwargs)
+
+    @_harmless
+    def epoch_began(self, epoch: Epoch) -> None:
+        if not self.recorder.steps:
+            self._announce(None)
+        epoch.loader = weakref.proxy(epoch.loader)  # or the clock would keep it alive, with its workers
+        latest = self._latest
+        if latest and latest.loader is epoch.loader and self._ends_epoch(latest):  # the loop had left it early
+            self.recorder.end_epoch()
+
+    @_harmless
+    def epoch_ended(self, epoch: Epoch) -> None:
+        if epoch.drawn and self._ends_epoch(epoch):
+            self.recorder.end_epoch()
+
+    @_harmless
+    def batch_drawn(self, epoch: Epoch, _: Any) -> None:
+        is_last = epoch.drawn == epoch.length and epoch.drawn > 1
+        is_main = threading.current_thread() is threading.main_thread()
+        if not is_main and self._has_trained:  # a prefetch thread runs ahead, in the middle of a step
+            return
+        is_validation = self._has_trained and not epoch.trains and self._latest is epoch
+        self._latest, self._backwards_since_batch = epoch, 0 if is_main else _BACKWARDS_TO_A_BATCH
+        self.recorder.batches_left = epoch.length and epoch.length - epoch.drawn
+        if is_validation:
+            self.recorder.validation_steps += 1
+        else:
+            self._batches, self._epoch_ended = epoch.drawn, False
+        wants_census = is_validation and self._is_validation_measured(epoch, is_last)
+        self._step(epoch.length, is_last and self._ends_epoch(epoch), wants_census)
+
+    def backward(self, run: Callable[[], None], roots: list[Any]) -> None:
+        run()
+        self._after_backward()
+
+    @_harmless
+    def _after_backward(self) -> None:
+        self._has_trained = True
+        self._backwards_since_batch += 1
+        if self._backwards_since_batch > _BACKWARDS_TO_A_BATCH:
+            self.recorder.batches_left = None
+            self._step(None, ends_epoch=False, wants_census=False)
+
+    def _ends_epoch(self, epoch: Epoch) -> bool:
+        """True once for each pass that trains, and for every pass in a job that does not."""
+        if epoch in self._ended or (self._has_trained and not epoch.trains):
+            return False
+        self._ended.add(epoch)
+        self._epoch_ended = True
+        return True
+
+    def _is_validation_measured(self, epoch: Epoch, is_last: bool) -> bool:
+        """Two censuses inside one validation show what grows there, and not in training."""
+        if epoch.drawn == _EARLY_IN_VALIDATION:
+            self._validations += 1
+            self._measures_validation = self._validations >= self._next_validation
+            if self._measures_validation:
+                self._next_validation = 2 * self._validations
+        return self._measures_validation and (is_last or epoch.drawn == _EARLY_IN_VALIDATION)
+
+    def _step(self, epoch_steps: int | None, ends_epoch: bool, wants_census: bool) -> None:
+        recorder = self.recorder
+        if not recorder.steps:
+            self._announce(None)
+            write(Start(epoch_steps))
+            recorder.baseline()
+        if recorder.tracer:
+            recorder.tracer.pause()
+        recorder.step(ends_epoch, wants_census)
+        if recorder.steps == self._plan.steps or recorder.epochs == self._plan.epochs:
+            recorder.census()
+            write(End("steps" if self._plan.steps else "epochs"))
+            recorder.is_stopped = True
+        elif recorder.tracer and threading.current_thread() is threading.main_thread():
+            recorder.tracer.resume(recorder.steps, sys._getframe())

@@ -1,0 +1,156 @@
+"""Gathers what one run of a job writes down and prints, and what is seen of it from outside."""
+
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from trainkit.meters import host
+from trainkit.meters.samples import HostLimits, TreeSample
+from trainkit.observers.frames import Crash
+from trainkit.observers.heap.records import Birth, Census, Entry, Life, Recording, Start
+from trainkit.observers.journal import JournalReader
+from trainkit.observers.waiting import Waiting
+from trainkit.runner.records import JobRecord
+from trainkit.units import MiB
+from trainkit.verbs.watch.stalls import NoProgress
+
+MOST_RECORDINGS = 128  # a sweep may train in thousands of processes, one after another
+OUTPUT_PART_BYTES, OUTPUT_PARTS = 16 * MiB, 4  # the first part is kept, and the latest
+
+
+@dataclass
+class Watched:
+    """One run of a job. Processes are known by their ids."""
+
+    has_own_loop: bool = False
+    is_real: bool = False
+    was_echoed: bool = False  # its output went to the terminal
+    reruns_source: bool = True
+    recordings: dict[int, Recording] = field(default_factory=dict)
+    samples: list[TreeSample] = field(default_factory=list)
+    limits: HostLimits = field(default_factory=host.limits)  # before it started
+    record: JobRecord | None = None
+    notes: list[str] = field(default_factory=list)
+    errors: list[str] = field(default_factory=list)  # of the observers
+    too_old: str = ""
+    torch_version: str | None = None
+    crashes: dict[int, Crash] = field(default_factory=dict)
+    snapshots: list[Path] = field(default_factory=list)
+    waiting: dict[int, tuple[float, Waiting]] = field(default_factory=dict)  # since when, and where
+    stall: NoProgress | None = None  # as the run ended
+    time_was_up: bool = False
+    was_stopped: bool = False  # by the user
+    output: "Output | None" = None
+
+    @property
+    def ranks(self) -> list[Recording]:
+        """The processes that took steps."""
+        stepping = (recording for recording in self.recordings.values() if recording.main.steps)
+        return sorted(stepping, key=lambda recording: recording.rank or 0)
+
+    @property
+    def recording(self) -> Recording:
+        """The first rank's, or with several jobs in a row the longest one's."""
+        order = sorted(self.recordings.values(), key=lambda r: (r.start is None, r.rank or 0, -r.main.steps))
+        return order[0] if order else Recording()
+
+    @property
+    def is_blind(self) -> bool:
+        return bool(self.errors)
+
+    @property
+    def seconds(self) -> float:
+        gauges = self.recording.main.gauges
+        return gauges[-1].time - gauges[0].time if gauges else 0.0
+
+
+class Follower:
+    def __init__(self, folder: Path, watched: Watched) -> None:
+        self._reader, self._watched = JournalReader(folder), watched
+        self._workers: dict[int, tuple[Recording, Life]] = {}
+
+    def read(self) -> None:
+        with suppress(OSError):  # the folder goes with the keeper
+            for name, (kind, payload) in self._reader.news():
+                self._add(int(name), kind, payload)
+
+    def _add(self, pid: int, kind: str, payload: Any) -> None:
+        watched = self._watched
+        if kind == "heap":
+            self._add_entry(pid, payload)
+        elif kind in ("note", "blind"):
+            texts = watched.notes if kind == "note" else watched.errors
+            texts += [] if payload in texts else [payload]
+        elif kind == "torch":
+            watched.torch_version = payload
+        elif kind == "crash" and len(watched.crashes) < MOST_RECORDINGS:
+            watched.crashes.setdefault(pid, payload)
+        elif kind == "snapshot":
+            watched.snapshots.append(Path(payload))
+        elif kind == "waiting":
+            since, before = watched.waiting.pop(pid, (0.0, None))
+            if payload is not None:
+                has_moved = before is None or (before.stack, before.position) != (payload.stack, payload.position)
+                watched.waiting[pid] = time.monotonic() if has_moved else since, payload
+
+    def _add_entry(self, pid: int, entry: Entry) -> None:
+        if isinstance(entry, Birth):
+            self._workers[pid] = self._recording(entry.parent), Life()
+        recording, life = self._workers.get(pid) or (self._recording(pid), self._recording(pid).main)
+        if isinstance(entry, Start) and entry.limits is None:
+            entry = replace(entry, limits=host.limits(pid))
+        elif isinstance(entry, Census) and entry.tree is None and life is recording.main and self._watched.samples:
+            taken = entry.gauge.time
+            nearest = min(self._watched.samples[-20:], key=lambda sample: abs(sample.time - taken))
+            entry = replace(entry, tree=_subtree(nearest, pid))
+        recording.add(life, entry)
+
+    def _recording(self, pid: int) -> Recording:
+        recordings = self._watched.recordings
+        if pid not in recordings and len(recordings) >= MOST_RECORDINGS:
+            oldest = recordings.pop(next(iter(recordings)))
+            self._workers = {worker: pair for worker, pair in self._workers.items() if pair[0] is not oldest}
+        return recordings.setdefault(pid, Recording(pid))
+
+
+def _subtree(sample: TreeSample, root: int) -> TreeSample | None:
+    family = {root}
+    for process in sample.processes:  # parents come first
+        if process.parent in family:
+            family.add(process.pid)
+    processes = [process for process in sample.processes if process.pid in family]
+    return replace(sample, processes=processes) if processes and processes[0].pid == root else None
+
+
+class Output:
+    """All that a job prints, kept on disk so that it can be read as a log if the job dies."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._parts: list[Path] = []
+        self._file: BinaryIO | None = None
+        self._count = 0
+
+    def write(self, chunk: bytes) -> None:
+        with suppress(OSError):  # a full disk: the end of the output is in memory too
+            if self._file is None or self._file.tell() > OUTPUT_PART_BYTES:
+                self.close()
+                self._count += 1
+                self._parts.append(self._folder / f"output-{self._count}")
+                self._file = open(self._parts[-1], "wb", buffering=0)  # noqa: SIM115
+                if len(self._parts) > OUTPUT_PARTS:
+                    self._parts.pop(1).unlink()
+            self._file.write(chunk)
+
+    def close(self) -> None:
+        if self._file is not None:
+            self._file.close()
+            self._file = None
+
+    def blocks(self) -> Iterator[str]:
+        for part in self._parts:
+            with suppress(OSError), open(part, encoding="utf-8", errors="replace", newline="") as file:
+                yield from iter(lambda: file.read(MiB), "")
