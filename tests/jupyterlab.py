@@ -2,16 +2,17 @@
 
 import json
 import os
-import re
 import shutil
 import subprocess
 import sys
 import time
 from contextlib import contextmanager
 from pathlib import Path
+from urllib.request import Request, urlopen
 
 CHROMIUM_NAMES = ("chromium", "chromium-browser", "google-chrome")
 QUIET_FLAGS = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
+_LAB_OPTIONS = ["--expose-app-in-browser", "--LabApp.extension_manager=readonly"]
 _CELLS = "window.jupyterapp.shell.currentWidget.content.widgets"
 _HOLDS = "cell.model.type === 'code' && cell.model.sharedModel.getSource().includes(source)"
 
@@ -33,7 +34,7 @@ def _write_settings(home, dark):
 
 
 @contextmanager
-def server(folder, home, dark=False, python=sys.executable):
+def server(folder, home, dark=False, program=("trainkit", "lab", *_LAB_OPTIONS)):
     """Yields the server's own record of itself: its url, token and root_dir."""
     home = Path(home)
     _write_settings(home, dark)
@@ -45,17 +46,15 @@ def server(folder, home, dark=False, python=sys.executable):
         "JUPYTER_CONFIG_DIR": "config",
     }
     env = os.environ | {name: str(home / place) for name, place in places.items()}
-    options = ["--no-browser", "--expose-app-in-browser", "--LabApp.extension_manager=readonly"]
     log = home / "server.log"
     with log.open("w") as output:
-        command = [python, "-m", "trainkit", "lab", str(folder), *options]
+        command = [sys.executable, "-m", *program, "--no-browser", str(folder)]
         process = subprocess.Popen(command, env=env, cwd=home, stdout=output, stderr=output)
     try:
-        record = home / "runtime" / f"jpserver-{process.pid}.json"
-        while not (record.exists() and re.search("is running at", log.read_text())):
+        while "is running at" not in log.read_text():
             assert process.poll() is None, log.read_text()
             time.sleep(0.1)
-        yield json.loads(record.read_text())
+        yield json.loads(next(home.glob(f"runtime/*server-{process.pid}.json")).read_text())
     finally:
         process.terminate()
         process.wait(30)
@@ -139,3 +138,32 @@ def run_cell(page, source, edit=("", "")):
 def visible(place, text):
     """Less the hidden copy that every widget has."""
     return place.get_by_text(text).filter(visible=True).first
+
+
+def slide(place, value):
+    readout = place.locator(".widget-readout").first
+    readout.fill(str(value))
+    readout.press("Enter")
+
+
+def choose(panel, **setting):
+    """Move one of a panel's controls, and return the text of the result that belongs to it."""
+    ((name, value),) = setting.items()
+    if isinstance(value, bool):
+        panel.get_by_label(name, exact=True).set_checked(value)
+    elif isinstance(value, int):
+        slide(panel.locator(".widget-slider", has_text=name), value)
+    else:
+        panel.get_by_label(name, exact=True).select_option(label=value)
+    kept = panel.locator(".tk-copy", has_text=f"{name} = {value}", has_not_text="had not ended")
+    kept.wait_for(state="attached")
+    return panel.locator(".tk-panel:not(.tk-stale) .tk-result").inner_text()
+
+
+def shut_down_kernels(info):
+    def ask(path, method):
+        headers = {"Authorization": f"token {info['token']}"}
+        return urlopen(Request(f"{info['url']}api/sessions{path}", headers=headers, method=method)).read()
+
+    for session in json.loads(ask("", "GET")):
+        ask(f"/{session['id']}", "DELETE")

@@ -8,7 +8,6 @@ import urllib.request
 import pytest
 
 from tests import jupyterlab
-from tests.conftest import unavailable
 from tests.jupyterlab import output, visible
 from tests.kernel import eventually
 
@@ -35,27 +34,18 @@ run""",
 KEYWORD_ERROR = "ValueError: Unexpected keyword arguments: use_reentrant"
 
 
-@pytest.fixture(scope="module")
-def server(tmp_path_factory):
-    if not jupyterlab.find_chromium():
-        unavailable("needs Chromium on PATH, or its path in TRAINKIT_CHROMIUM")
-    home = tmp_path_factory.mktemp("lab")
-    with jupyterlab.server(home / "lessons", home) as server:
-        yield server | {"folder": home / "lessons"}
-
-
-def test_the_server_keeps_its_token_and_loopback_and_opens_the_first_lesson(server):
+def test_the_server_keeps_its_token_and_loopback_and_opens_the_first_lesson(page, server):
     assert server["hostname"] in ("localhost", "127.0.0.1") and server["token"]
     with pytest.raises(urllib.error.HTTPError, match="403"):
         urllib.request.urlopen(f"{server['url']}api/contents")
-    with jupyterlab.browser() as page:
-        page.goto(f"{server['url']}?token={server['token']}")
-        page.get_by_role("heading", name="Start here").wait_for()
+    page.goto(f"{server['url']}?token={server['token']}")
+    page.get_by_role("heading", name="Start here").wait_for()
 
 
 def run_new_notebook(page, server, name, cells):
     import nbformat
 
+    page.set_viewport_size({"width": 1280, "height": 2200})
     path = server["folder"] / f"{name}.ipynb"
     metadata = {"kernelspec": {"name": "python3", "display_name": "Python 3"}}
     cells = [nbformat.v4.new_code_cell(cell.strip()) for cell in cells]
@@ -71,73 +61,70 @@ def wait_for_a_growing_curve(run):
     run.get_by_text(re.compile(r"rank 1: running, step [\d,]{2,}")).wait_for()
 
 
-def test_stop_works_during_run_all_and_a_control_that_has_to_wait_says_so(server):
-    with jupyterlab.browser(height=2200) as page:
-        path, panel, paste, run = run_new_notebook(page, server, "busy", [*CELLS, "run.wait();", "print('next')"])
-        wait_for_a_growing_curve(run)
-        visible(panel, "finished").wait_for()
-        panel.get_by_role("checkbox").click()
-        panel.locator(".tk-stale").get_by_text("waiting for the running cell").wait_for()
+def test_stop_works_during_run_all_and_a_control_that_has_to_wait_says_so(page, server):
+    path, panel, paste, run = run_new_notebook(page, server, "busy", [*CELLS, "run.wait();", "print('next')"])
+    wait_for_a_growing_curve(run)
+    visible(panel, "finished").wait_for()
+    panel.get_by_role("checkbox").click()
+    panel.locator(".tk-stale").get_by_text("waiting for the running cell").wait_for()
 
-        run.get_by_role("button", name="Stop").click()
-        visible(run, "stopped after").wait_for()
-        visible(output(page, "print('next')"), "next").wait_for()
-        visible(panel, "ZeroDivisionError").wait_for()
-        jupyterlab.wait_for_background_work(page)
-        jupyterlab.save(page)
-        saved = json.loads(path.read_text())["cells"][2]["outputs"]
-        assert set(saved[0]["data"]) == {"text/html", "image/png", "text/plain"}
-        assert "stopped after" in "".join(saved[0]["data"]["text/plain"]) and "not live" not in json.dumps(saved)
+    run.get_by_role("button", name="Stop").click()
+    visible(run, "stopped after").wait_for()
+    visible(output(page, "print('next')"), "next").wait_for()
+    visible(panel, "ZeroDivisionError").wait_for()
+    jupyterlab.wait_for_background_work(page)
+    jupyterlab.save(page)
+    saved = json.loads(path.read_text())["cells"][2]["outputs"]
+    assert set(saved[0]["data"]) == {"text/html", "image/png", "text/plain"}
+    assert "stopped after" in "".join(saved[0]["data"]["text/plain"]) and "not live" not in json.dumps(saved)
 
-        box = paste.get_by_role("textbox")
-        box.evaluate("box => { box.value = 'x'.repeat(12e6); box.dispatchEvent(new Event('input', {bubbles: true})) }")
-        visible(paste, "type the file's path here").wait_for()
-        (log := server["folder"] / "my job.log").write_text(KEYWORD_ERROR)
-        box.fill(f' "{log}" ')
-        visible(paste, "checkpoint-kwarg").wait_for()
+    box = paste.get_by_role("textbox")
+    box.evaluate("box => { box.value = 'x'.repeat(12e6); box.dispatchEvent(new Event('input', {bubbles: true})) }")
+    visible(paste, "type the file's path here").wait_for()
+    (log := server["folder"] / "my job.log").write_text(KEYWORD_ERROR)
+    box.fill(f' "{log}" ')
+    visible(paste, "checkpoint-kwarg").wait_for()
 
-        jupyterlab.run_cell(page, "def grow")
-        jupyterlab.run_cell(page, "run.wait()")
-        wait_for_a_growing_curve(run)
-        jupyterlab.command(page, "notebook:interrupt-kernel")
-        visible(output(page, "run.wait()"), "Interrupted").wait_for()
-        assert output(page, "run.wait()").inner_text().strip() == "Interrupted: the run was stopped."
-
-
-def test_after_a_reload_every_widget_still_works(server):
-    with jupyterlab.browser(height=2200) as page:
-        _, panel, paste, run = run_new_notebook(page, server, "reloaded", CELLS)
-        paste.get_by_role("textbox").fill(KEYWORD_ERROR)
-        visible(paste, "checkpoint-kwarg").wait_for()
-        wait_for_a_growing_curve(run)
-        jupyterlab.save(page)
-        jupyterlab.reload(page)
-
-        paste.get_by_role("textbox").fill("RuntimeError: DataLoader worker (pid 41) is killed by signal: Bus error.")
-        visible(paste, "shm-exhausted").wait_for()
-        panel.get_by_role("checkbox").click()
-        visible(panel, "ZeroDivisionError").wait_for()
-        run.get_by_role("button", name="Stop").click()
-        visible(run, "stopped after").wait_for()
-        for stale in ("checkpoint-kwarg", "not live", "finished in"):
-            assert not visible(page, stale).count()
+    jupyterlab.run_cell(page, "def grow")
+    jupyterlab.run_cell(page, "run.wait()")
+    wait_for_a_growing_curve(run)
+    jupyterlab.command(page, "notebook:interrupt-kernel")
+    visible(output(page, "run.wait()"), "Interrupted").wait_for()
+    assert output(page, "run.wait()").inner_text().strip() == "Interrupted: the run was stopped."
 
 
-def test_a_restart_during_a_run_keeps_the_pictures_and_says_how_to_go_on(server):
-    with jupyterlab.browser(height=2200) as page:
-        path, panel, _, run = run_new_notebook(page, server, "restarted", CELLS)
-        wait_for_a_growing_curve(run)
-        run.locator(".tk-copy img").wait_for(state="attached")
-        visible(panel, "finished").wait_for()
-        jupyterlab.restart_kernel(page)
-        for is_reopened in (False, True):
-            if is_reopened:
-                jupyterlab.save(page)
-                page.evaluate("window.jupyterapp.shell.currentWidget.sessionContext.shutdown()")
-                jupyterlab.open_notebook(page, server, path.name)
-                panel.get_by_text("model not found").wait_for(state="attached")
-            visible(run, "how far the run had got").wait_for()
-            visible(panel, "Run this cell to get its controls").wait_for()
-            assert run.locator("img").filter(visible=True).count() == 1 and visible(panel, "finished").count()
-            assert not any(visible(page.locator(".jp-OutputArea"), word).count() for word in ("running", "not found"))
-            assert not panel.get_by_role("checkbox").count()
+def test_after_a_reload_every_widget_still_works(page, server):
+    _, panel, paste, run = run_new_notebook(page, server, "reloaded", CELLS)
+    paste.get_by_role("textbox").fill(KEYWORD_ERROR)
+    visible(paste, "checkpoint-kwarg").wait_for()
+    wait_for_a_growing_curve(run)
+    jupyterlab.save(page)
+    jupyterlab.reload(page)
+
+    paste.get_by_role("textbox").fill("RuntimeError: DataLoader worker (pid 41) is killed by signal: Bus error.")
+    visible(paste, "shm-exhausted").wait_for()
+    panel.get_by_role("checkbox").click()
+    visible(panel, "ZeroDivisionError").wait_for()
+    run.get_by_role("button", name="Stop").click()
+    visible(run, "stopped after").wait_for()
+    for stale in ("checkpoint-kwarg", "not live", "finished in"):
+        assert not visible(page, stale).count()
+
+
+def test_a_restart_during_a_run_keeps_the_pictures_and_says_how_to_go_on(page, server):
+    path, panel, _, run = run_new_notebook(page, server, "restarted", CELLS)
+    wait_for_a_growing_curve(run)
+    run.locator(".tk-copy img").wait_for(state="attached")
+    visible(panel, "finished").wait_for()
+    jupyterlab.restart_kernel(page)
+    for is_reopened in (False, True):
+        if is_reopened:
+            jupyterlab.save(page)
+            page.evaluate("window.jupyterapp.shell.currentWidget.sessionContext.shutdown()")
+            jupyterlab.open_notebook(page, server, path.name)
+            panel.get_by_text("model not found").wait_for(state="attached")
+        visible(run, "how far the run had got").wait_for()
+        visible(panel, "Run this cell to get its controls").wait_for()
+        assert run.locator("img").filter(visible=True).count() == 1 and visible(panel, "finished").count()
+        assert not any(visible(page.locator(".jp-OutputArea"), word).count() for word in ("running", "not found"))
+        assert not panel.get_by_role("checkbox").count()

@@ -1,5 +1,6 @@
 """`trainkit lab`: copies the lessons to a folder of the reader's own, and opens JupyterLab there."""
 
+import importlib.metadata
 import importlib.util
 import os
 import subprocess
@@ -21,8 +22,10 @@ def main(arguments: list[str]) -> int:
     if {"-h", "--help"} & set(arguments):
         print(USAGE)
         return 0
-    if importlib.util.find_spec("jupyterlab") is None:
-        raise BadInput("JupyterLab is not installed in this environment. Run `pip install jupyterlab ipywidgets`.")
+    if not all(map(importlib.util.find_spec, ("jupyterlab", "ipywidgets"))):
+        raise BadInput("JupyterLab or its widgets are not installed here. Run `pip install jupyterlab ipywidgets`.")
+    if (version := importlib.metadata.version("ipywidgets")).startswith("7."):  # Colab's, which its own page can show
+        raise BadInput(f"JupyterLab cannot show the controls of ipywidgets {version}. Run `pip install -U ipywidgets`.")
     given, options = split_arguments(arguments)
     folder = Path(given).expanduser().resolve()
     for name in copy_lessons(folder):

@@ -117,7 +117,7 @@ def _block(block: Block) -> str:
             code = _listing(Listing(block.code)) if block.code else ""
             return _paragraph(place, "font-size:12px;opacity:0.8;margin-bottom:0") + code
         case Folded():
-            summary = f'<summary style="cursor:pointer;font-size:13px">{prose(block.title)}</summary>'
+            summary = f'<summary style="display:list-item;cursor:pointer;font-size:13px">{prose(block.title)}</summary>'
             inner = f'<div style="margin-left:14px">{blocks(block.blocks)}</div>'
             return f'<details style="margin:4px 0">{summary}{inner}</details>'
         case Lesson() if not os.path.exists(f"{block.name}.ipynb"):

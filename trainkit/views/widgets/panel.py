@@ -90,8 +90,8 @@ class Panel:
             self._follow()
 
     def _on_arrival(self) -> None:
-        self._is_queued = True
         if front_end.threads_can_paint():
+            self._is_queued = True
             self._paint_status()
 
     def _on_handled(self) -> None:
