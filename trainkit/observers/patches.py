@@ -92,7 +92,17 @@ def stand_in(real: Any, make: Callable[..., Any]) -> type:
 
 def after_import(name: str, then: Callable[[Any], object]) -> None:
     """Call `then(module)` as soon as the module has been imported, which may be now or never."""
-    if name in sys.modules:
+    spec: Any = getattr(sys.modules.get(name), "__spec__", None)
+    if getattr(spec, "_initializing", False):  # such as the module that is importing torch just now
+
+        class Watched(type(spec)):  # type: ignore[misc]
+            def __setattr__(self, key: str, value: Any) -> None:
+                super().__setattr__(key, value)
+                if key == "_initializing" and not value and name in sys.modules:
+                    then(sys.modules[name])
+
+        spec.__class__ = Watched
+    elif name in sys.modules:
         then(sys.modules[name])
     else:
         sys.meta_path.insert(0, _ImportListener(name, then))
