@@ -127,6 +127,26 @@ def test_a_loop_over_frames_is_not_cut():
     assert pasted(loop).facts["ledger"]["activations"] >= 28 * 256 * 4096 * 4
 
 
+def test_gradients_from_autograd_grad_and_updates_by_hand():
+    loop = """
+    for step in range(100_000):
+        loss = model(torch.zeros(64, 256).cuda()).mean()
+        for weight, gradient in zip(model.parameters(), torch.autograd.grad(loss, model.parameters())):
+            weight.grad = gradient
+        optimizer.step()
+    """
+    assert pasted(loop).facts["ledger"]["optimizer state"] > 0
+    by_hand = """
+    del optimizer
+    for step in range(100_000):
+        model(torch.zeros(64, 256).cuda()).mean().backward()
+        for weight in model.parameters():
+            weight.data -= weight.grad
+        print(torch.tensor([weight.sum(), step], device="cuda"))
+    """
+    assert pasted(by_hand).facts["steps"] < 10
+
+
 @pytest.mark.parametrize(("keeper", "ids"), [("[]", ["cuda-memory-growth"]), ("collections.deque(maxlen=40)", [])])
 def test_a_leak_is_told_from_a_queue(keeper, ids):
     loop = f"""
@@ -169,7 +189,7 @@ def test_trainer_evaluates_and_from_pretrained_needs_no_weights(project):
 
 def test_lightning_validates_on_the_cards_that_it_asks_for():
     pytest.importorskip("lightning")
-    facts = run("lightning_module.py").facts
+    facts = run("-B", "lightning_module.py").facts  # with a flag it is not forked, so Lightning imports torch
     assert (facts["peak_phase"], facts["settings"]["cards"], facts["settings"]["model"]) == (
         "validation",
         4,

@@ -82,8 +82,8 @@ def moving(move: Move) -> Iterator[None]:
         # These copy their data to the device behind the dispatcher's back.
         def made(data: Any, *args: Any, device: Any = None, requires_grad: bool = False, **kwargs: Any) -> Tensor:
             device = default_device.CURRENT_DEVICE if device is None else device
-            if isinstance(data, list | tuple) and data and isinstance(data[0], Tensor) and data[0].is_meta:
-                data = [item.item() for item in data]
+            if isinstance(data, list | tuple) and any(getattr(item, "is_meta", False) for item in data):
+                data = [item.item() if isinstance(item, Tensor) else item for item in data]
             if is_gpu(device):
                 tensor = to(make(data, *args, device=None if isinstance(data, Tensor) else HOST, **kwargs), device)
             else:

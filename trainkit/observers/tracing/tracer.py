@@ -44,6 +44,7 @@ aten = torch.ops.aten
 # Under any dispatch mode, backward formulas use these in place of the in-place forms that they use on CUDA.
 _IN_PLACE_UNTRACED = {"add", "index_put", "index_add", "scatter", "scatter_add", "masked_scatter", "sub", "mul"}
 _UNINITIALISED = {"empty", "empty_strided", "empty_like", "new_empty", "new_empty_strided"}
+_RANDOM_FILLS = {"uniform_", "normal_"}
 _FUSED_ATTENTION = {"_scaled_dot_product_flash_attention", "_scaled_dot_product_efficient_attention"}
 _FAKE_MODE = torch._C._TorchDispatchModeKey.FAKE
 
@@ -196,8 +197,10 @@ class Tracer(TorchDispatchMode):
         kwargs = kwargs or {}
         if torch._C._get_dispatch_mode(_FAKE_MODE):  # a DTensor is working out a shape
             with self.hidden():
-                return operator(*args, **kwargs)
+                return operator(*args, **kwargs | {"device": META} if is_gpu(kwargs.get("device")) else kwargs)
         if any(kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ for kind in types):
+            if operator.overloadpacket.__name__ in _RANDOM_FILLS:  # a DTensor would ask for the card's generator
+                return args[0]
             return NotImplemented  # a stand-in or a DTensor, which comes back with the tensors inside it
         about = traits(operator)
         operands = tensors_in(args) + tensors_in(tuple(kwargs.values())) if kwargs else tensors_in(args)
@@ -271,7 +274,9 @@ class Tracer(TorchDispatchMode):
             allocation.is_attention = True
         if not self.updating:  # the weights keep their first values
             if known and not (about.name == "ones_like" and result.dim() == 0):  # that is backward's first gradient
-                if about.name not in _UNINITIALISED or result.numel():
+                if about.name in _UNINITIALISED:
+                    values.reserve(result)
+                else:
                     values.follow(operator, args, kwargs, result, written)
             elif about.name in ("any", "all") and result.dim() == 0 and self.may_guess():
                 values.write(result, torch.tensor(about.name == "all"))  # no NaN anywhere, and all is in range

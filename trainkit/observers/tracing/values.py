@@ -79,9 +79,14 @@ class Values:
         return blank.set_(contents, tensor.storage_offset(), tensor.shape, tensor.stride())
 
     def write(self, tensor: Tensor, value: Tensor) -> None:
-        if value.shape == tensor.shape and (self.everything or worth_keeping(tensor)):
-            self._memory.hold(tensor).contents = torch.UntypedStorage(tensor.untyped_storage().nbytes())
+        if value.shape == tensor.shape and self.reserve(tensor):
             self.read(tensor).copy_(value)
+
+    def reserve(self, tensor: Tensor) -> bool:
+        """Give it a host copy that has yet to be filled, if it is worth one."""
+        if is_kept := self.everything or worth_keeping(tensor):
+            self._memory.hold(tensor).contents = torch.UntypedStorage(tensor.untyped_storage().nbytes())
+        return is_kept
 
     def forget(self, tensor: Tensor) -> None:
         if holding := self._memory.holding(tensor):

@@ -37,7 +37,7 @@ _RAREST_OPTIMIZER = 6  # a generator may be updated once for every five steps of
 _STEPS_THAT_SHOW_THE_LOOP = 2
 _WRAPPERS = {"DistributedDataParallel": "module", "DataParallel": "module", "OptimizedModule": "_orig_mod"}
 _WRAPPERS |= {"FullyShardedDataParallel": "module", "_FabricModule": "module"}
-_for_good = ExitStack()
+_for_good = ExitStack()  # what stays entered until the process ends
 
 
 def observe(plan: ScriptPlan, patcher: Patcher) -> None:
@@ -56,7 +56,7 @@ class _Follower(Listener):
         self._models: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._optimizers: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()  # and their steps
         self._loops: dict[Epoch, Loop] = {}
-        self._training_calls: set[object] = set()
+        self._training_calls: dict[object, None] = {}  # the user's stack at each, in order
         self._is_moving = False
         self._kept_per_step = 0
         self._batch_bytes = self._batches_ahead = 0
@@ -136,10 +136,10 @@ class _Follower(Listener):
             self._trace.caveats |= {"validation-graphs"} if torch.is_grad_enabled() else set()
             pace.validates(shapes_of(inputs))
         else:
-            if self._trace.phases[-1].stage != "forward":
+            self._training_calls.setdefault(site)
+            if self._trace.phases[-1].stage != "forward" and site == next(iter(self._training_calls)):
                 self._trace.shapes.append(shapes_of(inputs))
             self._begin("forward")
-            self._training_calls.add(site)
             self._batch_size = self._batch_size or size_of(inputs, self._settings.batch_dim)
             pace.trains()
         pace.in_model = True
@@ -167,9 +167,6 @@ class _Follower(Listener):
             trace.phases[-1] = Phase(trace.phases[-1].start, pace.steps, "forward")
             trace.caveats.discard("validation-graphs")
             pace.has_validated = any(phase.stage == "validation" and phase.step for phase in trace.phases)
-        if not pace.passes:
-            trace.batch_size = self._batch_size
-            trace.settings["loader"] = self._clock.epoch is not None
         self._begin("backward")
         was_in_model, pace.in_model = pace.in_model, True
         try:
@@ -179,24 +176,35 @@ class _Follower(Listener):
         for model in self._models:
             self._recorder.label(gradients_of(self._owners(model)), "gradients")
         trace.settings |= {"accumulates": True} if pace.passes_in_step else {}
-        pace.passed()
+        self._passed()
         if not self._optimizers:  # it updates the weights by hand
             self._begin("optimizer")
             self._end_step(pace.passes)
 
+    def _passed(self) -> None:
+        if not self._pace.passes:
+            self._trace.batch_size = self._batch_size
+            self._trace.settings["loader"] = self._clock.epoch is not None
+        self._pace.passed()
+
     def gradients_ready(self, optimizer: torch.optim.Optimizer) -> None:
-        self._begin("optimizer")
+        if self._pace.calls and not self._pace.passes_in_step:  # the gradients may be from `autograd.grad`
+            self._passed()
+        if self._pace.passes:  # before that, a step only makes the state that a checkpoint is loaded into
+            self._begin("optimizer")
         self._recorder.tracer.updating = True
 
     def stepped(self, optimizer: torch.optim.Optimizer) -> None:
-        self._optimizers[optimizer] = self._optimizers.get(optimizer, 0) + 1
+        self._recorder.tracer.updating = False
+        self._optimizers[optimizer] = self._optimizers.get(optimizer, 0) + bool(self._pace.passes)
         if (part := getattr(optimizer, "optim", None)) is not None:
             self._optimizers.pop(part, None)
             self._trace.settings["shard"] = "optimizer"
         self._trace.settings["optimizer"] = type(part or optimizer).__name__
         owners = {parameter: owner for model in self._models for parameter, owner in self._owners(model).items()}
         self._recorder.label(state_of(optimizer, owners), "optimizer state")
-        self._end_step(max(self._pace.steps, self._optimizers[optimizer]))
+        if self._pace.passes:
+            self._end_step(max(self._pace.steps, self._optimizers[optimizer]))
 
     def _owners(self, model: nn.Module) -> dict[Tensor, str]:
         return {parameter: self._path(model, owner) for parameter, owner in owners_in(model).items()}
@@ -264,6 +272,7 @@ class _Follower(Listener):
             if inside.link.pid != self._pid:
                 self._finish()
             self._publish()  # a forked script has yet to report how it ended
+        _for_good.close()
 
     def _finish(self) -> NoReturn:
         self._publish()

@@ -72,6 +72,7 @@ def without_figures(findings: list[Finding], is_ours: bool = False) -> Report:
         "fit",
         verdict,
         "" if findings else "Stopped before the steps had run.",
+        "modelled",
         findings=findings,
         facts=dict.fromkeys(keys),
         unknown=dict.fromkeys(keys, "the steps did not run to their end"),

@@ -12,7 +12,12 @@ def add_fit_options(parser: argparse.ArgumentParser) -> None:
     add("--optimizer", metavar="NAME", help="a class in torch.optim, AdamW-fused, SGD-momentum or AdamW8bit")
     add("--checkpoint", action="store_const", const=True, help="checkpoint the model's repeated blocks")
     add("--ddp", action="store_const", const=True, help="add DDP's gradient buckets (default: if the source has DDP)")
-    add("--cards", type=int, metavar="N", help="trace one rank of N, under DDP unless --shard is given")
+    add(
+        "--cards",
+        type=int,
+        metavar="N",
+        help="trace one rank of N: functions under DDP or --shard; a script is shown N",
+    )
     add("--shard", metavar="HOW", help="optimizer (ZeroRedundancyOptimizer) or full (FSDP2)")
     add("--accumulate", type=int, metavar="N", help="forward and backward passes in each optimizer step (default 1)")
     add("--batch-size", type=int, metavar="N", help="repeat or cut each batch to this many samples")

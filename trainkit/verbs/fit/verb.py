@@ -59,11 +59,11 @@ def fit(
 
     `autocast` and `weights` are dtypes or their names. `optimizer` is a function of the parameters, such as
     `torch.optim.AdamW`, or a name: a class in torch.optim, "AdamW-fused" or "SGD-momentum". `checkpoint` wraps the
-    model's repeated blocks. `ddp` is True or DistributedDataParallel's keywords. With several `cards`, one
-    rank is traced: `shard` is "optimizer" (ZeroRedundancyOptimizer) or "full" (FSDP2). `accumulate` is the passes in a
-    step. `batch_size` repeats or cuts each
-    batch along `batch_dim`. `conf` holds PYTORCH_CUDA_ALLOC_CONF options. `search=False` skips the search
-    for the largest batch and for remedies, which takes most of the time.
+    model's repeated blocks. `ddp` is True or DistributedDataParallel's keywords. With several `cards`, one rank is
+    traced: `shard` is "optimizer" (ZeroRedundancyOptimizer) or "full" (FSDP2). `accumulate` is the passes in a step.
+
+    `batch_size` repeats or cuts each batch along `batch_dim`. `conf` holds PYTORCH_CUDA_ALLOC_CONF options.
+    `search=False` skips the search for the largest batch and for remedies, which takes most of the time.
     """
     parse_conf(conf)
     program = _program(make_model, make_batch, step, command, require_count("cards", cards, most=MOST_CARDS))
