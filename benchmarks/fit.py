@@ -1,39 +1,53 @@
-"""`fit` on a 7B model. With --errors, its errors against the mock driver beside those of MemTracker."""
+"""`fit` on an 8B model. With --errors, against peaks from real GPUs, which needs torchvision and bitsandbytes."""
 
 import json
 import runpy
+import statistics
 import subprocess
 import sys
 import tempfile
 import time
-import warnings
 from pathlib import Path
 
-import torch
-from torch._subclasses.fake_tensor import FakeTensorMode
-
-from tests.fit.jobs import CASES, TRUTH, trace_case
+import trainkit
 from trainkit.meters.host import TreeSampler
 from trainkit.report.exhibits import Table
 from trainkit.units import format_bytes, format_seconds
-from trainkit.verbs.fit.accounting import replay
-from trainkit.verbs.fit.records import Settings
 from trainkit.views.render.text import render_exhibit
 
-LLAMA_7B = """
+REAL_GPUS = Path(__file__).with_name("real_gpus")
+MODEL = """
 import torch
 from transformers import LlamaConfig, LlamaForCausalLM
 
+CONFIG = LlamaConfig(vocab_size=128_256, intermediate_size=14_336, num_key_value_heads=8, use_cache=False)
+"""
+FUNCTIONS = """
 def make_model():
-    return LlamaForCausalLM(LlamaConfig())
+    return LlamaForCausalLM(CONFIG)
 
 def make_batch():
-    ids = torch.randint(0, 32000, (1, 2048))
-    return {"input_ids": ids, "labels": ids, "attention_mask": torch.ones_like(ids)}
+    ids = torch.randint(0, 128_256, (1, 2048))
+    return {"input_ids": ids, "labels": ids}
 """
-LLAMA_RUNS = {
-    "float32 weights on 80 GiB, where no batch fits": "--gpu 80GiB --autocast bfloat16",
-    "bfloat16 weights on 140 GiB, with the search for the largest batch": "--gpu 140GiB --weights bfloat16",
+SCRIPT = """
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+torch.distributed.init_process_group("nccl")
+model = LlamaForCausalLM(CONFIG)
+for part in (*model.model.layers, model):
+    fully_shard(part, mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32))
+optimizer = torch.optim.AdamW(model.parameters())
+for step in range(10_000):
+    ids = torch.randint(0, 128_256, (1, 2048)).cuda()
+    model(input_ids=ids, labels=ids).loss.backward()
+    optimizer.step()
+    optimizer.zero_grad()
+"""
+RUNS = {
+    "a script, 4 × 24 GiB": "--gpu 24GiB -- {python} -m torch.distributed.run --nproc-per-node 4 train.py",
+    "three functions, 4 × 24 GiB": "job.py --gpu 24GiB --cards 4 --shard full --autocast bfloat16",
+    "three functions, one H200, with the search for the largest batch": "job.py --gpu H200 --weights bfloat16",
 }
 
 
@@ -41,64 +55,40 @@ def measure() -> Table:
     """The whole command from a cold start, with the memory of all its processes."""
     rows = []
     with tempfile.TemporaryDirectory() as folder:
-        source, output = Path(folder, "llama.py"), Path(folder, "report.json")
-        source.write_text(LLAMA_7B)
-        for name, flags in LLAMA_RUNS.items():
-            command = [sys.executable, "-m", "trainkit", "fit", str(source), "--no-measure", "--json", *flags.split()]
+        Path(folder, "job.py").write_text(MODEL + FUNCTIONS)
+        Path(folder, "train.py").write_text(MODEL + SCRIPT)
+        output = Path(folder, "report.json")
+        for name, flags in RUNS.items():
+            words = [word.format(python=sys.executable) for word in flags.split()]
+            command = [sys.executable, "-m", "trainkit", "fit", "--no-measure", "--json", *words]
             start, peak = time.perf_counter(), 0
-            with output.open("w") as file, subprocess.Popen(command, stdout=file) as process:
+            with output.open("w") as file, subprocess.Popen(command, stdout=file, cwd=folder) as process:
                 sampler = TreeSampler({process.pid: "fit"})
                 while process.poll() is None:
                     peak = max(peak, sampler.sample().total_bytes)
                     time.sleep(0.25)
-            seconds, facts = time.perf_counter() - start, json.loads(output.read_text())["facts"]
-            rows.append([name, format_seconds(seconds), format_bytes(peak), str(facts["largest_batch"])])
-    return Table("fit on Llama 7B, 2,048 tokens", ["run", "time", "host memory", "largest batch"], rows, "measured")
+            seconds, summary = time.perf_counter() - start, json.loads(output.read_text())["summary"]
+            rows.append([name, format_seconds(seconds), format_bytes(peak), summary.partition(". ")[0]])
+    return Table("fit on Llama 8B, 2,048 tokens", ["run", "time", "host memory", "answer"], rows, "measured")
 
 
 def errors() -> Table:
-    rows = []
-    for name, truth in TRUTH.items():
-        outcome = replay(trace_case(name), Settings())
-        allocated, reserved = truth["peak_allocated_bytes"], truth["peak_reserved_bytes"]
-        try:
-            theirs = f"{memtracker_peak(name) / allocated - 1:+.1%}"
-        except Exception as error:
-            theirs = f"raises {type(error).__name__}"
-        ours = f"{outcome.peak_allocated / allocated - 1:+.2%}", f"{outcome.peak_reserved / reserved - 1:+.2%}"
-        rows.append([name, format_bytes(allocated), *ours, theirs])
-    columns = ["case", "peak allocated", "fit, allocated", "fit, reserved", "MemTracker"]
-    return Table("Errors against the mock driver", columns, rows, "modelled")
-
-
-def memtracker_peak(name: str) -> int:
-    """The same three steps on fake CPU tensors, which is how MemTracker is used without a GPU."""
-    from torch.distributed._tools.mem_tracker import MemTracker
-
-    with torch.backends.cudnn.flags(enabled=True):
-        case = runpy.run_path(str(CASES / f"{name}.py"))
-    model, fake = case["make_model"](), FakeTensorMode(allow_non_fake_inputs=True)
-    twins: dict[torch.Tensor, torch.Tensor] = {}  # building under the fake mode fails in deepcopy
-    for module in model.modules():
-        for table in (module._parameters, module._buffers):
-            table |= {key: twins.setdefault(t, fake.from_tensor(t)) for key, t in table.items() if t is not None}
-    tracker = MemTracker()
-    with fake:
-        optimizer = torch.optim.AdamW(model.parameters())
-        tracker.track_external(model, optimizer)
-        with tracker:
-            for _ in range(3):
-                batch = case["make_batch"]()
-                with torch.autocast("cpu", dtype=case["AUTOCAST"], enabled=case["AUTOCAST"] is not None):
-                    loss = case["step"](model, batch)
-                loss.backward()
-                optimizer.step()
-                optimizer.zero_grad()
-                del batch, loss
-                tracker.reset_mod_stats()
-    return tracker.get_tracker_snapshot("peak")[torch.device("cpu")]["Total"]
+    """The safe figure is compared with reserved memory, or with allocated where a source gives only that."""
+    rows, all_errors = [], []
+    for name, truth in json.loads((REAL_GPUS / "truth.json").read_text()).items():
+        case = runpy.run_path(str(REAL_GPUS / f"{name}.py"), run_name="__main__")
+        options = {"gpu": truth["gpu"], "autocast": case["AUTOCAST"], "measure": False, "search": False}
+        run = trainkit.fit(case["make_model"], case["make_batch"], case["step"], **options, **case["OPTIONS"])
+        facts, real = run.wait().facts, truth["peak_reserved_bytes"] or truth["peak_allocated_bytes"]
+        found = [truth[key] and facts[key] / truth[key] - 1 for key in ("peak_allocated_bytes", "peak_reserved_bytes")]
+        all_errors.append([*found, facts["safe_reserved_bytes"] / real - 1])
+        cells = ["" if error is None else f"{error:+.1%}" for error in all_errors[-1]]
+        rows.append([name, truth["gpu"], format_bytes(real), *cells])
+    columns = [[abs(error) for error in column if error is not None] for column in zip(*all_errors, strict=True)]
+    rows.append(["median size", "", "", *(f"{statistics.median(column):.1%}" for column in columns)])
+    names = ["case", "card", "published", "allocated", "reserved", "safe figure"]
+    return Table("Errors against real GPUs", names, rows, "modelled")
 
 
 if __name__ == "__main__":
-    warnings.simplefilter("ignore")
     print(render_exhibit(errors() if "--errors" in sys.argv else measure()))
