@@ -76,7 +76,6 @@ def for_a_script(patcher: Patcher, tracer: Tracer) -> None:
     patcher.wrap(torch, "compile", compiled)
     patcher.wrap(torch, "save", save)
     patcher.wrap(torch, "load", load)
-    torch.jit._state.disable()  # TorchScript would compile the patches
     after_import("safetensors.torch", lambda module: patcher.replace(module, "save_file", lambda *_, **__: None))
 
 

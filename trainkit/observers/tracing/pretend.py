@@ -114,6 +114,7 @@ def moving(move: Move) -> Iterator[None]:
         replaced(torch, _has_compatible_shallow_copy_type=_always(True)),
         replaced(torch, **{name: by_way_of_host(getattr(torch, name)) for name in ("tensor", "as_tensor", "asarray")}),
         replaced(torch.cuda, _lazy_init=_always(None), synchronize=_always(None), set_device=_always(None)),
+        replaced(torch.jit._state._enabled, enabled=False),  # TorchScript would try to compile the patches
         torch._dynamo.config.patch(disable=True),
         patch.dict(os.environ, USE_HUB_KERNELS="0"),  # or transformers downloads kernels, which cannot be traced
     ):
