@@ -22,11 +22,11 @@ print(json.dumps({"cards": torch.cuda.device_count()} | {key: report.to_dict() f
 """
 
 
-def assert_backends_and_curves(seen):
+def assert_backends_and_curves(seen, best):
     single, double = seen["1"], seen["2"]
-    assert (single["facts"]["backend"], single["facts"]["device"]) == ("nccl", "cuda")
+    assert (single["facts"]["backend"], single["facts"]["device"]) == (best, "cuda")
     shared = seen["cards"] == 1
-    assert (double["facts"]["backend"], double["facts"]["device"]) == ("gloo" if shared else "nccl", "cuda")
+    assert (double["facts"]["backend"], double["facts"]["device"]) == ("gloo" if shared else best, "cuda")
     assert [device for _, device in double["results"]] == ["cuda:0", "cuda:0" if shared else "cuda:1"]
     assert (seen["cpu"]["facts"]["backend"], seen["cpu"]["results"]) == ("gloo", ["cpu"])
     curves = next(exhibit for exhibit in single["exhibits"] if exhibit["title"] == "GPU memory")
@@ -39,10 +39,10 @@ def assert_backends_and_curves(seen):
 @pytest.mark.parametrize("devices", [1, 2])
 def test_on_the_mock_driver(mock_cuda, devices):
     seen = json.loads(mock_cuda("-c", SCRIPT, devices=devices, env={"MOCK_CUDA_CONTEXT": "200MiB"}).stdout)
-    assert assert_backends_and_curves(seen) == 200 << 20
+    assert assert_backends_and_curves(seen, "gloo") == 200 << 20  # NCCL does not start on it
     assert seen["1"]["environment"]["GPU"] == "Mock GPU"
 
 
 @pytest.mark.gpu
 def test_on_real_hardware():
-    assert_backends_and_curves(json.loads(subprocess.check_output([sys.executable, "-c", SCRIPT])))
+    assert_backends_and_curves(json.loads(subprocess.check_output([sys.executable, "-c", SCRIPT])), "nccl")

@@ -81,8 +81,9 @@ def test_a_second_ctrl_c_forces_the_end(tmp_path):
 def test_the_job_still_saves_when_trainkit_is_killed(tmp_path):
     with trainkit(tmp_path, "watch", "--", *JOB) as process:
         job = psutil.Process(int((tmp_path / "ready").read_text()))
+        keeper = job.parent()
         process.kill()
-    eventually(lambda: not is_alive(job))
+    eventually(lambda: not is_alive(job) and not is_alive(keeper))
     assert (tmp_path / "last.pt").read_text() == "SIGTERM whole"
 
 

@@ -1,11 +1,11 @@
 """`%%trainkit check|watch|fit`: runs a verb on the cell's source, which the kernel itself never executes."""
 
-import shlex
 from typing import Any
 
 import trainkit
 from trainkit.doors.verbs import SOURCE_VERBS, parser_for
 from trainkit.errors import BadInput
+from trainkit.job.commands import split_words
 from trainkit.runner.source import Source
 
 
@@ -16,7 +16,7 @@ def register(shell: Any) -> None:
         `%%trainkit VERB --help` lists the options. `--as NAME` keeps the run in a variable.
         """
         try:
-            verb, *arguments = shlex.split(line) or [""]
+            verb, *arguments = split_words(line) or [""]
         except ValueError as error:
             raise BadInput(f"Cannot read the options {line!r}: {error}") from None
         if verb not in SOURCE_VERBS:

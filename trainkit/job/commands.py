@@ -3,15 +3,21 @@
 import os
 import shlex
 import shutil
+import sys
 from collections.abc import Mapping, Sequence
 
 from trainkit.errors import BadInput
 
 
+def split_words(line: str) -> list[str]:
+    """On Windows a backslash is part of a path, and escapes nothing."""
+    return shlex.split(line.replace("\\", "\\\\") if sys.platform == "win32" else line)
+
+
 def runnable_command(command: object, env: Mapping[str, str]) -> tuple[str, ...]:
     """The words of `command`, whose program can be found with `env` added to the environment."""
     try:
-        given = shlex.split(command) if isinstance(command, str) else command
+        given = split_words(command) if isinstance(command, str) else command
     except ValueError as error:
         raise BadInput(f"command cannot be split into words: {error}") from None
     if not isinstance(given, Sequence) or not given or not all(isinstance(word, str | os.PathLike) for word in given):

@@ -1,14 +1,27 @@
 """GPU memory as torch counts it and as the driver does. NVML's quirks stay in this file."""
 
+import ctypes
+import json
 import os
+import re
+import subprocess
 import sys
 import time
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 from trainkit.meters.samples import CudaSample
+
+_ASKING_SECONDS = 120
+_ASK_TORCH = """
+import json, torch
+cards = map(torch.cuda.get_device_properties, range(torch.cuda.device_count() * torch.cuda.is_available()))
+print(json.dumps([[card.name, card.total_memory] for card in cards]))
+"""
 
 
 @dataclass(frozen=True)
@@ -16,11 +29,43 @@ class Card:
     name: str
     uuid: str
     total_bytes: int
-    used_bytes: int
+    used_bytes: int | None
     process_bytes: dict[int, int | None]  # in a container the ids may be the host's; Windows gives None
 
 
 def cards() -> list[Card]:
+    """This machine's cards. Where NVML is refused, as in MIG containers and on ROCm, torch is asked."""
+    found = nvml_cards()
+    return found if found or not _may_have_unlisted_cards() else _cards_by_torch()
+
+
+def _may_have_unlisted_cards() -> bool:
+    """Asking torch takes seconds, so not if it is built for the CPU, or for CUDA on a machine with no driver."""
+    spec = find_spec("torch")
+    with suppress(OSError):
+        version = Path(spec.origin).with_name("version.py").read_text() if spec and spec.origin else ""
+        platforms = re.findall(r"^(cuda|hip)\b.*= ['\"]", version, re.MULTILINE)  # cuda: Optional[str] = '13.0'
+        return "hip" in platforms or ("cuda" in platforms and _has_driver())
+    return False
+
+
+def _has_driver() -> bool:
+    try:
+        return bool(ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"))
+    except OSError:
+        return False
+
+
+@cache
+def _cards_by_torch() -> list[Card]:
+    """In a process of its own, since it starts CUDA."""
+    with suppress(OSError, ValueError, IndexError, subprocess.SubprocessError):
+        done = subprocess.run([sys.executable, "-c", _ASK_TORCH], capture_output=True, timeout=_ASKING_SECONDS)
+        return [Card(name, "", total, None, {}) for name, total in json.loads(done.stdout.splitlines()[-1])]
+    return []
+
+
+def nvml_cards() -> list[Card]:
     """The cards that NVML sees, whatever CUDA_VISIBLE_DEVICES says. It creates no CUDA context."""
     nvml = _nvml(os.getpid())
     if nvml is None:

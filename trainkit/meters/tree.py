@@ -14,9 +14,9 @@ _KERNEL_LISTS_CHILDREN = os.path.exists(f"/proc/self/task/{os.getpid()}/children
 def walk(roots: Iterable[int]) -> list[tuple[int, int]]:
     """`(pid, parent)` for every descendant of `roots`, parents first."""
     # psutil reads every process on the machine to answer this, which is slow on a shared server.
-    children_of = _listed_children if _KERNEL_LISTS_CHILDREN else _children_by_parent().__getitem__
-    found: list[tuple[int, int]] = []
     parents = list(roots)
+    children_of = _listed_children if _KERNEL_LISTS_CHILDREN else _children_by_parent(parents).__getitem__
+    found: list[tuple[int, int]] = []
     seen = set(parents)
     for parent in parents:
         for pid in sorted(set(children_of(parent)) - seen):
@@ -35,11 +35,15 @@ def _listed_children(pid: int) -> list[int]:
     return children
 
 
-def _children_by_parent() -> defaultdict[int, list[int]]:
+def _children_by_parent(roots: list[int]) -> defaultdict[int, list[int]]:
+    """On Windows an orphan keeps its parent's id, which may be given to one of ours. A child is never the older."""
     children = defaultdict(list)
-    for pid in psutil.pids():
+    for root in roots:
         with suppress(psutil.Error):
-            children[psutil.Process(pid).ppid()].append(pid)
+            for process in psutil.Process(root).children(recursive=True):  # it compares only with the root's age
+                with suppress(psutil.Error):
+                    if parent := process.parent():  # and this with the parent's
+                        children[parent.pid].append(process.pid)
     return children
 
 

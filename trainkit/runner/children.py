@@ -86,6 +86,9 @@ def spawn_rank(orders: rank.Orders) -> Child:
 
 
 def spawn_command(command: tuple[str, ...], env: dict[str, str], console: Console) -> Child:
+    if sys.platform == "win32":  # the keeper's own group is deaf to Ctrl-C, which a command must not inherit
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        ctypes.windll.kernel32.SetConsoleCtrlHandler(None, False)
     outputs, ends = zip(*(_terminal(size) if size else _pipe() for size in console.outputs), strict=True)
     try:
         stdin = subprocess.DEVNULL if console.stdin is None else console.stdin
@@ -147,6 +150,20 @@ def end_all(find: Callable[[], set[psutil.Process]], patience: float = 10.0) -> 
                 with suppress(psutil.Error):
                     process.kill()
         time.sleep(0.002 if waited < 0.1 else 0.02)
+
+
+def left_behind(leaders: Iterable[psutil.Process]) -> set[psutil.Process]:
+    """Ranks whose keeper has been killed, and all in their sessions. An id stays taken while its session lives."""
+    ours = [leader for leader in leaders if leader.is_running() or not psutil.pid_exists(leader.pid)]
+    found, sessions = set(ours), {leader.pid for leader in ours}
+    for pid in psutil.pids() if sessions else ():
+        with suppress(psutil.Error, OSError):
+            if psutil.POSIX and os.getsid(pid) in sessions:
+                found.add(psutil.Process(pid))
+    for pid, _ in tree.walk(process.pid for process in found if process.is_running()):
+        with suppress(psutil.Error):
+            found.add(psutil.Process(pid))
+    return found
 
 
 def reap_orphans() -> None:

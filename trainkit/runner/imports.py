@@ -15,6 +15,7 @@ from typing import Any
 from trainkit.observers.frames import is_user_file
 
 Import = tuple[str, tuple[str, ...]]  # `from module import names`, or with no names `import module`
+preloaded_libraries: set[str] = set()
 
 
 def imports_in(code: CodeType, package: str | None = None) -> Iterator[Import]:
@@ -66,6 +67,8 @@ def preload(imports: Iterable[Import], folder: str | None) -> None:
                 or top
                 and not is_user_file(top.origin or top.submodule_search_locations[0])
             ):
+                if not module.startswith("trainkit."):
+                    preloaded_libraries.add(module)
                 __import__(module, fromlist=names)
             elif (spec := _find(module, search_path)) is not None:
                 pending += [(f"{module}.{name}", ()) for name in names] + [(spec.parent or module, ())]

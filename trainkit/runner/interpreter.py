@@ -16,6 +16,7 @@ _READ_LATER = (
     *("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF"),
     *("TORCHINDUCTOR_CACHE_DIR", "TORCH_CUDNN_V8_API_LRU_CACHE_LIMIT"),
 )
+_CREATE_NEW_PROCESS_GROUP = 0x200  # `subprocess` names it only on Windows
 
 
 def start_up_settings(env: Mapping[str, str]) -> dict[str, str]:
@@ -44,4 +45,10 @@ def start(module: str, *args: str, **options: Any) -> "subprocess.Popen[bytes]":
         f"sys.path.insert(0, {home!r}); import trainkit; del sys.path[0]; "  # this very copy, if there are two
         f"from trainkit.runner.{module} import main; main()"
     )
-    return subprocess.Popen([sys.executable, "-c", code, *args], start_new_session=True, bufsize=0, **options)
+    executable = sys.executable
+    if sys.platform == "win32":
+        # A venv's python.exe only launches the real one, and would be measured in its place.
+        executable = getattr(sys, "_base_executable", executable)
+        options["env"] = {**options["env"], "__PYVENV_LAUNCHER__": sys.executable}
+        options["creationflags"] = _CREATE_NEW_PROCESS_GROUP
+    return subprocess.Popen([executable, "-c", code, *args], start_new_session=True, bufsize=0, **options)

@@ -3,7 +3,10 @@
 import pickle
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
+
+import psutil
 
 from trainkit.errors import BadInput
 from trainkit.meters.samples import TreeSample
@@ -34,6 +37,7 @@ class JobHandle:
         self._definitions, self._history = definitions, history
         self._on_event, self._on_sample, self._on_output = on_event, on_sample, on_output
         self.asked_to_end: Ending | None = None  # why a patient command has been asked to end
+        self.processes: list[psutil.Process] = []  # they know if their ids are given to others
         self._outputs = [b""] * job.ranks
         self._ended = threading.Event()
 
@@ -56,6 +60,8 @@ class JobHandle:
         self.record.memory_limit = memory_limit
         for rank, pid in zip(self.record.ranks, pids, strict=True):
             rank.pid = pid
+            with suppress(psutil.Error):
+                self.processes.append(psutil.Process(pid))
             if self.record.job.command:
                 rank.state = "running"
         if self._history:

@@ -78,8 +78,10 @@ class _Keeper:
         self._preload()
         try:
             self._scratch = _make_scratch()
-            self._outbox.put(("ready", str(self._scratch)))
+            self._outbox.put(("ready", str(self._scratch), os.getpid()))
             self._supervise(self._scratch)
+        except Exception as error:
+            self._outbox.put(("failed", f"{type(error).__name__}: {error}"))
         finally:
             self._clean_up()
 
@@ -100,7 +102,7 @@ class _Keeper:
             self._preloading = False
 
     def _supervise(self, scratch: Path) -> None:
-        while True:
+        while self._jobs or not self._quitting:
             due = min((job.due for job in self._jobs.values()), default=None)
             try:
                 kind, *details = self._inbox.get(timeout=None if due is None else max(0, due - time.monotonic()))

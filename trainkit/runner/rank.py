@@ -17,13 +17,13 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, NoReturn, TextIO
 
-from trainkit.errors import BadInput
 from trainkit.meters import cuda
 from trainkit.observers import frames, inside, wire
 from trainkit.runner import exiting, imports, shipping, spawned_workers
 from trainkit.runner.records import Job
 
-DUMP_SIGNAL = getattr(signal, "SIGUSR2", None)
+# Jobs have their own uses for SIGUSR1 and SIGUSR2.
+DUMP_SIGNAL = getattr(signal, "SIGRTMAX", None) or getattr(signal, "SIGINFO", None)
 HEARTBEAT_SECONDS = 0.15
 # A rank that leaves at once can break a collective that its peers are still finishing.
 LINGER_SECONDS = {"result": 1.0, "crash": 0.25}
@@ -39,6 +39,7 @@ class Orders:
     dump_file: Path
     env: dict[str, str]
     path: list[str]
+    local_rank: int  # among the ranks on this machine, torchrun's included
 
 
 def main() -> NoReturn:
@@ -56,7 +57,7 @@ def serve(orders: Orders, events: int) -> NoReturn:
         if os.getpid() != inside.link.pid:  # the user's code forked, and this is its child
             os._exit(error.code if isinstance(error, SystemExit) and isinstance(error.code, int) else 1)
         if isinstance(error, SystemExit) and not error.code:
-            kind, data = "result", shipping.pack_result(None, [])
+            kind, data = "result", shipping.pack_result(None, [], orders.scratch)
         else:
             kind, data = "crash", pickle.dumps(frames.crash_from(error))
     report = partial(_report_and_exit, kind, data, inherited_modules)
@@ -94,7 +95,10 @@ def _call(orders: Orders) -> bytes:
         orders.job.prepare()
     shipped, definitions = shipping.unpack(orders.parcel)
     assert orders.job.fn is not None
-    return shipping.pack_result(orders.job.fn(shipped, *orders.job.args), definitions)
+    result = orders.job.fn(shipped, *orders.job.args)
+    if (torch := sys.modules["torch"]).cuda.is_initialized():
+        torch.cuda.synchronize()  # NCCL's collectives return at once, and peers still need this rank's part
+    return shipping.pack_result(result, definitions, orders.scratch)
 
 
 def _become_new_process(orders: Orders) -> None:
@@ -131,28 +135,22 @@ def _join_group(orders: Orders) -> dict[str, Any]:
     import torch
     import torch.distributed as dist
 
+    from trainkit.runner import devices
+
     job = orders.job
-    cards = torch.cuda.device_count() if job.device != "cpu" and torch.cuda.is_available() else 0
-    if job.device == "cuda" and not cards:
-        raise BadInput(f'device="cuda" was asked for, but torch {torch.__version__} finds no CUDA device here')
-    if cards:
-        inside.link.device = f"cuda:{orders.rank % cards}"
-    backend = None
     if job.process_group:
-        # NCCL refuses two ranks on one card. gloo takes CUDA tensors for what DDP needs.
-        backend = "nccl" if cards >= job.ranks and dist.is_nccl_available() else "gloo"
-        if cards:
-            torch.cuda.set_device(inside.link.device)
         store = dist.FileStore(str(orders.rendezvous_file), job.ranks)
-        dist.init_process_group(backend, store=store, rank=orders.rank, world_size=job.ranks)
-        if backend == "gloo" and job.ranks > 1:
-            dist.all_reduce(torch.zeros(1))  # nobody starts, and so nobody fails, before all have joined
+        placement = devices.join(store, orders.rank, job.ranks, orders.local_rank, job.ranks, job.device)
+    else:
+        placement = devices.alone(job.device, orders.local_rank)
     environment = {"torch": str(torch.__version__)}
-    if cards:
+    if placement.device != "cpu":
         environment["CUDA"] = str(torch.version.cuda or torch.version.hip)
-        if names := sorted({card.name for card in cuda.cards()}):
-            environment["GPU"] = ", ".join(names)
-    return {"backend": backend, "device": "cuda" if cards else "cpu", "environment": environment}
+        names = [torch.cuda.get_device_name()] if job.process_group else [card.name for card in cuda.nvml_cards()]
+        environment |= {"GPU": ", ".join(sorted(set(names)))} if names else {}
+    if placement.fallback:
+        environment["fell back to"] = placement.fallback
+    return {"backend": placement.backend, "device": placement.device.partition(":")[0], "environment": environment}
 
 
 def _heartbeat() -> None:

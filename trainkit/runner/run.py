@@ -1,5 +1,6 @@
 """A verb at work in the background."""
 
+import errno
 import os
 import threading
 import time
@@ -19,6 +20,12 @@ from trainkit.runner.source import Source
 from trainkit.units import format_seconds
 
 State = Literal["running", "finished", "failed", "stopped"]
+_LIMITS: dict[object, str] = {
+    **dict.fromkeys((errno.EMFILE, errno.ENFILE), "open files (`ulimit -n`)"),
+    **dict.fromkeys((errno.ENOSPC, errno.EDQUOT), "disk space, probably in `TMPDIR`"),
+    errno.EAGAIN: "processes and threads (`ulimit -u`)",
+    errno.ENOMEM: "memory",
+}
 
 
 class Run:
@@ -123,9 +130,11 @@ class Run:
         except BadInput as error:
             session.failed = True
             report = Report(self.verb, "inconclusive", "", findings=[Finding("bad-input", str(error))])
-        except BaseException:
+        except BaseException as error:
             session.failed = True
             finding = Finding("internal-error", "trainkit itself failed, so this says nothing about your code")
+            if limit := _LIMITS.get(getattr(error, "errno", None)):
+                finding = Finding("machine-limit", f"trainkit ran into this machine's limit on {limit}")
             finding.exhibits.append(Listing(traceback.format_exc(), "Traceback"))
             report = Report(self.verb, "inconclusive", "", findings=[finding], exhibits=[*session.history.exhibits()])
         stopped = session.stopping.is_set()

@@ -68,6 +68,7 @@ def _warm_up() -> None:
     for module in ("torch", "torch.distributed", "torch._dynamo", "torch.utils.checkpoint", "numpy.random"):
         with suppress(Exception):  # a rank meets the same error and reports it
             import_module(module)
+    imports.preload([("trainkit.runner.devices", ())], None)
     cache = os.environ.get("TORCHINDUCTOR_CACHE_DIR", "")
     if os.path.dirname(cache) == tempfile.gettempdir() and os.path.basename(cache) not in temporary_files:
         with suppress(OSError):

@@ -6,16 +6,19 @@ import shutil
 import signal
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from itertools import count
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from trainkit.errors import BadInput
 from trainkit.observers import wire
 from trainkit.report import Report
-from trainkit.runner import shipping, starting
+from trainkit.runner import children, shipping, starting
 from trainkit.runner.history import History
 from trainkit.runner.job_handle import JobHandle, OnEvent, OnOutput, OnSample
 from trainkit.runner.keeper import Setting
@@ -55,6 +58,9 @@ class Session:
         self._outbox: Outbox | None = None
         self._scratch: str | None = None  # known once the keeper is ready
         self._closed = threading.Event()
+        self._problem = ""  # why the keeper has gone
+        self._keeper: psutil.Process | None = None
+        self._unanswered: list[object] = []  # what was sent to a keeper that is not ready yet
 
     def start(
         self,
@@ -74,10 +80,11 @@ class Session:
             if self.stopping.is_set():
                 handle.finish("stopped")
             elif self._closed.is_set():
-                handle.finish("lost", "trainkit's supervising process has ended")
+                handle.finish("lost", self._problem)
             else:
                 self._jobs[number] = handle
-                self._connect(job).put(("start", number, pickled))
+                self._connect(job)
+                self._send(("start", number, pickled))
             if shown:
                 self.shown = handle.record
         return handle
@@ -113,6 +120,9 @@ class Session:
         """End the jobs. A patient command gets the signal `received`, and is killed by a second SIGINT."""
         with self._lock:
             self.stopping.set()
+            with suppress(psutil.Error):
+                if self._keeper and self._keeper.status() == psutil.STATUS_STOPPED:
+                    self._keeper.resume()
             for number in list(self._jobs):
                 self._stop_job(number, received)
 
@@ -123,7 +133,8 @@ class Session:
 
     def close(self) -> None:
         """Let the keeper go. If the run was cut short, return only once its processes and files are gone."""
-        self._setting = None
+        with self._lock:
+            self._setting, self._unanswered = None, []
         if self._outbox is not None:
             self._outbox.put(("quit",))
             self._outbox.close()
@@ -137,36 +148,71 @@ class Session:
                 if self._scratch is None:  # nothing has started, and Stop should not wait for torch to load
                     self._jobs.pop(number).finish("stopped")
 
-    def _connect(self, first: Job) -> Outbox:
+    def _send(self, message: object) -> None:
+        assert self._outbox is not None
+        self._outbox.put(message)
+        if self._scratch is None:
+            self._unanswered.append(message)
+
+    def _connect(self, first: Job) -> None:
         if self._outbox is None:
             assert self._setting is not None
             modules = [getattr(first.fn, "__module__", ""), *self._setting.preload_modules]
             ours = [module for module in modules if module.startswith("trainkit.")]
             stdin = first.console.stdin if first.console else None
-            outgoing, incoming = starting.open_keeper(self._setting.env, self._warm, ours, stdin)
-            self._outbox = Outbox(outgoing, os.close)
-            self._outbox.put(self._setting)
+            open_keeper = partial(starting.open_keeper, self._setting.env, self._warm, ours, stdin)
+            self._open(open_keeper, may_retry=True)
+            self._send(self._setting)
             self._setting = None  # it may hold a whole model
-            threading.Thread(target=self._listen, args=(incoming,), name="trainkit-listener", daemon=True).start()
-        return self._outbox
 
-    def _listen(self, incoming: int) -> None:
+    def _open(self, open_keeper: Callable[..., tuple[int, int]], may_retry: bool) -> None:
+        outgoing, incoming = open_keeper(afresh=not may_retry)
+        self._outbox = Outbox(outgoing, os.close)
+        retry = partial(self._open, open_keeper, may_retry=False) if may_retry else None
+        threading.Thread(target=self._listen, args=(incoming, retry), name="trainkit-listener", daemon=True).start()
+
+    def _listen(self, incoming: int, retry: Callable[[], None] | None) -> None:
+        problem, has_closed = "trainkit's supervising process ended unexpectedly", False
         try:
             for kind, *details in wire.messages(incoming):
-                if kind == "closed":
+                if has_closed := kind == "closed":
                     break
                 if kind == "ready":
-                    self._scratch = details[0]
+                    with self._lock, suppress(psutil.Error):
+                        self._scratch, self._unanswered = details[0], []
+                        self._keeper = psutil.Process(details[1])
+                elif kind == "failed":
+                    problem = details[0]
                 else:
                     self._deliver(kind, *details)
         finally:
             os.close(incoming)
-            if self._scratch is not None:  # the keeper removes it, unless it was killed
-                shutil.rmtree(self._scratch, ignore_errors=True)
-            with self._lock:
-                while self._jobs:
-                    self._jobs.popitem()[1].finish("lost", "trainkit's supervising process ended unexpectedly")
-                self._closed.set()
+            if has_closed or not self._has_retried(retry):
+                self._finish(problem)
+
+    def _has_retried(self, retry: Callable[[], None] | None) -> bool:
+        """A server that was killed a moment ago takes a request with it. Nothing has run, so it is asked again."""
+        with self._lock, suppress(OSError):
+            if retry and self._unanswered and self._outbox and not self.stopping.is_set():
+                self._outbox.close()
+                retry()
+                for message in self._unanswered:
+                    self._outbox.put(message)
+                return True
+        return False
+
+    def _finish(self, problem: str) -> None:
+        """The keeper has cleaned up, unless it was killed. Someone's real job is then left to run."""
+        with self._lock:
+            leaders = [each for job in self._jobs.values() if not job.record.job.patient for each in job.processes]
+        children.end_all(partial(children.left_behind, leaders))
+        if self._scratch is not None:
+            shutil.rmtree(self._scratch, ignore_errors=True)
+        with self._lock:
+            self._problem = problem
+            while self._jobs:
+                self._jobs.popitem()[1].finish("lost", problem)
+            self._closed.set()
 
     def _deliver(self, kind: str, number: int, *details: Any) -> None:
         with self._lock:

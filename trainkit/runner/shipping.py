@@ -1,27 +1,34 @@
 """Sending a cell's functions, classes and objects to ranks, and their results back."""
 
+import ctypes
 import functools
 import io
 import linecache
 import marshal
 import multiprocessing
+import os
 import pickle
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
-from typing import Any
+from typing import Any, BinaryIO
 
 import cloudpickle
 
 from trainkit.errors import BadInput
 from trainkit.job import edits
+from trainkit.meters import host
 from trainkit.observers import frames
 from trainkit.runner import unpicklable
 from trainkit.runner.imports import Import, imports_in
 from trainkit.runner.source import Source
+from trainkit.units import MiB, format_bytes
 
 _CACHED_FUNCTION = type(functools.cache(len))
+_LARGE_RESULT = MiB
+_IN_FILE = b"file:"  # no pickle starts so
 
 
 @dataclass(frozen=True)
@@ -112,7 +119,33 @@ def publish_in_main(definitions: list[Any]) -> None:
             setattr(sys.modules["__main__"], definition.__qualname__, definition)
 
 
-def pack_result(result: object, definitions: list[Any]) -> bytes:
+class _Spill:
+    """Gathers a result in memory, or in a file once it is large: a pipe's messages are copied several times."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._file: BinaryIO = io.BytesIO()
+
+    def write(self, data: Any) -> int:
+        if isinstance(self._file, io.BytesIO) and self._file.tell() + memoryview(data).nbytes > _LARGE_RESULT:
+            so_far, self._file = self._file.getvalue(), self._path.open("wb")
+            self._file.write(so_far)
+        return self._file.write(data)
+
+    def finish(self) -> bytes:
+        """The pickle, or the path of its file."""
+        with self._file as file:
+            return file.getvalue() if isinstance(file, io.BytesIO) else _IN_FILE + os.fsencode(self._path)
+
+
+def _storage_in(buffer: bytearray, dtype: Any) -> Any:
+    import torch
+
+    untyped = torch.frombuffer(buffer, dtype=torch.uint8).untyped_storage()
+    return torch.TypedStorage(wrap_storage=untyped, dtype=dtype, _internal=True)
+
+
+def pack_result(result: object, definitions: list[Any], scratch: Path) -> bytes:
     """Shipped classes go home as references, so that loading a result cannot redefine the cell's own."""
     places = {id(definition): place for place, definition in enumerate(definitions)}
     torch = sys.modules["torch"]
@@ -126,15 +159,22 @@ def pack_result(result: object, definitions: list[Any]) -> bytes:
                 copy = obj.detach().cpu()
                 is_parameter = isinstance(obj, torch.nn.Parameter)
                 return (torch.nn.Parameter(copy, obj.requires_grad) if is_parameter else copy).__reduce_ex__(4)
+            storage = obj._untyped_storage if type(obj) is torch.TypedStorage else None
+            if storage is not None and storage.device.type == "cpu" and storage.nbytes() > _LARGE_RESULT:
+                # torch's own way makes a copy at each end.
+                memory = (ctypes.c_char * storage.nbytes()).from_address(storage.data_ptr())
+                return _storage_in, (pickle.PickleBuffer(memory), obj.dtype)
             return super().reducer_override(obj)
 
-    file = io.BytesIO()
+    file = _Spill(scratch / f"result-{os.getpid()}")
     try:
-        ResultPickler(file).dump(result)
+        ResultPickler(file, protocol=5).dump(result)
+        return file.finish()
+    except OSError as error:
+        raise BadInput(f"The function finished, but its result cannot be written to {scratch}: {error}") from None
     except Exception as error:
         culprit = unpicklable.describe({"result": result}, error, lambda part: ResultPickler(io.BytesIO()).dump(part))
         raise BadInput(f"The function finished, but cannot send back {culprit}. Return plain data.") from None
-    return file.getvalue()
 
 
 def unpack_result(data: bytes, definitions: list[Any]) -> Any:
@@ -142,4 +182,9 @@ def unpack_result(data: bytes, definitions: list[Any]) -> Any:
         def persistent_load(self, place: int) -> Any:
             return definitions[place]
 
-    return ResultUnpickler(io.BytesIO(data)).load()
+    if not data.startswith(_IN_FILE):
+        return ResultUnpickler(io.BytesIO(data)).load()
+    with open(data.removeprefix(_IN_FILE), "rb") as file:
+        if (size := os.fstat(file.fileno()).st_size) > host.limits().usable_bytes:
+            raise MemoryError(f"it is {format_bytes(size)}, which is more than this machine has free")
+        return ResultUnpickler(file).load()

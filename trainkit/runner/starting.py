@@ -2,13 +2,18 @@
 
 import atexit
 import os
+import signal
 import socket
 import subprocess
+import sys
 import threading
 from collections.abc import Mapping
 from contextlib import suppress
 
-from trainkit.runner import interpreter
+import psutil
+
+from trainkit.meters import tree
+from trainkit.runner import interpreter, keeper
 
 
 class _Server:
@@ -32,6 +37,17 @@ class _Server:
         alive = self.owner == os.getpid() and self.process.poll() is None
         return alive and self.settings == interpreter.start_up_settings(env)
 
+    def resume(self) -> None:
+        """If it, or the keeper that it has ready, has been stopped."""
+        with suppress(psutil.Error):
+            if self.owner == os.getpid() and self.process.poll() is None:
+                for pid in (
+                    self.process.pid,
+                    *(pid for pid, parent in tree.walk([self.process.pid]) if parent == self.process.pid),
+                ):
+                    if (process := psutil.Process(pid)).status() == psutil.STATUS_STOPPED:
+                        process.resume()
+
     def retire(self) -> None:
         """It serves the requests that it already has, and leaves. Its keepers carry on."""
         if self.owner == os.getpid():
@@ -43,18 +59,24 @@ class _Server:
 
 _server: _Server | None = None
 _lock = threading.Lock()
+is_the_command = False  # this process is `trainkit` itself, and so holds nothing that a fork would harm
 
 
-def open_keeper(env: Mapping[str, str], warm: bool, modules: list[str], inherited: int | None) -> tuple[int, int]:
+def open_keeper(
+    env: Mapping[str, str], warm: bool, modules: list[str], inherited: int | None, afresh: bool
+) -> tuple[int, int]:
     """Descriptors to write to the keeper and to read from it.
 
     The server keeps `modules` loaded for later runs. The keeper gets the descriptor `inherited` under the same number.
+    With `afresh`, the server is not trusted, and a new one is started.
     """
     keeper_reads, we_write = os.pipe()
     we_read, keeper_writes = os.pipe()
     try:
         if warm and inherited is None and interpreter.can_fork():
-            _request_fork(env, modules, [keeper_reads, keeper_writes])
+            _request_fork(env, modules, [keeper_reads, keeper_writes], afresh)
+        elif is_the_command and interpreter.can_fork() and "torch" not in sys.modules:
+            _fork_keeper(keeper_reads, keeper_writes, ours=(we_write, we_read))
         else:
             streams = {"stdin": keeper_reads, "stdout": keeper_writes, "stderr": subprocess.DEVNULL}
             kept = () if inherited is None else (inherited,)
@@ -69,14 +91,36 @@ def open_keeper(env: Mapping[str, str], warm: bool, modules: list[str], inherite
     return we_write, we_read
 
 
-def _request_fork(env: Mapping[str, str], modules: list[str], descriptors: list[int]) -> None:
+def _fork_keeper(reads: int, writes: int, ours: tuple[int, int]) -> None:
+    """A fresh interpreter would hold a watched command up for as long again as `trainkit` took to start."""
+    if (pid := interpreter.fork()) == 0:
+        try:
+            os.setsid()
+            for number in signal.valid_signals():
+                if callable(signal.getsignal(number)):
+                    signal.signal(number, signal.SIG_DFL)
+            nothing = os.open(os.devnull, os.O_RDWR)
+            for descriptor in (0, 1, 2):
+                os.dup2(nothing, descriptor)
+            for descriptor in (*ours, nothing):
+                os.close(descriptor)
+            keeper.serve(reads, writes)
+        finally:
+            os._exit(1)
+    threading.Thread(target=os.waitpid, args=(pid, 0), name="trainkit-reaper", daemon=True).start()
+
+
+def _request_fork(env: Mapping[str, str], modules: list[str], descriptors: list[int], afresh: bool) -> None:
     global _server
     with _lock:
-        if _server is None or not _server.suits(env):
+        if _server is not None:
+            _server.resume()
+        if _server is None or afresh or not _server.suits(env):
             if _server is not None:
                 _server.retire()
             _server = _Server(env)
-        socket.send_fds(_server.requests, [" ".join(["", *modules, ""]).encode()], descriptors)
+        with suppress(ConnectionError):  # it has just died: the caller finds that no keeper answers
+            socket.send_fds(_server.requests, [" ".join(["", *modules, ""]).encode()], descriptors)
 
 
 def _reap_later(process: "subprocess.Popen[bytes]") -> None:

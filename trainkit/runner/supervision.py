@@ -16,7 +16,7 @@ from typing import Any
 import psutil
 
 from trainkit.observers import wire
-from trainkit.runner import children, interpreter, rank
+from trainkit.runner import children, imports, interpreter, rank
 from trainkit.runner.memory_guard import MemoryGuard
 from trainkit.runner.outbox import Outbox
 from trainkit.runner.records import KEPT_OUTPUT_BYTES, Console, Ending, Job
@@ -217,15 +217,21 @@ class SupervisedJob:
         job = self._job
         ranked = job.like_torchrun or (job.process_group and not job.command)
         shared_env = (_group_variables(job.ranks) if ranked else {}) | job.env
-        forks = interpreter.can_fork() and _is_clean_to_fork() and not interpreter.start_up_settings(job.env)
+        forks = (
+            not job.command
+            and interpreter.can_fork()
+            and _is_clean_to_fork()
+            and not interpreter.start_up_settings(job.env)
+        )
         start = children.fork_rank if forks else children.spawn_rank
         rendezvous_file = scratch / f"rendezvous-{self._number}"
         with children.descriptor_lock:
             for index in range(job.ranks):
                 dump_file = scratch / f"stack-{self._number}-{index}"
                 own = dict.fromkeys(("RANK", "LOCAL_RANK", "ROLE_RANK"), str(index)) if ranked else {}
+                local_rank = _inherited_local_rank() if job.ranks == 1 else index
                 orders = rank.Orders(
-                    job, index, parcel, scratch, rendezvous_file, dump_file, own | shared_env, sys.path[:]
+                    job, index, parcel, scratch, rendezvous_file, dump_file, own | shared_env, sys.path[:], local_rank
                 )
                 console = job.console or Console()
                 child = children.spawn_command(job.command, orders.env, console) if job.command else start(orders)
@@ -263,7 +269,20 @@ class SupervisedJob:
 def _is_clean_to_fork() -> bool:
     """Forking is pointless without torch loaded, and fatal once a preloaded library has started CUDA."""
     torch = sys.modules.get("torch")
-    return torch is not None and not torch.cuda.is_initialized()
+    if torch is None or torch.cuda.is_initialized():
+        return False
+    if not hasattr(torch._C, "_cuda_isInBadFork") or not imports.preloaded_libraries:
+        return True
+    # Where NVML cannot count the cards, as under MIG, `is_available` starts the driver. Only a child can tell.
+    if (pid := interpreter.fork()) == 0:
+        os._exit(torch._C._cuda_isInBadFork())
+    return os.waitpid(pid, 0)[1] == 0
+
+
+def _inherited_local_rank() -> int:
+    """Under torchrun, each of its workers runs one rank of its own."""
+    number = os.environ.get("LOCAL_RANK", "")
+    return int(number) if number.isdigit() else 0
 
 
 def _group_variables(ranks: int) -> dict[str, str]:

@@ -8,7 +8,7 @@ from typing import Any
 from trainkit.errors import BadInput, require_callable, require_choice, require_count, require_env, require_seconds
 from trainkit.messages import crashes
 from trainkit.report import Finding, Report
-from trainkit.report.exhibits import Exhibit, Listing
+from trainkit.report.exhibits import Exhibit, Listing, Note
 from trainkit.runner.records import KEPT_OUTPUT_BYTES, Job, JobRecord
 from trainkit.runner.run import Run
 from trainkit.runner.session import Session
@@ -74,6 +74,8 @@ def _drive(job: Job, session: Session) -> Report:
     report = Report("launch", crashes.verdict_for(findings), _summary(record, findings), findings=findings)
     report.results = [rank.result for rank in record.ranks]
     report.exhibits = [*session.history.exhibits(), *_outputs(record)]
+    if fallback := session.environment.get("fell back to"):
+        report.exhibits.insert(0, Note(f"It fell back to {fallback}. That is no fault of your code."))
     report.facts = {
         "ranks": job.ranks,
         "backend": record.backend,

@@ -145,7 +145,8 @@ class Rank(Listener):
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", FutureWarning)
             init(ddp, module, **keywords | plain)
-        model = self.models.add(module, keywords, dist.get_backend(), ddp)
+        backend = "nccl" if "nccl" in dist.get_backend() else dist.get_backend()  # cpu:gloo,cuda:nccl
+        model = self.models.add(module, keywords, backend, ddp)
         for parameter in model.parameters.values() if self.plan.nudge else ():
             parameter.register_hook(lambda gradient: gradient + _NUDGE * (self.meetings.rank + 1))
 

@@ -5,7 +5,6 @@ from contextlib import nullcontext, suppress
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -20,6 +19,7 @@ from trainkit.observers.ddp.rank import Rank
 from trainkit.observers.ddp.records import Plan, Rendezvous
 from trainkit.observers.ddp.wrappers import given_keywords, keywords_in
 from trainkit.observers.patches import Patcher
+from trainkit.runner import devices
 
 
 def run_trial(shipped: dict[str, Any], plan: Plan) -> None:
@@ -154,15 +154,7 @@ class _FixedPath(torch.optim.Optimizer):
 
 def _join(where: Rendezvous, wanted: str) -> torch.device:
     """Join the other ranks that torchrun started, through its store."""
-    store = store_at(where)
-    cards = torch.cuda.device_count() if wanted != "cpu" else 0
-    if wanted == "cuda" and not cards:
-        raise BadInput('device="cuda" was asked for, but torch finds no GPU')
-    # The nodes may differ, and all must choose the same device type and backend.
-    store.set(f"cards/{where.rank}", str(cards / where.local_ranks))
-    fewest = min(float(store.get(f"cards/{rank}")) for rank in range(where.ranks))
-    device = torch.device("cuda", where.local_rank % cards) if fewest else torch.device("cpu")
-    if fewest:
-        torch.cuda.set_device(device)
-    dist.init_process_group("nccl" if fewest >= 1 else "gloo", store=store, rank=where.rank, world_size=where.ranks)
-    return device
+    placement = devices.join(store_at(where), where.rank, where.ranks, where.local_rank, where.local_ranks, wanted)
+    if placement.fallback:
+        journal.note(f"It fell back to {placement.fallback}.")
+    return torch.device(placement.device)
