@@ -97,7 +97,7 @@ def test_a_step_that_hangs_is_ended_and_located():
 
 def test_a_loader_that_is_never_built_is_ended_and_located(monkeypatch):
     tk.watch(range(5), epochs=1).wait()  # the shortened limit should not be spent on a cold start
-    monkeypatch.setattr("trainkit.verbs.watch.running.BUILD_SECONDS", 1)
+    monkeypatch.setattr("trainkit.verbs.watch.supervising.BUILD_SECONDS", 1)
     report = tk.watch(lambda: time.sleep(600), seconds=4).wait()
     assert (report.verdict, report.findings[0].id) == ("inconclusive", "timeout")
     assert "still not built" in report.findings[0].headline and "`seconds`" in report.findings[0].detail

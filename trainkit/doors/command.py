@@ -73,6 +73,8 @@ def _run(verb: str, arguments: list[str]) -> int:
         split = arguments.index("--")
         arguments, command = arguments[:split], {"command": arguments[split + 1 :]}
     options = vars(_parser(verb).parse_args(arguments)) | command
+    if verb == "watch":
+        import_module("trainkit.runner.starting").is_the_command = True  # type: ignore[attr-defined]
     as_json = options.pop("json", False)
     names = options["operand"] if isinstance(options["operand"], list) else [options["operand"] or ""]
     inputs = [0 if name == "-" else os.path.expanduser(name) for name in names]  # 0: standard input's descriptor

@@ -17,6 +17,8 @@ class Patcher:
     def __init__(self) -> None:
         self.missing: list[str] = []
         self._replaced: list[tuple[Any, str, Any]] = []
+        self._modules: list[tuple[Any, dict[str, Any]]] = []
+        self._module_count = 0
 
     def __enter__(self) -> Patcher:
         return self
@@ -44,11 +46,16 @@ class Patcher:
         original = getattr(owner, name)
         self._set(owner, name, value)
         if isinstance(owner, ModuleType):
-            for module in list(sys.modules.values()):
-                # Lazy modules are of other types, and would answer by importing. `posix` is the interpreter's own.
-                is_plain = type(module) is ModuleType and "__file__" in vars(module)
-                if is_plain and vars(module).get(name) is original:
-                    self._set(module, name, value)
+            for module in [each for each, namespace in self._plain_modules() if namespace.get(name) is original]:
+                self._set(module, name, value)
+
+    def _plain_modules(self) -> list[tuple[Any, dict[str, Any]]]:
+        """Lazy modules are of other types, and would answer by importing. `posix` is the interpreter's own."""
+        if self._module_count != len(sys.modules):
+            plain = [each for each in list(sys.modules.values()) if type(each) is ModuleType]
+            self._modules = [(each, vars(each)) for each in plain if "__file__" in vars(each)]
+            self._module_count = len(sys.modules)
+        return self._modules
 
     def undo(self) -> None:
         while self._replaced:

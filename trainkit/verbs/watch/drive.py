@@ -1,6 +1,5 @@
 """Drives a watch: the job itself, a closer look if it needs one, then the fixes and the remedies."""
 
-import shlex
 from dataclasses import replace
 from functools import partial
 
@@ -15,16 +14,15 @@ from trainkit.verbs.watch.diagnosis.edits import Change
 from trainkit.verbs.watch.diagnosis.verdict import Diagnosis, diagnose_ranks
 from trainkit.verbs.watch.following import Watched
 from trainkit.verbs.watch.reporting.report import build
-from trainkit.verbs.watch.running import PATIENT_SECONDS, Target, run_first, run_trial
+from trainkit.verbs.watch.running import PATIENT_SECONDS, Started, Target
+from trainkit.verbs.watch.supervising import follow, run_trial
 
 _CLOSER_LOOK_SECONDS = 15.0
 _CLOSER_LOOK_STEPS = 200  # or a third of the first run, if that is more
 
 
-def drive(target: Target, session: Session) -> Report:
-    if target.is_real:
-        session.status(shlex.join(target.command))
-    first = run_first(session, target)
+def drive(target: Target, session: Session, started: Started) -> Report:
+    first = follow(session, target, started)
     diagnosis = _diagnose(session, target, first)
     report = build(first, diagnosis, target.ranks)
     if not any(isinstance(exhibit, Curves) for exhibit in report.exhibits):  # it ended before its first steps

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 from trainkit.meters import host
 from trainkit.meters.samples import HostLimits, TreeSample
@@ -15,7 +15,9 @@ from trainkit.observers.journal import JournalReader
 from trainkit.observers.waiting import Waiting
 from trainkit.runner.records import JobRecord
 from trainkit.units import MiB
-from trainkit.verbs.watch.stalls import NoProgress
+
+if TYPE_CHECKING:
+    from trainkit.verbs.watch.stalls import NoProgress
 
 MOST_RECORDINGS = 128  # a sweep may train in thousands of processes, one after another
 OUTPUT_PART_BYTES, OUTPUT_PARTS = 16 * MiB, 4  # the first part is kept, and the latest
@@ -40,7 +42,7 @@ class Watched:
     crashes: dict[int, Crash] = field(default_factory=dict)
     snapshots: list[Path] = field(default_factory=list)
     waiting: dict[int, tuple[float, Waiting]] = field(default_factory=dict)  # since when, and where
-    stall: NoProgress | None = None  # as the run ended
+    stall: "NoProgress | None" = None  # as the run ended
     time_was_up: bool = False
     was_stopped: bool = False  # by the user
     output: "Output | None" = None

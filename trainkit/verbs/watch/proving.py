@@ -93,13 +93,17 @@ def _judge(fix: Fix, trial: Watched, after: Diagnosis, root: Cause, first: Watch
     if after.growth == "undecided":
         fix.detail = f"It ran, and is undecided: {after.doubt}."
         return None
-    keeps_holes = root.mechanism == "pinned-views" and not after.causes and now.gain > _MOST_KEPT_IN_HOLES * was.gain
+    # With a lower cap the trial is meant to stop short of where the first run was heading, and not of where it got.
+    before = max(was.gain, root.ceiling_bytes or 0) if "lower-the-cap" in fix.id else was.gain
+    keeps_holes = root.mechanism == "pinned-views" and now.gain > _MOST_KEPT_IN_HOLES * before
     if now.gain > LEAST_BOUNDED and (now.shape == "rising" or keeps_holes):
         fix.outcome = "fails"
         fix.detail = f"Not enough: the objects are gone, and the process still grew by {format_bytes(now.gain)}."
         return Cause("heap-fragmentation", "leak", root.where, "")
     fix.outcome = "works"
     fix.detail = f"Over {plural(taken, 'step')} with the edit, " + wording.what_remains(after)
+    if now.gain > max(LEAST_BOUNDED, 2 * sum(cause.ceiling_bytes or 0 for cause in after.causes)):
+        fix.detail += f" The process still gained {format_bytes(now.gain)} before it levelled off."
     return None
 
 

@@ -2,21 +2,25 @@
 
 import os
 import re
+import shlex
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from importlib import import_module
 from typing import Any
 
 from trainkit.errors import BadInput, require_callable, require_count, require_env, require_seconds
 from trainkit.job.commands import runnable_command
 from trainkit.observers.heap import remedies as known_remedies
+from trainkit.observers.heap.records import Plan
+from trainkit.report import Report
 from trainkit.runner.relay import Relay
 from trainkit.runner.run import Run
 from trainkit.runner.scripts import Program, is_script
+from trainkit.runner.session import Session
 from trainkit.runner.source import Source
 from trainkit.units import parse_size
-from trainkit.verbs.watch import attaching
-from trainkit.verbs.watch.drive import drive
+from trainkit.verbs.watch import running
 from trainkit.verbs.watch.running import LOOP_MODULE, OBSERVER_MODULE, Target
 
 _PRELOADED = [OBSERVER_MODULE, "trainkit.job.cpu"]
@@ -70,25 +74,33 @@ def watch(
     if isinstance(make_loader, Source) and step is None and is_script(make_loader, "make_loader"):
         program = Program.of_source(make_loader)
         program = program.on_ranks(2) if _expects_torchrun(make_loader) else program
-        drive_script = partial(drive, replace(target, program=program))
+        drive_script = partial(_drive, replace(target, program=program))
         return Run(drive_script, verb="watch", preload_modules=_PRELOADED, **program.run_options)
     if make_loader is not None:
         ship = _shipment(make_loader, step)
-        drive_loop = partial(drive, replace(target, reruns_source=isinstance(ship, Source)))
+        drive_loop = partial(_drive, replace(target, reruns_source=isinstance(ship, Source)))
         return Run(drive_loop, verb="watch", ship=ship, preload=True, preload_modules=[LOOP_MODULE, *_PRELOADED])
     _refuse(given[0], step=step is not None, epochs=epochs, remedies=remedies, ranks=ranks != 1)
     if pid is not None:
         _refuse("pid", memory_limit=limit, env=env, prove=prove)
+        attaching = import_module("trainkit.verbs.watch.attaching")
         return Run(partial(attaching.attach, attaching.readable_process(pid), seconds), verb="watch", warm=False)
     relay = Relay()
     target = replace(target, program=Program(command=runnable_command(command, variables)), relay=relay)
-    run = Run(partial(drive, target), verb="watch", warm=False)
+    run = Run(partial(_drive, target), verb="watch", warm=False)
     run.session.echoes = relay.echoes
     return run
 
 
+def _drive(target: Target, session: Session) -> Report:
+    session.status(shlex.join(target.command))
+    with running.start(session, target, Plan(target.program is None, target.is_real, target.epochs)) as started:
+        return import_module("trainkit.verbs.watch.drive").drive(target, session, started)  # while the job starts up
+
+
 def _expects_torchrun(source: Source) -> bool:
-    return "init_process_group" in source.text and not re.search(r"spawn\(|start_processes|Process\(", source.text)
+    starts_its_own = re.search(r"spawn\(|start_processes|Process\(|world_size ?= ?1\b", source.text)
+    return "init_process_group" in source.text and not starts_its_own
 
 
 def _refuse(target: str, **arguments: object) -> None:

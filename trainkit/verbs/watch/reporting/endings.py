@@ -71,7 +71,7 @@ def conclude(report: Report, watched: Watched) -> Report:
     report.exhibits += [Listing(error, "The observer's error", folded=True) for error in watched.errors[:1]]
     if watched.record:
         output = watched.record.ranks[0].output.strip()
-        if watched.was_echoed and not found:
+        if watched.was_echoed and not any(finding.id == "process-died" for finding in found):
             output = "\n".join(line[-200:] for line in output.split("\n")[-_ECHOED_LINES:])
         report.exhibits += [Listing(output, "Output", folded=True)] if output else []
         if watched.record.job.command:
@@ -95,8 +95,9 @@ def _put_first(report: Report, found: list[Finding], watched: Watched) -> None:
     report.findings = causes + found if is_only_slow else found + causes
     if report.verdict != "faulty":
         report.verdict = "inconclusive" if first.id == "stuck" else crashes.verdict_for(found)
-    if not causes:
+    if not causes and not is_only_slow:
         report.facts["growth"] = "undecided"
+        report.exhibits = [each for each in report.exhibits if not isinstance(each, Note)]  # on what is no leak
     steps = watched.recording.main.steps
     when = f"after {plural(steps, 'step')}" if steps else "before its first step" if watched.recordings else ""
     if "stuck_seconds" in first.facts:
