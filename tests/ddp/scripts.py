@@ -37,6 +37,7 @@ LOADER = "DataLoader(data, batch_size=8, sampler=sampler, pin_memory=True)"
 OPTIMIZER = "optimizer = torch.optim.Adam(model.parameters(), 1e-2)"
 UNEVEN = {LOADER: "DataLoader(Subset(data, range(48 * rank, 48 + 32 * rank)), batch_size=8)"}
 LONG = {"96": "9600"}
+OWN_BUFFERS = {"device_ids=[rank]": "broadcast_buffers=False"}
 GATHER = """z = model(x)
         parts = [torch.empty_like(z) for _ in range(2)]
         dist.all_gather(parts, z)
@@ -74,7 +75,7 @@ class Variant:
 
 HEALTHY = {
     "as it is": Variant({}, says="through the end of an epoch"),
-    "a long epoch": Variant(LONG, says="skipping the batches"),
+    "a long epoch": Variant(LONG, says="skipping some batches"),
     "accumulation, clipping and a scaler": Variant(
         {
             **LONG,
@@ -103,6 +104,9 @@ HEALTHY = {
     ),
     "a loss that is reduced for the log": Variant({STEP: f"{STEP}; dist.all_reduce(loss)"}),
     "a loss without a gradient": Variant({LOSS: "loss = 0 * model(x).sum()"}, says="Every gradient was zero"),
+    "spectral norm from a random start": Variant(
+        {"torch.manual_seed(0)": "", "nn.Linear(16, 4)": "nn.utils.spectral_norm(nn.Linear(16, 4))"} | OWN_BUFFERS
+    ),
     "a script of three steps": Variant({"range(20)": "range(1)", "96": "48"}, says="ran to its end"),
     "FSDP": Variant(
         {"DDP(net, device_ids=[rank])": "__import__('torch.distributed.fsdp').distributed.fsdp.fully_shard(net)"},
@@ -129,6 +133,25 @@ FAULTY = {
         "validation-through-wrapper",
         "model(data.tensors[0])",
         {"no-buffer-sync"},
+    ),
+    "a loss that one rank reduces every fifty steps": Variant(
+        LONG | {STEP: f"{STEP}\n        if index % 50 == 49 and rank == 0: dist.all_reduce(loss)"},
+        "ddp-rank-mismatch",
+        at="dist.all_reduce",
+    ),
+    "a skipped step in a loop that is too long to finish": Variant(
+        {"range(20)": "range(10**7)", "enumerate(loader)": "[(0, (torch.randn(8, 8) + rank, torch.randn(8, 4)))]"}
+        | {LOSS: f"if (epoch, rank) == (3, 1): continue\n        {LOSS}", BARRIER: ""},
+        "ddp-rank-mismatch",
+        "ahead",
+        "for epoch",
+    ),
+    "a layer unfrozen in the second epoch": Variant(
+        LONG
+        | {"model = DDP": "net[0].requires_grad_(False)\nmodel = DDP", BARRIER: "    net[0].requires_grad_(True)\n"}
+        | {"Adam(model.parameters()": "Adam(net.parameters()"},
+        "ddp-unsynced-grads",
+        at="nn.Linear(8, 16)",
     ),
     "a message that is never sent": Variant(
         {BARRIER: "    dist.recv(torch.zeros(1), 1 - rank)\n"}, "ddp-rank-mismatch", at="dist.recv"

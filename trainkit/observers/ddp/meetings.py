@@ -22,7 +22,7 @@ from trainkit.observers.ddp.sites import user_site
 from trainkit.observers.waiting import Position
 
 BUFFER_BROADCAST = "starts DDP's broadcast of the buffers"
-_NUMBERS = 4
+_NUMBERS = 5
 
 
 class Meetings:

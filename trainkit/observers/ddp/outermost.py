@@ -9,11 +9,15 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.nn.parameter import is_lazy
 from torch.utils.weak import WeakIdKeyDictionary
 
 from trainkit.observers import journal
+from trainkit.observers.ddp.meetings import Meetings
 from trainkit.observers.ddp.observer import Observer
-from trainkit.observers.ddp.wrappers import Models, given_keywords, keywords_in
+from trainkit.observers.ddp.records import Settings
+from trainkit.observers.ddp.reference import average_gradients
+from trainkit.observers.ddp.wrappers import Model, Models, given_keywords, keywords_in
 from trainkit.observers.patches import Patcher
 
 
@@ -23,7 +27,22 @@ class OutermostCalls:
         self._seen = WeakIdKeyDictionary()
         self._wrappers: dict[int, DistributedDataParallel] = {}
         self._in_call = False
+        self._trained: list[Any] = []
         patcher.wrap(nn.Module, "__call__", self._call)
+        if wrap:
+            torch.manual_seed(0)  # for parameters that no wrapper copies from rank 0
+            patcher.wrap(torch.optim.Optimizer, "add_param_group", self._add_param_group)
+
+    def _add_param_group(self, add: Callable[..., None], optimizer: Any, param_group: dict[str, Any]) -> None:
+        add(optimizer, param_group)
+        self._trained += optimizer.param_groups[-1]["params"]
+
+    def average_the_rest(self, meetings: Meetings) -> None:
+        """Gradients outside the wrappers, as a script's own DDP would have. Clipping would spread their differences."""
+        rest = {str(i): p for i, p in enumerate(self._trained) if id(p) not in self._observer.names and p.is_leaf}
+        if rest := {name: p for name, p in rest.items() if isinstance(p, nn.Parameter) and not is_lazy(p)}:
+            used = {name for name, parameter in rest.items() if parameter.grad is not None}
+            average_gradients(Model(nn.Module(), "", Settings(), rest, used=used), True, meetings)
 
     def name_of(self, parameter: nn.Parameter) -> str:
         """For one that is in no wrapper."""
@@ -51,14 +70,14 @@ class OutermostCalls:
 
     def _put_in_ddp(self, module: nn.Module) -> None:
         parameters = list(module.parameters())
-        if any(nn.parameter.is_lazy(parameter) for parameter in parameters):
+        if any(is_lazy(parameter) for parameter in parameters):
             del self._seen[module]  # this call gives them their shapes
             return
         if any(id(parameter) in self._observer.names for parameter in parameters):
             return
         if not dist.is_initialized():
             dist.init_process_group("gloo")
-            # A script that seeds itself would give every rank the same dropout and the same shuffle.
+            # Or every rank would have the same dropout and the same shuffle.
             torch.manual_seed(torch.initial_seed() // 2 + int(os.environ["RANK"]))
         self._models.wrapper = "script"
         keywords = given_keywords(keywords_in(vars(sys.modules["__main__"])), parameters[0].device)

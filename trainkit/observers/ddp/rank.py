@@ -147,6 +147,8 @@ class Rank(Listener):
             init(ddp, module, **keywords | plain)
         backend = "nccl" if "nccl" in dist.get_backend() else dist.get_backend()  # cpu:gloo,cuda:nccl
         model = self.models.add(module, keywords, backend, ddp)
+        for buffer in module.buffers() if self.plan.equal_start else ():
+            buffer.data.copy_(self.meetings.from_first_rank(buffer))
         for parameter in model.parameters.values() if self.plan.nudge else ():
             parameter.register_hook(lambda gradient: gradient + _NUDGE * (self.meetings.rank + 1))
 
@@ -222,6 +224,8 @@ class Rank(Listener):
             if self.plan.reference and reaches_ddp:
                 for model in self.models:
                     reference.average_gradients(model, model in due, self.meetings)
+            if self.plan.wrap:
+                self._calls.average_the_rest(self.meetings)
             for model in due:
                 try:
                     self._require_reduced(model)
@@ -320,9 +324,7 @@ class Rank(Listener):
             torch.cuda.synchronize()
         step.seconds, self._began = time.perf_counter() - (self._began or time.perf_counter()), None
         step.site, step.exchanges, step.gradients = user_site(), self._exchanges, {}
-        # After a skip, the loop's own count of its batches is off, and so may be what it does with them.
-        if not self.epochs.fast_forwarded:
-            steps.describe(step, parameters, self.models, None if self.plan.wrap else self._calls.name_of)
+        steps.describe(step, parameters, self.models, None if self.plan.wrap else self._calls.name_of)
         self.steps += 1
         journal.tell("step", step)
         self.observer.begin()

@@ -41,6 +41,8 @@ class Plan:
     wrap: bool = False  # put the models of a script that has no DDP into it
     nudge: bool = False  # add a number of the rank's own to every gradient, since zeros would match anything
     fast_forward: bool = True  # skip the middle of a long epoch, to reach its end
+    onward_steps: int = 102  # follow it so far before that, if it is fast
+    equal_start: bool = False  # give every rank the buffers of rank 0, once
     epoch_seconds: float = 20.0  # how long to go on towards that end, once the steps are done
     observe: bool = False
     measure_activations: bool = False
@@ -239,6 +241,7 @@ class RankLog:
     epoch_ended: bool = False
     fast_forwarded: bool = False
     out_of_step: bool = False  # the ranks are in different epochs, or their loaders differ in length
+    ahead: Stop | None = None  # where it was when the ranks first differed on a counted loop's pass
     joined: bool = False  # the ranks ran out of batches at different steps, under Join
     same_order: Frame | None = None  # a loop that ran twice without `set_epoch`
     not_compared: str = ""  # why its gradients have no reference

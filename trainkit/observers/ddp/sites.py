@@ -60,6 +60,27 @@ def calls_on_stack(pattern: str) -> list[Statement]:
     return found
 
 
+def counted_loop() -> tuple[Frame | None, int]:
+    """The user's outermost loop on the stack and its variable's value, if only the end of a `range` can end it."""
+    for frame in reversed([frame for frame in stack() if is_users(frame)]):
+        if loop := _loop_around(frame.f_code.co_filename, frame.f_code.co_firstlineno, frame.f_lineno):
+            line, variable = loop
+            value = frame.f_locals.get(variable)
+            return (_frame_at(frame.f_code.co_filename, line), value) if type(value) is int else (None, 0)
+    return None, 0
+
+
+@cache
+def _loop_around(filename: str, function_line: int, line: int) -> tuple[int, str] | None:
+    """The outermost loop's line and variable, which is empty if the loop is not counted."""
+    for node in ast.walk(_tree(filename)):
+        if isinstance(node, ast.For | ast.While) and function_line <= node.lineno < line <= (node.end_lineno or 0):
+            can_leave = any(isinstance(inner, ast.Break | ast.Return) for inner in ast.walk(node))
+            is_counted = isinstance(node, ast.For) and "range(" in ast.unparse(node.iter) and not can_leave
+            return node.lineno, ast.unparse(node.target) if isinstance(node, ast.For) and is_counted else ""
+    return None
+
+
 @cache
 def _tree(filename: str) -> ast.Module:
     try:

@@ -38,7 +38,7 @@ def describe(step: Step, stepped: list[Any], models: Models, name_of: Callable[[
     for index, parameter in enumerate(stepped):
         if isinstance(parameter, nn.Parameter) and id(parameter) not in known and parameter.grad is not None:
             if name_of is None:
-                journal.note("Parameters that belong to no module that the script calls were not checked.")
+                journal.note("Parameters outside the modules that the script calls were averaged, and not checked.")
                 continue
             name = names[id(parameter)] = name_of(parameter) or f"the optimizer's parameter {index + 1}"
             step.weights[name] = fingerprint(parameter)

@@ -24,6 +24,7 @@ class Evidence:
     right_without_checkpoints: bool | None = None  # tried only when the ranks agree on wrong gradients
     exact: Trial | None = None  # the reference again, with gradients sent back through its collectives
     same_buffers: Trial | None = None  # the reference again, with rank 0's buffers on every rank
+    equal_start: Trial | None = None  # and with those only at the start
     predicted: bool = False  # the trial is a trace on fake tensors
 
     @property

@@ -89,6 +89,7 @@ class Investigation:
         if comparison.buffers_apart:
             self.session.status("running with rank 0's buffers on every rank")
             evidence.same_buffers = self._confirmed(switches.BUFFER_SYNC.applied_to(replace(self.plan, reference=True)))
+            evidence.equal_start = self.trials.run(replace(self.plan, reference=True, equal_start=True))
         return evidence
 
     def _once(self, plan: Plan) -> Trial:
@@ -124,18 +125,22 @@ class Investigation:
                     comparison.doubt = "the check was stopped before a difference could be confirmed"
         return comparison
 
-    def _attempt(self, switch: Switch, accumulate: bool = False, briefly: bool = True) -> Attempt:
+    def _attempt(self, switch: Switch, accumulate: bool = False, late_step: int | None = None) -> Attempt:
         self.session.status(f"trying {switch.id}" + (" with no_sync()" if accumulate else ""))
         plan = replace(switch.applied_to(self.plan), accumulate=accumulate, measure_activations=not accumulate)
         if accumulate:
             plan = replace(plan, steps=max(2, plan.steps // 2))
-        if briefly:
+        plan = replace(plan, onward_steps=0 if late_step is None else late_step + 2)
+        if late_step is None:
             plan = replace(plan, epoch_seconds=_BRIEF_EPOCH_SECONDS)
         trial = self._once(plan)
         comparison = self._compare(trial, self._reference_for(plan) if trial.complete else self.reference)
         if switch != switches.NO_CHECKPOINT:
             del self._finished[plan]  # only that one is asked for twice
-        return switches.judge(switch, trial, comparison)
+        attempt = switches.judge(switch, trial, comparison)
+        if attempt.outcome == "works" and late_step is not None and trial.out_of_time:
+            return replace(attempt, outcome="untested", seen="ran, but there was no time to get past the fault")
+        return attempt
 
     def _try_other_loops(self, evidence: Evidence) -> list[Attempt]:
         """Three functions do not say what loop is around them, so the two that often break a model are tried."""
@@ -152,11 +157,12 @@ class Investigation:
     def _try_switches(self, evidence: Evidence, faults: list[Finding]) -> list[Attempt]:
         single = switches.candidates(evidence, faults[0])
         attempts = [Attempt(switch, seen="waiting") for switch in single]
-        briefly = evidence.step < self.plan.steps and faults[0].id != "ddp-rank-mismatch"
+        is_late = evidence.step >= self.plan.steps or faults[0].id == "ddp-rank-mismatch"
+        late_step = evidence.step if is_late and self.plan.script else None
 
         def settle(index: int, switch: Switch) -> Attempt:
             self.session.publish(reporting.build(evidence, faults, attempts))
-            attempts[index : index + 1] = [_distrusted(self._attempt(switch, briefly=briefly), evidence, faults[0])]
+            attempts[index : index + 1] = [_distrusted(self._attempt(switch, late_step=late_step), evidence, faults[0])]
             return attempts[index]
 
         for index, switch in enumerate(single):

@@ -17,6 +17,10 @@ _ROUTES = {
         "A rank skipped the backward of a batch that the others trained on, and has been ahead of them since.",
         "Skip on all ranks or none: `all_reduce` the decision first, or call backward on `0 * loss`.",
     ),
+    "ahead": (
+        "A rank has skipped a batch or had fewer, and is ahead of the others in a loop that has no other way out.",
+        "Give every rank the same number of steps. To skip one, `all_reduce` the decision first.",
+    ),
     "validation-through-wrapper": (
         "One rank evaluates through the DDP wrapper, whose forward first broadcasts the buffers to all the others.",
         "Evaluate with `model.module(...)`, or on every rank.",
@@ -44,6 +48,8 @@ def rank_mismatch(evidence: Evidence) -> Finding | None:
     outcome = (
         "every rank sat waiting, so the job was ended" if trial.stalled else "a real job would hang here, or abort"
     )
+    if route == "ahead":
+        when, outcome = "It was not run to that loop's end, where", "the last rank would be left waiting"
     own_data = "" if trial.plan.script else " Each rank had its own data and random seed."
     return Finding(
         "ddp-rank-mismatch",
@@ -70,6 +76,8 @@ def _deadlocked(trial: Trial) -> list[Stop]:
 def _route(stops: list[Stop]) -> str:
     if any("buffers" in stop.doing and not stop.position.training for stop in stops):
         return "validation-through-wrapper"
+    if any("of its loop" in stop.doing for stop in stops):
+        return "ahead"
     if any("loader of" in stop.doing or "run out of batches" in stop.doing for stop in stops):
         return "uneven-batches"
     ended = [stop.position for stop in stops if stop.position.epoch_ended]
@@ -133,10 +141,9 @@ def state_drift(evidence: Evidence) -> Finding | None:
     steps = [log.steps[min(evidence.step, len(log.steps) - 1)] for log in trial.logs if log.steps]
     if names := comparison.weights_apart:
         route, why, advice = _weights_route(evidence, comparison.skipped_step is not None)
-    elif evidence.same_buffers and evidence.reference and compare(evidence.reference, evidence.same_buffers).wrong:
-        names, route = comparison.buffers_apart, "buffers"
-        why = "Each rank updates it from its own batch, DDP does not broadcast it, and training reads it."
-        advice = "`all_reduce` the statistics that update it, so that every rank makes the same update."
+    elif names := _buffers_that_matter(evidence):
+        route, why = "buffers", "Each rank makes or updates its own, DDP does not broadcast it, and training reads it."
+        advice = "Start it alike on every rank, and `all_reduce` the statistics that update it."
     else:
         return None
     reads = locate((site, f"uses `{names[0]}`") for site in steps[0].trace.buffer_uses.get(names[0], ()))
@@ -149,6 +156,20 @@ def state_drift(evidence: Evidence) -> Finding | None:
         facts={"route": route},
         fixes=[Fix("restructure", summary=advice)],
     )
+
+
+def _buffers_that_matter(evidence: Evidence) -> list[str]:
+    """A random start that the same updates wash out, as in a queue or spectral norm, is no drift."""
+    plain, same, equal_start = evidence.reference, evidence.same_buffers, evidence.equal_start
+    if not (plain and same and equal_start and evidence.comparison and compare(plain, same).wrong):
+        return []
+    first, last = (plain.logs[-1].steps[index].buffers for index in (0, plain.steps_done - 1))
+    constant = [name for name in first if name in last and are_same(first[name], last[name])]
+    return [
+        name
+        for name in evidence.comparison.buffers_apart
+        if name in constant + compare(equal_start, None).buffers_apart
+    ]
 
 
 def _weights_route(evidence: Evidence, skips: bool) -> tuple[str, str, str]:

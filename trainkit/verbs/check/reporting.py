@@ -68,7 +68,13 @@ def has_failed(report: Report) -> bool:
 
 def _add_facts(report: Report, evidence: Evidence) -> None:
     trial, setup, comparison = evidence.trial, evidence.trial.setup, evidence.comparison
-    report.facts = {"ranks": len(trial.logs), "steps": trial.steps_done, "fake_tensors": evidence.predicted}
+    report.facts = {
+        "ranks": len(trial.logs),
+        "steps": min(trial.steps_done, trial.plan.steps),
+        "fake_tensors": evidence.predicted,
+    }
+    if trial.plan.script:
+        report.facts["steps_followed"] = trial.steps_done
     if setup:
         report.facts |= {"parameters": setup.parameter_count, "ddp": setup.keywords | asdict(setup.settings)}
         report.facts["checkpoints"] = sum(not region.in_backward for region in evidence.trace.regions.values())
@@ -132,10 +138,7 @@ def _conclude_without_fault(report: Report, evidence: Evidence, attempts: list[A
     compared = f"every gradient matched plain autograd for {plural(evidence.comparison.steps, 'step')}."
     if trial.not_compared:
         report.facts["gradients_match"], report.unknown["gradients_match"] = None, trial.not_compared
-        compared = (
-            f"the ranks stayed together for {plural(trial.steps_done, 'step')}. Gradients were not compared with a "
-            f"reference, since {trial.not_compared}."
-        )
+        compared = f"nothing raised or hung. Gradients were not compared with a reference, since {trial.not_compared}."
     report.summary = f"On {_where(evidence)}, {compared}{_coverage(trial)}"
     if breaking := [attempt for attempt in attempts[1:] if attempt.outcome in ("fails", "wrong-gradients")]:
         report.facts["breaks_with"] = dict(breaking[0].switch.ddp)
@@ -164,9 +167,9 @@ def _coverage(trial: Trial) -> str:
     if trial.record.succeeded:
         return " It ran to its end."
     if all(log.epoch_ended for log in trial.logs if log.loader) and any(log.loader for log in trial.logs):
-        skipping = ", skipping the batches in between" if any(log.fast_forwarded for log in trial.logs) else ""
-        return f" The ranks also got through the end of an epoch together{skipping}."
-    return f" Nothing after step {trial.steps_done} was seen, such as the end of an epoch."
+        skipping = ", skipping some batches" if any(log.fast_forwarded for log in trial.logs) else ""
+        return f" The ranks stayed together for {trial.steps_done} steps and through the end of an epoch{skipping}."
+    return f" The ranks stayed together up to step {trial.steps_done}. Nothing later was seen, such as an epoch's end."
 
 
 def _doubt(evidence: Evidence) -> str:

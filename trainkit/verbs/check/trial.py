@@ -64,6 +64,8 @@ class Trial:
     def standoff(self) -> list[Stop]:
         """Where each rank stood, if they wanted different things. One that fails or is done leaves the others too."""
         has_failed = any(rank.state == "failed" for rank in self.record.ranks)
+        if self.out_of_time and all(log.ahead for log in self.logs):
+            return [log.ahead for log in self.logs if log.ahead]
         if has_failed or self.stalled or any(log.done for log in self.logs) or not any(log.stop for log in self.logs):
             return []
         if self.record.ending != "exited":
