@@ -13,7 +13,7 @@ from tests.jupyterlab import output, visible
 def test_a_pasted_script_is_cured_by_the_edit_on_screen(tmp_path):
     import nbformat
 
-    cells = ["import trainkit", "%%trainkit check\n" + (PROJECTS / "pasted_loop.py").read_text()]
+    cells = ["%load_ext trainkit", "%%trainkit check\n" + (PROJECTS / "pasted_loop.py").read_text()]
     notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(cell) for cell in cells])
     notebook.metadata["kernelspec"] = {"name": "python3", "display_name": "Python 3"}
     (tmp_path / "lab").mkdir()

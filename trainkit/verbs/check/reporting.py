@@ -51,6 +51,8 @@ def build(evidence: Evidence, faults: list[Finding], attempts: list[Attempt], ru
     notes = [
         note for trial in (evidence.trial, evidence.reference) if trial for log in trial.logs for note in log.notes
     ]
+    if faults and any(log.fast_forwarded for log in evidence.trial.logs):
+        notes.append("The middle of a long epoch was skipped, so in the real job this comes at a later step.")
     if evidence.trial.plan.wrap:
         notes.insert(0, "The script has no DDP of its own, so each model that it calls was wrapped for it.")
     if notes := [*notes, *filter(None, [rank_causes.scaled_at_a_collective(evidence)])]:
