@@ -76,6 +76,9 @@ class Epochs:
         )
         if self._meetings.suspended:
             self.enough = False
+            # Under Join nothing can be agreed. Round numbers leave loaders of unequal length unequal.
+            if epoch and (rounded := (length // _SHORT_STEPS - 1) * _SHORT_STEPS - 2 * self._plan.steps) > 0 and skip:
+                self._skip(epoch, min(skip, rounded))
             return
         uneven, other_epoch, other_pass = (len(set(numbers) - {_UNKNOWN}) > 1 for numbers in places)
         if other_pass and not self._out_of_step:
@@ -91,8 +94,8 @@ class Epochs:
 
     def _is_far_enough(self, steps: int) -> bool:
         """Logs and evaluations come every ten or hundred steps, so a fast script is followed that far."""
-        if steps < self._plan.steps - 1:
-            return False
+        if steps < self._plan.steps - 1 or self._meetings.suspended:
+            return steps >= self._plan.steps
         self._compared_at = self._compared_at or time.monotonic()
         is_slow = self._plan.observe and time.monotonic() - self._compared_at > _ONWARD_SECONDS
         return steps >= self._plan.onward_steps - 1 or is_slow
