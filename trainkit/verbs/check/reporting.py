@@ -104,15 +104,11 @@ def _telling_keywords(setup: Setup) -> dict[str, object]:
     }
 
 
-def _unobserved(evidence: Evidence) -> str:
-    return evidence.trial.unobserved.strip().rpartition("\n")[2]
-
-
 def _fault_summary(evidence: Evidence, root: Finding, attempts: list[Attempt]) -> str:
     if evidence.predicted:
         return "Examined on fake tensors. Gradients were not compared, and fixes were not run."
     if evidence.trial.unobserved:
-        return f"Seen from outside only, since {_unobserved(evidence)}. No fix was run."
+        return f"Seen from outside only, since {evidence.trial.unobserved}. No fix was run."
     if root.id in diagnosis.INCOMPLETE:
         return "The check could not be completed."
     if diagnosis.failed_to_load(evidence, root):
@@ -182,7 +178,7 @@ def _doubt(evidence: Evidence) -> str:
             return f"on fake tensors it raised {_brief(evidence)}"
         return "the trace on fake tensors shows no fault, but gradients can only be compared on real ones"
     if trial.unobserved:
-        return f"{_unobserved(evidence)}. Its output showed no error, and nothing else could be checked"
+        return f"{evidence.trial.unobserved}. Its output showed no error, and nothing else could be checked"
     if trial.record.ending != "exited" and not trial.complete:
         return "the check was stopped before it had finished"
     if trial.stalled:

@@ -91,7 +91,7 @@ class Trials:
         if watch.ended_it and not self.session.stopping.is_set():
             trial.record.ending = "exited"
         trial.stalled, trial.out_of_time = watch.stalled, watch.out_of_time
-        trial.unobserved = watch.unobserved or next((log.blind for log in trial.logs if log.blind), "")
+        trial.unobserved = watch.unobserved or next((_blindness(log.blind) for log in trial.logs if log.blind), "")
         return trial
 
     def _job(self, function: str, plan: Plan, ranks: int, folder: Path) -> Job:
@@ -192,6 +192,10 @@ class _Watch:
             return self._for("left alone", self._cluster.all_wait(joining), _ALONE_SECONDS)
         self.stalled = joining and self._idle.seconds(processes) > _ALONE_SECONDS
         return self.stalled or self._for("unobserved", startup.too_old(self._folder), OUTSIDE_SECONDS)
+
+
+def _blindness(told: str) -> str:
+    return f"trainkit could not observe it ({told.strip().splitlines()[-1]})"
 
 
 def _processes(pids: list[int]) -> list[psutil.Process]:
