@@ -54,10 +54,10 @@ def test_a_layer_imports_only_those_below_it(layer):
     assert [(file, name) for file, name in imports_under(layer) if starts(name, above) and file != RELEASED_ALIAS] == []
 
 
-def test_no_verb_imports_another():
+def test_no_verb_but_diagnose_imports_another():
     verbs = {path.stem for path in (PACKAGE / "verbs").glob("[a-z]*")}
     assert {"check", "watch", "fit"} <= verbs
-    for verb in verbs:
+    for verb in verbs - {"diagnose"}:
         others = [f"trainkit.verbs.{other}" for other in verbs - {verb}]
         assert [(file, name) for file, name in imports_under("verbs", verb) if starts(name, others)] == []
 

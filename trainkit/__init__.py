@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from trainkit.runner.run import Run as Run
     from trainkit.runner.source import Source as Source
     from trainkit.verbs.check.verb import check as check
+    from trainkit.verbs.diagnose.verb import diagnose as diagnose
     from trainkit.verbs.explain.verb import explain as explain
     from trainkit.verbs.fit.verb import fit as fit
     from trainkit.verbs.launch import launch as launch
@@ -46,6 +47,7 @@ _HOMES = {
     "check": "verbs.check.verb",
     "compare": "verbs.watch.overlay",
     "device": "observers.inside",
+    "diagnose": "verbs.diagnose.verb",
     "drill": "lessons.drills",
     "explain": "verbs.explain.verb",
     "fit": "verbs.fit.verb",

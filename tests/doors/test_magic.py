@@ -55,7 +55,8 @@ def test_fit_takes_its_options(kernel):
 @pytest.mark.parametrize(
     ("cell", "words"),
     [
-        ("%%trainkit\nx = 1", "needs one of check, watch, fit"),
+        ("%%trainkit\nx = 1", "only defines things"),
+        ("%%trainkit chek\nx = 1", "takes one of diagnose, check, watch, fit"),
         ("%%trainkit check --ranks many\nx = 1", "--ranks"),
         ("%%trainkit check\nx = 1\ndef f(:", "line 3 is not valid Python"),
         ("%%trainkit watch\nmake_loader = lambda: unrelated", "Cannot send `unrelated`"),

@@ -20,6 +20,7 @@ EXIT_STATUS = {"healthy": 0, "faulty": 1, "bad-input": 2, "inconclusive": 3}
 _STOPPING, _PASSED_ON = ("SIGINT", "SIGTERM", "SIGHUP"), ("SIGUSR1", "SIGUSR2")
 _MOST_INTERRUPTS = 3  # one more gives up on the report
 _OPERANDS = {
+    "diagnose": ("FILE.py", "?", "a training script; or -- COMMAND"),
     "check": ("FILE.py", "?", "a training script, or a file that defines make_model and make_batch; or -- COMMAND"),
     "fit": ("FILE.py", "?", "a training script, or a file that defines make_model and make_batch; or -- COMMAND"),
     "watch": ("FILE.py", "?", "a training script, or a file that defines make_loader; or give --pid, or -- COMMAND"),

@@ -1,4 +1,4 @@
-"""`%%trainkit check|watch|fit`: runs a verb on the cell's source, which the kernel itself never executes."""
+"""`%%trainkit [check|watch|fit]`: runs a verb on the cell's source, which the kernel itself never executes."""
 
 from typing import Any
 
@@ -11,16 +11,17 @@ from trainkit.runner.source import Source
 
 def register(shell: Any) -> None:
     def trainkit_magic(line: str, cell: str) -> Any:
-        """Run `check`, `watch` or `fit` on this cell's code, in background processes.
+        """Run `check`, `watch` or `fit` on this cell's code, in background processes. With no verb, run all three.
 
         `%%trainkit VERB --help` lists the options. `--as NAME` keeps the run in a variable.
         """
         try:
-            verb, *arguments = split_words(line) or [""]
+            words = split_words(line)
         except ValueError as error:
             raise BadInput(f"Cannot read the options {line!r}: {error}") from None
+        verb, *arguments = words if words and not words[0].startswith("-") else ["diagnose", *words]
         if verb not in SOURCE_VERBS:
-            raise BadInput(f"%%trainkit needs one of {', '.join(SOURCE_VERBS)}" + (f", not {verb!r}" if verb else ""))
+            raise BadInput(f"%%trainkit takes one of {', '.join(SOURCE_VERBS)}, not {verb!r}")
         parser = parser_for(verb, "%%trainkit")
         parser.add_argument("--as", dest="variable", metavar="NAME", help="keep the run in this variable")
         if {"-h", "--help"} & set(arguments):
@@ -32,6 +33,7 @@ def register(shell: Any) -> None:
         # The blank line stands for the magic's own, so that line numbers are those in the editor.
         source = Source("\n" + cell, _cell_name(shell)).inheriting(shell.user_ns)
         run = getattr(trainkit, verb)(source, **options)
+        run.source = run.source or source
         if variable:
             shell.user_ns[variable] = run
         return run

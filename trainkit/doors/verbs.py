@@ -8,13 +8,14 @@ from trainkit.errors import BadInput
 
 # Each verb's one-line description, and the module that holds its flags.
 VERBS = {
+    "diagnose": ("run check, fit and watch on one job, and give one report", "verbs.diagnose.options"),
     "check": ("run a model on DDP ranks, find the cause of a failure and try the fixes", "verbs.check.options"),
     "watch": ("tell a leak from a plateau, and name what holds the memory", "verbs.watch.options"),
     "fit": ("account for a training step's GPU memory, with or without a GPU", "verbs.fit.options"),
     "explain": ("find the cause of a failure in a log", "verbs.explain.options"),
     "replay": ("open a CUDA memory snapshot, and replay it under other settings", "verbs.replay.options"),
 }
-SOURCE_VERBS = ("check", "watch", "fit")
+SOURCE_VERBS = ("diagnose", "check", "watch", "fit")
 
 
 class Parser(argparse.ArgumentParser):

@@ -48,6 +48,7 @@ class Run:
         self._started = time.monotonic()
         self.done = threading.Event()
         self.views: list[Any] = []
+        self.source: Source | tuple[str, ...] | None = None  # the cell or command that was handed over, for a panel
         self._job = {"job": os.path.basename(ship.filename)} if isinstance(ship, Source) else {}
         threading.Thread(target=self._work, args=(drive,), name=f"trainkit-{verb}", daemon=True).start()
 

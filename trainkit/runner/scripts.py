@@ -90,7 +90,7 @@ def is_script(source: Source, *functions: str) -> bool:
     body = ast.parse(source.text).body
     declarations = (ast.Import, ast.ImportFrom, ast.FunctionDef, ast.ClassDef, ast.Assign, ast.AnnAssign)
     acts = any(not isinstance(node, declarations) and not _is_text(node) for node in body)
-    return acts and not (functions and all(map(source.binds, functions)))
+    return isinstance(source, Script) or (acts and not (functions and all(map(source.binds, functions))))
 
 
 def _is_text(node: ast.stmt) -> bool:

@@ -73,9 +73,7 @@ def watch(
     )
     if isinstance(make_loader, Source) and step is None and is_script(make_loader, "make_loader"):
         program = Program.of_source(make_loader)
-        program = program.on_ranks(2) if _expects_torchrun(make_loader) else program
-        drive_script = partial(_drive, replace(target, program=program))
-        return Run(drive_script, verb="watch", preload_modules=_PRELOADED, **program.run_options)
+        return watch_trial(program.on_ranks(2) if _expects_torchrun(make_loader) else program, target)
     if make_loader is not None:
         ship = _shipment(make_loader, step)
         drive_loop = partial(_drive, replace(target, reruns_source=isinstance(ship, Source)))
@@ -90,6 +88,12 @@ def watch(
     run = Run(partial(_drive, target), verb="watch", warm=False)
     run.session.echoes = relay.echoes
     return run
+
+
+def watch_trial(program: Program, target: Target) -> Run:
+    """Under the file guard, and only until the verdict is clear."""
+    drive = partial(_drive, replace(target, program=program))
+    return Run(drive, verb="watch", preload_modules=_PRELOADED, **program.run_options)
 
 
 def _drive(target: Target, session: Session) -> Report:

@@ -12,6 +12,7 @@ from trainkit.units import format_bytes, format_seconds, plural
 
 MOST_NAMES = 6
 MOST_LOCATIONS = 3
+MOST_TITLES = 4
 _VERDICT_TONES: dict[str, Tone] = {"healthy": "good", "faulty": "bad", "inconclusive": "warn"}
 # These verbs look for no fault, so a green "healthy" would promise more than they know.
 _VERDICT_WORDS: dict[tuple[str, str], tuple[str, Tone]] = {
@@ -73,7 +74,9 @@ def outline(report: Report, background: bool = True, picture_first: bool = False
 
     `background` adds each finding's catalog entry. `picture_first` is for a panel, whose controls it has to be near.
     """
-    everything = [*(each for finding in report.findings[:1] for each in finding.exhibits), *report.exhibits]
+    is_joint = report.verb == "diagnose"  # its own exhibits are about other things than its first finding
+    everything = [each for finding in report.findings[:1] for each in finding.exhibits]
+    everything += [] if is_joint else report.exhibits
     picture = next((each for each in everything if isinstance(each, Curves | Lanes) and not each.folded), None)
     blocks: list[Block] = [verdict(report)]
     explained: set[str] = set()
@@ -94,7 +97,9 @@ def outline(report: Report, background: bool = True, picture_first: bool = False
                 blocks.append(Folded(f"Background: {entry.title}", sections))
             if Lesson(entry.lesson) not in blocks:
                 blocks.append(Lesson(entry.lesson))
-    if not report.findings or report.verdict == "healthy":
+    if is_joint:
+        blocks += [*report.exhibits[:1], *([_folded(report.exhibits[1:])] if report.exhibits[1:] else [])]
+    elif not report.findings or report.verdict == "healthy":
         blocks += exhibits(report.exhibits)
     if picture and picture_first:
         blocks = [blocks[0], picture, *(block for block in blocks[1:] if block is not picture)]
@@ -145,13 +150,15 @@ def _folded(found: list[Exhibit]) -> Folded:
         if basis := getattr(only, "basis", None):
             return Folded(f"{only.title or 'Details'} ({basis})", [replace(only, title="", basis=None)])
         return Folded(only.title or "Details", [replace(only, title="")])
-    titles = " · ".join(dict.fromkeys(each.title for each in found if each.title))
+    named = list(dict.fromkeys(each.title for each in found if each.title))
+    titles = " · ".join(named if len(named) <= MOST_TITLES else [*named[: MOST_TITLES - 1], "and more"])
     return Folded(f"Evidence: {titles}" if titles else "Evidence", list(found))
 
 
 def _fix(fix: Fix) -> Iterator[Block]:
     word, tone = _OUTCOMES[fix.outcome]
-    yield Badged(f"fix: {word}", tone, f"{fix.summary or fix.id} {fix.detail}".strip())
+    detail = fix.detail.removeprefix("Not run.").strip()  # the badge says so
+    yield Badged(f"fix: {word}", tone, f"{fix.summary or fix.id} {detail}".strip())
     if fix.edit:
         yield Listing(fix.edit, diff=True)
 

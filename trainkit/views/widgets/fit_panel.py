@@ -6,6 +6,7 @@ from typing import Any
 import ipywidgets as widgets
 
 from trainkit.allocator.cards import CARD_SIZES, GPUS, parse_gpu
+from trainkit.errors import BadInput
 from trainkit.runner.run import Run
 from trainkit.runner.scripts import is_script
 from trainkit.runner.source import Source
@@ -38,8 +39,13 @@ def fit_panel(
 
     The figures are modelled unless `measure=True`, so that moving a control never occupies a GPU.
     `panel.set(precision="bfloat16 autocast", gpu="T4")` takes the labels that the menus show.
+    A run from `%%trainkit --as NAME` or `diagnose` stands for its job.
     A script or a command keeps its own loop, so it has only the batch size, the card and the allocator's options.
     """
+    if isinstance(make_model, Run):
+        if (job := make_model.source) is None:
+            raise BadInput("fit_panel takes a run of `%%trainkit` or `diagnose`. For any other, pass the job itself.")
+        return fit_panel(job, **options) if isinstance(job, Source) else fit_panel(command=job, **options)
     options.setdefault("measure", False)
     card = parse_gpu(options.get("gpu") or 24 * GiB)
     sizes = {_card_name(size): size for size in sorted({*CARD_SIZES, *([] if card.chip else [card.memory])})}

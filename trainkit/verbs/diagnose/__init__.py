@@ -1,0 +1,1 @@
+"""`diagnose`: `check`, `fit` and `watch` on one job, in one report."""
