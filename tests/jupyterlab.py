@@ -13,7 +13,7 @@ from urllib.request import Request, urlopen
 CHROMIUM_NAMES = ("chromium", "chromium-browser", "google-chrome")
 QUIET_FLAGS = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
 _LAB_OPTIONS = ["--expose-app-in-browser", "--LabApp.extension_manager=readonly"]
-_CELLS = "window.jupyterapp.shell.currentWidget.content.widgets"
+CELLS = "window.jupyterapp.shell.currentWidget.content.widgets"
 _HOLDS = "cell.model.type === 'code' && cell.model.sharedModel.getSource().includes(source)"
 
 
@@ -113,7 +113,7 @@ def restart_kernel(page):
 
 def cell(page, source):
     """The first code cell that holds `source`."""
-    index = page.evaluate(f"source => {_CELLS}.findIndex(cell => {_HOLDS})", source)
+    index = page.evaluate(f"source => {CELLS}.findIndex(cell => {_HOLDS})", source)
     assert index >= 0, f"no cell holds {source!r}"
     return page.locator(".jp-Notebook:visible .jp-Cell").nth(index)
 
@@ -126,7 +126,7 @@ def run_cell(page, source, edit=("", "")):
     """Start the cell that holds `source`, with one stretch of it replaced."""
     script = f"""([source, [before, after]]) => {{
         const notebook = window.jupyterapp.shell.currentWidget.content;
-        notebook.activeCellIndex = {_CELLS}.findIndex(cell => {_HOLDS});
+        notebook.activeCellIndex = {CELLS}.findIndex(cell => {_HOLDS});
         notebook.deselectAll();
         const model = notebook.activeCell.model.sharedModel;
         model.setSource(model.getSource().replace(before, () => after));

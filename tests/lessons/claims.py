@@ -43,6 +43,7 @@ def lesson_2(left):
     assert (fixes["non-reentrant"], fixes["static-graph"], fixes["find-unused-on"]) == ("works", "works", "fails")
     assert left.apart["reentrant"][-1] > 0.01 and max(left.apart["non-reentrant"]) == 0
     assert cause(left.silent) == "ddp-ready-twice" and left.silent.findings[0].facts["silent"]
+    assert (cause(left.hang.wait()), left.evened.wait().verdict) == ("ddp-rank-mismatch", "healthy")
     assert (cause(left.grown), left.grown.findings[0].facts["step"]) == ("ddp-static-graph-changed", 5)
     assert cause(left.unsynced) == "ddp-unsynced-grads"
 
@@ -71,14 +72,15 @@ def lesson_4(left):
 
     assert growth(left.pool) == ["bounded"] and left.pool.findings[0].names[0] == "Occlude.patches"
     assert 9 * GiB < left.pool.facts["ceiling_bytes"] < 10 * GiB
-    assert left.copies.facts["peak_total_bytes"] < left.pool.facts["peak_total_bytes"] - 80 * MiB
+    peak = "peak_total_bytes" if host.has_pss() else "peak_summed_rss_bytes"
+    assert left.copies.facts[peak] < left.pool.facts[peak] - 80 * MiB
     assert (cause(left.graph), left.graph.findings[0].names[0]) == ("kept-graph", "total")
     assert growth(left.graph, left.number) == ["leak", "flat"]
     assert left.apart.facts["bytes_per_step"] < left.pool.facts["bytes_per_step"] / 10
     assert cause(left.abandoned) == "abandoned-threads"
     assert growth(left.abandoned, left.shorter, left.reused) == ["leak", "leak", "flat"]
     assert [finding.id for finding in left.kept.findings] == ["kept-worker-batches", "fd-exhausted"]
-    assert left.emptied.verdict == "healthy"
+    assert left.kept.findings[0].fixes[0].outcome == "works"
     if not host.has_pss():
         assert left.copied.verdict != "healthy" and "PSS" in repr(left.copied)
         return
@@ -90,3 +92,9 @@ def lesson_4(left):
     assert tried["no-workers"]["growth"] == tried["spawn"]["growth"] == "flat"
     assert tried["persistent-on"]["outcome"] == "fails"
     assert tried["spawn"]["peak_total_bytes"] > left.tried.facts["peak_total_bytes"]
+
+
+def lesson_5(left):
+    report = left.job.wait()
+    assert report.summary == "`check`: faulty. `fit`: healthy. `watch`: faulty."
+    assert (cause(report), report.findings[1].names[0]) == ("ddp-ready-twice", "seen")

@@ -110,7 +110,9 @@ class Drill:
     def _examine(self, source: Source) -> Run:
         if self._mystery.verb == "fit":
             return trainkit.fit(source, gpu=GPU_SIZE, steps=GPU_STEPS, measure=False, search=False)
-        return trainkit.check(source, fixes=False) if self._mystery.verb == "check" else trainkit.watch(source)
+        if self._mystery.verb == "check":
+            return trainkit.check(source, fixes=False)
+        return trainkit.watch(source, prove=False)
 
     def _observe(self, session: Session, source: Source) -> Report:
         verb = self._mystery.verb

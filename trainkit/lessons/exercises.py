@@ -116,7 +116,7 @@ def fewer_boxes(train: Function, most_boxes: int) -> Report:
 def bounded_cache(make_dataset: Function) -> Report:
     from torch.utils.data import DataLoader
 
-    seen = trainkit.watch(lambda: DataLoader(make_dataset(), batch_size=8), epochs=4).wait()
+    seen = trainkit.watch(lambda: DataLoader(make_dataset(), batch_size=8), epochs=4, prove=False).wait()
     if seen.facts.get("growth") == "leak":
         return _mark(False, "It still leaks: no key comes up twice, so the cache grows in every epoch.", seen)
     if seen.verdict != "healthy":
@@ -139,7 +139,7 @@ def _what_two_readings_lost(make_dataset: Function) -> str:
 
 
 def kept_vectors(loader: Any, step: Function) -> Report:
-    seen = trainkit.watch(loader, step, epochs=3, env=SEPARATE_LARGE_BLOCKS).wait()
+    seen = trainkit.watch(loader, step, epochs=3, prove=False, env=SEPARATE_LARGE_BLOCKS).wait()
     if _found(seen, "pinned-views"):
         return _mark(False, "Each vector is a view, which keeps the vectors of all its sentence's tokens.", seen)
     if seen.verdict == "inconclusive" or not all("growth" in finding.facts for finding in seen.findings):
