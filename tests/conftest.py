@@ -22,15 +22,30 @@ def has_real_gpu():
 
 
 def pytest_ignore_collect(collection_path, config):
-    """`-m gpu` runs on machines that lack what the other tests import, Jupyter above all."""
-    if config.option.markexpr == "gpu" and collection_path.match("test_*.py"):
-        return "mark.gpu" not in collection_path.read_text(encoding="utf-8") or None
+    """Other tests' imports would slow `-m quick`, and `-m gpu` runs on machines that lack them, such as Jupyter."""
+    marker = config.option.markexpr
+    if marker in ("gpu", "quick") and collection_path.match("test_*.py"):
+        return f"mark.{marker}" not in collection_path.read_text(encoding="utf-8") or None
     return None
 
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not has_real_gpu():
         pytest.skip("needs a real CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def quick_tests_start_no_python(request, monkeypatch):
+    if not request.node.get_closest_marker("quick"):
+        return
+    start = subprocess.Popen.__init__
+
+    def checked(process, args, *more, **options):
+        if sys.executable in map(str, args):  # matplotlib and `platform` may run small system tools
+            pytest.fail("a quick test started a Python process")
+        start(process, args, *more, **options)
+
+    monkeypatch.setattr(subprocess.Popen, "__init__", checked)
 
 
 @pytest.fixture(scope="session")

@@ -8,6 +8,8 @@ import pytest
 
 from tests.conftest import ROOT
 
+pytestmark = pytest.mark.quick
+
 PACKAGE = ROOT / "trainkit"
 # Each imports only those after it.
 LAYERS = [

@@ -10,20 +10,24 @@ from trainkit.doors import lab
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
+@pytest.mark.quick
 def test_the_findings_page_is_the_catalog():
     assert write_findings.PAGE.read_text(encoding="utf-8") == write_findings.page(), "run scripts/write_findings.py"
 
 
+@pytest.mark.quick
 def test_every_entry_leads_to_a_lesson_that_exists():
     assert {entry.lesson for entry in catalog.entries().values()} - {""} <= {path.stem for path in lab.lessons()}
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text(encoding="utf-8"))
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
+@pytest.mark.quick
 def test_ci_runs_the_readmes_test_command():
     (command,) = re.findall(r"^python3 .*pytest.*$", (ROOT / "README.md").read_text(encoding="utf-8"), re.MULTILINE)
     assert command in (ROOT / ".ci" / "run").read_text()

@@ -11,6 +11,8 @@ from trainkit.runner.records import Job, JobRecord
 from trainkit.verbs.check.comparison import compare, repeats
 from trainkit.verbs.check.trial import Trial
 
+pytestmark = pytest.mark.quick
+
 GENERATOR = torch.Generator().manual_seed(0)
 FIRST, SECOND = torch.randn(2, 40, 50, generator=GENERATOR)
 MEAN = (FIRST + SECOND) / 2

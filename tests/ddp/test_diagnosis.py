@@ -7,6 +7,8 @@ import pytest
 from tests.ddp import scripts
 from tests.ddp.saved import CASES, FUNCTIONS, SCRIPTS, replay
 
+pytestmark = pytest.mark.quick
+
 TRUTH = json.loads((CASES / "truth.json").read_text())
 
 

@@ -3,6 +3,8 @@ import pytest
 import trainkit as tk
 from trainkit.runner.source import LARGEST_FILE
 
+pytestmark = pytest.mark.quick
+
 CODE = "name = 'café'\n\ndef make_model():\n    return name\n"
 
 

@@ -31,6 +31,7 @@ CONFS = [
 ]
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("path", sorted(HERE.glob("allocator_traces/*.gz")), ids=lambda path: path.name.split(".")[0])
 def test_equals_traces_of_pytorchs_allocator(path):
     trace = json.loads(gzip.decompress(path.read_bytes()))
@@ -56,6 +57,7 @@ def test_equals_pytorchs_allocator_on_random_workloads(mock_cuda):
     assert all(outcome["failures"] for outcome in outcomes.values()), "the card never filled up"
 
 
+@pytest.mark.quick
 def test_a_failure_says_what_was_asked_and_held():
     allocator = tk.Allocator(capacity="1GiB", context="300MiB")
     allocator.malloc("500MiB")
@@ -67,6 +69,7 @@ def test_a_failure_says_what_was_asked_and_held():
     assert allocator.retries == 1
 
 
+@pytest.mark.quick
 def test_an_empty_tensor_takes_nothing():
     allocator = tk.Allocator()
     block = allocator.malloc(0)
@@ -74,6 +77,7 @@ def test_an_empty_tensor_takes_nothing():
     allocator.free(block)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("conf, stranded", [("", GiB - 2 * MiB), (EXPANDABLE, 18 * MiB)])
 def test_one_small_block_strands_a_segment_but_only_a_page(conf, stranded):
     allocator = tk.Allocator(conf)
@@ -83,6 +87,7 @@ def test_one_small_block_strands_a_segment_but_only_a_page(conf, stranded):
     assert allocator.segments()[0].pieces[0].label == "kept"
 
 
+@pytest.mark.quick
 def test_refuses_a_second_free_and_a_foreign_block():
     allocator = tk.Allocator()
     block = allocator.malloc(512)
@@ -94,12 +99,14 @@ def test_refuses_a_second_free_and_a_foreign_block():
     assert allocator.allocated == 512
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("nbytes", [-1, 1.5, None, True, "lots", 1 << 61])
 def test_refuses_a_bad_size(nbytes):
     with pytest.raises(tk.BadInput, match="nbytes"):
         tk.Allocator().malloc(nbytes)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     "conf, message",
     [
@@ -121,6 +128,7 @@ def test_refuses_a_bad_conf(conf, message):
         tk.Allocator(conf)
 
 
+@pytest.mark.quick
 def test_takes_spaces_and_options_that_change_no_sizes():
     allocator = tk.Allocator(" backend:native, pinned_num_register_threads:8, roundup_power2_divisions: 2, ")
     assert allocator.malloc(5 * MiB).size == 6 * MiB

@@ -1,10 +1,14 @@
 import random
 from collections import Counter
 
+import pytest
+
 import trainkit as tk
 from trainkit.allocator.segment_map import MOST_LANES, segment_map
 from trainkit.allocator.segments import bytes_in
 from trainkit.units import MiB
+
+pytestmark = pytest.mark.quick
 
 
 def areas(picture):

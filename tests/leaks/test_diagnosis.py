@@ -16,6 +16,8 @@ from trainkit.verbs.watch.diagnosis.verdict import diagnose
 from trainkit.verbs.watch.reporting.runway import Rates, runway
 from trainkit.verbs.watch.samples import MOST_SAMPLES, keep_sample, standalone
 
+pytestmark = pytest.mark.quick
+
 LIMITS = HostLimits(16 * GiB, 10 * GiB, None, None, GiB, GiB, 1024)
 
 

@@ -18,6 +18,8 @@ from tests.logs.messages import (
     traceback,
 )
 
+pytestmark = pytest.mark.quick
+
 SEMLOCK = ("/usr/lib/python3.10/multiprocessing/synchronize.py", "__init__", "sl = _multiprocessing.SemLock(")
 WORKER = (f"{TORCH}/utils/data/_utils/worker.py", "_worker_loop", "data = fetcher.fetch(index)")
 METRIC = ("/srv/env/lib/python3.10/site-packages/torchmetrics/metric.py", "__init__", "raise ValueError(")

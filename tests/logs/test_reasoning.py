@@ -24,6 +24,8 @@ from trainkit.messages.rules import recognise
 from trainkit.report.exhibits import Lanes, Listing, Table
 from trainkit.units import GiB, MiB
 
+pytestmark = pytest.mark.quick
+
 REPEATED, WITH_FLAG, OUTSIDE = "repeated-checkpoint", "checkpoint-with-find-unused", "used-outside-forward"
 TWICE = READY_TWICE.format("trunk.0.weight")
 SMI = """\

@@ -13,6 +13,7 @@ from trainkit import catalog
 DISGUISED = {"04", "07", "10", "23", "31", "35"}
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("name", TRUTH)
 def test_the_root_cause_and_its_facts(name):
     report, truth = tk.explain(CASES / f"{name}.log"), TRUTH[name]
@@ -57,6 +58,7 @@ FILES = {
 }
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("form", FILES)
 def test_a_file_saved_another_way_gives_the_same_result(form, tmp_path):
     for name in ("02", "07", "11", "18", "31", "37"):
@@ -64,6 +66,7 @@ def test_a_file_saved_another_way_gives_the_same_result(form, tmp_path):
         assert essence(tk.explain(tmp_path / "job.log")) == essence(tk.explain(case(name))), name
 
 
+@pytest.mark.quick
 def test_every_id_in_the_samples_has_a_whole_catalog_entry():
     for id in {id for truth in TRUTH.values() for id in truth["ids"]} | {"ddp-unsynced-grads"}:
         assert len(catalog.entries()[id].sections()) == 6

@@ -14,6 +14,8 @@ from trainkit.report import format as report_format
 from trainkit.report import storage
 from trainkit.views.render import html
 
+pytestmark = pytest.mark.quick
+
 RELEASED = Path(__file__).parent / "format_1"
 
 

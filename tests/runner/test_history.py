@@ -1,7 +1,11 @@
 import random
 
+import pytest
+
 from trainkit.meters.samples import ProcessSample, TreeSample
 from trainkit.runner.history import MOST_LINES, MOST_POINTS, History, Series
+
+pytestmark = pytest.mark.quick
 
 
 def tree(when, **owned):
