@@ -61,6 +61,25 @@ HOLDERS = {
         """,
         ("leak", "main.kept", "history.append", None),
     ),
+    "a list of losses, and not the variable that each came from": (
+        """
+        losses = []
+        for x in batches(400):
+            loss = update(x)
+            loss = loss / 2
+            losses.append(loss)
+        """,
+        ("leak", "losses", "losses.append", None),
+    ),
+    "a total of losses": (
+        """
+        total = 0
+        for x in batches(400):
+            loss = update(x)
+            total += loss
+        """,
+        ("leak", "total", "total += loss", None),
+    ),
     "no DataLoader": (
         """
         kept = {}
@@ -128,7 +147,7 @@ def test_the_holder_in_a_script_is_named(case):
     report = script(body, epochs=100)
     root = report.findings[0]
     assert (report.facts["growth"], root.names[0], report.facts["phase"]) == (growth, name, phase), report
-    assert line in root.locations[0].code
+    assert line in root.locations[0].code and len(report.findings) == 1, report
 
 
 def test_what_validation_keeps_and_clears_is_flat():
@@ -146,6 +165,19 @@ def test_what_validation_keeps_and_clears_is_flat():
     )
     assert (report.verdict, report.facts["growth"]) == ("healthy", "flat"), report
     assert "training and validation" in report.summary
+
+
+def test_batches_that_are_drawn_ahead_are_not_taken_for_validation():
+    report = script(
+        """
+        loader = batches(80)
+        for _ in range(4):
+            drawn = iter(loader)
+            while group := list(itertools.islice(drawn, 4)):
+                [update(x) for x in group]
+        """
+    )
+    assert report.facts["epochs"] >= 3 and "validation" not in report.summary, report
 
 
 def test_a_pasted_script_runs_its_cuda_code_here_and_changes_no_file(tmp_path):

@@ -74,6 +74,7 @@ class _Steps(Listener):
         self._backwards_since_batch = _BACKWARDS_TO_A_BATCH
         self._latest: Epoch | None = None
         self._ended: weakref.WeakSet[Epoch] = weakref.WeakSet()
+        self._passes: weakref.WeakKeyDictionary[Any, Epoch] = weakref.WeakKeyDictionary()  # each loader's latest
         self._validations, self._next_validation, self._measures_validation = 0, 1, False
         self._batches, self._epoch_ended, self._last_collective = 0, False, ""
 
@@ -116,9 +117,11 @@ class _Steps(Listener):
     def epoch_began(self, epoch: Epoch) -> None:
         if not self.recorder.steps:
             self._announce(None)
+        if earlier := self._passes.get(epoch.loader):  # Trainer draws several batches before its first backward pass
+            epoch.trains = earlier.trains
+        self._passes[epoch.loader] = epoch
         epoch.loader = weakref.proxy(epoch.loader)  # or the clock would keep it alive, with its workers
-        latest = self._latest
-        if latest and latest.loader is epoch.loader and self._ends_epoch(latest):  # the loop had left it early
+        if earlier and earlier.drawn and self._ends_epoch(earlier):  # the loop had left it early
             self.recorder.end_epoch()
 
     @_harmless

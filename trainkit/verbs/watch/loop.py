@@ -5,7 +5,9 @@ import os
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from pathlib import Path
+from types import CellType
 from typing import Any
 
 import psutil
@@ -138,6 +140,10 @@ class _Loop:
 
 def _lower(cap: Cap) -> None:
     """A notebook's objects arrive built, so an edit to the line that builds one would come too late."""
+    for cell in [each for each in gc.get_objects() if type(each) is CellType]:
+        with suppress(ValueError):  # an empty one
+            if type(pool := cell.cell_contents) is deque and pool.maxlen == cap.old:
+                cell.cell_contents = deque(pool, cap.new)
     for namespace in [each for each in gc.get_objects() if type(each) is dict and cap.holder in each]:
         if type(pool := namespace[cap.holder]) is deque and pool.maxlen == cap.old:
             namespace[cap.holder] = deque(pool, cap.new)

@@ -85,6 +85,11 @@ def _judge(fix: Fix, trial: Watched, after: Diagnosis, root: Cause, first: Watch
     if trial.is_blind or trial.stall or (taken < 0.9 * steps and had_gained < 4 * LEAST_LEAK):
         fix.detail = f"It got through only {plural(taken, 'step')}, too few to tell."
         return None
+    if "lower-the-cap" in fix.id and any(
+        root.cap and cause.cap == root.cap and cause.names == root.names for cause in after.causes
+    ):
+        fix.detail = "The cap is set somewhere that this edit did not reach."
+        return None
     growing = [cause for cause in after.causes if not _has_levelled_lower(cause, root)]
     growing.sort(key=lambda cause: cause.mechanism == "heap-fragmentation")  # holes may go with what pins them
     if growing:

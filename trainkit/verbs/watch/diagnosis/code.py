@@ -94,6 +94,19 @@ class Code:
     def reading(self, holder: Holder) -> Site | None:
         return _nearest([site for site in self._sites if site.in_loop and _is(site.node, holder.name)], holder)
 
+    def builds_on_itself(self, holder: Holder) -> bool:
+        """As in `total += loss` and `output, state = cell(x, state)`. `loss = loss / steps` starts afresh each time."""
+        updates, fresh = False, False
+        for site in self._sites:
+            node = site.node
+            is_here = site.in_loop and holder.local_to in ("", site.function.rpartition(".")[2])
+            if is_here and isinstance(node, ast.Assign) and any(_mentions(each, holder.name) for each in node.targets):
+                updates |= _mentions(node.value, holder.name)
+                is_computed = any(isinstance(part, ast.Call) for part in ast.walk(node.value))
+                fresh |= bool(site.loops) and is_computed and not _mentions(node.value, holder.name)
+            updates |= is_here and isinstance(node, ast.AugAssign) and _is(node.target, holder.name)
+        return updates and not fresh
+
     def subject(self, holder: Holder) -> Site | None:
         """The holder, or the metric that it belongs to, as the loop writes it."""
         updates = (site for site in self._sites if holder.metric and _updates(site.node, holder.metric))

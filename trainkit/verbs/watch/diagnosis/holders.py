@@ -43,6 +43,13 @@ _LEAST_GRAPHS_IN_AN_EPOCH = 32 * MiB
 _FEWEST_STEPS_WITHOUT_EPOCHS = 100
 
 
+def without_bystanders(found: list[Suspect], code: Code) -> list[Suspect]:
+    """The graphs that `loss` has had stay alive if a list or a total keeps them, which is no fault of `loss`."""
+    with_graphs = [suspect for suspect in found if "graph" in suspect.holder.traits]
+    bystanders = [s for s in with_graphs if s.holder.kind == "graph" and not code.builds_on_itself(s.holder)]
+    return found if len(bystanders) == len(with_graphs) else [s for s in found if s not in bystanders]
+
+
 def with_hidden_bytes(found: list[Suspect], process: Process) -> list[Suspect]:
     """Charges what the process gained, beyond what could be weighed, to the holder that could not be."""
     opaque = [s for s in found if "opaque" in s.holder.traits and s.course != "sawtooth" and not s.in_bytes]
@@ -191,7 +198,7 @@ def outlook(suspect: Suspect, process: Process, code: Code) -> tuple[Growth, str
         limits.append((suspect.peak + suspect.rate * (lifetime - process.life.steps), reason))
     batches_left = process.censuses[-1].batches_left
     in_first_epoch = suspect.course == "steady" and not _has_outlived_an_epoch(suspect, process)
-    if batches_left and in_first_epoch and (line := code.renewed_each_epoch(holder)):
+    if batches_left is not None and in_first_epoch and (line := code.renewed_each_epoch(holder)):
         limit = suspect.peak + _latest_pace(suspect) * batches_left
         limits.append((limit, f"line {line} starts it afresh for each epoch"))
     if limits:

@@ -64,7 +64,7 @@ def diagnose(recording: Recording, second: Recording | None = None, *, is_final:
     for process in processes(recording):
         if not process.life.gauges:
             continue
-        found = holders.with_hidden_bytes(suspects(process), process)
+        found = holders.with_hidden_bytes(holders.without_bystanders(suspects(process), code), process)
         judged = [(suspect, holders.judge(suspect, process, code)) for suspect in found]
         causes = [cause for _, cause in judged if cause]
         diagnosis.harmless += [suspect for suspect, cause in judged if cause is None]
