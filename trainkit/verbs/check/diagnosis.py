@@ -124,7 +124,11 @@ def own_errors(trial: Trial) -> list[Finding]:
     if findings and findings[0].id != "bad-input" and needs_gpu(trial):
         detail = f"The CPU could not stand in for it here: {findings[0].headline}"
         findings[0].id, findings[0].detail, findings[0].fixes = "needs-gpu", detail, []
-        findings[0].headline = "The code needs a GPU, and it ran without one"
+        if trial.plan.device == "cuda":  # too few cards, a busy one, or an NCCL that does not start
+            findings[0].detail = f'With `device="auto"` it would run on the CPU. Here: {findings[0].headline}'
+            findings[0].headline = "The job could not start on this machine's GPUs"
+        else:
+            findings[0].headline = "The code needs a GPU, and it ran without one"
     elif findings and trial.failure and _is_the_observers(trial.failure[1]):
         findings[0].id, findings[0].fixes = "internal-error", []
         findings[0].headline = f"trainkit could not observe this code: {findings[0].headline}"

@@ -10,6 +10,7 @@ from trainkit.errors import BadInput, require_callable, require_choice, require_
 from trainkit.job.commands import runnable_command
 from trainkit.observers.ddp.records import Plan
 from trainkit.report import Report
+from trainkit.runner import gpu_probe
 from trainkit.runner.run import Run
 from trainkit.runner.scripts import Program, is_script
 from trainkit.runner.session import Session
@@ -66,9 +67,12 @@ def check(
 
     def investigate(program: Program | None, session: Session) -> Report:
         trials = Trials(session, resources, torchrun.cluster() if launched else None, program)
-        report = Investigation(trials, replace(plan, script=bool(program), claim_gpus=bool(program)), fixes, fake).run()
+        first, obstacle = replace(plan, script=bool(program), claim_gpus=bool(program)), ""
+        if device == "auto" and not (launched or fake):
+            obstacle = gpu_probe.why_not_on_gpus(session, (program and program.ranks) or ranks, bool(program))
+        report = Investigation(trials, replace(first, device="cpu") if obstacle else first, fixes, fake).run()
         session.failed = has_failed(report)
-        return report
+        return gpu_probe.with_fallback(report, obstacle)
 
     def run_program(program: Program) -> Run:
         return Run(partial(investigate, program), verb="check", preload_modules=RANK_MODULES, **program.run_options)

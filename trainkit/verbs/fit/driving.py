@@ -53,6 +53,8 @@ def why_not_measured(settings: Settings, device: Device | None, measure: bool) -
         return "`measure` is off"
     if device is None:
         return "there is no CUDA device"
+    if device.allocator != "native":
+        return f"trainkit measures and models only PyTorch's native allocator, and `backend:{device.allocator}` is set"
     if settings.shard:
         return "sharding takes several ranks"
     if settings.chip and settings.chip.capability[0] != device.chip.capability[0]:

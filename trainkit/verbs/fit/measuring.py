@@ -20,7 +20,8 @@ def survey() -> Device | None:
         return None
     free, total = torch.cuda.mem_get_info()
     card = torch.cuda.get_device_properties(torch.cuda.current_device())
-    return Device(Chip(card.name, (card.major, card.minor), card.multi_processor_count), total, free, _context())
+    chip = Chip(card.name, (card.major, card.minor), card.multi_processor_count)
+    return Device(chip, total, free, _context(), torch.cuda.get_allocator_backend())
 
 
 def _context() -> int | None:

@@ -102,6 +102,7 @@ class Device:
     total: int
     free: int
     context: int | None
+    allocator: str = "native"  # or "cudaMallocAsync", which keeps no history to measure from
 
 
 @dataclass

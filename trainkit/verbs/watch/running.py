@@ -35,6 +35,7 @@ class Target:
     seconds: float | None = None
     remedies: list[str] = field(default_factory=list)
     prove: bool = False
+    on_cpu: bool = False  # though the machine has cards
     ranks: int = 1
     memory_limit: int | None = None
     env: dict[str, str] = field(default_factory=dict)
@@ -86,6 +87,8 @@ def start(session: Session, target: Target, plan: Plan, edits: Mapping[str, str]
 
 def _job(target: Target, plan: Plan, edits: Mapping[str, str] | None, folder: Path) -> Job:
     orders = startup.Orders(f"{OBSERVER_MODULE}:observe", plan, edits is not None, claim_gpus=False, edits=edits or {})
+    if target.on_cpu:
+        orders = replace(orders, on_cpu="always")
     if target.program is None:
         prepare = partial(startup.enter_with, startup.issue(orders, folder, {**os.environ, **target.env}))
         return Job(_loop, (plan,), prepare, process_group=False, env=target.env, memory_limit=target.memory_limit)

@@ -14,6 +14,7 @@ from trainkit.job.commands import runnable_command
 from trainkit.observers.heap import remedies as known_remedies
 from trainkit.observers.heap.records import Plan
 from trainkit.report import Report
+from trainkit.runner import gpu_probe
 from trainkit.runner.relay import Relay
 from trainkit.runner.run import Run
 from trainkit.runner.scripts import Program, is_script
@@ -97,9 +98,13 @@ def watch_trial(program: Program, target: Target) -> Run:
 
 
 def _drive(target: Target, session: Session) -> Report:
+    ranks = (target.program and target.program.ranks) or 1
+    obstacle = "" if target.is_real else gpu_probe.why_not_on_gpus(session, ranks, True, target.env)
+    target = replace(target, on_cpu=bool(obstacle))
     session.status(shlex.join(target.command))
     with running.start(session, target, Plan(target.program is None, target.is_real, target.epochs)) as started:
-        return import_module("trainkit.verbs.watch.drive").drive(target, session, started)  # while the job starts up
+        report = import_module("trainkit.verbs.watch.drive").drive(target, session, started)  # while the job starts up
+    return gpu_probe.with_fallback(report, obstacle)
 
 
 def _expects_torchrun(source: Source) -> bool:
