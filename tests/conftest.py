@@ -24,7 +24,7 @@ def has_real_gpu():
 def pytest_ignore_collect(collection_path, config):
     """Other tests' imports would slow `-m quick`, and `-m gpu` runs on machines that lack them, such as Jupyter."""
     marker = config.option.markexpr
-    if marker in ("gpu", "quick") and collection_path.match("test_*.py"):
+    if marker in ("gpu", "rehearsal", "quick") and collection_path.match("test_*.py"):
         return f"mark.{marker}" not in collection_path.read_text(encoding="utf-8") or None
     return None
 

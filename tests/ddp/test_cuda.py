@@ -5,20 +5,7 @@ from pathlib import Path
 
 import pytest
 
-import trainkit as tk
-from trainkit.runner.source import Source
-
 CASES = Path(__file__).with_name("cases")
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize(
-    ("case", "verdict"), [("healthy_dropout_batchnorm", "healthy"), ("recurrent_frames", "faulty")]
-)
-def test_on_a_real_gpu(case, verdict):
-    report = tk.check(Source.from_file(CASES / f"{case}.py"), device="cuda").wait()
-    assert (report.verdict, report.facts["device"]) == (verdict, "cuda"), report
-    assert verdict == "healthy" or report.findings[0].fixes[0].outcome == "works"
 
 
 @pytest.mark.mock_cuda

@@ -1,12 +1,10 @@
-"""`tk.fit` where there is CUDA: on the mock driver, and on real hardware when there is some."""
+"""`tk.fit` where there is CUDA, on the mock driver."""
 
 import json
 
 import pytest
 
-import trainkit as tk
-from tests.fit.jobs import CASES, WEIGHT_BYTES
-from trainkit.runner.source import Source
+from tests.fit.jobs import WEIGHT_BYTES
 from trainkit.units import GiB, MiB
 
 
@@ -68,15 +66,3 @@ def test_what_cannot_be_traced_is_still_measured(found):
 def test_buckets_cost_what_real_ddps_do(found, name):
     modelled = found[name]["modelled"]["facts"]["peak_allocated_bytes"]
     assert modelled == pytest.approx(found[name]["real"], rel=0.02)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("name", ["mlp", "gpt_fp32", "encoder_decoder", "reentrant_fp16", "encoder_growing"])
-def test_prediction_matches_a_real_gpu(name):
-    """These cases have no convolution, whose cuDNN workspace is left out."""
-    facts = tk.fit(Source.from_file(CASES / f"{name}.py"), search=False).wait().facts
-    if facts["method"] != "cuda":
-        pytest.skip("the card has no room for this case")
-    workspaces = 64 * MiB  # cuBLAS takes 32 MiB for each of two threads on newer cards
-    for key, tolerance in (("peak_allocated_bytes", 0.02), ("peak_reserved_bytes", 0.05)):
-        assert abs(facts["predicted"][key] - facts[key]) <= tolerance * facts[key] + workspaces

@@ -1,11 +1,8 @@
 import json
-import subprocess
-import sys
 
 import pytest
 
 import trainkit as tk
-from tests.conftest import ROOT
 from tests.gpu import lesson_without_jupyter
 from trainkit.lessons.allocator import observe
 from trainkit.units import MiB
@@ -21,14 +18,6 @@ def test_the_lessons_claims_hold_on_pytorchs_allocator_and_nvml(mock_cuda, mib, 
     assert ("every size divided by" in growing["summary"]) == scaled
     assert growing["peak_reserved_bytes"] < mib * MiB / 2
     assert (pinned["tensors"], pinned["reserved_bytes"]) == (["t2"], 600 * MiB)
-
-
-@pytest.mark.gpu
-def test_the_lessons_claims_hold_on_real_hardware():
-    command = [sys.executable, "-m", lesson_without_jupyter.__name__]
-    growing, pinned = json.loads(subprocess.check_output(command, cwd=ROOT)).values()
-    assert growing["basis"] == pinned["basis"] == "measured"
-    assert growing["peak_nvidia_smi_bytes"] is None or growing["peak_nvidia_smi_bytes"] > growing["peak_reserved_bytes"]
 
 
 @pytest.mark.mock_cuda

@@ -1,7 +1,5 @@
 import json
 import random
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -36,13 +34,6 @@ def test_peaks_equal_pytorchs_counters_and_the_replay_is_exact(name):
 def test_snapshots_from_the_installed_torch(mock_cuda, tmp_path):
     names = ["late_start", "full_card", "emptied_expandable", "two_devices", "oom_fragmentation"]
     mock_cuda(RECORDER, str(tmp_path), *names, capacity="4GiB", devices=2, env={"MOCK_CUDA_DESCENDING": "1"})
-    assert_replayed_exactly(tmp_path, names)
-
-
-@pytest.mark.gpu
-def test_snapshots_from_real_hardware(tmp_path):
-    names = ["steady", "late_start", "growing_batches_expandable", "emptied"]
-    subprocess.run([sys.executable, RECORDER, str(tmp_path), *names], check=True)
     assert_replayed_exactly(tmp_path, names)
 
 

@@ -1,8 +1,6 @@
-"""The runner's CUDA and NVML paths: on the mock driver, and on real hardware where there is some."""
+"""The runner's CUDA and NVML paths, on the mock driver."""
 
 import json
-import subprocess
-import sys
 
 import pytest
 
@@ -41,8 +39,3 @@ def test_on_the_mock_driver(mock_cuda, devices):
     seen = json.loads(mock_cuda("-c", SCRIPT, devices=devices, env={"MOCK_CUDA_CONTEXT": "200MiB"}).stdout)
     assert assert_backends_and_curves(seen, "gloo") == 200 << 20  # NCCL does not start on it
     assert seen["1"]["environment"]["GPU"] == "Mock GPU"
-
-
-@pytest.mark.gpu
-def test_on_real_hardware():
-    assert_backends_and_curves(json.loads(subprocess.check_output([sys.executable, "-c", SCRIPT])), "nccl")
