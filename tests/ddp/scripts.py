@@ -168,6 +168,13 @@ FAULTY = {
     "one seed, and no loader": Variant(
         {"enumerate(loader)": "enumerate((torch.randn(8, 8), torch.randn(8, 4)) for _ in range(9))"}, "ddp-same-data"
     ),
+    "one seed, and a rank that also draws for validation": Variant(
+        {
+            "enumerate(loader)": "enumerate((torch.randn(8, 8), torch.randn(8, 4)) for _ in range(9))",
+            STEP: f"{STEP}; torch.randn(100 * rank)",
+        },
+        "ddp-same-data",
+    ),
     "a bypass that zero gradients would hide": Variant(
         {LOSS: "loss = 0 * model.module(x).sum()"}, "ddp-unsynced-grads", at="model.module"
     ),

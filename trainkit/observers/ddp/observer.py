@@ -18,9 +18,9 @@ from torch.nn.parallel.distributed import _find_tensors
 from torch.utils._pytree import tree_flatten
 
 from trainkit.observers.ddp.records import Firing, Region, Trace, Use
-from trainkit.observers.ddp.sites import is_users, stack, statement_at, user_frame, user_site, user_sites
+from trainkit.observers.ddp.sites import is_users, stack, statement_at, user_frame, user_site
 from trainkit.observers.ddp.tensors import sketch, tensors_in
-from trainkit.observers.frames import frame_at, is_trainkit
+from trainkit.observers.frames import Frame, frame_at, is_trainkit
 from trainkit.observers.patches import Patcher
 
 LOW_PRECISION = (torch.float16, torch.bfloat16)
@@ -188,12 +188,21 @@ class Observer:
                 region.parameters.append(name)
                 region.strayed = region.strayed or (name if again else "")
         if not self.in_backward and (self._active or torch.is_grad_enabled()):
-            sites = user_sites()
-            site, entry = (sites[0], sites[-1]) if sites else (None, None)
-            use = Use(name, site, entry, self.forward, self._active[0][0] if self._active else None)
+            entry = self._entry() if self.forward is None else None
+            use = Use(name, user_site(), entry, self.forward, self._active[0][0] if self._active else None)
             if use not in self._uses:
                 self._uses.add(use)
                 self.trace.uses.append(use)
+
+    def _entry(self) -> Frame | None:
+        """The user's line that leads into the model."""
+        entry = None
+        for frame in stack():
+            if frame.f_code.co_varnames[:1] == ("self",) and id(frame.f_locals.get("self")) in self.paths:
+                entry = None
+            elif entry is None and is_users(frame):
+                entry = frame_at(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name)
+        return entry
 
     def _watch_functions(self) -> None:
         # Function.apply hands over to this base class (see `functions`), so even a stored `apply` passes through.

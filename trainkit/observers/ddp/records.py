@@ -111,7 +111,7 @@ class Use:
 
     parameter: str
     site: Frame | None
-    entry: Frame | None  # the user's outermost line, which is usually in `step`
+    entry: Frame | None  # outside DDP's forward, the user's line that leads into the model
     forward: int | None  # which call of DDP's forward it was in; None outside them
     region: int | None
 

@@ -31,13 +31,9 @@ def user_frame() -> FrameType | None:
     return next(filter(is_users, stack()), None)
 
 
-def user_sites() -> list[Frame]:
-    """The user's lines on the stack, innermost first."""
-    return [_frame_at(f.f_code.co_filename, f.f_lineno, f.f_code.co_name) for f in stack() if is_users(f)]
-
-
 def user_site() -> Frame | None:
-    return next(iter(user_sites()), None)
+    frame = user_frame()
+    return _frame_at(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name) if frame else None
 
 
 @cache

@@ -1,5 +1,7 @@
 """Faults in how the ranks relate to each other. Each function returns its finding, or None."""
 
+import math
+
 from trainkit.messages import crashes
 from trainkit.observers.ddp.records import Fingerprint, Step, Stop
 from trainkit.report import Finding, Fix, Location
@@ -8,6 +10,7 @@ from trainkit.verbs.check.comparison import are_same, compare, turned_and_scaled
 from trainkit.verbs.check.evidence import Evidence, counted, locate, named
 from trainkit.verbs.check.trial import Trial
 
+_TELLING_SIZE = 16  # smaller inputs may be equal by chance
 _ROUTES = {
     "uneven-batches": (
         "The ranks have different numbers of batches, so one ends its epoch while another still trains.",
@@ -207,8 +210,14 @@ def same_data(evidence: Evidence) -> Finding | None:
 
     # With the same batches, a model may still get its own slice, which has another shape, or its own noise.
     whole = alike(inputs) or bool({part.shape for part in inputs[0]} & {part.shape for part in batches[0]})
-    if not (alike(batches) and whole if any(batches) else alike(inputs)):
+    # Evaluation on one rank draws from the same generator, and leaves that rank ahead in the same sequence.
+    same_start = alike([each[:1] for each in inputs]) and math.prod(inputs[0][0].shape) >= _TELLING_SIZE
+    shifted = same_start and not any(are_same(inputs[0][0], later) for later in inputs[0][1:])
+    if not (alike(batches) and whole if any(batches) else alike(inputs) or shifted):
         return None
+    seen = f"For {plural(compared, 'step')} all {len(trial.logs)} ranks got the same data"
+    if not any(batches) and not alike(inputs):
+        seen = f"All {len(trial.logs)} ranks began with the same batch, so they draw one sequence, at different speeds"
     loader = trial.logs[0].loader
     lines = [(loader.created_at, "makes the loader"), (loader.site, "reads it")] if loader else []
     advice = "Add each rank's number to the seed that picks its batches."
@@ -217,8 +226,7 @@ def same_data(evidence: Evidence) -> Finding | None:
     return Finding(
         "ddp-same-data",
         "Every rank trains on the same batches",
-        f"For {plural(compared, 'step')} all {len(trial.logs)} ranks got the same data, so the extra ranks "
-        "add cost and nothing else.",
+        f"{seen}. The extra ranks add cost, and no data.",
         locations=locate(lines) or _calls(trial.logs[0].steps[0]),
         fixes=[Fix("restructure", summary=advice)],
     )
