@@ -14,7 +14,7 @@ from trainkit import display
 from trainkit.errors import BadInput
 from trainkit.meters import machine
 from trainkit.report import Finding, Report, storage
-from trainkit.report.exhibits import Listing
+from trainkit.report.exhibits import Listing, Note
 from trainkit.runner.session import Session
 from trainkit.runner.source import Source
 from trainkit.units import format_seconds
@@ -141,6 +141,9 @@ class Run:
         stopped = session.stopping.is_set()
         session.close()
         report.environment = self._job | machine.describe() | session.environment | report.environment
+        if warning := machine.untested_torch(report.environment.get("torch", "")):
+            others = [exhibit for exhibit in report.exhibits if exhibit != Note(warning)]  # a joined report has several
+            report.exhibits = [Note(warning), *others]
         self.report = report
         self.state = "failed" if session.failed else "stopped" if stopped else "finished"
         self.done.set()

@@ -87,6 +87,8 @@ class Trials:
         watch = _Watch(handle, journals, plan, folder, self.cluster if plan.rendezvous else None)
         watch.until_over()
         trial = journals.trial(plan, handle.record)
+        if journals.torch_version:
+            self.session.environment["torch"] = journals.torch_version
         trial.logs[0].notes += [note for note in events.notes if note not in trial.logs[0].notes]
         if watch.ended_it and not self.session.stopping.is_set():
             trial.record.ending = "exited"

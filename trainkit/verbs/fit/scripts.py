@@ -128,6 +128,8 @@ class _Driver:
                 self._receive(outcome, kind, payload)
                 if kind == "steps":
                     session.status(f"{doing}: {plural(payload, 'step')}")
+                elif kind == "torch":
+                    session.environment["torch"] = payload
                 elif kind in ("done", "obstacle", "deepspeed", "blind"):
                     handle.stop()
         outcome.crash = outcome.crash or outcome.record.ranks[0].crash
