@@ -6,8 +6,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from tests.kernel import is_alive, start_kernel
-from tests.runner.test_stopping import BUSY
+from harness.kernel import BUSY, is_alive, start_kernel
 from trainkit.report.exhibits import Table
 from trainkit.units import format_seconds
 from trainkit.views.render.text import render_exhibit

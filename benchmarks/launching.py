@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psutil
 
-from tests.kernel import Kernel, start_kernel
+from harness.kernel import Kernel, start_kernel
 from trainkit.report.exhibits import Table
 from trainkit.units import format_bytes, format_seconds
 from trainkit.views.render.text import render_exhibit

@@ -6,7 +6,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from tests import jupyterlab
+from harness import jupyterlab
 from trainkit.report.exhibits import Table
 from trainkit.units import format_seconds
 from trainkit.views.render.text import render_exhibit

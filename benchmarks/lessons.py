@@ -8,7 +8,7 @@ from pathlib import Path
 
 import psutil
 
-from tests import jupyterlab
+from harness import jupyterlab
 from trainkit.doors import lab
 from trainkit.meters.host import TreeSampler
 from trainkit.report.exhibits import Table

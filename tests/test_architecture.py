@@ -3,6 +3,7 @@
 import ast
 import re
 import sys
+from functools import cache
 
 import pytest
 
@@ -31,10 +32,15 @@ def imported_by(source):
             yield from re.findall(r"(?:^|\b(?:import|from) )(trainkit\.[\w.]*\w)", node.value)
 
 
+@cache
+def imports_of(file):
+    return list(imported_by(file.read_text(encoding="utf-8")))
+
+
 def imports_under(*parts):
     place = PACKAGE.joinpath(*parts)
     files = list(place.rglob("*.py")) if place.is_dir() else [place.with_suffix(".py")]
-    return [(file, name) for file in files for name in imported_by(file.read_text(encoding="utf-8"))]
+    return [(file, name) for file in files for name in imports_of(file)]
 
 
 def starts(name, packages):
@@ -74,3 +80,34 @@ def test_what_runs_inside_a_job_imports_only_the_standard_library_and_torch(laye
 def test_only_views_and_lessons_import_jupyter_or_matplotlib():
     found = [pair for layer in LAYERS if layer not in ("views", "lessons") for pair in imports_under(layer)]
     assert [(file, name) for file, name in found if starts(name, ["ipywidgets", "IPython", "matplotlib"])] == []
+
+
+def uses_within(folder):
+    """For each file or folder that lies directly in `folder`, the others there that it imports."""
+    parts = folder.relative_to(PACKAGE).parts
+    prefix, uses = ".".join(["trainkit", *parts, ""]), {}
+    for member in {path.stem for path in folder.glob("[a-z]*") if path.suffix in ("", ".py")}:
+        names = [name for file, name in imports_under(*parts, member) if file != RELEASED_ALIAS]
+        used = {name.removeprefix(prefix).partition(".")[0] for name in names if name.startswith(prefix)}
+        uses[member] = used - {member}
+    return uses
+
+
+def leads_back_to(start, uses):
+    reached, pending = set(), set(uses[start])
+    while pending:
+        reached.add(member := pending.pop())
+        pending |= uses.get(member, set()) - reached
+    return start in reached
+
+
+def test_no_folder_is_part_of_a_cycle_of_imports():
+    assert leads_back_to("a", {"a": {"b"}, "b": {"c"}, "c": {"a"}})
+    folders = [init.parent for init in PACKAGE.glob("*/**/__init__.py")]
+    assert folders and [each for each in folders if leads_back_to(each.name, uses_within(each.parent))] == []
+
+
+@pytest.mark.parametrize("folder", ["trainkit", "benchmarks", "harness", "scripts"])
+def test_only_tests_import_from_tests(folder):
+    found = [(file, name) for file in (ROOT / folder).rglob("*.py") for name in imports_of(file)]
+    assert found and [(file, name) for file, name in found if starts(name, ["tests"])] == []

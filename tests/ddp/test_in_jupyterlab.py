@@ -4,9 +4,9 @@ import re
 
 import pytest
 
-from tests import jupyterlab
+from harness import jupyterlab
+from harness.jupyterlab import output, visible
 from tests.ddp.test_frameworks import PROJECTS
-from tests.jupyterlab import output, visible
 
 
 @pytest.mark.browser

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 import trainkit as tk
-from tests.kernel import eventually
+from harness.kernel import eventually
 from trainkit.report import Finding, Report
 from trainkit.report.exhibits import Note
 from trainkit.verbs.diagnose.report import combine

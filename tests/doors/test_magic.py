@@ -1,6 +1,6 @@
 import pytest
 
-from tests.kernel import CellFailed, start_kernel
+from harness.kernel import CellFailed, start_kernel
 
 
 @pytest.fixture(scope="module")

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 
 import trainkit as tk
-from tests.kernel import eventually
+from harness.kernel import eventually
 from tests.leaks.conftest import posix_only
 from trainkit.observers.frames import Frame
 from trainkit.observers.waiting import Position, Waiting

@@ -1,6 +1,6 @@
 import pytest
 
-from tests import jupyterlab
+from harness import jupyterlab
 from tests.conftest import unavailable
 
 

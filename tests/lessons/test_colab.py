@@ -6,8 +6,8 @@ from pathlib import Path
 import nbformat
 import pytest
 
-from tests import jupyterlab
-from tests.jupyterlab import choose, visible
+from harness import jupyterlab
+from harness.jupyterlab import choose, visible
 from trainkit.doors import lab
 from trainkit.errors import BadInput
 

@@ -7,9 +7,9 @@ import urllib.request
 
 import pytest
 
-from tests import jupyterlab
-from tests.jupyterlab import output, visible
-from tests.kernel import eventually
+from harness import jupyterlab
+from harness.jupyterlab import output, visible
+from harness.kernel import eventually
 
 pytestmark = pytest.mark.browser
 

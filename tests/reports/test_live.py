@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.kernel import CellFailed, start_kernel
+from harness.kernel import CellFailed, start_kernel
 
 WIDGET = "application/vnd.jupyter.widget-view+json"
 

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.kernel import start_kernel
+from harness.kernel import start_kernel
 
 PRELUDE = """
 import os, sys, time

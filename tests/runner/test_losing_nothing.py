@@ -14,7 +14,7 @@ import psutil
 import pytest
 
 import trainkit as tk
-from tests.kernel import eventually, is_alive
+from harness.kernel import eventually, is_alive
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="uses signals")
 

@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 import trainkit as tk
-from tests.kernel import eventually, is_alive
+from harness.kernel import eventually, is_alive
 from trainkit.job.commands import split_words
 from trainkit.meters import tree
 from trainkit.runner import interpreter, starting

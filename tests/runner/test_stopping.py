@@ -9,17 +9,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.kernel import eventually, is_alive, start_kernel
-
-BUSY = """
-def busy():
-    import signal, subprocess, sys, time, torch
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    subprocess.Popen([sys.executable, "-c", "import time; time.sleep(1000)"], start_new_session=True)
-    for batch in torch.utils.data.DataLoader(torch.ones(10**6, 2), num_workers=1, multiprocessing_context=CONTEXT):
-        open("busy", "w").close()
-        time.sleep(0.05)
-"""
+from harness.kernel import BUSY, eventually, is_alive, start_kernel
 
 
 def test_stop_ends_the_run_and_all_that_it_started(kernel):

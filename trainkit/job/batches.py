@@ -11,8 +11,9 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from trainkit.errors import BadInput
 from trainkit.job.seeds import seed_everything
+from trainkit.observers.containers import map_tensors, tensors_in
 from trainkit.observers.ddp.meetings import Meetings
-from trainkit.observers.ddp.tensors import map_tensors, sketch, tensors_in
+from trainkit.observers.ddp.tensors import sketch
 from trainkit.observers.inside import emit, scratch_dir
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from trainkit.errors import BadInput
-from trainkit.observers.ddp.tensors import tensors_in
+from trainkit.observers.containers import tensors_in
 from trainkit.observers.inside import emit
 
 

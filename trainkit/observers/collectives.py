@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from trainkit.observers.ddp.tensors import tensors_in
+from trainkit.observers.containers import tensors_in
 from trainkit.observers.patches import Patcher
 
 # ProcessGroup's methods, and their public names. Which of them exist depends on the release.

@@ -7,7 +7,7 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from trainkit.observers.ddp.tensors import tensors_in
+from trainkit.observers.containers import tensors_in
 
 
 class NewStorages(TorchDispatchMode):

@@ -11,10 +11,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from trainkit.observers.containers import map_tensors, tensors_in
 from trainkit.observers.ddp.observer import Observer
 from trainkit.observers.ddp.records import Gather
 from trainkit.observers.ddp.sites import user_site
-from trainkit.observers.ddp.tensors import map_tensors, tensors_in
 from trainkit.observers.patches import Patcher
 
 

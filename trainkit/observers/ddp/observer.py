@@ -17,9 +17,10 @@ from torch.autograd import function as autograd_function
 from torch.nn.parallel.distributed import _find_tensors
 from torch.utils._pytree import tree_flatten
 
+from trainkit.observers.containers import tensors_in
 from trainkit.observers.ddp.records import Firing, Region, Trace, Use
 from trainkit.observers.ddp.sites import is_users, stack, statement_at, user_frame, user_site
-from trainkit.observers.ddp.tensors import sketch, tensors_in
+from trainkit.observers.ddp.tensors import sketch
 from trainkit.observers.frames import Frame, frame_at, is_trainkit
 from trainkit.observers.patches import Patcher
 

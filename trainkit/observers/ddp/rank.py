@@ -18,6 +18,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from trainkit.observers import collectives, inside, journal
 from trainkit.observers.clock import Clock, Epoch, Listener
+from trainkit.observers.containers import tensors_in
 from trainkit.observers.ddp import checkpoints, functions, groups, reference, steps
 from trainkit.observers.ddp.epochs import Epochs
 from trainkit.observers.ddp.gathers import Gathers
@@ -26,7 +27,7 @@ from trainkit.observers.ddp.observer import LOW_PRECISION, Observer
 from trainkit.observers.ddp.outermost import OutermostCalls
 from trainkit.observers.ddp.records import Plan, Step, Trace
 from trainkit.observers.ddp.sites import user_site
-from trainkit.observers.ddp.tensors import fingerprints, graph_nodes, tensors_in
+from trainkit.observers.ddp.tensors import fingerprints, graph_nodes
 from trainkit.observers.ddp.wrappers import BUFFER_KEYWORD, SIGNATURE, Model, Models
 from trainkit.observers.frames import crash_from, frame_at, is_trainkit
 from trainkit.observers.patches import Patcher, after_import

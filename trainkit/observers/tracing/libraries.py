@@ -11,7 +11,7 @@ import torch
 from torch import nn
 from torch.utils._python_dispatch import _disable_current_modes
 
-from trainkit.observers.ddp.tensors import map_tensors, tensors_in
+from trainkit.observers.containers import map_tensors, tensors_in
 from trainkit.observers.frames import is_user_file
 from trainkit.observers.patches import Patcher, after_import, stand_in
 from trainkit.observers.tracing.pretend import HOST, is_gpu

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from trainkit.observers.ddp.tensors import map_tensors
+from trainkit.observers.containers import map_tensors
 from trainkit.observers.patches import Patcher, after_import
 from trainkit.observers.tracing.pretend import META
 from trainkit.observers.tracing.records import torchrun_variables

@@ -9,7 +9,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from trainkit.errors import BadInput
 from trainkit.job.batches import batch_maker
-from trainkit.observers.ddp.tensors import map_tensors, tensors_in
+from trainkit.observers.containers import map_tensors, tensors_in
 
 
 def drawing(given: Any) -> Callable[[], Any]:

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-from trainkit.observers.ddp.tensors import tensors_in
+from trainkit.observers.containers import tensors_in
 from trainkit.observers.patches import Patcher
 from trainkit.observers.tracing.pretend import HOST, is_gpu
 from trainkit.observers.tracing.tracer import Tracer

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from trainkit.allocator.growth import FEWEST_STEPS
 from trainkit.observers import inside, journal
 from trainkit.observers.clock import Clock, Epoch, Listener
-from trainkit.observers.ddp.tensors import tensors_in
+from trainkit.observers.containers import tensors_in
 from trainkit.observers.patches import Patcher, after_import
 from trainkit.observers.tracing import libraries, trainers
 from trainkit.observers.tracing.counters import user_stack

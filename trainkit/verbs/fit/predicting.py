@@ -13,7 +13,7 @@ from trainkit.allocator.growth import FEWEST_STEPS
 from trainkit.job.cpu import send_cuda_to_cpu
 from trainkit.job.weightless import build
 from trainkit.observers import inside
-from trainkit.observers.ddp.tensors import map_tensors
+from trainkit.observers.containers import map_tensors
 from trainkit.observers.patches import Patcher
 from trainkit.observers.tracing.libraries import load_no_weights
 from trainkit.observers.tracing.pretend import HOST, META

@@ -9,7 +9,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from trainkit.observers.ddp.tensors import tensors_in
+from trainkit.observers.containers import tensors_in
 from trainkit.observers.tracing.pretend import HOST
 from trainkit.observers.tracing.records import Allocation, Chip, Kind, Phase, Stage, Trace
 from trainkit.observers.tracing.tracer import Pretence, Tracer

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from trainkit.errors import BadInput
 from trainkit.job import losses
 from trainkit.observers import inside
-from trainkit.observers.ddp.tensors import map_tensors, tensors_in
+from trainkit.observers.containers import map_tensors, tensors_in
 from trainkit.observers.patches import Patcher
 from trainkit.observers.tracing.loops import PASSES_THAT_DIFFER
 from trainkit.observers.tracing.one_rank import Buckets

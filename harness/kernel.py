@@ -1,10 +1,21 @@
-"""A real IPython kernel for tests."""
+"""A real IPython kernel."""
 
 import os
 import time
 from contextlib import contextmanager, suppress
 
 import psutil
+
+# A cell that defines a job that is hard to end. It needs CONTEXT, its worker's start method.
+BUSY = """
+def busy():
+    import signal, subprocess, sys, time, torch
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    subprocess.Popen([sys.executable, "-c", "import time; time.sleep(1000)"], start_new_session=True)
+    for batch in torch.utils.data.DataLoader(torch.ones(10**6, 2), num_workers=1, multiprocessing_context=CONTEXT):
+        open("busy", "w").close()
+        time.sleep(0.05)
+"""
 
 
 class CellFailed(AssertionError):
