@@ -13,6 +13,7 @@ from trainkit.units import format_bytes, format_seconds, plural
 MOST_NAMES = 6
 MOST_LOCATIONS = 3
 MOST_TITLES = 4
+_RICH_IN_TABLES = ("fit", "replay")  # even a healthy report of theirs would fill several screens
 _VERDICT_TONES: dict[str, Tone] = {"healthy": "good", "faulty": "bad", "inconclusive": "warn"}
 # These verbs look for no fault, so a green "healthy" would promise more than they know.
 _VERDICT_WORDS: dict[tuple[str, str], tuple[str, Tone]] = {
@@ -99,6 +100,8 @@ def outline(report: Report, background: bool = True, picture_first: bool = False
                 blocks.append(Lesson(entry.lesson))
     if is_joint:
         blocks += [*report.exhibits[:1], *([_folded(report.exhibits[1:])] if report.exhibits[1:] else [])]
+    elif report.verb in _RICH_IN_TABLES and (not report.findings or report.verdict == "healthy"):
+        blocks += _evidence(report.exhibits, picture)
     elif not report.findings or report.verdict == "healthy":
         blocks += exhibits(report.exhibits)
     if picture and picture_first:

@@ -34,7 +34,8 @@ def by_step(recording: Recording, outside: Sequence[TreeSample], has_own_loop: b
 def epoch_marks(recording: Recording, origin: float | None = None) -> list[Mark]:
     """At their steps, or with an `origin` at their seconds since then."""
     marks = [
-        Mark(e.step if origin is None else round(e.time - origin, 2), f"epoch {e.number}") for e in recording.epochs
+        Mark(e.step if origin is None else round(e.time - origin, 2), f"end of epoch {e.number}")
+        for e in recording.epochs
     ]
     return marks[:: 1 + len(marks) // _MOST_MARKS]
 
