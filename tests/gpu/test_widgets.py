@@ -1,7 +1,11 @@
+import threading
+
 import pytest
 
 import trainkit as tk
+from harness.kernel import eventually
 from tests.gpu.recorded import path_of
+from trainkit.exhibits import Note
 from trainkit.units import MiB
 
 pytest.importorskip("ipywidgets")
@@ -20,6 +24,27 @@ def test_the_scrubber_opens_at_the_failure_and_follows_its_controls():
     scrubber.slider.value = 0
     timeline, segments = scrubber.wait()
     assert (timeline.marks[0].at, segments.lanes) == (0, [])
+
+
+def test_a_dragged_scrubber_shows_each_frame_that_it_has_finished():
+    scrubber = tk.scrubber(path_of("oom_fragmentation"))
+    scrubber.wait()
+    started, may_finish = threading.Semaphore(0), threading.Semaphore(0)
+
+    def draw_slowly():
+        position = scrubber.slider.value
+        started.release()
+        may_finish.acquire(timeout=30)
+        return Note(f"frame {position}.")
+
+    scrubber._compute = draw_slowly
+    scrubber.slider.value = 10
+    started.acquire()
+    scrubber.slider.value = 20
+    may_finish.release()
+    eventually(lambda: "frame 10." in scrubber._shown.value, 20)
+    may_finish.release()
+    assert scrubber.wait().text == "frame 20."
 
 
 def test_the_scrubber_without_a_trace_shows_the_one_moment():

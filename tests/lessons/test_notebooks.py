@@ -1,3 +1,4 @@
+import builtins
 import json
 import re
 
@@ -7,6 +8,7 @@ import pytest
 from scripts.refresh_notebooks import execute
 from tests.conftest import ROOT
 from trainkit.doors import lab
+from trainkit.runner.source import Source
 
 LESSONS = pytest.mark.parametrize("path", lab.lessons(), ids=lambda path: path.stem)
 TO_CHANGE = re.compile(r"\S.*  # change this line.*")
@@ -81,4 +83,7 @@ def test_it_is_committed_with_static_outputs_and_working_links(path):
 def test_a_lesson_has_no_assert_and_ends_with_a_cell_for_a_script(path):
     sources = [cell.source for cell in nbformat.read(path, 4).cells if cell.cell_type == "code"]
     assert not re.search(r"^ *assert ", "\n".join(sources), re.MULTILINE)
-    assert sources[-1].startswith("%%trainkit")
+    magic, _, script = sources[-1].partition("\n")
+    assert magic.startswith("%%trainkit")
+    earlier = dict.fromkeys(set(re.findall(r"\w+", "\n".join(sources[:-1]))) - set(dir(builtins)))
+    assert Source(script).inheriting(earlier).inherited == {}

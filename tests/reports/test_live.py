@@ -2,7 +2,9 @@
 
 import pytest
 
+import trainkit as tk
 from harness.kernel import CellFailed, start_kernel
+from tests.leaks.conftest import curve, needs_pss, source
 
 WIDGET = "application/vnd.jupyter.widget-view+json"
 
@@ -128,3 +130,12 @@ def test_a_run_saves_its_report_and_says_where_the_reports_members_are(kernel):
     kernel.run("run = tk.launch(int)\nrun.save('run.json')\nassert tk.load('run.json').results == [0]")
     with pytest.raises(CellFailed, match=r"write `run.wait\(\).facts`"):
         kernel.run("run.facts")
+
+
+@needs_pss
+def test_the_live_curve_and_the_reports_count_memory_alike():
+    run = tk.watch(source("sentence_vectors"), prove=False)
+    final = curve(run.wait())
+    (live,) = run.session.history.exhibits()
+    assert max(live.lines[-1].y) == pytest.approx(max(final.y), rel=0.25)
+    assert [mark.label for mark in live.marks][:1] == ["end of epoch 1"]

@@ -11,7 +11,7 @@ from PIL import Image
 import trainkit as tk
 from tests.reports.samples import full_report
 from trainkit.errors import BadInput
-from trainkit.report.exhibits import Curves, Lane, Lanes, Line, Listing, Span
+from trainkit.report.exhibits import Curves, Lane, Lanes, Line, Listing, Mark, Span
 from trainkit.units import format_bytes, name_ranks, parse_size
 from trainkit.views.render import html, markdown, plots
 
@@ -108,6 +108,20 @@ def test_equal_curves_can_all_be_seen():
     image = Image.open(io.BytesIO(plots.png(Curves("", lines, "measured"), live=True))).convert("RGB")
     counts = {"#%02x%02x%02x" % color: n for n, color in image.getcolors(1 << 20)}  # noqa: UP031
     assert all(counts[plots.COLORS[line.color]] > 800 for line in lines)
+
+
+def test_the_label_of_an_epochs_end_stands_over_that_epoch():
+    curves = Curves("", [Line("", [0, 100], [1, 2])], "measured", marks=[Mark(50, "end of epoch 1"), Mark(60, "saved")])
+    axes = plots._curves(curves).axes[0]
+    starts = {text.get_text(): text.get_position()[0] for text in axes.texts}
+    assert starts["end of epoch 1"] < 40 and starts["saved"] > 60
+
+
+def test_a_healthy_fit_shows_one_picture_and_folds_its_tables():
+    report = full_report()
+    report.verb, report.verdict, report.findings = "fit", "healthy", []
+    in_sight, _, folded = html.render(report).partition("<details")
+    assert in_sight.count("<img") == 1 and "<table" not in in_sight and "<table" in folded
 
 
 def test_a_label_that_the_font_lacks_is_spelled_out_under_the_picture():

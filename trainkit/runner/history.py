@@ -116,7 +116,7 @@ class History:
         if len(lines) > 1:
             lines.append(self._total.line("total" if self._method == "pss" else "summed RSS", "grey"))
         caption = (
-            "Each process's share of anonymous memory (PSS). Mapped files are left out."
+            "Anonymous memory, with each shared page counted once. Mapped files are left out."
             if self._method == "pss"
             else "RSS, since this platform has no PSS. It counts shared pages once for each process."
         )

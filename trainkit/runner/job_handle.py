@@ -16,7 +16,7 @@ from trainkit.runner.history import History
 from trainkit.runner.records import KEPT_OUTPUT_BYTES, Ending, Job, JobRecord, RankRecord
 
 OnEvent = Callable[[int, str, Any], None]
-OnSample = Callable[[TreeSample], None]
+OnSample = Callable[[TreeSample], TreeSample]  # returns it as the report will count it, for the live curves
 OnOutput = Callable[[int, bytes], None]  # the place of the stream in `Console.outputs`, and what was written
 
 
@@ -120,10 +120,10 @@ class JobHandle:
 
     def _receive_sample(self, sample: TreeSample) -> None:
         self.record.peak_host_bytes = max(self.record.peak_host_bytes or 0, sample.total_bytes)
+        if self._on_sample:
+            sample = self._on_sample(sample)
         if self._history:
             self._history.add(sample)
-        if self._on_sample:
-            self._on_sample(sample)
 
     def _receive_ended(
         self, ending: Ending, seconds: float, limit: int, exit_codes: list[int | None], dumps: list[str], forced: bool

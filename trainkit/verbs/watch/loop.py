@@ -121,7 +121,7 @@ class _Loop:
         if recorder.epochs == epoch:
             recorder.end_epoch()
         if recorder.epochs <= _MOST_MARKS:
-            inside.mark(f"epoch {recorder.epochs}")
+            inside.mark(f"end of epoch {recorder.epochs}")
         if self._plan.after_epoch:
             exec(self._plan.after_epoch, {**getattr(self._step, "__globals__", {}), **self._shipped, **self._variables})
         return None

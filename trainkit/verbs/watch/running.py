@@ -64,9 +64,11 @@ def start(session: Session, target: Target, plan: Plan, edits: Mapping[str, str]
     relay, labeller = target.relay if plan.is_real else None, Labeller()
     watched = Watched(plan.has_own_loop, plan.is_real, bool(target.relay and target.relay.echoes), target.reruns_source)
 
-    def on_sample(sample: TreeSample) -> None:
+    def on_sample(sample: TreeSample) -> TreeSample:
         is_forked = not target.command and sum(process.is_root for process in sample.processes) == 1
-        keep_sample(watched.samples, labeller.labelled(standalone(sample) if is_forked else sample))
+        sample = labeller.labelled(standalone(sample) if is_forked else sample)
+        keep_sample(watched.samples, sample)
+        return sample
 
     def on_output(place: int, chunk: bytes) -> None:
         if watched.output:
