@@ -5,6 +5,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from trainkit import display
+from trainkit.verbs import VERBS
 
 if TYPE_CHECKING:
     from trainkit.allocator.model import Allocator as Allocator
@@ -37,6 +38,7 @@ __version__ = "0.1.0"
 
 # Names load on first use, so `import trainkit` pays for no verb that goes unused.
 _HOMES = {
+    **{verb: f"verbs.{verb}.verb" for verb in VERBS},
     "Allocator": "allocator.model",
     "BadInput": "errors",
     "Finding": "report",
@@ -44,13 +46,9 @@ _HOMES = {
     "Report": "report",
     "Run": "runner.run",
     "Source": "runner.source",
-    "check": "verbs.check.verb",
     "compare": "verbs.watch.overlay",
     "device": "observers.inside",
-    "diagnose": "verbs.diagnose.verb",
     "drill": "lessons.drills",
-    "explain": "verbs.explain.verb",
-    "fit": "verbs.fit.verb",
     "fit_panel": "views.widgets.fit_panel",
     "launch": "verbs.launch",
     "load": "report.storage",
@@ -59,11 +57,9 @@ _HOMES = {
     "paste_box": "views.widgets.paste_box",
     "progress": "observers.inside",
     "record": "observers.inside",
-    "replay": "verbs.replay.verb",
     "scrubber": "views.widgets.scrubber",
-    "watch": "verbs.watch.verb",
 }
-__all__ = list(_HOMES)
+__all__ = sorted(_HOMES)
 _FORMS = {
     "text": ("render.text", "render"),
     "markdown": ("render.markdown", "render"),

@@ -8,7 +8,7 @@ import trainkit as tk
 from harness.kernel import eventually
 from trainkit.report import Finding, Report
 from trainkit.report.exhibits import Note
-from trainkit.verbs.diagnose.report import combine
+from trainkit.verbs.diagnose.reporting import combine
 
 SCRIPT = """
 import sys, torch

@@ -12,21 +12,14 @@ from pathlib import Path
 from typing import Any
 
 import trainkit
-from trainkit.doors.verbs import SOURCE_VERBS, VERBS, Parser, parser_for
+from trainkit.doors.flags import Parser, parser_for
 from trainkit.errors import BadInput
 from trainkit.report import Report, storage
+from trainkit.verbs import JOB_VERBS, VERBS
 
 EXIT_STATUS = {"healthy": 0, "faulty": 1, "bad-input": 2, "inconclusive": 3}
 _STOPPING, _PASSED_ON = ("SIGINT", "SIGTERM", "SIGHUP"), ("SIGUSR1", "SIGUSR2")
 _MOST_INTERRUPTS = 3  # one more gives up on the report
-_OPERANDS = {
-    "diagnose": ("FILE.py", "?", "a training script; or -- COMMAND"),
-    "check": ("FILE.py", "?", "a training script, or a file that defines make_model and make_batch; or -- COMMAND"),
-    "fit": ("FILE.py", "?", "a training script, or a file that defines make_model and make_batch; or -- COMMAND"),
-    "watch": ("FILE.py", "?", "a training script, or a file that defines make_loader; or give --pid, or -- COMMAND"),
-    "explain": ("LOG", "+", "a log, a folder of logs or a notebook, or - for standard input"),
-    "replay": ("SNAPSHOT", None, "a file from torch.cuda.memory._dump_snapshot"),
-}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -51,9 +44,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _usage() -> str:
-    commands = {verb: description for verb, (description, _) in VERBS.items()} | {
-        "lab": "open the lessons in JupyterLab"
-    }
+    commands = {name: verb.description for name, verb in VERBS.items()} | {"lab": "open the lessons in JupyterLab"}
     lines = "\n".join(f"  {verb:8} {description}" for verb, description in commands.items())
     statuses = "0 healthy, 1 faulty, 2 bad input, 3 inconclusive"
     return f"usage: trainkit COMMAND [--help]\n\n{lines}\n\nExit status: {statuses}."
@@ -61,7 +52,7 @@ def _usage() -> str:
 
 def _parser(verb: str) -> Parser:
     parser = parser_for(verb, "trainkit")
-    name, count, description = _OPERANDS[verb]
+    _, name, description, count = VERBS[verb]
     parser.add_argument("operand", metavar=name, nargs=count, default=None, help=description)
     parser.add_argument("--json", action="store_true", help="print the report as JSON, and nothing else")
     parser.add_argument("--save", action="append", metavar="PATH", help="also write a .json, .html or .md file")
@@ -70,7 +61,7 @@ def _parser(verb: str) -> Parser:
 
 def _run(verb: str, arguments: list[str]) -> int:
     command = {}
-    if verb in SOURCE_VERBS and "--" in arguments:
+    if verb in JOB_VERBS and "--" in arguments:
         split = arguments.index("--")
         arguments, command = arguments[:split], {"command": arguments[split + 1 :]}
     options = vars(_parser(verb).parse_args(arguments)) | command
@@ -98,7 +89,7 @@ def _run(verb: str, arguments: list[str]) -> int:
 def _operands(verb: str, operand: Any) -> list[Any]:
     if operand is None:
         return []
-    if verb in SOURCE_VERBS:
+    if verb in JOB_VERBS:
         return [import_module("trainkit.runner.source").Source.from_file(operand)]
     if verb == "explain":
         return [

@@ -3,10 +3,11 @@
 from typing import Any
 
 import trainkit
-from trainkit.doors.verbs import SOURCE_VERBS, parser_for
+from trainkit.doors.flags import parser_for
 from trainkit.errors import BadInput
 from trainkit.job.commands import split_words
 from trainkit.runner.source import Source
+from trainkit.verbs import JOB_VERBS
 
 
 def register(shell: Any) -> None:
@@ -20,8 +21,8 @@ def register(shell: Any) -> None:
         except ValueError as error:
             raise BadInput(f"Cannot read the options {line!r}: {error}") from None
         verb, *arguments = words if words and not words[0].startswith("-") else ["diagnose", *words]
-        if verb not in SOURCE_VERBS:
-            raise BadInput(f"%%trainkit takes one of {', '.join(SOURCE_VERBS)}, not {verb!r}")
+        if verb not in JOB_VERBS:
+            raise BadInput(f"%%trainkit takes one of {', '.join(JOB_VERBS)}, not {verb!r}")
         parser = parser_for(verb, "%%trainkit")
         parser.add_argument("--as", dest="variable", metavar="NAME", help="keep the run in this variable")
         if {"-h", "--help"} & set(arguments):

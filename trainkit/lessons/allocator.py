@@ -11,7 +11,6 @@ from trainkit.allocator.segments import bytes_in
 from trainkit.allocator.settings import parse_conf
 from trainkit.errors import BadInput, require_callable
 from trainkit.lessons.allocator_gpus import Gpu, Observation, OutOfRoom, observe_in_rank, observe_model
-from trainkit.messages import crashes
 from trainkit.meters import cuda
 from trainkit.report import Report, Verdict
 from trainkit.report.exhibits import Basis, Curves, Exhibit, Lane, Line, Mark, Note, Span, Table, Tone
@@ -19,6 +18,7 @@ from trainkit.runner.records import Job
 from trainkit.runner.run import Run
 from trainkit.runner.session import Session
 from trainkit.units import GiB, format_bytes, parse_size
+from trainkit.verbs.launch import unfinished
 
 SAMPLE_SNAPSHOT = Path(__file__).with_name("allocator_snapshot.pickle.xz")
 PLAYGROUND_CARD = 2 * GiB
@@ -76,10 +76,7 @@ def _start(workload: Callable[[Gpu], object], conf: str, card: int, describe: Ca
         record = session.run(job)
         if record.succeeded:
             return describe(record.ranks[0].result)
-        findings = crashes.diagnose(record)
-        session.failed = bool(findings)
-        verdict = crashes.verdict_for(findings) if findings else "inconclusive"
-        return Report("allocator", verdict, "The workload did not finish.", findings=findings)
+        return unfinished(session, record, "allocator", "The workload did not finish.")
 
     return Run(drive, verb="allocator", ship={"workload": workload})
 
@@ -124,7 +121,8 @@ def _playground_report(moves: Sequence[Move], seen: Observation) -> Report:
 def _in_words(move: Move, seen: Observation) -> str:
     action, name, size = move
     if action == "allocate":
-        return f"`{name} = {format_bytes(size)}`" + " (failed)" * (name in seen.failed_names)
+        made = f"`{name} = {format_bytes(size)}`"
+        return f"{made} (failed)" if name in seen.failed_names else made
     return f"`del {name}`" if action == "free" else "`empty_cache()`"
 
 

@@ -4,7 +4,6 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from trainkit.messages import crashes
 from trainkit.observers import inside
 from trainkit.report import Report
 from trainkit.report.exhibits import Curves, Line, Table
@@ -12,6 +11,7 @@ from trainkit.runner.records import Job
 from trainkit.runner.run import Run
 from trainkit.runner.session import Session
 from trainkit.units import format_bytes, format_seconds
+from trainkit.verbs.launch import unfinished
 
 _TIMED_STEPS = 5
 
@@ -24,9 +24,7 @@ def compare_costs(variants: Mapping[str, Callable[[], Any]], make_batch: Callabl
 def _drive(session: Session) -> Report:
     record = session.run(Job(fn=_measure_all, process_group=False, timeout=600), shown=False)
     if not record.succeeded:
-        findings = crashes.diagnose(record)
-        verdict = crashes.verdict_for(findings) if findings else "inconclusive"
-        return Report("launch", verdict, "Nothing was measured.", findings=findings)
+        return unfinished(session, record, "launch", "Nothing was measured.")
     costs = record.ranks[0].result
     lines = []
     for label, cost in costs.items():

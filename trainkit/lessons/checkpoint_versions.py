@@ -27,7 +27,7 @@ class Outcome(NamedTuple):
     def __str__(self) -> str:
         if "ready only once" in self.message:
             return "marked ready twice"
-        return self.result + ", with a warning" * (self.warned and not self.message)
+        return f"{self.result}, with a warning" if self.warned and not self.message else self.result
 
 
 @dataclass(frozen=True)

@@ -26,11 +26,7 @@ def frozen_stem(guess: str | None, make_model: Function, make_batch: Function) -
         "gets no gradient": "Nothing that goes into the reentrant checkpoint requires a gradient, so backward never "
         "enters it. `use_reentrant=False` cures that.",
     }
-    if waiting := _ask(guess, reasons):
-        return waiting
-    seen = trainkit.check(make_model, make_batch, fixes=False).wait()
-    outcome = "gets no gradient" if _found(seen, "checkpoint-no-grad") else "trains" * (seen.verdict == "healthy")
-    return _mark(guess == outcome, f"The backbone {outcome}. {reasons[outcome]}", seen) if outcome else _unmarked(seen)
+    return _mark_guess(guess, "The backbone", reasons, "checkpoint-no-grad", make_model, make_batch)
 
 
 def lowest_peak(guess: int | None, make_stack: Function, make_batch: Function) -> Report:
@@ -50,11 +46,7 @@ def three_in_one(guess: str | None, make_model: Function, make_batch: Function) 
         "works": "One inner backward pass adds up all the uses, and each hook fires once. Count checkpoints, not uses.",
         "fails": "A parameter sits under more than one reentrant checkpoint, so its hook fires more than once.",
     }
-    if waiting := _ask(guess, reasons):
-        return waiting
-    seen = trainkit.check(make_model, make_batch, fixes=False).wait()
-    outcome = "fails" if _found(seen, "ddp-ready-twice") else "works" * (seen.verdict == "healthy")
-    return _mark(guess == outcome, f"It {outcome}. {reasons[outcome]}", seen) if outcome else _unmarked(seen)
+    return _mark_guess(guess, "It", reasons, "ddp-ready-twice", make_model, make_batch)
 
 
 def contrast(make_model: Function, make_views: Function, step: Function) -> Report:
@@ -157,6 +149,19 @@ def _keeps_one_vector_each(loader: Any, step: Function) -> bool:
     step(tokens)
     kept = step.__globals__.get("vectors", [])
     return bool(kept) and torch.as_tensor(kept[-1]).shape[:-1] == (len(tokens),)
+
+
+def _mark_guess(guess: str | None, subject: str, reasons: Mapping[str, str], fault: str, *job: Function) -> Report:
+    """`reasons` has two outcomes: that of a healthy job, and then that of one in which `check` finds `fault`."""
+    if waiting := _ask(guess, reasons):
+        return waiting
+    make_model, make_batch = job
+    seen = trainkit.check(make_model, make_batch, fixes=False).wait()
+    if seen.verdict != "healthy" and not _found(seen, fault):
+        return _unmarked(seen)
+    if_healthy, if_faulty = reasons
+    outcome = if_faulty if _found(seen, fault) else if_healthy
+    return _mark(guess == outcome, f"{subject} {outcome}. {reasons[outcome]}", seen)
 
 
 def _ask(guess: object, choices: Mapping[str, str] | Sequence[int]) -> Report | None:

@@ -95,6 +95,13 @@ def _drive(job: Job, session: Session) -> Report:
     return report
 
 
+def unfinished(session: Session, record: JobRecord, verb: str, summary: str) -> Report:
+    """The report of a job that gave no result: why it died, or nothing if it was stopped."""
+    findings = crashes.diagnose(record)
+    session.failed = bool(findings)
+    return Report(verb, crashes.verdict_for(findings) if findings else "inconclusive", summary, findings=findings)
+
+
 def _summary(record: JobRecord, findings: list[Finding]) -> str:
     ranks = plural(len(record.ranks), "rank")
     if record.backend is None:

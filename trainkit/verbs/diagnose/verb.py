@@ -2,27 +2,18 @@
 
 import ast
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 
 from trainkit.allocator.cards import parse_gpu
 from trainkit.errors import BadInput
 from trainkit.job.commands import runnable_command
-from trainkit.report import Report
 from trainkit.runner.run import Run
-from trainkit.runner.scripts import Program, Script, is_script
-from trainkit.runner.session import Session
+from trainkit.runner.scripts import Script, is_script
 from trainkit.runner.source import Source
-from trainkit.verbs.check.verb import check
-from trainkit.verbs.diagnose.report import QUESTIONS, combine
-from trainkit.verbs.fit.verb import fit
-from trainkit.verbs.watch.running import Target
-from trainkit.verbs.watch.verb import watch, watch_trial
+from trainkit.verbs.diagnose.drive import drive, parts_for
 
-_POLL_SECONDS = 0.2
 _FUNCTIONS = ("make_model", "make_batch", "make_loader")
-
-Parts = dict[str, Callable[[], Run] | str]  # for each verb, how to start it or why it does not apply
 
 
 def diagnose(
@@ -41,7 +32,7 @@ def diagnose(
     if gpu is not None:
         parse_gpu(gpu)
     job = _job(command if source_or_command is None else source_or_command)
-    run = Run(partial(_drive, _parts(job, gpu)), verb="diagnose", warm=False)
+    run = Run(partial(drive, parts_for(job, gpu)), verb="diagnose", warm=False)
     run.source = job
     return run
 
@@ -66,36 +57,3 @@ def _as_it_runs(source: Source) -> Source:
     if is_script(source) and (offered & called or not offered & {"make_batch", "make_loader"}):
         return Script(source.text, source.filename, source.inherited)
     return source
-
-
-def _parts(job: Source | tuple[str, ...], gpu: int | str | None) -> Parts:
-    if not isinstance(job, Source):
-        watching = partial(watch_trial, Program.of_command(job), Target(prove=True))
-        return {"check": partial(check, command=job), "fit": partial(fit, command=job, gpu=gpu), "watch": watching}
-    parts: Parts = {"check": partial(check, job), "fit": partial(fit, job, gpu=gpu), "watch": partial(watch, job)}
-    if isinstance(job, Script):
-        return parts
-    if job.binds("make_model") and job.binds("make_batch"):
-        return parts | {"watch": "`make_model` and `make_batch` have no loop to watch. Give the whole script."}
-    if job.binds("make_loader"):
-        return parts | dict.fromkeys(("check", "fit"), "`make_loader` has no model. Give the whole script.")
-    raise BadInput(f"{job.filename} only defines things. Give the script that trains, or its command.")
-
-
-def _drive(parts: Parts, session: Session) -> Report:
-    ended: dict[str, Report] = {}
-    left_out = {verb: part for verb, part in parts.items() if isinstance(part, str)}
-    for verb in QUESTIONS:
-        if isinstance(start := parts[verb], str) or session.stopping.is_set():
-            continue
-        run, shown = start(), None
-        session.history = run.session.history
-        session.publish(combine(ended, left_out, verb))
-        while not (run.done.wait(_POLL_SECONDS) or session.stopping.is_set()):
-            session.shown = run.session.shown
-            session.status(": ".join(filter(None, [verb, run.session.status_line])))
-            if (so_far := run.session.partial) is not shown and so_far and so_far.findings:
-                session.publish(combine(ended | {verb: (shown := so_far)}, left_out, verb))
-        ended[verb] = run.wait_within(session)
-        session.failed |= run.state == "failed"
-    return combine(ended, left_out)

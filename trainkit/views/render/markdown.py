@@ -63,7 +63,8 @@ def _prose(text: str) -> str:
     """One line in which only our own code spans are markup."""
     parts = outline.code_spans(_one_line(text).strip())
     line = "".join(_code(part) if is_code else _escape(part) for part, is_code in parts)
-    return re.sub(r"^(\d*)([-+=]|(?<=\d)[.)])(?=\s|$|[-=])", r"\1\\\2", line)  # or it would open a list or a rule
+    # "- a", "1. a" or "---" would open a list or a rule
+    return re.sub(r"^(\d*)([-+=]|(?<=\d)[.)])(?=\s|$|[-=])", r"\1\\\2", line)
 
 
 def _escape(text: str) -> str:

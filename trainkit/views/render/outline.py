@@ -31,7 +31,9 @@ _OUTCOMES: dict[str, tuple[str, Tone]] = {
     "wrong-gradients": ("wrong gradients", "warn"),
     "untested": ("not run", "quiet"),
 }
+# A colour such as ESC[31m, or a window title such as ESC]0;train BEL
 _ESCAPE_SEQUENCE = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]{0,2000}(?:\x07|\x1b\\))")
+# A backspace, a right-to-left override, or half of a surrogate pair; not a tab or a newline
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
@@ -100,10 +102,8 @@ def outline(report: Report, background: bool = True, picture_first: bool = False
                 blocks.append(Lesson(entry.lesson))
     if is_joint:
         blocks += [*report.exhibits[:1], *([_folded(report.exhibits[1:])] if report.exhibits[1:] else [])]
-    elif report.verb in _RICH_IN_TABLES and (not report.findings or report.verdict == "healthy"):
-        blocks += _evidence(report.exhibits, picture)
     elif not report.findings or report.verdict == "healthy":
-        blocks += exhibits(report.exhibits)
+        blocks += _evidence(report.exhibits, picture) if report.verb in _RICH_IN_TABLES else exhibits(report.exhibits)
     if picture and picture_first:
         blocks = [blocks[0], picture, *(block for block in blocks[1:] if block is not picture)]
     reasons: dict[str, list[str]] = {}

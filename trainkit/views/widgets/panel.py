@@ -22,6 +22,7 @@ from trainkit.views.widgets.view import NOTHING, Bundle, View
 
 Result = Run | Report | Exhibit | Sequence[Exhibit] | None
 
+_POLL_SECONDS = 0.05
 _WITHOUT_KERNEL = "Run this cell to get its controls. This is the last result that was kept."
 
 
@@ -31,7 +32,7 @@ class Panel:
     A result fades as soon as the controls have left it behind.
     """
 
-    is_film = False  # each result names its own position, so it is worth showing even when the controls have moved on
+    shows_every_result = False  # even one that the controls have left behind, since it names its own position
 
     def __init__(self, controls: Sequence[widgets.Widget], compute: Callable[[], Result]) -> None:
         self.controls = list(controls)
@@ -103,7 +104,7 @@ class Panel:
         deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
         with front_end.brief_interrupt():
             try:
-                while not self._idle.wait(0.05):
+                while not self._idle.wait(_POLL_SECONDS):
                     if time.monotonic() > deadline:
                         raise TimeoutError("the panel is still working")
                     if threading.current_thread() is threading.main_thread():
@@ -128,7 +129,7 @@ class Panel:
             settings = self.settings()
             try:
                 self._result, self._error = self._finish(self._compute()), None
-                is_worth_showing = self.is_film or not self._wanted
+                is_worth_showing = self.shows_every_result or not self._wanted
                 data = html.bundle(_showable(self._result), picture_first=True) if is_worth_showing else None
             except Exception as error:
                 self._result, self._error = None, error
@@ -175,8 +176,8 @@ class Panel:
 
     def _paint_status(self) -> None:
         with self._lock:
-            is_behind = self._is_queued or not (self._idle.is_set() or self.is_film)
-            if is_behind and not self.is_film:
+            is_behind = self._is_queued or not (self._idle.is_set() or self.shows_every_result)
+            if is_behind and not self.shows_every_result:
                 self._status.value = "waiting for the running cell…" if self._is_queued else "working…"
             (self._view.box.add_class if is_behind else self._view.box.remove_class)("tk-stale")
 

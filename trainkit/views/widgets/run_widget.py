@@ -21,6 +21,7 @@ CUT_SHORT = (
 DRAWING_SHARE = 0.025  # of a core
 SHORTEST_FRAME, LONGEST_FRAME = 0.25, 2.0
 COPY_SECONDS = 2.0
+FRAME_SHARE_OF_AGE, COPY_SHARE_OF_AGE = 0.05, 0.25  # the longest pause, as a share of the run's time so far
 OUTPUT_LINES, OUTPUT_CHARACTERS = 6, 1500
 MOST_RANKS = 8
 _STATE_TONES: dict[str, Any] = {"finished": "good", "failed": "bad"}
@@ -71,9 +72,8 @@ class RunWidget:
         is_starting = record is not None and record.ranks[0].pid is None
         doing = session.status_line or ("starting; the first run loads torch" if is_starting else "")
         elapsed = int(self._run.seconds)
-        words = " · ".join(
-            filter(None, [self._run.verb, format_seconds(elapsed).replace(".0", "") * (elapsed > 0), doing])
-        )
+        clock = format_seconds(elapsed).replace(".0", "") if elapsed else ""
+        words = " · ".join(filter(None, [self._run.verb, clock, doing]))
         self._stop.disabled = session.stopping.is_set()
         state = "stopping" if self._stop.disabled else "running"
         self._status.value = html.card(html.badge(state, "quiet") + html.prose(words), None)
@@ -94,14 +94,14 @@ class RunWidget:
         # A young run is redrawn eagerly. In an old one, a new point barely shows.
         affordable = (time.thread_time() - started) / DRAWING_SHARE
         self._next_frame = time.monotonic() + max(
-            SHORTEST_FRAME, min(self._run.seconds / 20, max(affordable, LONGEST_FRAME))
+            SHORTEST_FRAME, min(self._run.seconds * FRAME_SHARE_OF_AGE, max(affordable, LONGEST_FRAME))
         )
 
     def _copy(self) -> None:
         so_far = html.card("", None) + self._findings.value + self._pictures.value + self._output.value
         if so_far != self._copied and time.monotonic() >= self._next_copy:
             self._copied = so_far
-            self._next_copy = time.monotonic() + min(self._run.seconds / 4, COPY_SECONDS)
+            self._next_copy = time.monotonic() + min(self._run.seconds * COPY_SHARE_OF_AGE, COPY_SECONDS)
             self._keep({"text/html": so_far, "text/plain": repr(self._run)})
 
 

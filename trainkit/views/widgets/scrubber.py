@@ -13,7 +13,7 @@ from trainkit.views.widgets.panel import Panel
 
 
 class Scrubber(Panel):
-    is_film = True
+    shows_every_result = True
 
     def __init__(self, recording: Recording) -> None:
         self._recording, self._timeline = recording, timeline(recording, [])
