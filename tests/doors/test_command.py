@@ -48,7 +48,7 @@ def test_the_exit_status_follows_the_verdict(log, status, word):
     [
         ([], "give a command"),
         (["chekc"], "no command 'chekc'"),
-        (["check"], "required: FILE.py"),
+        (["check"], "takes one job"),
         (["check", "absent.py"], "Cannot read absent.py"),
         (["check", "empty.py"], "must define make_model()"),
         (["fit", "job.py", "--gpu", "big"], "gpu must be"),
