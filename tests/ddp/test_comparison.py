@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from trainkit.observers.ddp.records import Plan, RankLog, Step, Trace
-from trainkit.observers.ddp.tensors import sketch
+from trainkit.observers.ddp.sketches import sketch
 from trainkit.runner.records import Job, JobRecord
 from trainkit.verbs.check.comparison import compare, repeats
 from trainkit.verbs.check.trial import Trial

@@ -13,7 +13,7 @@ from trainkit.errors import BadInput
 from trainkit.job.seeds import seed_everything
 from trainkit.observers.containers import map_tensors, tensors_in
 from trainkit.observers.ddp.meetings import Meetings
-from trainkit.observers.ddp.tensors import sketch
+from trainkit.observers.ddp.sketches import sketch
 from trainkit.observers.inside import emit, scratch_dir
 
 

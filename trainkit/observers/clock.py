@@ -10,7 +10,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from torch.utils.data import DataLoader, IterableDataset
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-from trainkit.observers.frames import Frame, user_frames
+from trainkit.observers.frames import Frame, user_site
 from trainkit.observers.patches import Patcher
 
 
@@ -76,7 +76,7 @@ class Clock:
     def _iterate(self, iterate: Callable[..., Any], loader: DataLoader[Any]) -> Any:
         iterator = iterate(loader)
         if not torch.utils.data.get_worker_info() and not getattr(self._drawing, "now", False):
-            iterator.trainkit_epoch = epoch = Epoch(loader, next(iter(user_frames()), None), _length(loader))
+            iterator.trainkit_epoch = epoch = Epoch(loader, user_site(), _length(loader))
             self._listener.epoch_began(epoch)
         return iterator
 

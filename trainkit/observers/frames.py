@@ -8,6 +8,7 @@ import sys
 import sysconfig
 import time
 import traceback
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
 from types import FrameType
@@ -74,6 +75,7 @@ class Crash:
 def remember_source(filename: str, label: str, lines: list[str]) -> None:
     """Make code that has no file here readable to tracebacks and `inspect`."""
     _labels[filename] = label
+    site_at.cache_clear()
     lines = [line if line.endswith("\n") else line + "\n" for line in lines]
     linecache.cache[filename] = (sum(map(len, lines)), None, lines, filename)
 
@@ -110,14 +112,36 @@ def frame_at(filename: str, line: int, function: str = "") -> Frame:
     return Frame(label_of(filename), line, function, linecache.getline(filename, line).strip(), is_user_file(filename))
 
 
-def user_frames(frame: FrameType | None = None) -> list[Frame]:
-    """The user's part of the stack, innermost first."""
-    stack = traceback.walk_stack(frame or sys._getframe(1))
-    return [
-        frame_at(found.f_code.co_filename, line, found.f_code.co_name)
-        for found, line in stack
-        if is_user_file(found.f_code.co_filename)
-    ]
+site_at = cache(frame_at)  # for lines that are asked about at every step
+
+
+def stack(frame: FrameType | None = None) -> Iterator[FrameType]:
+    """The frames from `frame`, or from the caller, outwards."""
+    frame = frame or sys._getframe(1)
+    while frame:
+        yield frame
+        frame = frame.f_back
+
+
+def is_users(frame: FrameType) -> bool:
+    return is_user_file(frame.f_code.co_filename)
+
+
+def user_stack() -> Iterator[FrameType]:
+    return filter(is_users, stack())
+
+
+def site_of(frame: FrameType) -> Frame:
+    return site_at(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name)
+
+
+def user_site() -> Frame | None:
+    """The user's innermost line that is running."""
+    return next(map(site_of, user_stack()), None)
+
+
+def user_frames() -> list[Frame]:
+    return [site_of(frame) for frame in user_stack()]
 
 
 def crash_from(error: BaseException) -> Crash:

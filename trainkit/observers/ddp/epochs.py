@@ -15,7 +15,8 @@ from trainkit.observers import journal
 from trainkit.observers.clock import Epoch
 from trainkit.observers.ddp.meetings import Meetings
 from trainkit.observers.ddp.records import Loader, Plan, Stop
-from trainkit.observers.ddp.sites import counted_loop, stack, user_frame, user_site
+from trainkit.observers.ddp.statements import counted_loop
+from trainkit.observers.frames import stack, user_site, user_stack
 from trainkit.observers.patches import Patcher
 
 MOST_STREAM_STEPS = 200  # a stream's end cannot be known
@@ -41,7 +42,7 @@ class Epochs:
         patcher.wrap(DataLoader, "__len__", self._length)
 
     def began(self, epoch: Epoch) -> None:
-        frame = user_frame()
+        frame = next(user_stack(), None)
         in_generator = frame is None or frame.f_code.co_flags & inspect.CO_GENERATOR
         self._plain_loops[epoch] = bool(epoch.site and epoch.site.code.startswith("for ") and not in_generator)
 

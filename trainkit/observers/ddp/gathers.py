@@ -14,7 +14,7 @@ import torch.distributed as dist
 from trainkit.observers.containers import map_tensors, tensors_in
 from trainkit.observers.ddp.observer import Observer
 from trainkit.observers.ddp.records import Gather
-from trainkit.observers.ddp.sites import user_site
+from trainkit.observers.frames import user_site
 from trainkit.observers.patches import Patcher
 
 

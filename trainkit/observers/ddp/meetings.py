@@ -18,7 +18,7 @@ import torch.distributed as dist
 
 from trainkit.observers import journal
 from trainkit.observers.ddp.records import Stop
-from trainkit.observers.ddp.sites import user_site
+from trainkit.observers.frames import user_site
 from trainkit.observers.waiting import Position
 
 BUFFER_BROADCAST = "starts DDP's broadcast of the buffers"

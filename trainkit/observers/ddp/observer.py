@@ -19,9 +19,9 @@ from torch.utils._pytree import tree_flatten
 
 from trainkit.observers.containers import tensors_in
 from trainkit.observers.ddp.records import Firing, Region, Trace, Use
-from trainkit.observers.ddp.sites import is_users, stack, statement_at, user_frame, user_site
-from trainkit.observers.ddp.tensors import sketch
-from trainkit.observers.frames import Frame, frame_at, is_trainkit
+from trainkit.observers.ddp.sketches import sketch
+from trainkit.observers.ddp.statements import statement_at
+from trainkit.observers.frames import Frame, is_trainkit, is_users, site_of, stack, user_site, user_stack
 from trainkit.observers.patches import Patcher
 
 LOW_PRECISION = (torch.float16, torch.bfloat16)
@@ -156,7 +156,7 @@ class Observer:
         if not self.detailed:
             return
         region.site = user_site()
-        if frame := user_frame():
+        if frame := next(user_stack(), None):
             region.statement = statement_at(frame.f_code.co_filename, frame.f_lineno)
         while isinstance(function, partial):
             function = function.func
@@ -170,7 +170,7 @@ class Observer:
             name = str(frame.f_globals.get("__name__"))
             if not name.startswith(plumbing) and not is_trainkit(frame.f_code.co_filename):
                 region.caller = "" if is_users(frame) else name
-                region.site = region.site or frame_at(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name)
+                region.site = region.site or site_of(frame)
                 break
 
     def _read(self, getattr: Callable[..., Any], module: nn.Module, name: str) -> Any:
@@ -202,7 +202,7 @@ class Observer:
             if frame.f_code.co_varnames[:1] == ("self",) and id(frame.f_locals.get("self")) in self.paths:
                 entry = None
             elif entry is None and is_users(frame):
-                entry = frame_at(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name)
+                entry = site_of(frame)
         return entry
 
     def _watch_functions(self) -> None:

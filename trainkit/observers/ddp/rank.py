@@ -26,10 +26,10 @@ from trainkit.observers.ddp.meetings import BUFFER_BROADCAST, Meetings, park
 from trainkit.observers.ddp.observer import LOW_PRECISION, Observer
 from trainkit.observers.ddp.outermost import OutermostCalls
 from trainkit.observers.ddp.records import Plan, Step, Trace
-from trainkit.observers.ddp.sites import user_site
-from trainkit.observers.ddp.tensors import fingerprints, graph_nodes
+from trainkit.observers.ddp.sketches import fingerprints
 from trainkit.observers.ddp.wrappers import BUFFER_KEYWORD, SIGNATURE, Model, Models
-from trainkit.observers.frames import crash_from, frame_at, is_trainkit
+from trainkit.observers.frames import crash_from, frame_at, is_trainkit, user_site
+from trainkit.observers.graphs import graph_nodes
 from trainkit.observers.patches import Patcher, after_import
 from trainkit.observers.waiting import Position, report_waiting
 

@@ -5,8 +5,8 @@ from torch import nn
 
 from trainkit.observers.ddp.meetings import Meetings
 from trainkit.observers.ddp.records import Trace
-from trainkit.observers.ddp.tensors import saved_storages
 from trainkit.observers.ddp.wrappers import Model
+from trainkit.observers.graphs import saved_storages
 
 
 @torch.no_grad()

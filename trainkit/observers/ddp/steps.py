@@ -8,7 +8,7 @@ from torch import nn
 
 from trainkit.observers import journal
 from trainkit.observers.ddp.records import Step, Stranger
-from trainkit.observers.ddp.tensors import fingerprint, sketch
+from trainkit.observers.ddp.sketches import fingerprint, sketch
 from trainkit.observers.ddp.wrappers import Models
 
 

@@ -15,9 +15,9 @@ from trainkit.errors import BadInput
 from trainkit.observers import journal
 from trainkit.observers.ddp.observer import Observer
 from trainkit.observers.ddp.records import Settings, Setup, Statement, Trace, Wrapper
-from trainkit.observers.ddp.sites import calls_on_stack, is_users, stack, statement_at, user_frame, user_site
-from trainkit.observers.ddp.tensors import leaves
-from trainkit.observers.frames import is_trainkit
+from trainkit.observers.ddp.statements import calls_on_stack, statement_at
+from trainkit.observers.frames import is_trainkit, is_users, site_of, stack, user_site
+from trainkit.observers.graphs import leaves
 from trainkit.observers.patches import Patcher
 
 SIGNATURE = inspect.signature(DistributedDataParallel.__init__)
@@ -115,8 +115,8 @@ class Models(list[Model]):
 
 def _whose_wrapper() -> tuple[Wrapper, list[Statement]]:
     callers = [frame for frame in stack() if not is_trainkit(frame.f_code.co_filename)]
-    if is_users(callers[0]) and (frame := user_frame()) and (site := user_site()):
-        return "user", [Statement(site, statement_at(frame.f_code.co_filename, frame.f_lineno))]
+    if is_users(frame := callers[0]):
+        return "user", [Statement(site_of(frame), statement_at(frame.f_code.co_filename, frame.f_lineno))]
     modules = [str(frame.f_globals.get("__name__")) for frame in callers]
     for package, wrapper, calls in _FRAMEWORKS:
         if any(module.startswith(package) for module in modules):

@@ -13,11 +13,11 @@ from trainkit.job import building
 from trainkit.job.batches import Batches
 from trainkit.job.losses import loss_of
 from trainkit.observers import inside, journal
-from trainkit.observers.ddp.activations import bytes_held_by
 from trainkit.observers.ddp.groups import store_at
 from trainkit.observers.ddp.rank import Rank
 from trainkit.observers.ddp.records import Plan, Rendezvous
 from trainkit.observers.ddp.wrappers import given_keywords, keywords_in
+from trainkit.observers.graphs import bytes_held_by
 from trainkit.observers.patches import Patcher
 from trainkit.runner import devices
 

@@ -1,8 +1,7 @@
-"""Finding tensors in autograd graphs, and sketching them."""
+"""Short summaries of tensors, by which ranks and trials are compared without keeping the tensors."""
 
 import math
 from array import array
-from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from typing import Any
 
@@ -13,36 +12,6 @@ from trainkit.observers.ddp.records import Fingerprint, Sketch
 
 _COLUMNS = 31  # prime, so that a weight's rows and columns do not line up with the sketch's
 _PROJECTIONS = 4
-
-
-def graph_nodes(tensors: Iterable[torch.Tensor]) -> Iterator[Any]:
-    """Every autograd node that `tensors` depend on."""
-    pending: list[Any] = [tensor.grad_fn for tensor in tensors]
-    seen = set()
-    while pending:
-        node = pending.pop()
-        if node is not None and node not in seen:
-            seen.add(node)
-            pending.extend(earlier for earlier, _ in node.next_functions)
-            yield node
-
-
-def leaves(tensors: Iterable[torch.Tensor]) -> list[torch.Tensor]:
-    """The leaves that the graph of `tensors` leads to. What a reentrant checkpoint hides is not among them."""
-    return [node.variable for node in graph_nodes(tensors) if type(node).__name__ == "AccumulateGrad"]
-
-
-def saved_storages(tensors: Iterable[torch.Tensor]) -> set[int]:
-    """The addresses of what the graph of `tensors` keeps for backward."""
-    saved: list[torch.Tensor] = []
-    for node in graph_nodes(tensors):
-        for name in dir(node):
-            if name.startswith("_saved_") or name == "saved_tensors":
-                try:
-                    saved += tensors_in(getattr(node, name))
-                except RuntimeError:  # already freed or modified, which backward will report if it matters
-                    continue
-    return {tensor.untyped_storage().data_ptr() for tensor in saved if tensor.layout == torch.strided}
 
 
 def sketch(tensor: torch.Tensor) -> Sketch:

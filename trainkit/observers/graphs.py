@@ -1,6 +1,6 @@
-"""Measures the memory that a forward pass leaves for backward, on any device."""
+"""What an autograd graph leads to, and the memory that it keeps for backward."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -8,6 +8,36 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from trainkit.observers.containers import tensors_in
+
+
+def graph_nodes(tensors: Iterable[torch.Tensor]) -> Iterator[Any]:
+    """Every autograd node that `tensors` depend on."""
+    pending: list[Any] = [tensor.grad_fn for tensor in tensors]
+    seen = set()
+    while pending:
+        node = pending.pop()
+        if node is not None and node not in seen:
+            seen.add(node)
+            pending.extend(earlier for earlier, _ in node.next_functions)
+            yield node
+
+
+def leaves(tensors: Iterable[torch.Tensor]) -> list[torch.Tensor]:
+    """The leaves that the graph of `tensors` leads to. What a reentrant checkpoint hides is not among them."""
+    return [node.variable for node in graph_nodes(tensors) if type(node).__name__ == "AccumulateGrad"]
+
+
+def saved_storages(tensors: Iterable[torch.Tensor]) -> set[int]:
+    """The addresses of what the graph of `tensors` keeps for backward."""
+    saved: list[torch.Tensor] = []
+    for node in graph_nodes(tensors):
+        for name in dir(node):
+            if name.startswith("_saved_") or name == "saved_tensors":
+                try:
+                    saved += tensors_in(getattr(node, name))
+                except RuntimeError:  # already freed or modified, which backward will report if it matters
+                    continue
+    return {tensor.untyped_storage().data_ptr() for tensor in saved if tensor.layout == torch.strided}
 
 
 class NewStorages(TorchDispatchMode):

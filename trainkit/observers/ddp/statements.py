@@ -1,39 +1,13 @@
-"""Where in the user's code a rank is."""
+"""The statements and loops in the user's code that a rank is in."""
 
 import ast
 import linecache
 import re
-import sys
 import textwrap
-from collections.abc import Iterator
 from functools import cache
-from types import FrameType
 
 from trainkit.observers.ddp.records import Statement
-from trainkit.observers.frames import Frame, frame_at, is_user_file
-
-_frame_at = cache(frame_at)
-
-
-def stack() -> Iterator[FrameType]:
-    """The current frames, innermost first."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame:
-        yield frame
-        frame = frame.f_back
-
-
-def is_users(frame: FrameType) -> bool:
-    return is_user_file(frame.f_code.co_filename)
-
-
-def user_frame() -> FrameType | None:
-    return next(filter(is_users, stack()), None)
-
-
-def user_site() -> Frame | None:
-    frame = user_frame()
-    return _frame_at(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name) if frame else None
+from trainkit.observers.frames import Frame, site_at, user_stack
 
 
 @cache
@@ -49,20 +23,20 @@ def statement_at(filename: str, line: int) -> str:
 def calls_on_stack(pattern: str) -> list[Statement]:
     """The statements that call something whose name matches, in the user's files that are on the stack."""
     found = []
-    for filename in dict.fromkeys(frame.f_code.co_filename for frame in stack() if is_users(frame)):
+    for filename in dict.fromkeys(frame.f_code.co_filename for frame in user_stack()):
         for node in ast.walk(_tree(filename)):
             if isinstance(node, ast.Call) and re.search(f"({pattern})$", ast.unparse(node.func)):
-                found.append(Statement(_frame_at(filename, node.lineno), statement_at(filename, node.lineno)))
+                found.append(Statement(site_at(filename, node.lineno), statement_at(filename, node.lineno)))
     return found
 
 
 def counted_loop() -> tuple[Frame | None, int]:
     """The user's outermost loop on the stack and its variable's value, if only the end of a `range` can end it."""
-    for frame in reversed([frame for frame in stack() if is_users(frame)]):
+    for frame in reversed(list(user_stack())):
         if loop := _loop_around(frame.f_code.co_filename, frame.f_code.co_firstlineno, frame.f_lineno):
             line, variable = loop
             value = frame.f_locals.get(variable)
-            return (_frame_at(frame.f_code.co_filename, line), value) if type(value) is int else (None, 0)
+            return (site_at(frame.f_code.co_filename, line), value) if type(value) is int else (None, 0)
     return None, 0
 
 
