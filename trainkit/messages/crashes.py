@@ -8,6 +8,7 @@ from contextlib import suppress
 from trainkit.messages import rules
 from trainkit.messages.logs.sources import Log
 from trainkit.messages.reading import LogReader
+from trainkit.messages.rules.excerpts import LONGEST_LINE
 from trainkit.messages.rules.rule import Severity
 from trainkit.messages.rules.tracebacks import user_location
 from trainkit.observers.frames import Crash, Frame
@@ -23,6 +24,7 @@ _LIMIT_NOTICES = {
     "SIGXCPU": "CPU time limit exceeded (core dumped)",
     "SIGXFSZ": "File size limit exceeded (core dumped)",
 }
+MOST_OPEN_FRAMES = 6  # a longer traceback is folded away
 LAST_WORDS = 2000  # characters at the end of a process's output
 
 
@@ -88,7 +90,8 @@ def _explain_crash(record: JobRecord, ranks: list[RankRecord]) -> list[Finding]:
         if record.device is None and findings[0].id == "user-error":  # none of the user's code had run yet
             findings[0].id = "internal-error"
         title = f"Traceback of {_who(ranks)}" if len(record.ranks) > 1 else "Traceback"
-        is_secondary = bool(findings[0].exhibits) or len(crash.frames) > 6  # a known failure quotes its own message
+        # A known failure quotes its own message.
+        is_secondary = bool(findings[0].exhibits) or len(crash.frames) > MOST_OPEN_FRAMES
         findings[0].exhibits.append(Listing(crash.traceback, title, folded=is_secondary))
         findings[0].facts.setdefault("exception", crash.type)
         findings[0].facts.setdefault("message", crash.message)
@@ -102,7 +105,7 @@ def _explain_crash(record: JobRecord, ranks: list[RankRecord]) -> list[Finding]:
 
 def _user_error(crash: Crash) -> Finding:
     first_line = crash.message.strip().partition("\n")[0]
-    return Finding("user-error", f"{crash.type}: {first_line:.300}".removesuffix(": "))
+    return Finding("user-error", f"{crash.type}: {first_line[:LONGEST_LINE]}".removesuffix(": "))
 
 
 def _explain_death(record: JobRecord, ranks: list[RankRecord]) -> Finding:
@@ -124,7 +127,7 @@ def _explain_death(record: JobRecord, ranks: list[RankRecord]) -> Finding:
     else:
         said = _limit_in(ranks[0].output[-LAST_WORDS:]) if name in ("SIGINT", "SIGSEGV") else None
     finding = said or Finding("process-died", f"{who.capitalize()} {how}")
-    if code == -9:
+    if name == "SIGKILL":
         finding.detail = "trainkit did not send it. The usual sender is the kernel's out-of-memory killer: see `dmesg`."
     locations, stacks = whereabouts(ranks)
     finding.locations = locations or finding.locations

@@ -35,6 +35,8 @@ _SIGNALS = {
 _IN_ENGLISH = {word.replace("\\", ""): english for english, words in _SIGNALS.items() for word in words.split("|")}
 # Alone on its line, or after a pid or a progress bar: `总线错误 (核心已转储)`, `run.sh: 行 4: 812 已杀死    python`
 _SIGNAL = re.compile(rf"({'|'.join(_SIGNALS.values())})(?= *$|  | ?\()")
+_BEFORE_SIGNAL = re.compile(r"(^\s*|\d |\])$")
+DEEPEST_INDENT = 8
 _FULL_WIDTH = str.maketrans("\uff1a\uff1b\uff0c\uff08\uff09", ":;,()")  # as CJK editors and translators write them
 _TEXT_KEYS = ("log", "message", "msg", "text", "textPayload", "data")
 DEEPEST_ESCAPING = 3
@@ -63,7 +65,7 @@ def clean_lines(line: str) -> Iterator[str]:
 
 
 def _with_english(signal: re.Match[str]) -> str:
-    is_notice = re.search(r"(^\s*|\d |\])$", signal.string[max(0, signal.start() - 8) : signal.start()])
+    is_notice = _BEFORE_SIGNAL.search(signal.string[max(0, signal.start() - DEEPEST_INDENT) : signal.start()])
     return f"{signal[0]} ({_IN_ENGLISH[signal[0]]})" if is_notice else signal[0]
 
 

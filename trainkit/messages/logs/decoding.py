@@ -21,6 +21,7 @@ _NOT_TEXT = {
     b"PK\x03\x04": "a zip archive or a saved model: unpack the logs first",
     b"\x28\xb5\x2f\xfd": "compressed with zstd: unpack it first",
 }
+TAR_MAGIC_AT = 257
 # Those that consoles write. A word or two can fit several equally well, and then the earlier one is taken.
 _ENCODINGS = ["utf_8", "gb18030", "cp932", "euc_kr", "big5", "cp1252", "cp1251"]
 _WIDE_ENCODINGS = ["utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le"]  # these have NUL bytes
@@ -107,5 +108,5 @@ def _refuse_other_formats(head: bytes, name: str) -> None:
     for magic, what in _NOT_TEXT.items():
         if head.startswith(magic):
             raise BadInput(f"{name} is not a text log. It is {what}.")
-    if head[257:262] == b"ustar":
+    if head.startswith(b"ustar", TAR_MAGIC_AT):
         raise BadInput(f"{name} is not a text log. It is a tar archive: unpack it and pass the folder.")

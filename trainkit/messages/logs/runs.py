@@ -3,7 +3,8 @@
 import re
 
 OPENING_LINES = 40  # a run that starts again prints some of these again
-SHORTEST_OPENING = 20  # characters
+SHORTEST_OPENING, LONGEST_OPENING = 20, 200  # characters
+FEWEST_LETTERS = 6  # different ones, so that a row of dashes is no opening line
 STEPS_AFTER_CAUGHT = 10  # lines of progress which show that an exception was survived
 STEPS_AFTER_FATAL = 300  # more than a dying process flushes from its buffer, after its traceback
 BARS_AFTER_FATAL = 30  # fewer, since a progress bar is never held in a buffer
@@ -20,6 +21,7 @@ _LAUNCHER_ENDS = re.compile(r"Root Cause|exits with return code|returned non-zer
 # A Markdown fence counts too, since a thread holds several people's pastes.
 _SEVERAL_PROCESSES = re.compile(r"torch.distributed|NCCL|srun: |\[rank|\[launch\.py:\d|```")
 _PROGRESS = re.compile(r"[lL]oss\W{1,4}\d+\.\d|(?:[eE]poch|[sS]tep|[iI]ter)\W{1,3}\d")  # `loss: 0.41`, `Epoch [3`
+# `File "train.py", line 9, in <module>`
 _TOP_FRAME = re.compile(r'File "(?!<string>).*, in (?:<module>|_run_module_as_main)')
 _DID_NOT_COMPILE = re.compile(r' *File "[^"]+\.py", line \d+$')  # a SyntaxError's place, which has no `, in`
 _LINK = re.compile(r"During handling of|was the direct cause")
@@ -76,7 +78,7 @@ class Runs:
         is_failure = is_death or bool(_FAILURE.search(line))
         is_step = not is_failure and bool(_PROGRESS.search(line))
         self._steps, self._bars = self._steps + bars + is_step, self._bars + bars
-        wording = "" if is_step or is_failure else line[:200].translate(_DIGITS).strip()
+        wording = "" if is_step or is_failure else line[:LONGEST_OPENING].translate(_DIGITS).strip()
         if self._has_failed:
             is_over = self._is_dead and (self._launcher_ended or not self._has_peers)
             was_dead = self._is_dead and not self._has_peers if rank is None else rank in self._dead_ranks
@@ -96,7 +98,7 @@ class Runs:
         if is_failure:
             self._has_failed, self._is_dead, self._is_opening = True, self._is_dead or is_death, False
             self._steps = self._bars = 0
-        elif self._is_opening and len(wording) >= SHORTEST_OPENING and len(set(wording)) > 5:  # no row of dashes
+        elif self._is_opening and len(wording) >= SHORTEST_OPENING and len(set(wording)) >= FEWEST_LETTERS:
             self._opening.add(wording)
             self._is_opening = len(self._opening) < OPENING_LINES
         self._was_unparsed = self._was_unparsed or is_unparsed

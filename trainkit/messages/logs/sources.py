@@ -17,9 +17,11 @@ from trainkit.messages.logs.decoding import BLOCK, text_blocks
 from trainkit.units import MiB
 
 MOST_FILES = 10_000
+LONGEST_PATH = 1000
 LARGEST_NOTEBOOK = 20 * MiB  # a larger one is streamed as plain text
 _LOG_SUFFIX = r"\.(?:log|txt|out|err|ipynb|jsonl?|gz|bz2|xz|[oe]\d+)"
 _NOT_LOGS = {".py", ".pyc", ".sh", ".yaml", ".yml", ".toml", ".md", ".rst", ".html", ".csv", ".cpp", ".cu", ".h"}
+# `rank3.log`, `workerlog.3`, torchrun's `attempt_0/3/stderr.log`
 _RANK_IN_PATH = re.compile(
     r"(?:rank|worker|workerlog)[_.-]?(\d{1,6})(?!\d)|(?:^|/)(\d{1,6})/(?:stderr|stdout|error)\.", re.I
 )
@@ -70,10 +72,11 @@ def _last_exception() -> BaseException:
 def _is_path(text: str) -> bool:
     """A string is a path if it exists, or if it could be nothing else, so that a typo is not read as a log."""
     text = text.strip("\r\n")
-    if not text.strip() or "\n" in text or "\0" in text or len(text) > 1000:
+    if not text.strip() or "\n" in text or "\0" in text or len(text) > LONGEST_PATH:
         return False
     if os.path.exists(os.path.expanduser(text)):
         return True
+    # `my job.out`, `logs/81234`, `C:\runs\a`
     return bool(re.fullmatch(rf"(?:[A-Za-z]:)?(?:[^:]*{_LOG_SUFFIX}|[^\s:]*[/\\][^\s:]*)", text))
 
 

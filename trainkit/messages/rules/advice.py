@@ -1,23 +1,23 @@
 """Fixes that several rules offer, each in the form that exists in the user's torch."""
 
+from trainkit.catalog.remedies import remedy
 from trainkit.messages.rules import versions
 from trainkit.messages.rules.context import Context
 from trainkit.report import Fix
+
+MOST_NAMES = 3
 
 
 def non_reentrant(context: Context) -> Fix:
     if not context.has(versions.USE_REENTRANT):
         return upgrade_torch(versions.USE_REENTRANT, "which adds non-reentrant checkpointing")
-    edit = "- checkpoint(block, x)\n+ checkpoint(block, x, use_reentrant=False)"
+    fix = remedy("non-reentrant")
     if "trainer" in context.clues:
-        edit = 'TrainingArguments(..., gradient_checkpointing_kwargs={"use_reentrant": False})  # transformers 4.35+'
-    needs = "" if context.torch else " It needs torch 1.11 or later."
-    return Fix(
-        "non-reentrant",
-        summary="Pass `use_reentrant=False` at every checkpoint.",
-        detail=f"The block then takes part in the one ordinary backward pass, and still saves its memory.{needs}",
-        edit=edit,
-    )
+        keyword = 'gradient_checkpointing_kwargs={"use_reentrant": False}'
+        fix.edit = f"TrainingArguments(..., {keyword})  # transformers 4.35+"
+    if not context.torch:
+        fix.detail += " It needs torch 1.11 or later."
+    return fix
 
 
 def find_unused(value: bool, context: Context) -> str:
@@ -35,14 +35,6 @@ def upgrade_torch(release: versions.Version, why: str) -> Fix:
     return Fix("upgrade-torch", summary=f"Upgrade torch to {release[0]}.{release[1]} or later, {why}.")
 
 
-def no_checkpoint() -> Fix:
-    return Fix(
-        "no-checkpoint",
-        summary="Call the block directly, without a checkpoint.",
-        detail="Its activations then stay in memory until the backward pass.",
-    )
-
-
 def ask_for_names(context: Context) -> str:
     """A sentence for DDP messages that give only a parameter's index."""
     if not context.has(versions.DEBUG_VARIABLE):
@@ -54,6 +46,6 @@ def sentences(*parts: str) -> str:
     return " ".join(filter(None, parts))
 
 
-def listed(names: list[str], most: int = 3) -> str:
-    shown = ", ".join(f"`{name}`" for name in names[:most])
-    return shown if len(names) <= most else f"{shown} and {len(names) - most:,} more"
+def listed(names: list[str]) -> str:
+    shown = ", ".join(f"`{name}`" for name in names[:MOST_NAMES])
+    return shown if len(names) <= MOST_NAMES else f"{shown} and {len(names) - MOST_NAMES:,} more"

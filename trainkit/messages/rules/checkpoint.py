@@ -2,6 +2,7 @@
 
 import re
 
+from trainkit.catalog.remedies import remedy
 from trainkit.messages.rules import advice, versions
 from trainkit.messages.rules.context import Context
 from trainkit.messages.rules.excerpts import LAST_FRAME, LAST_FRAMES, SENTENCE, Excerpt
@@ -22,7 +23,11 @@ _LIBRARY_KEYWORDS = (
     "preserve_rng_state",
     *_OWN_KEYWORDS,
 )
+# `mask,use_cache`, perhaps wrapped after a comma, or with Markdown's `\_`
+_KEYWORD_LIST = re.compile(r"\s*([A-Za-z_][\w\\]*(?:,\n?[A-Za-z_][\w\\]*)*)", re.ASCII)
+MOST_BOUND = 4  # keywords that the edit shows
 _LAYER_KEYWORDS = "attention|attn|mask|position|cache|hidden|past_key"
+# `gradient_checkpointing_enable() got an`, just before "unexpected keyword argument"
 _LIBRARY_FUNCTIONS = (
     r"(_set_(gradient|activation)_checkpointing|(gradient|activation)_checkpointing_enable)\(\) got an$"
 )
@@ -31,14 +36,11 @@ _LIBRARY_FUNCTIONS = (
 def rejected_keywords(seen: Excerpt, context: Context) -> Judgement | None:
     if not (match := seen.after.find("^Unexpected keyword arguments:")):
         return None
-    listing = re.match(
-        r"\s*([A-Za-z_][\w\\]*(?:,\n?[A-Za-z_][\w\\]*)*)", seen.after.rest(match, 2 * SENTENCE), re.ASCII
-    )
+    listing = _KEYWORD_LIST.match(seen.after.rest(match, 2 * SENTENCE))
     names = re.sub(r"[\n\\]", "", listing[1]).split(",") if listing else []
-    if own := next(
-        (name for name in _OWN_KEYWORDS if seen.after.find(f"arguments:([a-z0-9]+,)*{name}", SENTENCE)), None
-    ):
-        return _too_old_for(own, context)
+    own = (name for name in _OWN_KEYWORDS if seen.after.find(f"arguments:([a-z0-9]+,)*{name}", SENTENCE))
+    if keyword := next(own, None):
+        return _too_old_for(keyword, context)
     # torchmetrics, among others, raises the same words, but puts a space after each comma.
     in_checkpoint = seen.above.find(r"checkpoint(\.py|\(|_sequential|ing_func)", within=-LAST_FRAMES)
     is_bare = seen.before.find("ValueError:$") and not has_frames(seen.above)
@@ -49,11 +51,9 @@ def rejected_keywords(seen: Excerpt, context: Context) -> Judgement | None:
         or not (in_checkpoint or (is_bare and is_likely))
     ):
         return None
-    bind = Fix(
+    bind = remedy(
         "bind-keywords",
-        summary="Bind the keywords to the function first. This works in every version.",
-        detail="Pass tensors that need gradients by position: the reentrant form does not see the bound ones.",
-        edit=f"checkpoint(functools.partial(block, {', '.join(f'{name}={name}' for name in names[:4])}), x)",
+        edit=f"checkpoint(functools.partial(block, {', '.join(f'{name}={name}' for name in names[:MOST_BOUND])}), x)",
     )
     finding = Finding(
         "checkpoint-kwarg",
@@ -126,7 +126,7 @@ def unknown_keyword(seen: Excerpt, context: Context) -> Judgement | None:
 
 def unknown_flag(seen: Excerpt, context: Context) -> Judgement:
     name = "gradient_checkpointing_kwargs"
-    fix = Fix("match-versions", summary="Install the transformers version that the script was written for.")
+    fix = remedy("match-versions")
     return Judgement(Finding("checkpoint-kwarg", f"This transformers has no `{name}`", names=[name], fixes=[fix]))
 
 
@@ -150,11 +150,7 @@ def implicit_reentrant(seen: Excerpt, context: Context) -> Judgement:
 
 
 def _no_grad(headline: str, detail: str, context: Context) -> Finding:
-    mark_inputs = Fix(
-        "input-requires-grad",
-        summary="Make the block's input require a gradient.",
-        edit="x.requires_grad_()\n# or, for a transformers model:\nmodel.enable_input_require_grads()",
-    )
+    mark_inputs = remedy("input-requires-grad")
     fixes = [advice.non_reentrant(context), mark_inputs] if context.has(versions.USE_REENTRANT) else [mark_inputs]
     return Finding("checkpoint-no-grad", headline, detail, fixes=fixes)
 
@@ -195,7 +191,7 @@ def scaler_saw_no_gradients(seen: Excerpt, context: Context) -> Judgement | None
 def no_output_needs_grad(seen: Excerpt, context: Context) -> Judgement:
     detail = "The block was run again for the backward pass, and returned a tensor that is frozen or detached."
     finding = _no_grad("A checkpointed block's output does not require a gradient", detail, context)
-    finding.fixes = [advice.non_reentrant(context), advice.no_checkpoint()]
+    finding.fixes = [advice.non_reentrant(context), remedy("no-checkpoint")]
     return Judgement(finding)
 
 
@@ -205,6 +201,7 @@ def recompute_mismatch(seen: Excerpt, context: Context) -> Judgement:
     detail = "Something that the block reads changed between the forward pass and the backward pass."
     if saved is not None and again is not None:
         detail = f"It saved {saved} tensors the first time and {again} the second, so it took another branch."
+    # `saved metadata: {shape: torch.Size([4, 64]), dtype: torch.float32,`
     metadata = r" metadata: \{shape: torch\.Size\(\[([\d,]{0,80})\]\), dtype: torch\.(\w{1,20}),"
     first, second = seen.after.find("saved" + metadata), seen.after.find("recomputed" + metadata)
     if first and second and first[1] != second[1]:
@@ -215,15 +212,7 @@ def recompute_mismatch(seen: Excerpt, context: Context) -> Judgement:
         detail += " Look for a key-value cache or another buffer that grows, or a shape that depends on chance."
     elif first and second and first[2] != second[2]:
         detail = f"A `{first[2]}` tensor came back as `{second[2]}`, so the two runs differ in autocast or in a cast."
-    fixes = [
-        Fix(
-            "same-recompute",
-            summary="Make the block depend only on its arguments: no cache, counter or flag that changes in between.",
-            detail="For a transformers model, start with `use_cache=False`. `checkpoint(..., debug=True)` lists the "
-            "operations of both runs.",
-        ),
-        advice.no_checkpoint(),
-    ]
+    fixes = [remedy("same-recompute"), remedy("no-checkpoint")]
     headline = "A checkpointed block did something different when it was run again"
     finding = Finding("checkpoint-recompute-mismatch", headline, detail, fixes=fixes)
     return Judgement(finding, yields_to=() if first or saved is not None else (finding.id,))
@@ -231,31 +220,21 @@ def recompute_mismatch(seen: Excerpt, context: Context) -> Judgement:
 
 def _released_weight(shapes: str) -> Finding:
     detail = f"{shapes} That is how a partitioned parameter looks. It happens most to frozen ones, as with LoRA."
-    fixes = [
-        Fix(
-            "reentrant",
-            summary="Under ZeRO-3, checkpoint with `use_reentrant=True`.",
-            detail="With a frozen embedding, also call `enable_input_require_grads()`.",
-            edit='gradient_checkpointing_kwargs={"use_reentrant": True}',
-        ),
-        Fix("zero2", summary="Or use ZeRO-2, which keeps the weights whole, or try a newer DeepSpeed."),
-    ]
+    fixes = [remedy("reentrant"), remedy("zero2")]
     headline = "ZeRO-3 had released a weight by the time its checkpointed block was run again"
     return Finding("checkpoint-recompute-mismatch", headline, detail, fixes=fixes)
 
 
 def grad_through_reentrant(seen: Excerpt, context: Context) -> Judgement:
     headline = "`torch.autograd.grad` or `backward(inputs=...)` met a reentrant checkpoint"
-    fixes = [advice.non_reentrant(context), advice.no_checkpoint()]
+    fixes = [advice.non_reentrant(context), remedy("no-checkpoint")]
     return Judgement(Finding("checkpoint-autograd-grad", headline, fixes=fixes))
 
 
 def model_lacks_support(seen: Excerpt, context: Context) -> Judgement | None:
     if not seen.is_raised:
         return None
-    fix = Fix(
-        "no-checkpoint", summary="Turn gradient checkpointing off, or update the model's code to one that has it."
-    )
+    fix = remedy("no-checkpoint: unsupported")
     return Judgement(Finding("checkpoint-unsupported", "This model class has no gradient checkpointing", fixes=[fix]))
 
 

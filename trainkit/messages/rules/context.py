@@ -59,8 +59,6 @@ _WORDS = {
 
 @dataclass(frozen=True)
 class Context:
-    """What the whole log tells every rule."""
-
     torch: Version | None = None
     clues: frozenset[str] = frozenset()  # keys of CLUES
 

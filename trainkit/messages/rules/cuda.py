@@ -1,6 +1,7 @@
 """Messages of the CUDA and ROCm allocators and runtimes."""
 
 from trainkit.allocator.shortage import Cause, Occupancy, cause_of, finding_id
+from trainkit.catalog.remedies import remedy
 from trainkit.messages.rules import advice, versions
 from trainkit.messages.rules.context import Context
 from trainkit.messages.rules.excerpts import LAST_FRAME, SENTENCE, WHOLE_TRACEBACK, Excerpt
@@ -11,11 +12,9 @@ from trainkit.report import Finding, Fix
 from trainkit.report.exhibits import Color, Lane, Lanes, Mark, Span
 from trainkit.units import format_bytes as size
 
-CAPACITY, FRAGMENTATION, OTHER_PROCESS = OOM_IDS = (
-    "cuda-oom-capacity",
-    "cuda-oom-fragmentation",
-    "cuda-oom-other-process",
-)
+CAPACITY, OTHER_PROCESS = "cuda-oom-capacity", "cuda-oom-other-process"
+OOM_IDS = (CAPACITY, OTHER_PROCESS, "cuda-oom-fragmentation")
+# `Tried to allocate 2.00 GiB (GPU 0;`, `Tried to allocate 20.00 MiB. GPU 0 has`
 _WITH_FIGURES = rf"Tried to allocate ({SIZE}[.(]? GPU|more than 1EB)"
 _OBJECT_COLLECTIVE = "in (all_gather_object|gather_object|broadcast_object_list)"
 # `optim/adam.py", line 9, in _init_group`, `in _multi_tensor_adam`, `torch.zeros_like(p, ...)`
@@ -23,34 +22,8 @@ _IN_OPTIMIZER = r"optim/?\w{1,20}\.py.{0,30}? in (\w{1,20}\.)?(_init_group|_(mul
 _MOVING_WEIGHTS = r"module\.py.{0,30}? in (\w{1,20}\.)?_apply"  # `module.py", line 9, in _apply`, as under `.to()`
 LARGE_REQUEST_SHARE = 0.25  # of the card
 LOOSE_CAP_SHARE = 0.9  # lifting a cap above this would win little
+MOST_PIDS = 8
 _FIGURES = ("requested", "total", "free", "allocated", "reserved")
-
-
-def _need_less() -> Fix:
-    return Fix(
-        "need-less",
-        summary="Need less at once: a smaller batch with gradient accumulation, mixed precision, or checkpointing.",
-        detail="`tk.fit` shows what takes the memory. If earlier steps of the same size passed, look instead for "
-        "tensors kept from step to step, such as a loss that is summed without `.item()`.",
-    )
-
-
-def _check_shape() -> Fix:
-    return Fix(
-        "check-shape",
-        summary="Check the shape of the tensor that the last frame makes.",
-        detail="Look for an accidental broadcast, or attention over a very long input. In `all_gather_object` and its "
-        "kin, the size came from another rank, and an absurd one suggests that the ranks are in different collectives.",
-    )
-
-
-def _split_request() -> Fix:
-    return Fix(
-        "split-the-tensor",
-        summary="Make that one tensor smaller, or compute it in chunks.",
-        detail="Look at the last frame for pairwise distances, an accidental broadcast, logits over a large "
-        "vocabulary, or attention over a very long input.",
-    )
 
 
 def _is_one_request(card: Occupancy) -> bool:
@@ -63,30 +36,14 @@ def _where_it_ran_out(finding: Finding, seen: Excerpt) -> None:
     if seen.above.find(_IN_OPTIMIZER, within=-LAST_FRAME):
         is_first = seen.above.find("in _init_group|zeros_like", within=-LAST_FRAME)
         finding.headline = "The optimizer's state does not fit" if is_first else "The optimizer's step does not fit"
-        summary = "Shrink the optimizer's state: train fewer parameters, use an 8-bit optimizer, or shard it."
-        detail = "`foreach=False` or `fused=True` also saves a temporary copy of every parameter."
-        fix = Fix("smaller-optimizer", summary=summary, detail=detail)
+        fix = remedy("smaller-optimizer")
     elif seen.above.find(_MOVING_WEIGHTS, within=-LAST_FRAME):
         finding.headline = "The model's weights do not fit"
-        summary = "Load the weights in half precision or quantised, shard them, or free an earlier model first."
-        fix = Fix("smaller-weights", summary=summary)
+        fix = remedy("smaller-weights")
     else:
         return
     finding.detail = f"{figures}. {finding.detail} It ran out where a smaller batch is unlikely to help."
     finding.fixes = [fix]
-
-
-def _raise_cap() -> Fix:
-    return Fix("raise-cap", summary="Raise or remove the limit set by `set_per_process_memory_fraction`.")
-
-
-def _look_at_card() -> Fix:
-    return Fix(
-        "free-the-card",
-        summary="See who holds the card with `nvidia-smi`, and use a free one or end what is yours.",
-        detail="Common holders are an old notebook kernel, ranks left over from a crash, and your own ranks all "
-        "opening GPU 0, which `torch.cuda.set_device(local_rank)` and `torch.load(..., map_location='cpu')` prevent.",
-    )
 
 
 def _allocator_fixes(seen: Excerpt, context: Context) -> list[Fix]:
@@ -97,23 +54,19 @@ def _allocator_fixes(seen: Excerpt, context: Context) -> list[Fix]:
     variable = "_".join(filter(None, ("PYTORCH", family.upper(), "ALLOC_CONF")))
     is_old = bool(seen.after.find("total capacity;"))  # the wording up to 2.0
     has_split = bool(named) or not is_old or bool(context.torch and context.has(versions.MAX_SPLIT_SIZE))
-    suggested = seen.after.find("expandable_segments")
-    has_expandable = (suggested or not (is_old or is_rocm)) and "no-expandable" not in context.clues
+    can_expand = "no-expandable" not in context.clues
+    is_recent = context.has(versions.EXPANDABLE_SEGMENTS)
     fixes = []
-    if has_expandable and context.has(versions.EXPANDABLE_SEGMENTS):
-        summary = "Let segments grow, so that freed memory can be joined up again."
-        fixes.append(Fix("expandable-segments", summary=summary, edit=f"export {variable}=expandable_segments:True"))
+    if can_expand and is_recent and (seen.after.find("expandable_segments") or not (is_old or is_rocm)):
+        fixes.append(remedy("expandable-segments"))
     elif has_split and context.has(versions.MAX_SPLIT_SIZE):
-        summary = "Stop the allocator from cutting up large blocks. Steps may get slower."
-        fixes.append(Fix("max-split-size", summary=summary, edit=f"export {variable}=max_split_size_mb:128"))
-    fixes.append(Fix("steady-shapes", summary="Pad inputs to a few fixed sizes, or run the largest batch first."))
-    if (
-        (is_old or not context.has(versions.EXPANDABLE_SEGMENTS))
-        and not is_rocm
-        and "no-expandable" not in context.clues
-    ):
+        fixes.append(remedy("max-split-size"))
+    for fix in fixes:
+        fix.edit = fix.edit.replace("PYTORCH_CUDA_ALLOC_CONF", variable)
+    fixes.append(remedy("steady-shapes"))
+    if can_expand and not is_rocm and (is_old or not is_recent):
         fixes.append(advice.upgrade_torch(versions.EXPANDABLE_SEGMENTS, "for `expandable_segments:True`"))
-    return [*fixes, _need_less()]
+    return [*fixes, remedy("need-less")]
 
 
 def _fixes(card: Occupancy, cause: Cause, seen: Excerpt, context: Context) -> list[Fix]:
@@ -121,19 +74,19 @@ def _fixes(card: Occupancy, cause: Cause, seen: Excerpt, context: Context) -> li
         case "fragmentation":
             return _allocator_fixes(seen, context)
         case "other-process":
-            return [_look_at_card()]
+            return [remedy("free-the-card")]
         case "too-big":
-            return [_check_shape(), _need_less()]
+            return [remedy("check-shape"), remedy("need-less")]
         case "capped" if (card.allowed or 0) > LOOSE_CAP_SHARE * card.total:
-            return [_need_less(), _raise_cap()]
+            return [remedy("need-less"), remedy("raise-cap")]
         case "capped":
-            return [_raise_cap(), _need_less()]
+            return [remedy("raise-cap"), remedy("need-less")]
         case "not-torch":
-            return [Fix("limit-other-library", summary="Keep the other library off the GPU, or cap it.")]
+            return [remedy("limit-other-library")]
         case "refused":
-            return [_look_at_card(), _need_less()]
+            return [remedy("free-the-card"), remedy("need-less")]
         case "full":
-            return [_split_request(), _need_less()] if _is_one_request(card) else [_need_less()]
+            return [remedy("split-the-tensor"), remedy("need-less")] if _is_one_request(card) else [remedy("need-less")]
 
 
 def _explain(card: Occupancy, cause: Cause) -> tuple[str, str]:
@@ -152,7 +105,7 @@ def _explain(card: Occupancy, cause: Cause) -> tuple[str, str]:
         held = size(card.others + card.unattributed)
         detail = advice.sentences(
             f"This job's tensors hold {tensors}, and it asked for {asked} with {size(card.free)} free.",
-            f"The message lists process {', '.join(map(str, card.other_pids[:8]))}." if card.other_pids else "",
+            f"The message lists process {', '.join(map(str, card.other_pids[:MOST_PIDS]))}." if card.other_pids else "",
             ""
             if card.own_overhead
             else "The rest is far more than a CUDA context takes. The message does not name "
@@ -204,20 +157,22 @@ def _picture(card: Occupancy) -> Lanes:
 
 def _without_cause(seen: Excerpt) -> list[Fix]:
     """A job that got as far as a step had room for its weights, which a card that others had filled seldom leaves."""
-    fixes = [_look_at_card(), _need_less()]
+    fixes = [remedy("free-the-card"), remedy("need-less")]
     return fixes[::-1] if seen.above.find("in (forward|backward)") else fixes
 
 
 def _without_figures(figures: OomFigures, seen: Excerpt) -> Finding:
     if 0 < (figures.total or 0) < (figures.requested or 0) or seen.after.find("more than 1EB", within=SENTENCE):
         headline = "One request is larger than the whole card"
-        return Finding(CAPACITY, headline, facts={"cause": "too-big"}, fixes=[_check_shape()])
+        return Finding(CAPACITY, headline, facts={"cause": "too-big"}, fixes=[remedy("check-shape")])
     if seen.after.find("would exceed per_process_memory_fraction", within=SENTENCE):
-        fixes = [_raise_cap(), _need_less()]
+        fixes = [remedy("raise-cap"), remedy("need-less")]
         return Finding(CAPACITY, "The process reached its own cap", facts={"cause": "capped"}, fixes=fixes)
     if is_crowded(figures):
         headline, detail = "Other processes hold much of the card", "The message is cut short, but it lists them."
-        return Finding(OTHER_PROCESS, headline, detail, facts={"cause": "other-process"}, fixes=[_look_at_card()])
+        return Finding(
+            OTHER_PROCESS, headline, detail, facts={"cause": "other-process"}, fixes=[remedy("free-the-card")]
+        )
     detail = "Figures are missing, so this could be a full card, fragmentation or another process."
     asked = f" at a request for {size(figures.requested)}" if figures.requested else ""
     headline = f"The GPU ran out of memory{asked}, and the message does not say why"
@@ -251,7 +206,7 @@ def driver_oom(seen: Excerpt, context: Context) -> Judgement:
     if seen.above.find("_cuda_setDevice|_cuda_init|cudaMemGetInfo|mem_get_info", within=-LAST_FRAME):
         detail = "The process failed as it opened the card, before it had any tensors there."
         finding = Finding(
-            OTHER_PROCESS, "The card was probably full before this job began", detail, fixes=[_look_at_card()]
+            OTHER_PROCESS, "The card was probably full before this job began", detail, fixes=[remedy("free-the-card")]
         )
     else:
         detail = (
@@ -278,21 +233,10 @@ def _in_loader_worker(seen: Excerpt, context: Context) -> bool:
 def forked_after_cuda(seen: Excerpt, context: Context) -> Judgement:
     if _in_loader_worker(seen, context):
         headline = "A forked DataLoader worker used CUDA"
-        fixes = [
-            Fix("cpu-workers", summary="Return CPU tensors from the dataset, and move the batch in the training loop."),
-            Fix(
-                "spawn",
-                summary="If the workers do need the GPU, spawn them.",
-                detail="Each then takes a CUDA context of its own, and the dataset must be picklable.",
-                edit='DataLoader(..., multiprocessing_context="spawn")',
-            ),
-        ]
+        fixes = [remedy("cpu-workers"), remedy("spawn")]
     else:
         headline = "A process was forked after its parent had used CUDA"
-        fixes = [
-            Fix("spawn", summary="Start the processes with spawn.", edit='multiprocessing.get_context("spawn")'),
-            Fix("fork-first", summary="Or make no CUDA call before the fork, in imported modules too."),
-        ]
+        fixes = [remedy("spawn: parent"), remedy("fork-first")]
     return Judgement(Finding("cuda-fork", headline, fixes=fixes))
 
 

@@ -3,16 +3,17 @@
 import re
 from typing import Any
 
+from trainkit.catalog.remedies import remedy
 from trainkit.messages.rules import advice, versions
 from trainkit.messages.rules.context import Context
 from trainkit.messages.rules.excerpts import LAST_FRAME, SENTENCE, Excerpt
 from trainkit.messages.rules.rule import Judgement, Rule, Severity
 from trainkit.messages.rules.squeezed import Squeezed, phrase
-from trainkit.report import Finding, Fix
+from trainkit.report import Finding
 from trainkit.units import format_seconds
 
 LONG_LIST = 40_000  # characters: the message names every parameter without a gradient
-MOST_NAMES = 100
+MOST_NAMES, MOST_FORMS = 100, 4
 MOST_PARAMETERS = 10**6  # tensors in one model; a count above this is noise
 FIRST_COLLECTIVES = 5  # about what DDP takes to compare and broadcast the model
 # `WorkNCCL(SeqNum=90, OpType=ALLREDUCE, NumelIn=64,`
@@ -45,17 +46,9 @@ def unfinished_reduction(seen: Excerpt, context: Context) -> Judgement | None:
     index = facts["parameter_index"]
     is_cut = not seen.after.find("module has parameters|did not receive grad for")
     flag_is_on = seen.after.find("Since find_unused_parameters=True is enabled")
-    use_or_freeze = Fix(
-        "use-or-freeze",
-        summary="Use those parameters in the loss, or freeze them before wrapping the model.",
-        edit="parameter.requires_grad_(False)",
-    )
-    flag_on = Fix(
-        "find-unused-on",
-        summary="If the set of used parameters changes from step to step, let DDP look for the unused ones.",
-        detail="It walks the graph in every step, and it does not work with reentrant checkpoints.",
-        edit=advice.find_unused(True, context),
-    )
+    use_or_freeze = remedy("use-or-freeze")
+    flag_on = remedy("find-unused-on", edit=advice.find_unused(True, context))
+    flag_on.detail += " It suits parameters that take turns, and does not work with reentrant checkpoints."
     # A GAN's two halves take turns, so neither can be frozen. Lightning hides which parameters they are.
     fixes = [flag_on, use_or_freeze] if context.clues & {"lightning", "adversarial"} else [use_or_freeze, flag_on]
     reason = (
@@ -67,7 +60,7 @@ def unfinished_reduction(seen: Excerpt, context: Context) -> Judgement | None:
             "`find_unused_parameters` is already on, so an output of `forward` is left out of the loss, "
             "or a step skipped `backward()`."
         )
-        fixes = [Fix("use-every-output", summary="Use every output of `forward` in the loss, or return it detached.")]
+        fixes = [remedy("use-every-output")]
     elif "no-grad-warning" in context.clues:
         reason = (
             "The log also warns that no input of a checkpoint requires a gradient, which leaves that block without "
@@ -92,12 +85,7 @@ def graph_changed(seen: Excerpt, context: Context) -> Judgement:
         detail = "A parameter that the first step left out was used later."
     elif seen.after.find("is used in first iteration", within=SENTENCE):
         detail = "A parameter that the first step used was left out later."
-    fix = Fix(
-        "static-graph-off",
-        summary="Turn `static_graph` off, and let DDP look for unused parameters.",
-        detail="If `static_graph` was there to cure 'marked as ready twice', use non-reentrant checkpoints for that.",
-        edit="DistributedDataParallel(model, find_unused_parameters=True)",
-    )
+    fix = remedy("static-graph-off: changing graph")
     headline = "The steps do not all use the same parameters, which `static_graph` requires"
     return Judgement(Finding("ddp-static-graph-changed", headline, detail, names, [], facts, [fix]), rank=rank)
 
@@ -108,7 +96,7 @@ def hooks_not_expected(seen: Excerpt, context: Context) -> Judgement:
         "DDP's reducer ran in a backward pass that it was not prepared for",
         "The known way to get this assertion is `static_graph=True` with a first step under `no_sync()`, as gradient "
         "accumulation does. The log does not show whether that is your setting.",
-        fixes=[Fix("static-graph-off", summary="Turn `static_graph` off, or accumulate without `no_sync()`.")],
+        fixes=[remedy("static-graph-off: accumulation")],
     )
     return Judgement(finding)
 
@@ -133,15 +121,7 @@ def changed_in_place(seen: Excerpt, context: Context) -> Judgement | None:
     keyword = (
         "forward_sync_buffers" if context.torch and context.has(versions.FORWARD_SYNC_BUFFERS) else "broadcast_buffers"
     )
-    fixes = [
-        Fix(
-            "no-buffer-sync",
-            summary="Stop DDP from overwriting the buffers before each forward pass.",
-            detail="Each rank then keeps its own running statistics.",
-            edit=f"DistributedDataParallel(model, {keyword}=False)",
-        ),
-        Fix("one-forward", summary="Concatenate the inputs and call the model once per backward pass."),
-    ]
+    fixes = [remedy("no-buffer-sync", edit=f"DistributedDataParallel(model, {keyword}=False)"), remedy("one-forward")]
     detail = advice.sentences(
         f"The tensor of shape `[{', '.join(sizes)}]` is no operation's output and is exactly one version ahead, "
         "as a buffer is when the DDP model is called twice before one `backward()`.",
@@ -168,11 +148,7 @@ def different_models(seen: Excerpt, context: Context) -> Judgement:
             return Judgement(_failed_exchange(detail), Severity.SYMPTOM, rank=int(counts[1]))
     elif index is not None:
         detail = f"Parameter {index} has another shape or memory layout than on rank 0."
-    fix = Fix(
-        "same-model",
-        summary="Build the same model on every rank before wrapping it.",
-        detail="Look for sizes that come from a rank's own data, and for layers added or frozen on some ranks only.",
-    )
+    fix = remedy("same-model")
     facts = {} if index is None else {"parameter_index": index}
     finding = Finding("ddp-rank-mismatch", "The ranks do not agree on the model", detail, facts=facts, fixes=[fix])
     rank = counts or stated
@@ -192,21 +168,8 @@ def _failed_exchange(counts: str) -> Finding:
         "Such a count does not show that the models differ. The other rank was in another collective, was late or "
         "had died, or NCCL is stuck.",
     )
-    fix = Fix(
-        "wrap-together",
-        summary="Make every rank reach the line that wraps the model, with the same collectives before it.",
-        detail="Look for a `barrier()` or long work on one rank only. If there is none, run with `NCCL_DEBUG=INFO`.",
-    )
+    fix = remedy("wrap-together")
     return Finding("ddp-rank-mismatch", "DDP got a senseless parameter count from another rank", detail, fixes=[fix])
-
-
-def _same_collectives() -> Fix:
-    return Fix(
-        "same-collectives",
-        summary="Make every rank run the same collectives in the same order.",
-        detail="Look for unequal numbers of batches, a batch skipped on one rank, and a reduction or a call of the "
-        "DDP model under `if rank == 0`.",
-    )
 
 
 def different_collectives(seen: Excerpt, context: Context) -> Judgement:
@@ -217,7 +180,9 @@ def different_collectives(seen: Excerpt, context: Context) -> Judgement:
         f"rank {side[1]} ran `{seen.after.name(side, 2)}`" + (f" on `{side[3]}`" if side[3] else "") for side in sides
     ]
     detail = f"At that point {' and '.join(told)}." if told else "They disagree on the operation or on its size."
-    finding = Finding("ddp-rank-mismatch", "The ranks ran different collectives", detail, fixes=[_same_collectives()])
+    finding = Finding(
+        "ddp-rank-mismatch", "The ranks ran different collectives", detail, fixes=[remedy("same-collectives")]
+    )
     return Judgement(finding, yields_to=() if sides else (finding.id,), rank=int(sides[0][1]) if sides else None)
 
 
@@ -242,18 +207,14 @@ def collective_timeout(seen: Excerpt, context: Context) -> Judgement:
     if what:
         where += f" ({what})"
     headline = f"A rank waited {format_seconds(waited / 1000) if waited else 'in vain'} for its peers in {where}"
-    longer = Fix(
-        "longer-timeout",
-        summary="Only if one rank has long work of its own, such as preparing data or saving, raise the timeout.",
-        edit="init_process_group(..., timeout=datetime.timedelta(hours=2))",
-    )
-    finding = Finding("ddp-rank-mismatch", headline, fixes=[_same_collectives(), longer])
+    longer = remedy("longer-timeout")
+    finding = Finding("ddp-rank-mismatch", headline, fixes=[remedy("same-collectives"), longer])
     if forms[1:]:
-        finding.headline = f"The ranks differ on collective {number:,}: {' against '.join(forms[:4])}"
+        finding.headline = f"The ranks differ on collective {number:,}: {' against '.join(forms[:MOST_FORMS])}"
         finding.detail = "They all joined it, with different operations or sizes, so it could never complete."
-        finding.fixes = [_same_collectives()]
+        finding.fixes = [remedy("same-collectives")]
     elif number is not None and max(reported)[0] <= FIRST_COLLECTIVES and "training-began" not in context.clues:
-        finding.id, finding.fixes = "nccl-setup", [_test_the_transport(), longer]
+        finding.id, finding.fixes = "nccl-setup", [remedy("test-the-transport"), longer]
         finding.detail = "This is among the job's first collectives, which points at the launch or the network."
     else:
         finding.detail = (
@@ -262,15 +223,6 @@ def collective_timeout(seen: Excerpt, context: Context) -> Judgement:
         )
     yields_to = () if waited else ("ddp-rank-mismatch", "nccl-setup")
     return Judgement(finding, Severity.SYMPTOM, yields_to, rank=int(stated[1]) if stated else None)
-
-
-def _test_the_transport() -> Fix:
-    return Fix(
-        "test-the-transport",
-        summary="Check that every rank started on its own GPU, and read NCCL's own log.",
-        detail="Then try `NCCL_P2P_DISABLE=1` on one node, or set `NCCL_SOCKET_IFNAME` across nodes.",
-        edit="export NCCL_DEBUG=INFO",
-    )
 
 
 RULES = (

@@ -9,6 +9,7 @@ from trainkit.messages.rules.squeezed import Squeezed
 
 NEARBY_LINES = 300  # messages this close may belong to one failure
 LINES_THAT_GO_ON = 3
+LONGEST_LINE = 300  # characters that a headline quotes
 # How far from a message a rule looks, in characters.
 SENTENCE, LAST_FRAME, LAST_FRAMES, JUST_ABOVE, WHOLE_TRACEBACK = 250, 500, 700, 1500, 6000
 
@@ -24,7 +25,9 @@ _FROM_THE_TOP = (
 )
 # Libraries raise and catch these to try one thing after another.
 _LOOKUP = re.compile(r"(?:Key|Attribute|Import|ModuleNotFound|FileNotFound)Error|StopIteration|Empty")
+# `ImportError: no apex`, and further down `epoch 1`
 _IMPORT_THEN_TRAINING = r"^(Import|ModuleNotFound)Error:.*(loss|epoch|step) [:=\[]* \d"
+# `If you run into CUDA out of memory, ...`
 _ADVICE_BEFORE = re.compile(r"\bif you (?:see|get|encounter|hit|face|run into)\b[^.,]{0,40}$", re.I)
 # The rest of a comment, more comments, and then `if x:`, `import x`, `x(` or `x = `
 _CODE_BELOW = re.compile(r".*\n(?: *#.*\n){0,5} *(?:(?:if|for|with|def) .*:\n|import \w|[a-z_][\w.]*(?:\(| = ))")
@@ -78,7 +81,7 @@ class Excerpt:
 
     @property
     def first_line(self) -> str:
-        return f"{self.message.partition(chr(10))[0]:.300}"
+        return self.message.partition("\n")[0][:LONGEST_LINE]
 
     def says(self, phrase: str) -> bool:
         """Whether the phrase starts in the message. Wrapping may have put its end on a later line."""

@@ -2,18 +2,20 @@
 
 import re
 
+from trainkit.catalog.remedies import remedy
 from trainkit.messages.rules.context import Context
 from trainkit.messages.rules.excerpts import JUST_ABOVE, SENTENCE, Excerpt
 from trainkit.messages.rules.rule import Judgement, Rule, Severity
+from trainkit.messages.rules.tracebacks import ROOT_CAUSE_RANK
 from trainkit.report import Finding, Fix
 
-# The shell's notice: alone on its line, or after a pid, a task number or an unfinished line of progress.
+# What leads up to the shell's notice: nothing, `line 4: 812 `, `task 0: `, `[1]+ `, or progress such as `1.3it/s]`
 _BEFORE_KILLED = re.compile(r"(?:^[\s*`]*|\b\d{2,8} +|tasks? [\d,-]{1,40}: |zsh: |\]\+? +|[\]%.\d]|/s| \()$")
 # `Killed`, `Killed: 9` (macOS), `Killed   python train.py`, `killed   python` (zsh)
 _KILLED = re.compile(
     r"Killed(?:: 9)?(?:[ \t*`)]*(?:\n|$)|\)? {2,}\S| (?:\S{0,80}/)?(?:python|torchrun|CUDA_))|killed {2,}\S"
 )
-# Someone had begun to end the job: a launcher, Slurm or the user.
+# Someone had begun to end the job: `forcefully exiting via 9`, `task 3: Exited with exit code 1`, Ctrl-C
 _ENDING = (
     r"forcefully (exiting via|terminating all other)|CANCELLED AT \d|KeyboardInterrupt"
     r"|tasks? [\d,-]{1,40}: (Exited with exit code (?!137)|Aborted|Segmentation fault|Bus error)"
@@ -21,19 +23,7 @@ _ENDING = (
 
 
 def _memory_fixes() -> list[Fix]:
-    return [
-        Fix(
-            "find-the-growth",
-            summary="See whether memory climbs during the run, and in which process.",
-            detail="If it does, `tk.watch(make_loader, step)` names the variable that holds it.",
-            edit="trainkit watch -- python train.py",
-        ),
-        Fix(
-            "need-less-host",
-            summary="If it fails at the start, load less at once, use fewer workers, or ask for more memory.",
-            detail="Every rank loads its own copy of the model and the dataset.",
-        ),
-    ]
+    return [remedy("find-the-growth"), remedy("need-less-host")]
 
 
 def oom_killer(seen: Excerpt, context: Context) -> Judgement | None:
@@ -71,6 +61,7 @@ def launcher_says_killed(seen: Excerpt, context: Context) -> Judgement | None:
     if "stopped-on-purpose" in context.clues:
         return None
     rank = seen.after.number(r"^.{0,20} local_rank: (\d{1,6})")
+    # `process 2 terminated with`, `[rank: 2] Child process with PID 812 terminated with`
     if named := seen.before.find(r"(?:process|\[rank:) (\d{1,6})(\] Child process with PID \d+)?$", within=-SENTENCE):
         rank = int(named[1])
     return Judgement(_killed("A process"), yields_to=("host-oom-kill",), rank=rank)
@@ -78,7 +69,7 @@ def launcher_says_killed(seen: Excerpt, context: Context) -> Judgement | None:
 
 def summary_says_killed(seen: Excerpt, context: Context) -> Judgement | None:
     """torchrun's table also lists the ranks that it killed itself, so only the root cause counts."""
-    root = seen.before.find(r"Root Cause \(first observed failure\).{0,300}?rank :? (\d{1,6}) \(local_rank: \d+\)$")
+    root = seen.before.find(ROOT_CAUSE_RANK + r": \d+\)$")
     if not root or "stopped-on-purpose" in context.clues:
         return None
     return Judgement(_killed("A process"), rank=int(root[1]))
@@ -110,29 +101,12 @@ def allocation_failed(seen: Excerpt, context: Context) -> Judgement:
             "Mapping a file or a shared tensor failed. If the size is small, the process has probably reached "
             "`vm.max_map_count`, because every tensor from a worker that is kept holds one mapping."
         )
-        fixes = [_copy_batches(), *fixes]
+        fixes = [remedy("copy-batches"), *fixes]
     return Judgement(Finding("host-alloc-failed", headline, detail, fixes=fixes), yields_to=("host-oom-kill",))
 
 
-def _copy_batches() -> Fix:
-    return Fix(
-        "copy-batches",
-        summary="Keep copies, not the tensors that workers sent.",
-        edit="- kept.append(batch)\n+ kept.append(batch.clone())",
-    )
-
-
 def _shared_memory(headline: str, detail: str) -> Finding:
-    fixes = [
-        Fix(
-            "larger-shm",
-            summary="Give the container more shared memory. `df -h /dev/shm` shows what it has.",
-            detail="Docker's default is 64 MB. On Kubernetes, mount an `emptyDir` with `medium: Memory` at `/dev/shm`.",
-            edit="docker run --shm-size=8g ...",
-        ),
-        Fix("fewer-batches", summary="Have fewer batches in flight: lower `num_workers` or `prefetch_factor`."),
-        _copy_batches(),
-    ]
+    fixes = [remedy("larger-shm"), remedy("fewer-batches"), remedy("copy-batches")]
     return Finding("shm-exhausted", headline, detail, facts={"machine_limit": True}, fixes=fixes)
 
 
@@ -166,6 +140,7 @@ def no_space(seen: Excerpt, context: Context) -> Judgement | None:
 def cannot_write(seen: Excerpt, context: Context) -> Judgement | None:
     # Markdown takes `</torch_1_2>` for a tag and drops it.
     lost_name = seen.before.find("RuntimeError:$") and re.match(r"unable to write to file *(\n|$|:)", seen.after.raw)
+    # `unable to write to file </torch_1_2>: Permission denied (13)`
     other_reason = seen.after.find(r"^[^:]{0,80}: (?!No space)[a-z]{5,40}\(\d{1,3}\)")
     is_shared = lost_name or seen.after.find(r"^unable to (write to|resize) file /torch_\d")
     return shared_memory_full(seen, context) if is_shared and not other_reason else None
@@ -181,30 +156,17 @@ def nccl_segment(seen: Excerpt, context: Context) -> Judgement | None:
 def windows_mapping(seen: Excerpt, context: Context) -> Judgement:
     detail = "On Windows, shared tensors are backed by the page file, and error 1455 says that it is too small."
     finding = _shared_memory("Shared memory is full", detail)
-    finding.fixes[0] = Fix("larger-page-file", summary="Enlarge the page file.")
+    finding.fixes[0] = remedy("larger-page-file")
     return Judgement(finding)
 
 
 def _descriptors(headline: str, detail: str) -> Finding:
-    fixes = [
-        _copy_batches(),
-        Fix(
-            "raise-limit",
-            summary="Raise the limit. If the count keeps growing, this only buys time.",
-            edit="ulimit -n 65536",
-        ),
-        Fix(
-            "file-system-sharing",
-            summary="Share tensors by name instead of by descriptor.",
-            detail="Tensors that are kept then fill `/dev/shm` instead, and a killed job can leave them there.",
-            edit='torch.multiprocessing.set_sharing_strategy("file_system")',
-        ),
-    ]
+    fixes = [remedy("copy-batches"), remedy("raise-limit"), remedy("file-system-sharing")]
     return Finding("fd-exhausted", headline, detail, facts={"machine_limit": True}, fixes=fixes)
 
 
 def too_many_files(seen: Excerpt, context: Context) -> Judgement | None:
-    if re.search("inotify|fsnotify", seen.lead + seen.after.raw[:40]):
+    if re.search("inotify|fsnotify", seen.lead + seen.first_line):
         return None  # the same errno, from the limit on file watchers
     finding = _descriptors(
         "The process ran out of file descriptors", "Each tensor from a worker holds one while it lives."
@@ -213,7 +175,7 @@ def too_many_files(seen: Excerpt, context: Context) -> Judgement | None:
     is_shared = seen.above.find(sharing) or seen.after.find(sharing, within=SENTENCE)
     if not is_shared:
         finding.detail = "The log does not show what holds them. `ls -l /proc/PID/fd` does, while the job runs."
-        finding.fixes = [Fix("close-files", summary="Close the files or sockets that pile up."), *finding.fixes[:2]]
+        finding.fixes = [remedy("close-files"), *finding.fixes[:2]]
     return Judgement(finding, yields_to=() if is_shared else (finding.id,))
 
 
@@ -224,9 +186,7 @@ def no_ancdata(seen: Excerpt, context: Context) -> Judgement:
 
 def cannot_open_shared(seen: Excerpt, context: Context) -> Judgement | None:
     """In newer versions the reason follows, and the rules for that reason decide."""
-    if seen.after.find(r"read-write mode: [a-z]", within=SENTENCE) or not seen.after.find(
-        "read-write mode", within=SENTENCE
-    ):
+    if not seen.after.find("read-write mode(?!: [a-z])", within=SENTENCE):
         return None
     detail = (
         "This torch does not print the reason. Despite the wording it is usually the descriptor limit; "

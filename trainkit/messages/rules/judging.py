@@ -3,13 +3,14 @@
 import re
 from dataclasses import dataclass, field
 
+from trainkit.catalog.remedies import remedy
 from trainkit.messages.rules.context import Context
 from trainkit.messages.rules.excerpts import Excerpt, Raised
 from trainkit.messages.rules.matches import Matches
 from trainkit.messages.rules.rule import Judgement, Rule, Severity
 from trainkit.messages.rules.squeezed import phrase
 from trainkit.messages.rules.tracebacks import user_location
-from trainkit.report import Finding, Fix
+from trainkit.report import Finding
 from trainkit.report.exhibits import Listing
 
 STOPPED = "stopped-from-outside"
@@ -77,12 +78,12 @@ def in_dataset(error: Raised) -> Ruling | None:
     excerpt = error.first
     if excerpt.was_survived or not excerpt.traceback.find(r"_utils/?fetch\.py|in _worker_loop"):
         return None
-    summary = "Log the sample's index, run with `num_workers=0`, and repair that sample or filter it out."
-    fix = Fix("find-the-sample", summary=summary, detail="If the very first batch fails, check the paths and the code.")
     headline = f"Loading a sample raised {excerpt.first_line}"
     if excerpt.traceback.find("in _worker_loop"):
         headline += " (in a DataLoader worker)"
-    finding = Finding("dataset-error", headline, locations=user_location(excerpt.traceback), fixes=[fix])
+    finding = Finding(
+        "dataset-error", headline, locations=user_location(excerpt.traceback), fixes=[remedy("find-the-sample")]
+    )
     finding.exhibits.append(_quote(excerpt.message, excerpt))
     return Ruling(None, excerpt, Judgement(finding), _rank(excerpt), error.ranks)
 

@@ -12,7 +12,7 @@ from trainkit.messages.rules.excerpts import SENTENCE, Excerpt, Place, Raised
 from trainkit.messages.rules.rule import Rule
 from trainkit.messages.rules.smi import MemoryFigures
 from trainkit.messages.rules.squeezed import Squeezed, phrase
-from trainkit.messages.rules.tracebacks import HEADER, LONGEST_MESSAGE, exception_starts
+from trainkit.messages.rules.tracebacks import HEADER, LONGEST_MESSAGE, ROOT_CAUSE_RANK, exception_starts
 from trainkit.messages.rules.versions import reported_version
 
 RULES = (*checkpoint.RULES, *ready_twice.RULES, *ddp.RULES, *cuda.RULES, *host.RULES, *simple.RULES)
@@ -21,7 +21,6 @@ FIRST_KEPT, LAST_KEPT = 24, 8  # occurrences of one phrase
 MOST_RANKS = 100_000
 MOST_EXCEPTIONS = 64
 _OVERLAP = 12  # characters: a match that begins this soon after another is the same message
-_LAUNCHER_RANK = r"Root Cause \(first observed failure\):.{0,300}?rank ?:? (\d{1,6}) \(local_rank"
 
 
 @dataclass
@@ -90,7 +89,7 @@ class Matches:
         self.memory.read(passage.text)
         self.torch_version = self.torch_version or reported_version(passage.text)
         if self.first_failed_rank is None:
-            self.first_failed_rank = text.number(_LAUNCHER_RANK)
+            self.first_failed_rank = text.number(ROOT_CAUSE_RANK)
 
     def sequel(self) -> "Matches":
         """For the next part of the same file, with what still holds there."""

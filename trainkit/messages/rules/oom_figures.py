@@ -7,7 +7,7 @@ from trainkit.messages.rules.squeezed import Squeezed, phrase
 from trainkit.report.exhibits import Color, Span
 from trainkit.units import format_bytes
 
-SIZE = r"(\d{1,20}(?:\.\d{1,6})?) (bytes|[kmgtp]i?b)"
+SIZE = r"(\d{1,20}(?:\.\d{1,6})?) (bytes|[kmgtp]i?b)"  # `20.00 MiB`
 ROUNDING = 0.99  # a message gives its sizes to two decimals
 
 

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, field
 
 from trainkit.messages.rules.context import Context
-from trainkit.messages.rules.excerpts import Raised
+from trainkit.messages.rules.excerpts import Excerpt, Raised
 from trainkit.messages.rules.judging import STOPPED, TRAINING_GOES_ON, Ruling, in_dataset, judge
 from trainkit.messages.rules.matches import Matches
 from trainkit.messages.rules.rule import Severity
@@ -45,6 +45,10 @@ class Conclusion:
         ends = {error.first.place.source: error.first.place for error in errors}
         near = (error for error in errors if error.last_place.is_near(ends[error.first.place.source]))
         return next(near, errors[-1] if errors else None)
+
+    @property
+    def last_exception(self) -> Excerpt:
+        return (self.unexplained or self.wrappers)[-1].first
 
 
 def conclude(matches: Matches, torch_version: str | None = None) -> Conclusion:

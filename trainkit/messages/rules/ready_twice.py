@@ -2,6 +2,7 @@
 
 import re
 
+from trainkit.catalog.remedies import remedy
 from trainkit.messages.rules import advice, versions
 from trainkit.messages.rules.context import Context
 from trainkit.messages.rules.excerpts import Excerpt
@@ -63,19 +64,14 @@ def _routes(seen: Excerpt, name: str, context: Context) -> tuple[list[str], str]
 
 
 def _fixes(routes: list[str], context: Context) -> list[Fix]:
-    flag_off = Fix(
-        "find-unused-off",
-        summary="Turn `find_unused_parameters` off, if it is on.",
-        detail="Every trainable parameter must then get a gradient in every step.",
-        edit=advice.find_unused(False, context),
-    )
-    inside = Fix("use-inside-forward", summary="Move every use of the parameter into the wrapped module's `forward`.")
+    flag_off = remedy("find-unused-off", edit=advice.find_unused(False, context))
+    inside = remedy("use-inside-forward")
     if routes == [OUTSIDE]:
         return [inside, flag_off]
-    fixes = [advice.non_reentrant(context), flag_off, advice.no_checkpoint()]
+    fixes = [advice.non_reentrant(context), flag_off, remedy("no-checkpoint")]
     if not context.has(versions.USE_REENTRANT) and context.has(versions.SET_STATIC_GRAPH):
-        caveat = "It is safe only if every step uses the same parameters, and it fails under `no_sync()`."
-        fixes.append(Fix("static-graph", summary="Call `model._set_static_graph()` after wrapping.", detail=caveat))
+        fixes.append(remedy("static-graph", edit="model._set_static_graph()  # after wrapping"))
+        fixes[-1].detail += " It fails under `no_sync()`."
     return [*fixes, inside] if OUTSIDE in routes else fixes
 
 

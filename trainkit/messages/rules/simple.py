@@ -1,27 +1,28 @@
 """Makes rules and hints of the sections of failures.ini."""
 
 import re
-from configparser import ConfigParser, SectionProxy
+from configparser import SectionProxy
 from functools import partial
 from pathlib import Path
 
+from trainkit.catalog.remedies import prose, read_sections, remedy
 from trainkit.messages.rules.context import Context
-from trainkit.messages.rules.excerpts import JUST_ABOVE, Excerpt
+from trainkit.messages.rules.excerpts import JUST_ABOVE, LONGEST_LINE, Excerpt
 from trainkit.messages.rules.rule import Judgement, Rule, Severity
 from trainkit.messages.rules.squeezed import Squeezed
 from trainkit.report import Finding, Fix
 
-_file = ConfigParser(interpolation=None, delimiters=["="])
-_file.read_string(Path(__file__).with_name("failures.ini").read_text(encoding="utf-8"))
-SECTIONS = [_file[name] for name in _file.sections()]
-
-
-def _sentences(section: SectionProxy) -> str:
-    return section["fix"].replace("\n", " ")
+SECTIONS = list(read_sections(Path(__file__).with_name("failures.ini")).values())
 
 
 def _has_clue(section: SectionProxy, context: Context) -> bool:
     return "clue" not in section or section["clue"] in context.clues
+
+
+def _fix(section: SectionProxy) -> Fix:
+    if "fix" not in section:
+        return remedy(section.name)
+    return Fix(section.name.partition(":")[0], summary=prose(section, "fix"), edit=section.get("edit", ""))
 
 
 def _judge(section: SectionProxy, position: int, seen: Excerpt, context: Context) -> Judgement | None:
@@ -31,10 +32,9 @@ def _judge(section: SectionProxy, position: int, seen: Excerpt, context: Context
     if "not_under" in section and around.find(section["not_under"]):
         return None
     traits = section.get("is", "").split()
-    fix = Fix(section.name, summary=_sentences(section), edit=section.get("edit", ""))
-    finding = Finding(section["id"], section["headline"], fixes=[fix])
-    if "quotes" in section and (cause := re.search(rf"{section['quotes']}\s*(\S.{{0,300}})", seen.whole_message)):
-        finding.headline += f": {cause[1]}"
+    finding = Finding(section["id"], section["headline"], fixes=[_fix(section)])
+    if "quotes" in section and (cause := re.search(rf"{section['quotes']}\s*(\S.*)", seen.whole_message)):
+        finding.headline += f": {cause[1][:LONGEST_LINE]}"
     if "limit" in traits:
         finding.facts["machine_limit"] = True
     return Judgement(finding, Severity.SYMPTOM if "symptom" in traits else Severity.ERROR, precedence=-position)
@@ -45,7 +45,7 @@ def hint_for(message: str, context: Context) -> tuple[str, str]:
     words = Squeezed(message)
     for section in SECTIONS:
         if "id" not in section and _has_clue(section, context) and any(map(words.find, section["says"].splitlines())):
-            return _sentences(section), section.get("verb", "check")
+            return prose(section, "fix"), section.get("verb", "check")
     return "", "check"
 
 

@@ -3,10 +3,11 @@
 import re
 from dataclasses import dataclass, field
 
+from trainkit.catalog.remedies import remedy
 from trainkit.messages.rules import versions
 from trainkit.messages.rules.context import Context
 from trainkit.messages.rules.oom_figures import stacked, to_bytes
-from trainkit.report import Finding, Fix
+from trainkit.report import Finding
 from trainkit.report.exhibits import Color, Lane, Lanes, Mark
 from trainkit.units import MiB, format_bytes
 
@@ -64,10 +65,9 @@ class MemoryFigures:
             + ("" if listed else "The table lists no processes, so some of it may be another's. ")
             + "A gap alone is no leak: log `torch.cuda.max_memory_reserved()` too, and see which figure grows."
         )
-        fixes = [Fix("steady-shapes", summary="If the gap gets in the way, pad inputs to a few fixed sizes.")]
+        fixes = [remedy("steady-shapes", detail="Only if the gap gets in the way.")]
         if context.has(versions.EXPANDABLE_SEGMENTS):
-            edit = "export PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True"
-            fixes.append(Fix("expandable-segments", summary="Or let segments grow (torch 2.1 and later).", edit=edit))
+            fixes.append(remedy("expandable-segments", detail="It needs torch 2.1 or later."))
         parts: list[tuple[str, int, Color]] = [
             ("logged peak", peak, "blue"),
             ("cache and context", own - peak, "orange"),

@@ -15,6 +15,7 @@ from unicodedata import category
 # Encoding turns every non-ASCII character into one "?", which drops box drawing and smart quotes as well.
 IGNORED = bytes(range(33)) + b"\x7f_`*\\|<>\"'?"
 LOWER_CASE = bytes.maketrans(string.ascii_uppercase.encode(), string.ascii_lowercase.encode())
+SAMPLED_LINES = 40  # to find the width of the terminal
 _KEPT = bytes(code not in IGNORED for code in range(256))
 
 
@@ -77,7 +78,7 @@ class Squeezed:
         )
 
     def _wrap_width(self) -> int | None:
-        lines = self.raw.split("\n", 40)[1:-1]
+        lines = self.raw.split("\n", SAMPLED_LINES)[1:-1]
         width = max(map(len, lines), default=0)
         full = Counter(map(len, lines))[width]
         # Lines that were wrapped between words seldom fill the width exactly.

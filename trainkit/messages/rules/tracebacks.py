@@ -10,9 +10,12 @@ from trainkit.report import Location
 
 MOST_FRAMES = 200
 LONGEST_MESSAGE, LONGEST_CODE = 2000, 200  # characters that are quoted
+LONGEST_PATH, LONGEST_TYPE, LONGEST_FUNCTION = 400, 100, 80  # characters that are searched
 WRAP_WIDTHS = range(30, 251)
 WRAP_SLACK = 60  # a wrapped message's next line is at most this much longer than the one before
 HEADER = r"Traceback \(most recent call last\)"
+# torchrun's `Root Cause (first observed failure): [0]: ... rank : 3 (local_rank: 1)`
+ROOT_CAUSE_RANK = r"Root Cause \(first observed failure\).{0,300}?rank :? (\d{1,6}) \(local_rank"
 # `, line 9, in`; or `, line 9`, the code and a caret, straight before a SyntaxError
 _FRAME_END = r", line (\d{1,7})(?:, in|(?!\d)(?=(?:(?!, line \d).){1,200}\^$))"
 # Frames that are drawn with the code around them, and an arrow at the line.
@@ -26,7 +29,7 @@ _ARROW = re.compile(r"^(?:-*> ?|│ ❱ +)(\d{1,7}) (.*)", re.M)  # `---> 7 code
 # `ValueError:` or a bare `AssertionError`, but not `c10::Error::`
 _EXCEPTION_END = re.compile(r"(?:Error|Exception|Interrupt)(?::(?!:)| *$)", re.M)
 _TYPE_START = re.compile(r"(?:[a-z_]\w*\.)*_?(?:[A-Z]\w*)?$", re.ASCII)  # `torch.cuda.OutOfMemory`, before its `Error`
-# An exception of any name: the first line at the margin after a frame and its code.
+# An exception of any name, such as `bdb.BdbQuit`: the first line at the margin after a frame and its code.
 _AFTER_FRAME = re.compile(r", in \S{1,80}\n(?: {4}.{0,400}\n){1,4}(?=(?:\w{1,40}\.){0,8}[A-Z]\w{1,60}(?::|$))", re.M)
 # Failures with no Python exception: in native code, in a GPU kernel or on the network, or a launcher's exit status.
 NATIVE_FAILURE = re.compile(
@@ -37,9 +40,9 @@ NATIVE_FAILURE = re.compile(
     r"|(?:failed \(exitcode:|exits with return code =|(?:finished|Exited|terminated) with (?:exit )?code) -?[1-9]"
 )
 _NAME_CHARACTERS = string.ascii_letters + string.digits + "_."
-_IN_MESSAGE = re.compile(r"(?:[a-z]Error|Exception|signal): .*\Z")  # native words that an exception quotes
+_IN_MESSAGE = re.compile(r"(?:[a-z]Error|Exception|signal): .*\Z")  # `RuntimeError: ... Segmentation fault`
 
-# Exceptions that only pass on another process's failure.
+# Exceptions that only pass on another process's failure: `ChildFailedError`, `Caught KeyError in replica 0`
 _WRAPPERS = (
     r"^[\w.]{0,80}(ChildFailedError|ProcessRaisedException|ProcessExitedException|CalledProcessError|SignalException"
     r"|BrokenPipeError|EOFError|Connection(Reset|Refused)Error|KeyboardInterrupt|Empty|Rendezvous\w{0,20}Error"
@@ -69,9 +72,9 @@ def exception_starts(raw: str) -> Iterator[int]:
     """Where each exception's type, or a native failure's last words, begins."""
     starts = {match.end() for match in _AFTER_FRAME.finditer(raw)}
     native = (match.start() for match in NATIVE_FAILURE.finditer(raw))
-    starts.update(start for start in native if not _IN_MESSAGE.search(raw, max(0, start - 200), start))
+    starts.update(start for start in native if not _IN_MESSAGE.search(raw, max(0, start - LONGEST_CODE), start))
     for match in _EXCEPTION_END.finditer(raw):
-        lead = raw[max(0, match.start() - 100) : match.start()]
+        lead = raw[max(0, match.start() - LONGEST_TYPE) : match.start()]
         word = lead[len(lead.rstrip(_NAME_CHARACTERS)) :]
         name = re.fullmatch(r"nccl\w*", word) or _TYPE_START.search(word)
         indent = lead[: len(lead) - len(word)].rpartition("\n")[2]
@@ -83,7 +86,7 @@ def exception_starts(raw: str) -> Iterator[int]:
 
 
 def is_wrapper(exception: str) -> bool:
-    return bool(Squeezed(exception[:400]).find(_WRAPPERS))
+    return bool(Squeezed(exception[: 2 * LONGEST_CODE]).find(_WRAPPERS))
 
 
 def own_traceback(before: Squeezed) -> str:
@@ -105,11 +108,11 @@ def user_location(traceback: Squeezed) -> list[Location]:
     """The innermost frame outside installed packages, if there is one."""
     for match in reversed(list(phrase(_FRAME_END).finditer(traceback.text))[-MOST_FRAMES:]):
         end = traceback.origin(match.start())
-        _, opening, written = traceback.raw[max(0, end - 400) : end].replace("\n", "").rpartition("File ")
+        _, opening, written = traceback.raw[max(0, end - LONGEST_PATH) : end].replace("\n", "").rpartition("File ")
         file = written.strip(" \"'“”")
         if opening and is_user_file(file) and '"' not in file:
-            following = traceback.raw[traceback.after(match.end()) :][:1000].split("\n", 2)
-            code = following[1].strip() if len(following) == 3 and len(following[0]) < 80 else ""
+            following = traceback.raw[traceback.after(match.end()) :][:LONGEST_MESSAGE].split("\n", 2)
+            code = following[1].strip() if len(following) == 3 and len(following[0]) < LONGEST_FUNCTION else ""
             return [Location(file, int(match[1]), "" if code.startswith("File ") else code[:LONGEST_CODE])]
     end = len(traceback.raw)
     for match in reversed(list(_DRAWN_FRAME.finditer(traceback.raw))):

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from itertools import combinations
 from statistics import median
 
+from trainkit.catalog.remedies import advice, remedy
 from trainkit.observers.ddp.records import Checkpointing, Plan
 from trainkit.report import Finding, Outcome
 from trainkit.verbs.check.comparison import Comparison
@@ -27,29 +28,13 @@ class Switch:
 
 
 AS_WRITTEN = Switch("as-written", "")
-NON_REENTRANT = Switch("non-reentrant", "Checkpoint with `use_reentrant=False`.", "non-reentrant")
-NO_CHECKPOINT = Switch("no-checkpoint", "Turn checkpointing off, and keep the activations in memory.", "off")
-FIND_UNUSED_OFF = Switch(
-    "find-unused-off",
-    "Turn `find_unused_parameters` off. Every parameter must then get a gradient in every step.",
-    ddp=(("find_unused_parameters", False),),
-)
-FIND_UNUSED_ON = Switch(
-    "find-unused-on",
-    "Turn `find_unused_parameters` on. DDP then searches the graph after every forward.",
-    ddp=(("find_unused_parameters", True),),
-)
-NO_BUFFER_SYNC = Switch(
-    "no-buffer-sync",
-    "Stop DDP from broadcasting buffers. Each rank then keeps its own, BatchNorm's statistics included.",
-    ddp=(("sync_buffers", False),),
-)
-STATIC_GRAPH_OFF = Switch("static-graph-off", "Turn `static_graph` off.", ddp=(("static_graph", False),))
-STATIC_GRAPH = Switch(
-    "static-graph",
-    "Turn `static_graph` on. It holds only while every step uses the same parameters the same number of times.",
-    ddp=(("static_graph", True),),
-)
+NON_REENTRANT = Switch("non-reentrant", remedy("non-reentrant").summary, "non-reentrant")
+NO_CHECKPOINT = Switch("no-checkpoint", advice("no-checkpoint"), "off")
+FIND_UNUSED_OFF = Switch("find-unused-off", advice("find-unused-off"), ddp=(("find_unused_parameters", False),))
+FIND_UNUSED_ON = Switch("find-unused-on", advice("find-unused-on"), ddp=(("find_unused_parameters", True),))
+NO_BUFFER_SYNC = Switch("no-buffer-sync", advice("no-buffer-sync"), ddp=(("sync_buffers", False),))
+STATIC_GRAPH_OFF = Switch("static-graph-off", advice("static-graph-off"), ddp=(("static_graph", False),))
+STATIC_GRAPH = Switch("static-graph", advice("static-graph"), ddp=(("static_graph", True),))
 BUFFER_SYNC = Switch(
     "buffer-sync-on",
     "Let DDP broadcast the buffers before each forward. They then follow rank 0's batches alone.",

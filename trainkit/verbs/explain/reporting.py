@@ -1,13 +1,29 @@
 """Words a conclusion as a report."""
 
+import re
+
 from trainkit.messages.reading import LogReader
-from trainkit.messages.rules.ranking import Conclusion
+from trainkit.messages.rules.excerpts import LONGEST_LINE, Raised
+from trainkit.messages.rules.ranking import Conclusion, who
+from trainkit.messages.rules.simple import hint_for
+from trainkit.messages.rules.tracebacks import user_location
 from trainkit.report import Report
 from trainkit.report.exhibits import Exhibit, Listing, Note, Table
 from trainkit.units import plural
-from trainkit.verbs.explain import unrecognised
+from trainkit.verbs.explain.diagnosis import next_command, symptom_in
 
 MOST_OTHERS = 5
+MOST_TRACEBACK_LINES = 11
+_UNDERLINE = re.compile(r" *[~^]{2,} *")  # Python's `~~~~^^^` below a frame's code
+NO_EXCEPTION = (
+    "If the job died, its error may be in another file, such as Slurm's `.err`: `trainkit explain FOLDER` reads "
+    "them together. If it hung or vanished, `trainkit watch -- COMMAND` shows where it waits and whether memory climbs."
+)
+_FINDS_OUT = {
+    "check": "runs a few steps on this machine, with or without a GPU, and shows whether the failure comes back",
+    "watch": "runs the job, and shows whether its memory or open files climb until it dies",
+    "fit": "shows whether a step fits on the card, with or without a GPU",
+}
 
 
 def build_report(conclusion: Conclusion, reader: LogReader, notes: list[str]) -> Report:
@@ -20,21 +36,21 @@ def build_report(conclusion: Conclusion, reader: LogReader, notes: list[str]) ->
             f"{len(findings)} findings, the root cause first." if findings[1:] else "The failure is recognised."
         )
     elif error and not (reader.earlier and error.first.was_survived):
-        unrecognised.describe(error, conclusion, report)
+        _describe_unknown(error, conclusion, report)
     elif reader.earlier:
         report.summary = "The last run in the log shows no failure. Earlier runs did fail, as listed below."
     elif conclusion.severity is not None:
         report.verdict, report.summary = "faulty", f"The log shows no crash, only {plural(len(findings), 'warning')}."
     elif findings:
         report.summary = "The text shows no failure. Its two memory figures count different things."
-    elif "few-words" in conclusion.context.clues and (symptom := unrecognised.symptom_in(reader.words)):
+    elif "few-words" in conclusion.context.clues and (symptom := symptom_in(reader.words)):
         report.summary, report.findings = "This is a symptom and no log, so here is where to look.", [symptom]
     elif "traceback" in conclusion.context.clues:
         report.summary = "Not recognised. A traceback begins, but is cut off before its exception."
-        report.exhibits.append(Note(unrecognised.NO_EXCEPTION))
+        report.exhibits.append(Note(NO_EXCEPTION))
     else:
         report.summary = "Not recognised. The text holds no exception and no known message."
-        report.exhibits.append(Note(unrecognised.NO_EXCEPTION))
+        report.exhibits.append(Note(NO_EXCEPTION))
     report.exhibits += _other_errors(conclusion, shown=error.first.message if error else "")
     if reader.earlier:
         report.facts["earlier_failures"] = [found.causes[0].id if found.causes else None for found in reader.earlier]
@@ -56,9 +72,41 @@ def build_report(conclusion: Conclusion, reader: LogReader, notes: list[str]) ->
     return report
 
 
+def _describe_unknown(error: Raised, conclusion: Conclusion, report: Report) -> None:
+    first = error.first
+    ranks = f", from {who(error.ranks)}" if error.ranks else ""
+    if first.was_survived:
+        report.summary = "Not recognised. The log shows no crash, only an exception that was caught or ignored."
+    elif error in conclusion.wrappers:
+        report.summary = "Not recognised. The log reports a failure, but not the exception that began it."
+    elif first.may_be_survived and not conclusion.wrappers:
+        report.summary = "Not recognised. The exception below was caught and printed, so the job may have gone on."
+    else:
+        report.summary = "Not recognised. The exception that came first is below."
+    lines = (line[-LONGEST_LINE:] for line in first.traceback.raw.split("\n") if not _UNDERLINE.fullmatch(line))
+    frames = list(lines)[-MOST_TRACEBACK_LINES:]
+    report.exhibits.append(Listing("\n".join(frames) + first.message, f"The exception {first.place}{ranks}"))
+    last = conclusion.last_exception
+    report.facts = {"first_exception": first.message, "last_exception": last.message, "ranks": sorted(error.ranks)}
+    # The first exception of a chain has only the frames below the library that caught it.
+    for at in user_location(first.traceback) or (user_location(last.traceback) if first.link else []):
+        report.facts |= {"file": at.file, "line": at.line}
+        report.exhibits.append(Listing(f"{at.file}, line {at.line}\n    {at.code}", "The innermost line of your code"))
+    hint, verb = hint_for(first.message, conclusion.context)
+    report.exhibits += [Note(hint)] if hint else []
+    report.exhibits += [
+        Note(f"Also in the log, but probably not the cause: {f.headline}.") for f in conclusion.set_aside
+    ]
+    report.facts["next_command"] = command = next_command(error, conclusion, verb)
+    report.exhibits += [
+        Note(f"To find out more, add your own arguments to this. It {_FINDS_OUT[verb]}."),
+        Listing(command),
+    ]
+
+
 def _other_errors(conclusion: Conclusion, shown: str) -> list[Exhibit]:
-    others = {error.first.message[:300]: error.first for error in conclusion.unexplained}
-    others.pop(shown[:300], None)
+    others = {error.first.message[:LONGEST_LINE]: error.first for error in conclusion.unexplained}
+    others.pop(shown[:LONGEST_LINE], None)
     titles = {True: "Printed outside Python, and may hold the cause", False: "Other exceptions in the log"}
     groups = {title: [text for text in others if others[text].is_native == native] for native, title in titles.items()}
     return [Listing("\n".join(texts[-MOST_OTHERS:]), title) for title, texts in groups.items() if texts]
