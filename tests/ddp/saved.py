@@ -17,7 +17,7 @@ from unittest import mock
 import trainkit as tk
 from tests.ddp import scripts
 from trainkit.runner.records import Job
-from trainkit.verbs.check.investigation import Investigation
+from trainkit.verbs.check.drive import Investigation
 from trainkit.verbs.check.trials import Resources, Trials
 
 FOLDER = Path(__file__).with_name("journals")

@@ -8,7 +8,7 @@ import torch
 from trainkit.observers.ddp.records import Plan, RankLog, Step, Trace
 from trainkit.observers.ddp.sketches import sketch
 from trainkit.runner.records import Job, JobRecord
-from trainkit.verbs.check.comparison import compare, repeats
+from trainkit.verbs.check.diagnosis.comparison import compare, repeats
 from trainkit.verbs.check.trial import Trial
 
 pytestmark = pytest.mark.quick

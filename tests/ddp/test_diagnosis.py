@@ -4,8 +4,10 @@ import json
 
 import pytest
 
+from tests.conftest import ROOT
 from tests.ddp import scripts
 from tests.ddp.saved import CASES, FUNCTIONS, SCRIPTS, replay
+from trainkit.verbs.check import diagnosis
 
 pytestmark = pytest.mark.quick
 
@@ -57,3 +59,8 @@ def test_one_wrong_gradient_in_one_step_is_enough():
 
     cause = replay("as it is", double_one, fixes=False).findings[0]
     assert (cause.id, cause.names) == ("ddp-wrong-grads", ["3.bias"])
+
+
+@pytest.mark.parametrize("module", diagnosis.OBSERVERS_WORK)
+def test_the_files_whose_errors_are_trainkits_own_exist(module):
+    assert list((ROOT / "trainkit" / "observers").rglob(f"{module}.py"))

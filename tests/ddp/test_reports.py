@@ -7,15 +7,15 @@ import pytest
 
 import trainkit as tk
 from tests.ddp.faulty_models import FAULTY
-from trainkit.observers.ddp.records import Region, Settings, Setup
+from trainkit.observers.ddp.records import DdpFlags, Region, Setup
 from trainkit.observers.frames import Frame
 from trainkit.report.exhibits import Lanes, Table
 from trainkit.runner.source import Source
 from trainkit.verbs.check import switches
-from trainkit.verbs.check.edits import edit_for
+from trainkit.verbs.check.reporting.edits import edit_for
 
 TRACKER = Path(__file__).with_name("cases") / "recurrent_frames.py"
-SETUP = Setup(Settings(), [], {}, 0, "cpu", "gloo", buffer_keyword="forward_sync_buffers")
+SETUP = Setup(DdpFlags(), [], {}, 0, "cpu", "gloo", buffer_keyword="forward_sync_buffers")
 
 
 @pytest.fixture(scope="module")

@@ -10,6 +10,7 @@ import torch.distributed as dist
 
 from trainkit.observers.containers import tensors_in
 from trainkit.observers.patches import Patcher
+from trainkit.units import plural
 
 # ProcessGroup's methods, and their public names. Which of them exist depends on the release.
 _SAME_SIZE = {
@@ -53,4 +54,4 @@ def _describe(tensors: list[torch.Tensor]) -> str:
     if not tensors or tensors[0].is_sparse:
         return ""
     count = sum(math.prod(tensor.shape) for tensor in tensors)
-    return f" on {count:,} {str(tensors[0].dtype).removeprefix('torch.')} value{'s' * (count != 1)}"
+    return " on " + plural(count, f"{str(tensors[0].dtype).removeprefix('torch.')} value")

@@ -71,7 +71,7 @@ def _stack(thread: int) -> list[tuple[FrameType, int]]:
 
 
 def _doing(places: list[tuple[str, int, str]], stack: list[Frame]) -> str:
-    if any(is_trainkit(file) and function == "meet" for file, _, function in places):
+    if any(is_trainkit(file) and function == "barrier" for file, _, function in places):
         return "has gone on to its next exchange"
     return doing(stack)
 

@@ -13,8 +13,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from trainkit.observers import journal
 from trainkit.observers.clock import Epoch
-from trainkit.observers.ddp.meetings import Meetings
 from trainkit.observers.ddp.records import Loader, Plan, Stop
+from trainkit.observers.ddp.side_group import SideGroup
 from trainkit.observers.ddp.statements import counted_loop
 from trainkit.observers.frames import stack, user_site, user_stack
 from trainkit.observers.patches import Patcher
@@ -29,10 +29,10 @@ _PLAIN_ORDER = DistributedSampler.__iter__
 
 
 class Epochs:
-    def __init__(self, patcher: Patcher, plan: Plan, meetings: Meetings) -> None:
+    def __init__(self, patcher: Patcher, plan: Plan, side_group: SideGroup) -> None:
         self.enough = True  # every rank has seen what it wanted to
         self.current: Epoch | None = None
-        self._plan, self._meetings = plan, meetings
+        self._plan, self._side_group = plan, side_group
         self._count = self._first_step = self._skipped = 0
         self._compared_at: float | None = None
         self._first_passes: dict[object, int] = {}
@@ -64,7 +64,7 @@ class Epochs:
                 journal.tell("same_order", epoch.site)
             self._shuffled_for[sampler] = sampler.epoch, sampler.seed
 
-    def meet(self, doing: str, steps: int) -> None:
+    def barrier(self, doing: str, steps: int) -> None:
         """The ranks meet before each averaged backward anyway, and settle here how to go on."""
         epoch, is_far_enough = self.current, self._is_far_enough(steps)
         length = _UNKNOWN if epoch is None or epoch.length is None else epoch.length
@@ -72,10 +72,10 @@ class Epochs:
         site, number = counted_loop() if self._plan.script else (None, 0)
         passes = number - self._first_passes.setdefault(site, number) if site else _UNKNOWN
         skip = self._skippable(steps) if is_far_enough else 0
-        enough, skips, *places = self._meetings.meet(
+        enough, skips, *places = self._side_group.barrier(
             doing, is_far_enough and has_seen_an_end, skip, length, self._count or _UNKNOWN, passes
         )
-        if self._meetings.suspended:
+        if self._side_group.suspended:
             self.enough = False
             # Under Join nothing can be agreed. Round numbers leave loaders of unequal length unequal.
             if epoch and (rounded := (length // _SHORT_STEPS - 1) * _SHORT_STEPS - 2 * self._plan.steps) > 0 and skip:
@@ -83,7 +83,7 @@ class Epochs:
             return
         uneven, other_epoch, other_pass = (len(set(numbers) - {_UNKNOWN}) > 1 for numbers in places)
         if other_pass and not self._out_of_step:
-            journal.tell("ahead", Stop(self._meetings.rank, f"is in pass {passes + 1:,} of its loop", site))
+            journal.tell("ahead", Stop(self._side_group.rank, f"is in pass {passes + 1:,} of its loop", site))
         self._out_of_step |= other_epoch or other_pass
         # Loaders of unequal length are no sign of trouble once the ranks have begun an epoch together.
         if (suspect := self._out_of_step or (uneven and self._count == 1)) != self._suspect:
@@ -95,7 +95,7 @@ class Epochs:
 
     def _is_far_enough(self, steps: int) -> bool:
         """Logs and evaluations come every ten or hundred steps, so a fast script is followed that far."""
-        if steps < self._plan.steps - 1 or self._meetings.suspended:
+        if steps < self._plan.steps - 1 or self._side_group.suspended:
             return steps >= self._plan.steps
         self._compared_at = self._compared_at or time.monotonic()
         is_slow = self._plan.observe and time.monotonic() - self._compared_at > _ONWARD_SECONDS

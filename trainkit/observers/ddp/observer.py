@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from types import ClassMethodDescriptorType
 from typing import Any
 
 import torch
@@ -27,6 +28,16 @@ from trainkit.observers.patches import Patcher
 LOW_PRECISION = (torch.float16, torch.bfloat16)
 _MOST_IDLE_FORWARDS = 8
 _UNSTABLE = 0.1  # a relative change that no difference of precision explains
+
+
+def keep_functions_observable() -> None:
+    """Call this before the user's code is loaded, since that may store `Recompute.apply`.
+
+    From torch 2.14, `Function.apply` is the C++ method itself. Before, it handed over to its base class.
+    """
+    function: Any = autograd_function.Function
+    if isinstance(vars(function).get("apply"), ClassMethodDescriptorType):
+        function.apply = classmethod(lambda cls, *args, **kwargs: super(function, cls).apply(*args, **kwargs))
 
 
 class Observer:
@@ -206,7 +217,7 @@ class Observer:
         return entry
 
     def _watch_functions(self) -> None:
-        # Function.apply hands over to this base class (see `functions`), so even a stored `apply` passes through.
+        # Function.apply hands over to this base class, so even a stored `apply` passes through.
         base: Any = getattr(autograd_function, "_SingleLevelFunction", None)
 
         def apply(cls: Any, /, *args: Any, **kwargs: Any) -> Any:

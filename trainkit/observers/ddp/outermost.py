@@ -13,10 +13,10 @@ from torch.nn.parameter import is_lazy
 from torch.utils.weak import WeakIdKeyDictionary
 
 from trainkit.observers import journal
-from trainkit.observers.ddp.meetings import Meetings
 from trainkit.observers.ddp.observer import Observer
-from trainkit.observers.ddp.records import Settings
+from trainkit.observers.ddp.records import DdpFlags
 from trainkit.observers.ddp.reference import average_gradients
+from trainkit.observers.ddp.side_group import SideGroup
 from trainkit.observers.ddp.wrappers import Model, Models, given_keywords, keywords_in
 from trainkit.observers.patches import Patcher
 
@@ -37,12 +37,12 @@ class OutermostCalls:
         add(optimizer, param_group)
         self._trained += optimizer.param_groups[-1]["params"]
 
-    def average_the_rest(self, meetings: Meetings) -> None:
+    def average_the_rest(self, side_group: SideGroup) -> None:
         """Gradients outside the wrappers, as a script's own DDP would have. Clipping would spread their differences."""
         rest = {str(i): p for i, p in enumerate(self._trained) if id(p) not in self._observer.names and p.is_leaf}
         if rest := {name: p for name, p in rest.items() if isinstance(p, nn.Parameter) and not is_lazy(p)}:
             used = {name for name, parameter in rest.items() if parameter.grad is not None}
-            average_gradients(Model(nn.Module(), "", Settings(), rest, used=used), True, meetings)
+            average_gradients(Model(nn.Module(), "", DdpFlags(), rest, used=used), True, side_group)
 
     def name_of(self, parameter: nn.Parameter) -> str:
         """For one that is in no wrapper."""

@@ -19,13 +19,13 @@ from torch.nn.parallel import DistributedDataParallel
 from trainkit.observers import collectives, inside, journal
 from trainkit.observers.clock import Clock, Epoch, Listener
 from trainkit.observers.containers import tensors_in
-from trainkit.observers.ddp import checkpoints, functions, groups, reference, steps
+from trainkit.observers.ddp import checkpoints, reference, rendezvous, steps
 from trainkit.observers.ddp.epochs import Epochs
 from trainkit.observers.ddp.gathers import Gathers
-from trainkit.observers.ddp.meetings import BUFFER_BROADCAST, Meetings, park
-from trainkit.observers.ddp.observer import LOW_PRECISION, Observer
+from trainkit.observers.ddp.observer import LOW_PRECISION, Observer, keep_functions_observable
 from trainkit.observers.ddp.outermost import OutermostCalls
 from trainkit.observers.ddp.records import Plan, Step, Trace
+from trainkit.observers.ddp.side_group import BUFFER_BROADCAST, SideGroup, wait_to_be_ended
 from trainkit.observers.ddp.sketches import fingerprints
 from trainkit.observers.ddp.wrappers import BUFFER_KEYWORD, SIGNATURE, Model, Models
 from trainkit.observers.frames import crash_from, frame_at, is_trainkit, user_site
@@ -38,7 +38,7 @@ _NUDGE = 1e-3
 
 def prepare(plan: Plan, patcher: Patcher) -> None:
     """Runs in every process of a trial, before the user's code. The built-in script starts its own `Rank` later."""
-    functions.keep_interceptable()
+    keep_functions_observable()
     # A compiled graph would hide its checkpoints, and take longer to build than the whole check.
     patcher.wrap(torch, "compile", _compiling_is_off)
     after_import("torch._dynamo", lambda dynamo: setattr(dynamo.config, "disable", True))
@@ -61,10 +61,10 @@ class Rank(Listener):
     def __init__(self, plan: Plan, patcher: Patcher) -> None:
         self.plan, self.steps = plan, 0
         self.observer = Observer(patcher, plan.observe)
-        self.meetings = Meetings(self._position)
+        self.side_group = SideGroup(self._position)
         self.models = Models(patcher, self.observer)
         self.clock = Clock(patcher, self)
-        self.epochs = Epochs(patcher, plan, self.meetings)
+        self.epochs = Epochs(patcher, plan, self.side_group)
         self._calls = OutermostCalls(patcher, self.observer, self.models, plan.wrap)
         self._step = Step(Trace(), None)
         self._began: float | None = None
@@ -76,7 +76,7 @@ class Rank(Listener):
         checkpoints.intercept("off" if plan.reference else plan.checkpointing, self.observer)
         collectives.before_each(patcher, self._before_collective)
         Gathers(patcher, self.observer, plan.exact_gathers)
-        groups.meet_privately(patcher, plan.rendezvous, self.joined)
+        rendezvous.make_private(patcher, plan.rendezvous, self.joined)
         patcher.wrap(dist, "init_process_group", self._join_group)
         patcher.wrap(DistributedDataParallel, "__init__", self._wrap)
         patcher.wrap(DistributedDataParallel, "forward", self._forward)
@@ -91,8 +91,8 @@ class Rank(Listener):
     def joined(self) -> None:
         """The default group exists."""
         self._report_waiting()
-        self.meetings.connect()
-        journal.tell("rank", (self.meetings.rank, self.meetings.ranks))
+        self.side_group.connect()
+        journal.tell("rank", (self.side_group.rank, self.side_group.ranks))
 
     def _join_group(self, init: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         self._report_waiting()
@@ -111,7 +111,7 @@ class Rank(Listener):
             self.steps,
             batches=epoch.drawn if epoch else 0,
             epoch_ended=bool(epoch and epoch.ended),
-            last_collective=self.meetings.last_collective,
+            last_collective=self.side_group.last_collective,
             training=self._in_training,
         )
 
@@ -137,11 +137,11 @@ class Rank(Listener):
         ddp, module = keywords.pop("self"), keywords.pop("module")
         keywords |= {BUFFER_KEYWORD if name == "sync_buffers" else name: value for name, value in self.plan.ddp}
         group = keywords.get("process_group") or (keywords.get("device_mesh") and keywords["device_mesh"].get_group(0))
-        if group and group.size() < self.meetings.ranks:
+        if group and group.size() < self.side_group.ranks:
             journal.tell("not_compared", "DDP runs on a part of the ranks")
             return init(ddp, module, **keywords)
         count = sum(p.numel() for p in module.parameters() if not nn.parameter.is_lazy(p))
-        self.meetings.meet(f"builds a model with {count:,} parameters")
+        self.side_group.barrier(f"builds a model with {count:,} parameters")
         plain = {"find_unused_parameters": False, "static_graph": False} if self.plan.reference else {}
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", FutureWarning)
@@ -149,9 +149,9 @@ class Rank(Listener):
         backend = "nccl" if "nccl" in dist.get_backend() else dist.get_backend()  # cpu:gloo,cuda:nccl
         model = self.models.add(module, keywords, backend, ddp)
         for buffer in module.buffers() if self.plan.equal_start else ():
-            buffer.data.copy_(self.meetings.from_first_rank(buffer))
+            buffer.data.copy_(self.side_group.broadcast(buffer))
         for parameter in model.parameters.values() if self.plan.nudge else ():
-            parameter.register_hook(lambda gradient: gradient + _NUDGE * (self.meetings.rank + 1))
+            parameter.register_hook(lambda gradient: gradient + _NUDGE * (self.side_group.rank + 1))
 
     def _forward(self, forward: Callable[..., Any], ddp: Any, /, *args: Any, **kwargs: Any) -> Any:
         if (model := self.models.of(ddp)) is None:
@@ -182,9 +182,9 @@ class Rank(Listener):
     def _sync_buffers(self, sync: Callable[..., None], ddp: Any) -> None:
         if (model := self.models.of(ddp)) is None:
             return sync(ddp)
-        self.meetings.meet(BUFFER_BROADCAST)
+        self.side_group.barrier(BUFFER_BROADCAST)
         if self.plan.reference:
-            return reference.take_first_ranks_buffers(model, self._outputs, self.observer.trace, self.meetings)
+            return reference.take_first_ranks_buffers(model, self._outputs, self.observer.trace, self.side_group)
         return sync(ddp)
 
     def _register_comm_hook(self, register: Callable[..., None], *args: Any, **kwargs: Any) -> None:
@@ -194,8 +194,8 @@ class Rank(Listener):
 
     def _before_collective(self, group: Any, what: str) -> None:
         # Ranks outside a smaller group are not expected, and a hook's collectives start at no fixed moment.
-        if group.size() == self.meetings.ranks and not (self._has_comm_hook and self.observer.in_backward):
-            self.meetings.meet(f"calls {what}")
+        if group.size() == self.side_group.ranks and not (self._has_comm_hook and self.observer.in_backward):
+            self.side_group.barrier(f"calls {what}")
 
     def _require_reduced(self, model: Model) -> None:
         """What DDP asks at its next forward, but while the trace that explains it is still the latest."""
@@ -203,8 +203,8 @@ class Rank(Listener):
             ddp._check_reducer_finalized()
 
     def backward(self, run: Callable[[], None], roots: list[Any]) -> None:
-        if self.meetings.ranks == 1:
-            park("alone")
+        if self.side_group.ranks == 1:
+            wait_to_be_ended("alone")
         trace, roots = self.observer.trace, [root for root in roots if torch.is_tensor(root) and root.requires_grad]
         trace.backwards.append(user_site())
         self.epochs.before_backward(self.clock.epoch, self.steps)
@@ -212,7 +212,9 @@ class Rank(Listener):
         reaches_ddp = self._announce(roots, listening)
         if self.plan.wrap:  # the ranks may have the same data, and equal gradients look averaged even if they are not
             for root in roots:
-                root.register_hook(lambda gradient: gradient * (0.5 + self.meetings.rank / (self.meetings.ranks - 1)))
+                root.register_hook(
+                    lambda gradient: gradient * (0.5 + self.side_group.rank / (self.side_group.ranks - 1))
+                )
         with self.telling():
             already = len(trace.firings)
             try:
@@ -224,15 +226,15 @@ class Rank(Listener):
             self._exchanges += bool(due)
             if self.plan.reference and reaches_ddp:
                 for model in self.models:
-                    reference.average_gradients(model, model in due, self.meetings)
+                    reference.average_gradients(model, model in due, self.side_group)
             if self.plan.wrap:
-                self._calls.average_the_rest(self.meetings)
+                self._calls.average_the_rest(self.side_group)
             for model in due:
                 try:
                     self._require_reduced(model)
                     model.listening = False
                 except RuntimeError:
-                    trace.unfinished, trace.strangers = True, steps.strangers(self.models)
+                    trace.unfinished, trace.unregistered = True, steps.unregistered(self.models)
         if not self.clock.has_optimizer and (due or not self.models):
             self._record([parameter for model in self.models for parameter in model.module.parameters()])
             self._count_step()
@@ -248,13 +250,13 @@ class Rank(Listener):
             journal.note("Some parameters outside the model get gradients. DDP does not synchronise those.")
         if not listening or not roots:  # without roots it raises, which is the better report
             if self._steps_are_collective:
-                self.epochs.meet("starts backward", self.steps)
+                self.epochs.barrier("starts backward", self.steps)
             return False
         own = {id(parameter) for model in listening for parameter in model.parameters.values()}
         hidden = any(isinstance(node, torch.autograd.function.BackwardCFunction) for node in nodes)
         reaches = hidden or any(id(leaf) in own for leaf in reached)
         doing = "starts backward and its all-reduce" if reaches else "has a loss that depends on no parameter"
-        self.epochs.meet(doing, self.steps)
+        self.epochs.barrier(doing, self.steps)
         return reaches
 
     def _is_in_a_model(self, parameter: nn.Parameter) -> bool:
@@ -284,7 +286,7 @@ class Rank(Listener):
 
     def _join_if_asked(self, ddp: Any) -> None:
         epoch = self.clock.epoch
-        if self.plan.join and epoch and not epoch.ended and not self.meetings.suspended:
+        if self.plan.join and epoch and not epoch.ended and not self.side_group.suspended:
             self._joining.enter_context(ddp.join())
 
     def _enter_join(self, enter: Callable[..., None], join: Any) -> None:
@@ -292,18 +294,18 @@ class Rank(Listener):
             join._enable = False
             for joinable in join._joinables:
                 joinable._join_config = joinable._join_config._replace(enable=False)
-        self.meetings.suspended = not self.plan.reference
+        self.side_group.suspended = not self.plan.reference
         enter(join)
 
     def _leave_join(self, leave: Callable[..., None], join: Any, kind: Any, *details: Any) -> None:
         leave(join, kind, *details)
-        self.meetings.suspended = False
+        self.side_group.suspended = False
         if kind is None:
-            (counts,) = self.meetings.meet("has run out of batches", self.steps)
+            (counts,) = self.side_group.barrier("has run out of batches", self.steps)
             if len(set(counts)) > 1:
                 journal.tell("joined", True)
             if len(set(counts)) > 1 or self.steps >= self.plan.steps:
-                park("done")
+                wait_to_be_ended("done")
 
     def gradients_ready(self, optimizer: torch.optim.Optimizer) -> None:
         parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
@@ -333,4 +335,4 @@ class Rank(Listener):
     def _count_step(self) -> None:
         inside.progress(min(self.steps, self.plan.steps), self.plan.steps)
         if self.plan.script and self.steps >= self.plan.steps and (self.plan.reference or self.epochs.enough):
-            park("done")
+            wait_to_be_ended("done")

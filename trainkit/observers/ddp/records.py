@@ -34,7 +34,7 @@ class Plan:
     script: bool = False  # the loop, its data and its optimizer are the user's
     reference: bool = False
     checkpointing: Checkpointing = "as-written"
-    ddp: tuple[tuple[str, bool], ...] = ()  # overrides of the user's keywords; see `Settings` for the names
+    ddp: tuple[tuple[str, bool], ...] = ()  # overrides of the user's keywords; see `DdpFlags` for the names
     join: bool = False  # run each training epoch under DDP's Join
     exact_gathers: bool = False  # send gradients back through the collectives that drop them
     accumulate: bool = False  # two batches a step, the first under no_sync()
@@ -53,7 +53,7 @@ class Plan:
 
 
 @dataclass(frozen=True)
-class Settings:
+class DdpFlags:
     """The DDP keywords that matter to a diagnosis."""
 
     find_unused_parameters: bool = False
@@ -69,9 +69,9 @@ class Statement:
 
 @dataclass
 class Setup:
-    """The models as a rank wrapped them. `settings` and `keywords` are those of the first."""
+    """The models as a rank wrapped them. `flags` and `keywords` are those of the first."""
 
-    settings: Settings
+    flags: DdpFlags
     trainable: list[str]
     buffers: dict[str, tuple[int, ...]]  # shapes
     parameter_count: int
@@ -123,7 +123,7 @@ class Firing(NamedTuple):
     region: int | None  # the region whose inner backward did it; None for the main backward
 
 
-class Stranger(NamedTuple):
+class Unregistered(NamedTuple):
     """A parameter that is trained, and that DDP does not know."""
 
     kind: Literal["replaced", "late", "outside"]
@@ -152,14 +152,14 @@ class Trace:
     unsynced_forward: bool = False  # one was under no_sync() or no_grad()
     backwards: list[Frame | None] = field(default_factory=list)
     expected: list[str] = field(default_factory=list)  # the parameters that DDP was listening for
-    settings: Settings | None = None  # of the model that was listening
-    strangers: dict[str, Stranger] = field(default_factory=dict)  # in the models, if DDP is `unfinished`
+    flags: DdpFlags | None = None  # of the model that was listening
+    unregistered: dict[str, Unregistered] = field(default_factory=dict)  # in the models, if DDP is `unfinished`
     unfinished: bool = False  # DDP still waits for some of them
     unreachable: list[str] = field(default_factory=list)  # parameters that the last output does not lead to
     output_type: str = ""
     output_searchable: bool = True  # find_unused_parameters can see tensors in the output
     output_flattens: bool = True  # static_graph can
-    last_recomputed: int | None = None
+    last_recomputed: int = -1  # a key of `regions`, once backward has run one again
     exposed_buffers: list[str] = field(default_factory=list)  # saved for backward when a broadcast came
     overwritten_buffers: list[str] = field(default_factory=list)  # those among them that it changes
     buffers_differ: bool = False  # between ranks
@@ -194,7 +194,7 @@ class Step:
     exchanges: int = 0  # backward passes so far that were averaged
     weights: dict[str, Fingerprint] = field(default_factory=dict)
     buffers: dict[str, Fingerprint] = field(default_factory=dict)  # those that DDP leaves to each rank
-    strangers: dict[str, Stranger] = field(default_factory=dict)
+    unregistered: dict[str, Unregistered] = field(default_factory=dict)
     inputs: list[Fingerprint] = field(default_factory=list)
     batches: list[Fingerprint] = field(default_factory=list)
 
@@ -283,7 +283,7 @@ class RankLog:
 
 
 @dataclass(frozen=True)
-class Weight:
+class ModelSize:
     """A model's size, found without building it, and what there is to hold it."""
 
     total_bytes: int

@@ -3,26 +3,26 @@
 import torch
 from torch import nn
 
-from trainkit.observers.ddp.meetings import Meetings
 from trainkit.observers.ddp.records import Trace
+from trainkit.observers.ddp.side_group import SideGroup
 from trainkit.observers.ddp.wrappers import Model
 from trainkit.observers.graphs import saved_storages
 
 
 @torch.no_grad()
-def average_gradients(model: Model, is_due: bool, meetings: Meetings) -> None:
+def average_gradients(model: Model, is_due: bool, side_group: SideGroup) -> None:
     """Of the parameters that some rank has used, if the model `is_due` on any rank."""
     flags = torch.tensor([is_due, *(name in model.used for name in model.parameters)], dtype=torch.int32, device="cpu")
-    meetings.add_up([flags])
+    side_group.all_reduce([flags])
     anywhere_due, *used = flags.tolist()
     if not anywhere_due:
         return
     model.used.clear()
     parameters = [parameter for parameter, count in zip(model.parameters.values(), used, strict=True) if count]
     sums = [_dense_copy(torch.zeros_like(p) if p.grad is None else p.grad) for p in parameters]
-    meetings.add_up([torch.view_as_real(total) if total.is_complex() else total for total in sums])
+    side_group.all_reduce([torch.view_as_real(total) if total.is_complex() else total for total in sums])
     for parameter, total in zip(parameters, sums, strict=True):
-        mean = torch.empty_like(parameter).copy_(total / meetings.ranks)
+        mean = torch.empty_like(parameter).copy_(total / side_group.ranks)
         if parameter.grad is None:
             parameter.grad = mean
         elif parameter.grad.is_sparse:
@@ -36,11 +36,11 @@ def _dense_copy(gradient: torch.Tensor) -> torch.Tensor:
     return gradient.to_dense().to("cpu", dtype, copy=True).contiguous()
 
 
-def take_first_ranks_buffers(model: Model, outputs: list[torch.Tensor], trace: Trace, meetings: Meetings) -> None:
+def take_first_ranks_buffers(model: Model, outputs: list[torch.Tensor], trace: Trace, side_group: SideGroup) -> None:
     """As DDP does, except that a buffer which the graph of `outputs` still needs is replaced and not overwritten."""
     needed = saved_storages(outputs)
     for name, buffer in model.named(model.module.named_buffers()).items():
-        value = meetings.from_first_rank(buffer)
+        value = side_group.broadcast(buffer)
         if buffer.layout != torch.strided:
             continue
         exposed = buffer.untyped_storage().data_ptr() in needed

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from trainkit.observers import journal
-from trainkit.observers.ddp.records import Step, Stranger
+from trainkit.observers.ddp.records import Step, Unregistered
 from trainkit.observers.ddp.sketches import fingerprint, sketch
 from trainkit.observers.ddp.wrappers import Models
 
@@ -23,13 +23,13 @@ def describe(step: Step, stepped: list[Any], models: Models, name_of: Callable[[
         return
     if not models:
         journal.tell("not_compared", "the script does not use DistributedDataParallel")
-    names, step.strangers = {}, strangers(models)
+    names, step.unregistered = {}, unregistered(models)
     for model in models:
         for name, parameter in model.named(model.module.named_parameters()).items():
             names[id(parameter)], step.weights[name] = name, fingerprint(parameter)
             # One that was replaced after the optimizer was made is in no optimizer either.
-            stepped += [parameter] if name in step.strangers and step.strangers[name].kind == "replaced" else []
-        if not model.settings.sync_buffers:
+            stepped += [parameter] if name in step.unregistered and step.unregistered[name].kind == "replaced" else []
+        if not model.flags.sync_buffers:
             norms = (m for m in model.module.modules() if isinstance(m, nn.modules.batchnorm._NormBase))
             statistics = {id(buffer) for norm in norms for buffer in norm.buffers()}
             buffers = model.named(model.module.named_buffers())
@@ -42,13 +42,13 @@ def describe(step: Step, stepped: list[Any], models: Models, name_of: Callable[[
                 continue
             name = names[id(parameter)] = name_of(parameter) or f"the optimizer's parameter {index + 1}"
             step.weights[name] = fingerprint(parameter)
-            step.strangers[name] = Stranger("outside", models.created_at.get(parameter))
+            step.unregistered[name] = Unregistered("outside", models.created_at.get(parameter))
     step.gradients = {names[id(p)]: sketch(p.grad) for p in stepped if id(p) in names and p.grad is not None}
 
 
-def strangers(models: Models) -> dict[str, Stranger]:
+def unregistered(models: Models) -> dict[str, Unregistered]:
     return {
-        name: Stranger("replaced" if name in model.parameters else "late", models.created_at.get(parameter))
+        name: Unregistered("replaced" if name in model.parameters else "late", models.created_at.get(parameter))
         for model in models
         for name, parameter in model.named(model.module.named_parameters()).items()
         if parameter.grad is not None and model.parameters.get(name) is not parameter

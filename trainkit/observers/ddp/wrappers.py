@@ -14,7 +14,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from trainkit.errors import BadInput
 from trainkit.observers import journal
 from trainkit.observers.ddp.observer import Observer
-from trainkit.observers.ddp.records import Settings, Setup, Statement, Trace, Wrapper
+from trainkit.observers.ddp.records import DdpFlags, Setup, Statement, Trace, Wrapper
 from trainkit.observers.ddp.statements import calls_on_stack, statement_at
 from trainkit.observers.frames import is_trainkit, is_users, site_of, stack, user_site
 from trainkit.observers.graphs import leaves
@@ -38,7 +38,7 @@ class Model:
 
     module: nn.Module
     prefix: str  # sets its names apart from those of the models before it
-    settings: Settings
+    flags: DdpFlags
     parameters: dict[str, nn.Parameter]  # those that DDP averages
     ddp: Callable[[], Any] = lambda: None  # weak, since a wrapper that the script drops must lose its hooks
     listening: bool = False  # a forward has prepared DDP for a backward that has not come yet
@@ -58,7 +58,7 @@ class Model:
 
     def note_expectation(self, trace: Trace) -> None:
         """A later forward of the same model replaces what an earlier one had prepared."""
-        trace.expected, trace.settings = list(dict.fromkeys([*trace.expected, *self.parameters])), self.settings
+        trace.expected, trace.flags = list(dict.fromkeys([*trace.expected, *self.parameters])), self.flags
         trace.unreachable = [name for name in trace.unreachable if name not in self.parameters] + self.unreachable
 
 
@@ -75,13 +75,13 @@ class Models(list[Model]):
         again = next((model for model in self if model.module is module), None)
         if again:
             self.remove(again)
-        model = Model(module, again.prefix if again else self._prefix(module), settings_of(keywords), {})
+        model = Model(module, again.prefix if again else self._prefix(module), flags_of(keywords), {})
         model.parameters = {name: p for name, p in model.named(module.named_parameters()).items() if p.requires_grad}
         if ddp is not None:
             model.ddp = weakref.ref(ddp)
         self.append(model)
         self._observer.watch(module, model.prefix, model.parameters)
-        self._observer.follows_buffers |= not model.settings.sync_buffers
+        self._observer.follows_buffers |= not model.flags.sync_buffers
         self._describe(model, keywords, backend)
         return model
 
@@ -102,7 +102,7 @@ class Models(list[Model]):
         wrapper, statements = (self.wrapper, []) if self.wrapper else _whose_wrapper()
         device = next(model.module.parameters()).device.type
         plain = {name: value for name, value in keywords.items() if isinstance(value, bool | int | float)}
-        first = Setup(model.settings, [], {}, 0, device, backend, BUFFER_KEYWORD, keywords=plain, wrapper=wrapper)
+        first = Setup(model.flags, [], {}, 0, device, backend, BUFFER_KEYWORD, keywords=plain, wrapper=wrapper)
         setup = self._setup = self._setup or first
         parameters = {name: parameter for each in self for name, parameter in each.parameters.items()}
         setup.trainable, setup.models = list(parameters), len(self)
@@ -142,9 +142,9 @@ def keywords_in(namespace: Mapping[str, Any]) -> Any:
     return next(dictionaries, namespace.get("DDP"))
 
 
-def settings_of(keywords: Mapping[str, Any]) -> Settings:
+def flags_of(keywords: Mapping[str, Any]) -> DdpFlags:
     switches = (keywords.get("forward_sync_buffers"), keywords.get("broadcast_buffers"), True)
-    return Settings(
+    return DdpFlags(
         find_unused_parameters=bool(keywords.get("find_unused_parameters")),
         static_graph=bool(keywords.get("static_graph")),
         sync_buffers=bool(next(switch for switch in switches if switch is not None)),

@@ -7,8 +7,8 @@ from statistics import median
 from trainkit.catalog.remedies import advice, remedy
 from trainkit.observers.ddp.records import Checkpointing, Plan
 from trainkit.report import Finding, Outcome
-from trainkit.verbs.check.comparison import Comparison
-from trainkit.verbs.check.evidence import Evidence, counted, format_error
+from trainkit.verbs.check.diagnosis.comparison import Comparison
+from trainkit.verbs.check.diagnosis.evidence import Evidence, counted, format_error
 from trainkit.verbs.check.trial import Trial
 
 
@@ -86,7 +86,7 @@ def likely_cures(evidence: Evidence, faults: list[Finding]) -> list[Attempt]:
 
 def candidates(evidence: Evidence, fault: Finding) -> list[Switch]:
     """The switches that would change something, least invasive first."""
-    settings, setup = evidence.settings, evidence.trial.setup
+    flags, setup = evidence.flags, evidence.trial.setup
     if setup is None or fault.id == "ddp-same-data":
         return []
     if fault.id == "ddp-state-drift":
@@ -100,12 +100,12 @@ def candidates(evidence: Evidence, fault: Finding) -> list[Switch]:
         return [GATHER_WITH_GRAD]
     applies = {
         NON_REENTRANT: "reentrant" in kinds,
-        STATIC_GRAPH_OFF: settings.static_graph,
-        FIND_UNUSED_OFF: settings.find_unused_parameters,
-        FIND_UNUSED_ON: not settings.find_unused_parameters,
-        NO_BUFFER_SYNC: settings.sync_buffers and bool(setup.buffers),
+        STATIC_GRAPH_OFF: flags.static_graph,
+        FIND_UNUSED_OFF: flags.find_unused_parameters,
+        FIND_UNUSED_ON: not flags.find_unused_parameters,
+        NO_BUFFER_SYNC: flags.sync_buffers and bool(setup.buffers),
         NO_CHECKPOINT: bool(kinds - {"function"}),
-        STATIC_GRAPH: not settings.static_graph,
+        STATIC_GRAPH: not flags.static_graph,
     }
     return [switch for switch, applicable in applies.items() if applicable]
 
@@ -135,7 +135,7 @@ def judge(switch: Switch, trial: Trial, comparison: Comparison) -> Attempt:
         step = trial.steps_done + 1
         if trial.failure:
             attempt.outcome, attempt.seen = "fails", f"step {step}: {_gist(trial.failure[1].message)}"
-        elif trial.standoff or trial.stalled:
+        elif trial.mismatch or trial.stalled:
             attempt.outcome, attempt.seen = "fails", f"step {step}: the ranks wait for different things"
         elif trial.record.ending == "exited":
             attempt.outcome, attempt.seen = "fails", f"step {step}: a rank died"

@@ -33,14 +33,14 @@ class Cluster:
         self._store, self.rank, self.ranks = next(rendezvous("env://"))
         self._root = f"trainkit/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
         self.local_ranks = int(os.environ["LOCAL_WORLD_SIZE"])
-        self._meetings, self._waits = 0, False
+        self._round, self._waits = 0, False
         atexit.register(self._leave_together)
 
     def environment(self) -> dict[str, str]:
         return {name: os.environ[name] for name in _NAMES}
 
-    def next_meeting(self) -> Rendezvous:
-        self._meetings, self._waits = self._meetings + 1, False
+    def next_rendezvous(self) -> Rendezvous:
+        self._round, self._waits = self._round + 1, False
         host, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
         local = int(os.environ["LOCAL_RANK"]), self.local_ranks
         return Rendezvous(host, port, self._key("group"), self.rank, self.ranks, *local)
@@ -51,7 +51,7 @@ class Cluster:
         return self._store.add(self._key("waiting"), change) >= self.ranks
 
     def exchange(self, value: Any) -> list[Any]:
-        """Every worker's value for the current meeting, in order of rank."""
+        """Every worker's value for the current rendezvous, in order of rank."""
         data = pickle.dumps(value)
         pieces = [data[start : start + 2**22] for start in range(0, len(data), 2**22)]  # the store caps a value at 8 MB
         for index, piece in enumerate(pieces):
@@ -65,7 +65,7 @@ class Cluster:
         return pickle.loads(b"".join(self._store.get(self._key(f"record/{rank}/{index}")) for index in range(count)))
 
     def _key(self, name: str) -> str:
-        return f"{self._root}/{self._meetings}/{name}"
+        return f"{self._root}/{self._round}/{name}"
 
     def _leave_together(self) -> None:
         """torchrun ends every worker when one exits with a failure, so none exits until the report is written."""

@@ -26,7 +26,7 @@ class Trial:
     @property
     def complete(self) -> bool:
         died = any(rank.state == "failed" for rank in self.record.ranks)
-        if died or self.standoff or self.stalled or self.unobserved or not self.has_ranks:
+        if died or self.mismatch or self.stalled or self.unobserved or not self.has_ranks:
             return False
         ran_to_its_end = self.record.succeeded or any(log.done for log in self.logs)
         return self.steps_done >= (1 if ran_to_its_end else self.plan.steps)
@@ -61,7 +61,7 @@ class Trial:
         return f"the ranks have {how}, and there was no time to see whether one is left waiting at the end"
 
     @property
-    def standoff(self) -> list[Stop]:
+    def mismatch(self) -> list[Stop]:
         """Where each rank stood, if they wanted different things. One that fails or is done leaves the others too."""
         has_failed = any(rank.state == "failed" for rank in self.record.ranks)
         if self.out_of_time and all(log.ahead for log in self.logs):
@@ -83,6 +83,11 @@ class Trial:
             return None
         first = min((crash for _, crash in own), key=lambda crash: crash.time)
         return next((rank, crash) for rank, crash in own if crash.frames == first.frames)  # the lowest of those alike
+
+    @property
+    def ran_out_of_memory(self) -> bool:
+        message = self.failure[1].message if self.failure else ""
+        return self.record.ending == "memory-limit" or "CUDA out of memory" in message
 
     def traces(self) -> Iterator[Trace]:
         return (trace for log in self.logs for trace in log.traces())

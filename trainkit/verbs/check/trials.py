@@ -26,7 +26,12 @@ from trainkit.runner.stalls import Stall
 from trainkit.verbs.check.torchrun import Cluster
 from trainkit.verbs.check.trial import Journals, Trial
 
-RANK_MODULES = ["trainkit.verbs.check.training", "trainkit.verbs.check.fake", "trainkit.job.cpu", "trainkit.job.shell"]
+RANK_MODULES = [
+    "trainkit.verbs.check.in_job.training",
+    "trainkit.verbs.check.in_job.fake",
+    "trainkit.job.cpu",
+    "trainkit.job.shell",
+]
 OUTSIDE_SECONDS = 60.0  # for a job that can only be watched from outside
 _POLL_SECONDS = 0.05
 _PEERS_SECONDS = 0.3  # after a crash, for the other ranks to tell their side
@@ -44,7 +49,7 @@ class Resources:
 def _call(shipped: dict[str, Any], function: str, plan: Plan) -> Any:
     """Named by text, so that the kernel never imports the torch side."""
     module, name = function.split(":")
-    return getattr(import_module(f"trainkit.verbs.check.{module}"), name)(shipped, plan)
+    return getattr(import_module(f"trainkit.verbs.check.in_job.{module}"), name)(shipped, plan)
 
 
 class Trials:
@@ -59,7 +64,7 @@ class Trials:
         if self.cluster is None:
             return self._run("training:run_trial", plan, self.resources.ranks)
         # Each of torchrun's workers runs one rank, and then all read the same records and decide alike.
-        own = self._run("training:run_trial", replace(plan, rendezvous=self.cluster.next_meeting()), 1)
+        own = self._run("training:run_trial", replace(plan, rendezvous=self.cluster.next_rendezvous()), 1)
         return _merge(plan, self.cluster.exchange(own))
 
     def run_alone(self, function: str, plan: Plan) -> Trial:
@@ -67,14 +72,14 @@ class Trials:
         if self.cluster is None:
             return self._run(function, plan, 1)
         own = self._run(function, plan, 1) if self.cluster.rank == 0 else None
-        self.cluster.next_meeting()
+        self.cluster.next_rendezvous()
         return self.cluster.exchange(own)[0]
 
     def agreed(self, value: str) -> str:
         """The first value that is not empty among torchrun's workers, so that all take the same turn."""
         if self.cluster is None:
             return value
-        self.cluster.next_meeting()
+        self.cluster.next_rendezvous()
         return next(filter(None, self.cluster.exchange(value)), "")
 
     def _run(self, function: str, plan: Plan, ranks: int) -> Trial:
@@ -84,16 +89,16 @@ class Trials:
         events = RankLog()
         job = self._job(function, plan, ranks, folder)
         handle = self.session.start(job, on_event=lambda _, kind, payload: events.add(kind, payload), shown=False)
-        watch = _Watch(handle, journals, plan, folder, self.cluster if plan.rendezvous else None)
-        watch.until_over()
+        monitor = _Monitor(handle, journals, plan, folder, self.cluster if plan.rendezvous else None)
+        monitor.until_over()
         trial = journals.trial(plan, handle.record)
         if journals.torch_version:
             self.session.environment["torch"] = journals.torch_version
         trial.logs[0].notes += [note for note in events.notes if note not in trial.logs[0].notes]
-        if watch.ended_it and not self.session.stopping.is_set():
+        if monitor.ended_it and not self.session.stopping.is_set():
             trial.record.ending = "exited"
-        trial.stalled, trial.out_of_time = watch.stalled, watch.out_of_time
-        trial.unobserved = watch.unobserved or next((_blindness(log.blind) for log in trial.logs if log.blind), "")
+        trial.stalled, trial.out_of_time = monitor.stalled, monitor.out_of_time
+        trial.unobserved = monitor.unobserved or next((_blindness(log.blind) for log in trial.logs if log.blind), "")
         return trial
 
     def _job(self, function: str, plan: Plan, ranks: int, folder: Path) -> Job:
@@ -118,7 +123,7 @@ class Trials:
         )
 
 
-class _Watch:
+class _Monitor:
     def __init__(
         self, handle: JobHandle, journals: Journals, plan: Plan, folder: Path, cluster: Cluster | None
     ) -> None:
@@ -169,12 +174,12 @@ class _Watch:
         if self._for("steps are done", plan.script and steps >= plan.steps, plan.epoch_seconds):
             self.out_of_time = not is_done
             return True
-        parked = {pid for pid, log in ranks.items() if log.done or log.stop}
-        gone = {pid for pid in ranks.keys() - parked if not _is_alive(pid)}
-        others = [(pid, log.waiting) for pid, log in ranks.items() if pid not in parked | gone]
+        waiting = {pid for pid, log in ranks.items() if log.done or log.stop}
+        gone = {pid for pid in ranks.keys() - waiting if not _is_alive(pid)}
+        others = [(pid, log.waiting) for pid, log in ranks.items() if pid not in waiting | gone]
         on_nccl = any(log.setup and log.setup.backend == "nccl" for log in ranks.values())
         stuck = self._stall.has_lasted(others, spins=on_nccl)
-        at_rest = stuck or (not others and bool(parked))
+        at_rest = stuck or (not others and bool(waiting))
         if self._cluster:
             at_rest = self._cluster.all_wait(at_rest)
         self.stalled = at_rest and stuck and not is_done

@@ -17,7 +17,7 @@ from trainkit.runner.session import Session
 from trainkit.runner.source import Source
 from trainkit.units import parse_size
 from trainkit.verbs.check import torchrun
-from trainkit.verbs.check.investigation import Investigation
+from trainkit.verbs.check.drive import Investigation
 from trainkit.verbs.check.reporting import has_failed
 from trainkit.verbs.check.trials import RANK_MODULES, Resources, Trials
 

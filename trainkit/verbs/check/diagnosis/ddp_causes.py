@@ -2,24 +2,22 @@
 
 from collections import Counter
 
-from trainkit.observers.ddp.records import Step, Stranger, Trace
+from trainkit.observers.ddp.records import Step, Trace, Unregistered
 from trainkit.report import Finding, Fix, Location
-from trainkit.verbs.check.evidence import Evidence, counted, firing_counts, locate, locate_uses, named
+from trainkit.verbs.check.diagnosis.evidence import Evidence, counted, firing_counts, locate, locate_uses, named
 
 READY_TWICE = "ready only once|marked as ready twice"
 
 
 def ready_twice(evidence: Evidence) -> Finding | None:
-    settings, raised = evidence.settings, evidence.says(READY_TWICE)
+    flags, raised = evidence.flags, evidence.says(READY_TWICE)
     drifting = evidence.comparison.drifting if evidence.comparison else {}
-    if not (raised or evidence.predicted or (drifting and not evidence.crash)) or (
-        settings.static_graph and not raised
-    ):
+    if not (raised or evidence.predicted or (drifting and not evidence.crash)) or (flags.static_graph and not raised):
         return None
     for trace in evidence.traces:
         counts = firing_counts(trace)
         repeated = [name for name, count in counts.items() if count > 1]
-        hidden = [name for name in counts if name in trace.unreachable] if settings.find_unused_parameters else []
+        hidden = [name for name in counts if name in trace.unreachable] if flags.find_unused_parameters else []
         if not trace.expected or not (repeated or hidden):
             continue
         names = hidden or repeated
@@ -65,8 +63,10 @@ def _repeated_route(trace: Trace, name: str) -> tuple[str, str, str]:
         function = f"`{region.function}`" if region else "a hand-written autograd Function"
         where = f"{calls} calls of {function}" if calls > 1 else function
         advice = f"Replace {function} with `checkpoint(..., use_reentrant=False)`."
+    if outside or calls < 2:
+        where += ", and also outside"
     why = (
-        f"It is used in {where}{', and also outside' * (outside or calls < 2)}. "
+        f"It is used in {where}. "
         f"{'Each' if calls > 1 else 'That'} runs a backward pass of its own, so the gradient arrives in parts, "
         "and DDP takes the first part for the whole."
     )
@@ -95,7 +95,7 @@ def _hidden_route(trace: Trace, name: str) -> tuple[str, str, str]:
 
 def static_graph_changed(evidence: Evidence) -> Finding | None:
     differs = evidence.comparison is not None and evidence.comparison.differs
-    if not evidence.settings.static_graph or not (evidence.crash or differs or evidence.trial.stalled):
+    if not evidence.flags.static_graph or not (evidence.crash or differs or evidence.trial.stalled):
         return None
     ended = [step.trace for log in evidence.trial.logs for step in log.steps if step.gradients is not None]
     ended += [evidence.trace] if evidence.waits_for_a_gradient else []
@@ -122,8 +122,8 @@ def _inner_backwards(trace: Trace, name: str) -> int:
 
 
 def unused_parameters(evidence: Evidence) -> Finding | None:
-    settings = evidence.settings
-    expects_all = not (settings.find_unused_parameters or settings.static_graph)
+    flags = evidence.flags
+    expects_all = not (flags.find_unused_parameters or flags.static_graph)
     drifts = not evidence.crash and evidence.comparison and evidence.comparison.drifting and evidence.trace.firings
     if not (evidence.waits_for_a_gradient or (expects_all and (drifts or (evidence.predicted and not evidence.crash)))):
         return None
@@ -132,7 +132,7 @@ def unused_parameters(evidence: Evidence) -> Finding | None:
     names = [name for name in trace.expected if name not in fired]
     if not names or (trace.regions and evidence.lost_gradients(trace) == names):
         return None
-    if finding := _strangers(evidence, names, trace.strangers):
+    if finding := _unregistered(evidence, names, trace.unregistered):
         return finding
     advice = "Freeze them with `requires_grad_(False)` before wrapping the model, or delete them."
     sometimes = [name for name in names if name in evidence.sometimes_used]
@@ -188,7 +188,7 @@ def inplace_buffer(evidence: Evidence) -> Finding | None:
     )
 
 
-_STRANGERS = {
+_UNREGISTERED = {
     "replaced": (
         "A new `Parameter` took its place after DDP had wrapped the model, and DDP still listens to the old one.",
         "Copy the values into it under `torch.no_grad()`, with `.copy_()`, or replace it before wrapping the model.",
@@ -206,14 +206,14 @@ _STRANGERS = {
 
 def unsynced(evidence: Evidence) -> Finding | None:
     trace, names = evidence.trace, list(evidence.comparison.drifting if evidence.comparison else {})
-    static_and_blind = evidence.settings.static_graph and not trace.output_flattens
+    static_and_blind = evidence.flags.static_graph and not trace.output_flattens
     if evidence.predicted and not evidence.crash and (static_and_blind or not trace.expected):
         names = [name for name in evidence.trainable if name in firing_counts(trace)]
     if not names or evidence.trial.not_compared:
         return None
     step = next((s for log in evidence.trial.logs for s in log.steps if s.trace is trace), Step(trace, None))
     locations = locate((site, "calls the model") for site in trace.forwards)
-    if finding := _strangers(evidence, names, step.strangers):
+    if finding := _unregistered(evidence, names, step.unregistered):
         return finding
     if names[0] in trace.expected and static_and_blind:
         why = f"`static_graph=True` starts from the output's tensors, and finds none inside a `{trace.output_type}`."
@@ -234,10 +234,12 @@ def unsynced(evidence: Evidence) -> Finding | None:
     return _unsynced(evidence, names, why, advice, locations)
 
 
-def _strangers(evidence: Evidence, names: list[str], strangers: dict[str, Stranger]) -> Finding | None:
-    for kind, (why, advice) in _STRANGERS.items():
-        if found := [name for name in names if name in strangers and strangers[name].kind == kind]:
-            return _unsynced(evidence, found, why, advice, locate([(strangers[found[0]].created_at, "created here")]))
+def _unregistered(evidence: Evidence, names: list[str], unregistered: dict[str, Unregistered]) -> Finding | None:
+    for kind, (why, advice) in _UNREGISTERED.items():
+        if found := [name for name in names if name in unregistered and unregistered[name].kind == kind]:
+            return _unsynced(
+                evidence, found, why, advice, locate([(unregistered[found[0]].created_at, "created here")])
+            )
     return None
 
 

@@ -10,16 +10,16 @@ from torch.nn.parallel import DistributedDataParallel
 
 from trainkit.errors import BadInput, require_callable
 from trainkit.job import building
-from trainkit.job.batches import Batches
 from trainkit.job.losses import loss_of
 from trainkit.observers import inside, journal
-from trainkit.observers.ddp.groups import store_at
 from trainkit.observers.ddp.rank import Rank
 from trainkit.observers.ddp.records import Plan, Rendezvous
+from trainkit.observers.ddp.rendezvous import store_at
 from trainkit.observers.ddp.wrappers import given_keywords, keywords_in
 from trainkit.observers.graphs import bytes_held_by
 from trainkit.observers.patches import Patcher
 from trainkit.runner import devices
+from trainkit.verbs.check.in_job.batches import Batches
 
 
 def run_trial(shipped: dict[str, Any], plan: Plan) -> None:
@@ -96,7 +96,7 @@ class _Training:
         self.optimizer = _FixedPath(module)
         self.loss_of = loss_function(shipped, self.model, device)
         self.batches = Batches(
-            shipped["make_batch"], rank.meetings, device, vary_values=any(True for _ in module.buffers())
+            shipped["make_batch"], rank.side_group, device, vary_values=any(True for _ in module.buffers())
         )
 
     def run(self) -> None:
@@ -107,7 +107,7 @@ class _Training:
             self._forward_and_backward()
             self.optimizer.param_groups[0]["params"] = list(self.model.parameters())  # the step may have changed them
             self.optimizer.step()
-        self.rank.meetings.meet("has finished its last step")
+        self.rank.side_group.barrier("has finished its last step")
         if self.plan.measure_activations:
             # After the compared steps, so that measuring cannot change a verdict.
             self.rank.is_recording = False

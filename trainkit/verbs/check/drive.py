@@ -2,14 +2,13 @@
 
 from dataclasses import replace
 
-from trainkit.meters.host import limits
-from trainkit.observers.ddp.records import Plan, Weight
+from trainkit.observers.ddp.records import Plan
 from trainkit.report import Finding, Report
 from trainkit.report.exhibits import Note
-from trainkit.units import format_bytes, plural
-from trainkit.verbs.check import diagnosis, launching, reporting, switches
-from trainkit.verbs.check.comparison import Comparison, compare, repeats
-from trainkit.verbs.check.evidence import Evidence
+from trainkit.verbs.check import diagnosis, reporting, switches
+from trainkit.verbs.check.diagnosis.comparison import Comparison, compare, repeats
+from trainkit.verbs.check.diagnosis.evidence import Evidence
+from trainkit.verbs.check.first_trial import first_trial
 from trainkit.verbs.check.switches import Attempt, Switch
 from trainkit.verbs.check.trial import Trial
 from trainkit.verbs.check.trials import Trials
@@ -29,8 +28,7 @@ class Investigation:
         if self.fake:
             return self._on_fake_tensors("Fake tensors were asked for.")
         self.session.status("running as written")
-        observed = replace(self.plan, observe=True)
-        trial = launching.first_trial(self.trials, observed) if self.plan.script else self._first_trial(observed)
+        trial = first_trial(self.trials, replace(self.plan, observe=True), may_fake=self.fake is None)
         if isinstance(trial, str):
             return self._on_fake_tensors(trial)
         self.plan = replace(trial.plan, observe=False, size_guard=False)
@@ -42,7 +40,7 @@ class Investigation:
             self.session.publish(report)
         if diagnosis.needs_reference(trial):
             evidence = self._beside_the_reference(trial)
-            if self.fake is None and not self.plan.script and _out_of_memory(self.reference):
+            if self.fake is None and not self.plan.script and self.reference.ran_out_of_memory:
                 return self._on_fake_tensors("Without checkpointing, the model ran out of memory here.")
         elif trial.steps_done:
             evidence.comparison = compare(trial, None)
@@ -55,24 +53,6 @@ class Investigation:
         elif faults and evidence.reference and not diagnosis.is_beyond_switches(evidence, faults[0]):
             attempts = self._try_switches(evidence, faults)
         return reporting.build(evidence, faults, attempts, self.try_fixes)
-
-    def _first_trial(self, plan: Plan) -> Trial | str:
-        """The three functions as written, or why they need fake tensors."""
-        trial = self.trials.run(replace(plan, size_guard=self.fake is None))
-        if any(log.too_big == "perhaps" for log in trial.logs):
-            if reason := self._too_large():
-                return reason
-            trial = self.trials.run(plan)
-        if any(log.too_big == "meta" for log in trial.logs):
-            return "The model's parameters are on the meta device."
-        if self.fake is None and _out_of_memory(trial):
-            return "With DDP, the model ran out of memory here."
-        if diagnosis.mixes_devices(trial) and plan.device == "auto":  # written for the CPU, perhaps
-            on_cpu = self.trials.run(replace(plan, device="cpu"))
-            if not (on_cpu.failure and on_cpu.failure[1].frames == (trial.failure or on_cpu.failure)[1].frames):
-                on_cpu.logs[0].notes.append("On a GPU the code mixes devices and raises, so it was run on the CPU.")
-                return on_cpu
-        return trial
 
     def _beside_the_reference(self, trial: Trial) -> Evidence:
         self.session.status("running without DDP's reducer or checkpointing, as a reference")
@@ -150,7 +130,7 @@ class Investigation:
             self.session.publish(early)
             attempts[0].accumulation = self._attempt(switches.AS_WRITTEN, accumulate=True).outcome
             hides = any(region.kind != "non-reentrant" and region.parameters for region in evidence.trial.regions())
-            if hides and not (evidence.settings.find_unused_parameters or evidence.settings.static_graph):
+            if hides and not (evidence.flags.find_unused_parameters or evidence.flags.static_graph):
                 attempts.append(self._attempt(switches.FIND_UNUSED_ON))
         return attempts
 
@@ -178,28 +158,6 @@ class Investigation:
                 attempt.accumulation = self._attempt(attempt.switch, accumulate=True).outcome
         return attempts
 
-    def _too_large(self) -> str:
-        """Why the model cannot be run for real, or nothing."""
-        self.session.status("weighing the model")
-        weighing = self.trials.run_alone("fake:weigh", self.plan)
-        weight: Weight | None = weighing.record.ranks[0].result
-        if weight is None:
-            return ""  # the memory limit still guards the real run
-        ranks, cluster = self.trials.resources.ranks, self.trials.cluster
-        here = cluster.local_ranks if cluster else ranks
-        # Beside the weights, a rank holds their gradients, DDP's buckets, and a copy while it rebuilds them.
-        each = weight.total_bytes + 3 * weight.trainable_bytes
-        if weight.card_bytes and each * -(-here // weight.cards) > weight.card_bytes:
-            needed, there, place = each * -(-here // weight.cards), weight.card_bytes, "each GPU has"
-        else:
-            needed = here * (weight.process_bytes + (weight.total_bytes if weight.cards else each))
-            there, place = self.trials.resources.memory_limit or limits().usable_bytes, "the run may use"
-        reason = (
-            f"On {plural(here, 'rank')} the model would need about {format_bytes(needed)} before activations "
-            f"(modelled), and {place} {format_bytes(there)}."
-        )
-        return self.trials.agreed(reason if needed > 0.8 * there else "")
-
     def _on_fake_tensors(self, reason: str) -> Report:
         self.session.status("tracing on fake tensors")
         trial = self.trials.run_alone("fake:trace_on_fake_tensors", replace(self.plan, device="cpu"))
@@ -208,11 +166,6 @@ class Investigation:
         report = reporting.build(evidence, faults, switches.likely_cures(evidence, faults), run_fixes=False)
         report.exhibits.append(Note(f"{reason} To prove a fix, check a smaller configuration.", "Why fake tensors"))
         return report
-
-
-def _out_of_memory(trial: Trial) -> bool:
-    message = trial.failure[1].message if trial.failure else ""
-    return trial.record.ending == "memory-limit" or "CUDA out of memory" in message
 
 
 def _distrusted(attempt: Attempt, evidence: Evidence, root: Finding) -> Attempt:

@@ -2,7 +2,7 @@
 
 from trainkit.observers.ddp.records import Region
 from trainkit.report import Finding, Fix
-from trainkit.verbs.check.evidence import Evidence, describe, firing_counts, locate_regions, named
+from trainkit.verbs.check.diagnosis.evidence import Evidence, describe, firing_counts, locate_regions, named
 
 
 def keyword(evidence: Evidence) -> Finding | None:
@@ -87,7 +87,7 @@ def reentrant_limit(evidence: Evidence) -> Finding | None:
         )
     else:
         return None
-    last = evidence.trace.regions.get(_or_none(evidence.trace.last_recomputed))
+    last = evidence.trace.regions.get(evidence.trace.last_recomputed)
     blamed = [last] if last and last.kind == "reentrant" else regions
     return Finding(
         cause,
@@ -124,7 +124,7 @@ def recompute_mismatch(evidence: Evidence) -> Finding | None:
         regions = [r for r in trace.regions.values() if r.kind == "reentrant" and lost & set(r.parameters)][-1:]
     elif crash and not regions:
         in_checkpoint = any(frame.file.replace("\\", "/").endswith("utils/checkpoint.py") for frame in crash.frames)
-        last = trace.regions.get(_or_none(trace.last_recomputed))
+        last = trace.regions.get(trace.last_recomputed)
         recomputing = in_checkpoint and any(frame.function in ("backward", "unpack_hook") for frame in crash.frames)
         if crash.type == "CheckpointError" or (recomputing and evidence.reference_got_further):
             regions = [last] if last else [region for region in trace.regions.values() if region.kind != "function"]
@@ -175,7 +175,3 @@ def implicit_reentrant(evidence: Evidence) -> Finding | None:
 
 def _parameters(regions: list[Region]) -> list[str]:
     return list(dict.fromkeys(name for region in regions for name in region.parameters))
-
-
-def _or_none(number: int | None) -> int:
-    return -1 if number is None else number

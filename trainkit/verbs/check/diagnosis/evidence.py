@@ -6,11 +6,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
-from trainkit.observers.ddp.records import Region, Settings, Trace
+from trainkit.observers.ddp.records import DdpFlags, Region, Trace
 from trainkit.observers.frames import Crash, Frame
 from trainkit.report import Location
 from trainkit.units import plural
-from trainkit.verbs.check.comparison import Comparison
+from trainkit.verbs.check.diagnosis.comparison import Comparison
 from trainkit.verbs.check.trial import Trial
 
 MOST_LOCATIONS = 6
@@ -28,8 +28,8 @@ class Evidence:
     predicted: bool = False  # the trial is a trace on fake tensors
 
     @property
-    def settings(self) -> Settings:
-        return self.trace.settings or (self.trial.setup.settings if self.trial.setup else Settings())
+    def flags(self) -> DdpFlags:
+        return self.trace.flags or (self.trial.setup.flags if self.trial.setup else DdpFlags())
 
     @property
     def trainable(self) -> list[str]:
@@ -55,7 +55,7 @@ class Evidence:
 
     def _uneven(self, trace: Trace) -> bool:
         counts = firing_counts(trace)
-        least = 0 if trace.settings and trace.settings.find_unused_parameters else 1
+        least = 0 if trace.flags and trace.flags.find_unused_parameters else 1
         return any(not least <= counts[name] <= 1 for name in self.trainable)
 
     @cached_property
@@ -73,7 +73,7 @@ class Evidence:
     @property
     def waits_for_a_gradient(self) -> bool:
         """DDP says so at its next chance, unless the ranks hang before they get there."""
-        hangs = bool(self.trial.stalled or self.trial.standoff)
+        hangs = bool(self.trial.stalled or self.trial.mismatch)
         return self.says("finished reduction|undefined, but still allreduced") or (hangs and self.trace.unfinished)
 
     def lost_gradients(self, trace: Trace) -> list[str]:
@@ -129,7 +129,7 @@ class Evidence:
             return "This is predicted from a trace on fake tensors."
         if self.trial.failure:
             return f"PyTorch raises in step {self.step + 1}."
-        if self.trial.stalled or self.trial.standoff:
+        if self.trial.stalled or self.trial.mismatch:
             return f"In step {self.step + 1} the ranks then wait for each other."
         comparison, when = self.comparison, f"Nothing raises, but from step {self.step + 1}"
         if comparison and comparison.drifting:

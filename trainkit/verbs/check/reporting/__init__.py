@@ -8,11 +8,12 @@ from trainkit.observers.ddp.records import Plan, Setup
 from trainkit.report import Finding, Fix, Outcome, Report
 from trainkit.report.exhibits import Listing, Note, Table, Tone
 from trainkit.units import format_bytes, format_seconds, plural
-from trainkit.verbs.check import diagnosis, rank_causes
-from trainkit.verbs.check.comparison import FULL_PRECISION
-from trainkit.verbs.check.edits import edit_for
-from trainkit.verbs.check.evidence import Evidence, format_error
-from trainkit.verbs.check.firings import firing_picture
+from trainkit.verbs.check import diagnosis
+from trainkit.verbs.check.diagnosis import rank_causes
+from trainkit.verbs.check.diagnosis.comparison import FULL_PRECISION
+from trainkit.verbs.check.diagnosis.evidence import Evidence, format_error
+from trainkit.verbs.check.reporting.edits import edit_for
+from trainkit.verbs.check.reporting.firings import firing_picture
 from trainkit.verbs.check.switches import AS_WRITTEN, STATIC_GRAPH, WORKAROUNDS, Attempt
 from trainkit.verbs.check.trial import Trial
 
@@ -78,7 +79,7 @@ def _add_facts(report: Report, evidence: Evidence) -> None:
     if trial.plan.script:
         report.facts["steps_followed"] = trial.steps_done
     if setup:
-        report.facts |= {"parameters": setup.parameter_count, "ddp": setup.keywords | asdict(setup.settings)}
+        report.facts |= {"parameters": setup.parameter_count, "ddp": setup.keywords | asdict(setup.flags)}
         report.facts["checkpoints"] = sum(not region.in_backward for region in evidence.trace.regions.values())
     if setup and not evidence.predicted:
         report.facts |= {"device": setup.device, "backend": setup.backend}
@@ -97,9 +98,9 @@ def _where(evidence: Evidence) -> str:
 
 
 def _telling_keywords(setup: Setup) -> dict[str, object]:
-    settings = setup.settings
-    unusual = {"static_graph": settings.static_graph or None, setup.buffer_keyword: settings.sync_buffers and None}
-    return {"find_unused_parameters": settings.find_unused_parameters} | {
+    flags = setup.flags
+    unusual = {"static_graph": flags.static_graph or None, setup.buffer_keyword: flags.sync_buffers and None}
+    return {"find_unused_parameters": flags.find_unused_parameters} | {
         name: value for name, value in unusual.items() if value is not None
     }
 

@@ -17,20 +17,20 @@ from trainkit.job.seeds import seed_everything
 from trainkit.observers import inside, journal
 from trainkit.observers.ddp import checkpoints
 from trainkit.observers.ddp.observer import Observer
-from trainkit.observers.ddp.records import Plan, Step, Trace, Weight
+from trainkit.observers.ddp.records import ModelSize, Plan, Step, Trace
 from trainkit.observers.ddp.wrappers import Model, Models, given_keywords, keywords_in
 from trainkit.observers.patches import Patcher
-from trainkit.verbs.check.training import loss_function
+from trainkit.verbs.check.in_job.training import loss_function
 
 _CPU = torch.device("cpu")
 _ENOUGH_SECONDS = 4  # of processor time; a step of a 7B model takes about that
 
 
-def weigh(shipped: dict[str, Any], plan: Plan) -> Weight:
+def weigh(shipped: dict[str, Any], plan: Plan) -> ModelSize:
     model = _build_empty(shipped["make_model"])
     sizes = [(t.numel() * t.element_size(), t.requires_grad) for t in (*model.parameters(), *model.buffers())]
     cards = torch.cuda.device_count() if plan.device != "cpu" else 0
-    return Weight(
+    return ModelSize(
         total_bytes=sum(size for size, _ in sizes),
         trainable_bytes=sum(size for size, trainable in sizes if trainable),
         process_bytes=psutil.Process().memory_info().rss,

@@ -25,8 +25,8 @@ BUFFER_BROADCAST = "starts DDP's broadcast of the buffers"
 _NUMBERS = 5
 
 
-class Meetings:
-    """Until `connect` is called, this rank is alone."""
+class SideGroup:
+    """A gloo group of all the ranks, beside the job's own. Until `connect` is called, this rank is alone."""
 
     def __init__(self, position: Callable[[], Position]) -> None:
         self.rank, self.ranks = 0, 1
@@ -39,10 +39,10 @@ class Meetings:
         """Call this on every rank, once the default group exists."""
         self.rank, self.ranks = dist.get_rank(), dist.get_world_size()
         # Not `new_group`: torch numbers those, and ends them along with the script's own.
-        store = dist.PrefixStore("trainkit-meetings", dist.distributed_c10d._get_default_store())
+        store = dist.PrefixStore("trainkit-side-group", dist.distributed_c10d._get_default_store())
         self._group = dist.ProcessGroupGloo(store, self.rank, self.ranks, timedelta(days=1))
 
-    def meet(self, doing: str, *numbers: int) -> list[list[int]]:
+    def barrier(self, doing: str, *numbers: int) -> list[list[int]]:
         """Wait for every rank, and go no further unless all are `doing` the same. Gives each number from every rank."""
         if self.ranks == 1 or self.suspended or threading.current_thread() is not threading.main_thread():
             return [[number] for number in numbers]
@@ -54,14 +54,14 @@ class Meetings:
             if len(set(plans)) == 1:
                 self.last_collective = doing
                 return [list(column) for column in columns[: len(numbers)]]
-        park("stop", Stop(self.rank, doing, user_site(), self._position()))
+        wait_to_be_ended("stop", Stop(self.rank, doing, user_site(), self._position()))
 
-    def add_up(self, tensors: list[torch.Tensor]) -> None:
+    def all_reduce(self, tensors: list[torch.Tensor]) -> None:
         """In place, across ranks. They must be dense and on the CPU."""
         for work in [self._group.allreduce([tensor]) for tensor in tensors]:
             work.wait()
 
-    def from_first_rank(self, tensor: torch.Tensor) -> torch.Tensor:
+    def broadcast(self, tensor: torch.Tensor) -> torch.Tensor:
         """A new tensor with the value that rank 0 has."""
         copy = tensor.detach().to("cpu", copy=True).contiguous()
         if copy.layout == torch.strided and copy.numel():
@@ -69,7 +69,7 @@ class Meetings:
         return copy.to(tensor.device)
 
 
-def park(kind: str, payload: object = True) -> NoReturn:
+def wait_to_be_ended(kind: str, payload: object = True) -> NoReturn:
     """Tell the journal why, and wait to be ended. An exception would run the script's own clean-up."""
     for stream in (sys.stdout, sys.stderr):
         with suppress(Exception):

@@ -1,14 +1,27 @@
-"""Finds out how a script has to be started to train on several ranks."""
+"""Finds out how a job has to be run: a script on several ranks, and functions on real tensors or fake ones."""
 
+import math
 from dataclasses import replace
 
-from trainkit.observers.ddp.records import Plan
+from trainkit.meters.host import limits
+from trainkit.observers.ddp.records import ModelSize, Plan
+from trainkit.units import format_bytes, plural
+from trainkit.verbs.check import diagnosis
 from trainkit.verbs.check.trial import Trial
 from trainkit.verbs.check.trials import Trials
 
+_FULLEST = 0.8  # of the memory, for weights and gradients; the rest is for activations
 
-def first_trial(trials: Trials, plan: Plan) -> Trial:
-    """The script as written. Its plan, and the program that `trials` is left with, are those for every later trial."""
+
+def first_trial(trials: Trials, plan: Plan, may_fake: bool) -> Trial | str:
+    """The job as written, or why it needs fake tensors.
+
+    Its plan, and the program that `trials` is left with, are those for every later trial.
+    """
+    return _of_script(trials, plan) if plan.script else _of_functions(trials, plan, may_fake)
+
+
+def _of_script(trials: Trials, plan: Plan) -> Trial:
     trial = _on_several_ranks(trials, plan)
     if trial.failure and not trial.steps_done and trial.logs[0].claimed_gpus and not _is_ddps(trial):
         # Its path for GPUs may need more than the CPU can stand in for, and it has one without them.
@@ -63,3 +76,44 @@ def _is_ddps(trial: Trial) -> bool:
     """Whether it failed in backward or in DDP's own checks, which no device is to blame for."""
     frames = trial.failure[1].frames if trial.failure else []
     return any(frame.function in ("backward", "_check_reducer_finalized") for frame in frames)
+
+
+def _of_functions(trials: Trials, plan: Plan, may_fake: bool) -> Trial | str:
+    trial = trials.run(replace(plan, size_guard=may_fake))
+    if any(log.too_big == "perhaps" for log in trial.logs):
+        if reason := _too_large(trials, replace(plan, observe=False)):
+            return reason
+        trial = trials.run(plan)
+    if any(log.too_big == "meta" for log in trial.logs):
+        return "The model's parameters are on the meta device."
+    if may_fake and trial.ran_out_of_memory:
+        return "With DDP, the model ran out of memory here."
+    if diagnosis.mixes_devices(trial) and plan.device == "auto":  # written for the CPU, perhaps
+        on_cpu = trials.run(replace(plan, device="cpu"))
+        if not (on_cpu.failure and on_cpu.failure[1].frames == (trial.failure or on_cpu.failure)[1].frames):
+            on_cpu.logs[0].notes.append("On a GPU the code mixes devices and raises, so it was run on the CPU.")
+            return on_cpu
+    return trial
+
+
+def _too_large(trials: Trials, plan: Plan) -> str:
+    """Why the model cannot be run for real, or nothing."""
+    trials.session.status("weighing the model")
+    weighing = trials.run_alone("fake:weigh", plan)
+    size: ModelSize | None = weighing.record.ranks[0].result
+    if size is None:
+        return ""  # the memory limit still guards the real run
+    ranks, cluster = trials.resources.ranks, trials.cluster
+    here = cluster.local_ranks if cluster else ranks
+    # Beside the weights, a rank holds their gradients, DDP's buckets, and a copy while it rebuilds them.
+    each = size.total_bytes + 3 * size.trainable_bytes
+    if size.card_bytes and (on_a_card := each * math.ceil(here / size.cards)) > size.card_bytes:
+        needed, there, place = on_a_card, size.card_bytes, "each GPU has"
+    else:
+        needed = here * (size.process_bytes + (size.total_bytes if size.cards else each))
+        there, place = trials.resources.memory_limit or limits().usable_bytes, "the run may use"
+    reason = (
+        f"On {plural(here, 'rank')} the model would need about {format_bytes(needed)} before activations "
+        f"(modelled), and {place} {format_bytes(there)}."
+    )
+    return trials.agreed(reason if needed > _FULLEST * there else "")

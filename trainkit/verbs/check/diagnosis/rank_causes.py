@@ -6,8 +6,8 @@ from trainkit.messages import crashes
 from trainkit.observers.ddp.records import Fingerprint, Step, Stop
 from trainkit.report import Finding, Fix, Location
 from trainkit.units import name_ranks, plural
-from trainkit.verbs.check.comparison import are_same, compare, turned_and_scaled
-from trainkit.verbs.check.evidence import Evidence, counted, locate, named
+from trainkit.verbs.check.diagnosis.comparison import are_same, compare, turned_and_scaled
+from trainkit.verbs.check.diagnosis.evidence import Evidence, counted, locate, named
 from trainkit.verbs.check.trial import Trial
 
 _TELLING_SIZE = 16  # smaller inputs may be equal by chance
@@ -38,7 +38,7 @@ _ROUTES = {
 
 def rank_mismatch(evidence: Evidence) -> Finding | None:
     trial = evidence.trial
-    stops = _deadlocked(trial) if trial.stalled else trial.standoff
+    stops = _deadlocked(trial) if trial.stalled else trial.mismatch
     if not stops or not trial.has_ranks:
         return None
     groups: dict[str, list[int]] = {}
@@ -95,7 +95,7 @@ def _who(ranks: list[int], stop: Stop) -> str:
     position = stop.position
     if not position.batches:
         return name_ranks(ranks)
-    batches = f"{position.batches:,} batch{'' if position.batches == 1 else 'es'}"
+    batches = plural(position.batches, "batch", "batches")
     where = f"after its epoch of {batches}" if position.epoch_ended else f"in batch {position.batches:,}"
     return f"{name_ranks(ranks)}, {where}"
 

@@ -7,8 +7,8 @@ from trainkit.messages import crashes
 from trainkit.observers.frames import Crash, is_trainkit
 from trainkit.report import Finding
 from trainkit.report.exhibits import Listing
-from trainkit.verbs.check import checkpoint_causes, ddp_causes, rank_causes
-from trainkit.verbs.check.evidence import Evidence, named
+from trainkit.verbs.check.diagnosis import checkpoint_causes, ddp_causes, rank_causes
+from trainkit.verbs.check.diagnosis.evidence import Evidence, named
 from trainkit.verbs.check.trial import Trial
 
 # A cause comes before the ones that it can pose as: a starved checkpoint looks like unused parameters.
@@ -30,7 +30,18 @@ _CAUSES = (
 INCOMPLETE = ("bad-input", "internal-error", "needs-gpu", "timeout", "memory-limit")  # these say nothing of DDP
 # "Torch not compiled with CUDA enabled", "FlashAttention only supports CUDA", "Found no NVIDIA driver"
 _NEEDS_GPU = r"(?i)cuda|nvidia|nccl|\bGPUs?\b|triton|flash.?att|not implemented for '(Half|BFloat16)'"
-_OBSERVERS_WORK = ("tensors", "steps", "epochs", "reference", "sites", "wrappers", "meetings")
+OBSERVERS_WORK = (
+    "containers",
+    "epochs",
+    "graphs",
+    "reference",
+    "side_group",
+    "sketches",
+    "statements",
+    "steps",
+    "wrappers",
+)
+# "Expected all tensors to be on the same device", "Expected a 'cuda' device type for generator"
 _MIXED_DEVICES = (
     r"same device|device type tensor to numpy|Input type .* should be the same|Expected a .\w+. device type"
 )
@@ -61,7 +72,7 @@ def diagnose(evidence: Evidence) -> list[Finding]:
 
 def without_reference(evidence: Evidence) -> list[Finding]:
     """The fault, where PyTorch's error and the trace leave nothing for a reference to decide."""
-    is_plain = evidence.says(ddp_causes.READY_TWICE) and not evidence.settings.static_graph
+    is_plain = evidence.says(ddp_causes.READY_TWICE) and not evidence.flags.static_graph
     return diagnose(evidence) if is_plain and evidence.trial.has_ranks else []
 
 
@@ -138,7 +149,7 @@ def own_errors(trial: Trial) -> list[Finding]:
 def _is_the_observers(crash: Crash) -> bool:
     """Its other files only pass calls on, so an error there is the caller's."""
     own = [frame.file for frame in crash.frames if frame.is_user or is_trainkit(frame.file)]
-    return bool(own and not crash.bad_input and is_trainkit(own[-1]) and Path(own[-1]).stem in _OBSERVERS_WORK)
+    return bool(own and not crash.bad_input and is_trainkit(own[-1]) and Path(own[-1]).stem in OBSERVERS_WORK)
 
 
 def _not_blaming_ddp(finding: Finding) -> Finding:

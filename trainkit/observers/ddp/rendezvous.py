@@ -1,4 +1,4 @@
-"""Gives each trial a meeting place of its own, so that it never finds a real job's port, host or file."""
+"""Gives each trial a rendezvous of its own, so that it never finds a real job's port, host or file."""
 
 import inspect
 import itertools
@@ -19,7 +19,7 @@ def store_at(where: Rendezvous, number: int = 0) -> Any:
     return dist.PrefixStore(f"{where.prefix}/{number}", dist.TCPStore(where.host, where.port, is_master=False))
 
 
-def meet_privately(patcher: Patcher, where: Rendezvous | None, joined: Callable[[], None]) -> None:
+def make_private(patcher: Patcher, where: Rendezvous | None, joined: Callable[[], None]) -> None:
     """`joined` is called whenever the script has made its default group."""
     numbers = itertools.count()
 

@@ -1,0 +1,1 @@
+"""What runs inside the ranks for a job that was given as three functions."""
