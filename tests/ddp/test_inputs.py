@@ -3,6 +3,7 @@
 import copy
 import itertools
 import os
+import threading
 from dataclasses import dataclass
 
 import pytest
@@ -110,6 +111,16 @@ def test_a_wrong_shape_is_reported_as_the_users_own_error_with_its_line():
     (finding,) = report.findings
     assert (report.verdict, finding.id, finding.fixes) == ("faulty", "user-error", [])
     assert finding.locations[0].code == "return self.head(self.body(self.stem(inputs)))"
+
+
+def test_a_limit_of_the_machine_is_no_verdict_on_the_model():
+    def step(model, batch):
+        threading.stack_size(1 << 47)  # root is exempt from `ulimit -u`, and this gives the same refusal
+        threading.Thread(target=print).start()
+
+    report = diagnose(Base, classification_batch, step)
+    assert (report.verdict, report.findings[0].id) == ("inconclusive", "machine-limit")
+    assert report.summary == "The check could not be completed."
 
 
 def test_an_in_place_error_of_the_models_own_is_not_blamed_on_ddp():

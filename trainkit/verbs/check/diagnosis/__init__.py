@@ -27,7 +27,6 @@ _CAUSES = (
     ddp_causes.unsynced,
     rank_causes.state_drift,
 )
-INCOMPLETE = ("bad-input", "internal-error", "needs-gpu", "timeout", "memory-limit")  # these say nothing of DDP
 # "Torch not compiled with CUDA enabled", "FlashAttention only supports CUDA", "Found no NVIDIA driver"
 _NEEDS_GPU = r"(?i)cuda|nvidia|nccl|\bGPUs?\b|triton|flash.?att|not implemented for '(Half|BFloat16)'"
 OBSERVERS_WORK = (
@@ -82,9 +81,14 @@ def needs_reference(trial: Trial) -> bool:
     return bool(ran and not (is_bad_input or trial.not_compared or trial.unobserved))
 
 
+def is_a_limit(root: Finding) -> bool:
+    """Of trainkit's or of the machine's, and so nothing that can be held against the model."""
+    return root.id in ("needs-gpu", "memory-limit") or crashes.verdict_for([root]) == "inconclusive"
+
+
 def is_beyond_switches(evidence: Evidence, root: Finding) -> bool:
-    is_limit = root.id in INCOMPLETE or crashes.verdict_for([root]) == "inconclusive"
-    return is_limit or fails_anyway(evidence) or (root.id == "user-error" and not evidence.reference_got_further)
+    is_the_users = root.id == "user-error" and not evidence.reference_got_further
+    return is_a_limit(root) or fails_anyway(evidence) or is_the_users
 
 
 def failed_to_load(evidence: Evidence, root: Finding) -> bool:

@@ -40,7 +40,7 @@ def build(evidence: Evidence, faults: list[Finding], attempts: list[Attempt], ru
         report.facts["failed_to_load"] = at_load = (
             diagnosis.failed_to_load(evidence, root) and not evidence.trial.unobserved
         )
-        report.verdict = "inconclusive" if at_load or root.id in diagnosis.INCOMPLETE else crashes.verdict_for(faults)
+        report.verdict = "inconclusive" if at_load or diagnosis.is_a_limit(root) else "faulty"
         report.summary = _fault_summary(evidence, root, tried)
         if root.id in _PICTURED and (picture := firing_picture(evidence, root.names)):
             root.exhibits.insert(0, picture)
@@ -110,7 +110,7 @@ def _fault_summary(evidence: Evidence, root: Finding, attempts: list[Attempt]) -
         return "Examined on fake tensors. Gradients were not compared, and fixes were not run."
     if evidence.trial.unobserved:
         return f"Seen from outside only, since {evidence.trial.unobserved}. No fix was run."
-    if root.id in diagnosis.INCOMPLETE:
+    if diagnosis.is_a_limit(root):
         return "The check could not be completed."
     if diagnosis.failed_to_load(evidence, root):
         return "It failed before it called a model, so this says nothing about the model."
