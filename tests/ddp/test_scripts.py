@@ -108,6 +108,22 @@ def test_what_says_nothing_of_the_model_is_no_verdict(text, words):
     assert report.verdict == "inconclusive" and words in report.summary, report
 
 
+def test_a_script_whose_training_is_an_assignment_is_a_script():
+    text = """
+import torch
+def learn():
+    model = torch.nn.Linear(4, 4)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for _ in range(9):
+        optimizer.zero_grad()
+        model(torch.randn(3, 4)).square().mean().backward()
+        optimizer.step()
+    return model
+trained = learn()
+"""
+    assert tk.check(tk.Source(text), device="cpu").wait().verdict == "healthy"
+
+
 def test_three_functions_beside_a_leftover_loop_run_as_the_script():
     functions = "def make_model(): return nn.Linear(8, 4)\ndef make_batch(): return torch.randn(2, 8)\n"
     report = check(FAULTY["no sampler"].text.replace("dist.init_", functions + "dist.init_"))

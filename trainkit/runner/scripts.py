@@ -89,8 +89,18 @@ def is_script(source: Source, *functions: str) -> bool:
     """Whether `source` is a program of its own, and not a module that defines `functions` for a verb to call."""
     body = ast.parse(source.text).body
     declarations = (ast.Import, ast.ImportFrom, ast.FunctionDef, ast.ClassDef, ast.Assign, ast.AnnAssign)
-    acts = any(not isinstance(node, declarations) and not _is_text(node) for node in body)
+    acts = any(not isinstance(node, declarations) and not _is_text(node) for node in body) or _keeps_a_result(body)
     return isinstance(source, Script) or (acts and not (functions and all(map(source.binds, functions))))
+
+
+def _keeps_a_result(body: list[ast.stmt]) -> bool:
+    """`history = main()` and `result = trainer.fit(model)` look like declarations, and are the whole training."""
+    own = {node.name for node in body if isinstance(node, ast.FunctionDef)}
+    if own & {"make_batch", "make_loader"}:
+        return False
+    values = (node.value for node in body if isinstance(node, ast.Assign | ast.AnnAssign))
+    called = (ast.unparse(value.func) for value in values if isinstance(value, ast.Call))
+    return any(name in own or name.rpartition(".")[2] in ("train", "fit", "run", "main") for name in called)
 
 
 def _is_text(node: ast.stmt) -> bool:

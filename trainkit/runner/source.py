@@ -74,7 +74,7 @@ class Source:
 
     def require(self, *names: str) -> None:
         if missing := [f"{name}()" for name in names if not self.defines(name)]:
-            raise BadInput(f"{self.filename} must define {' and '.join(missing)}")
+            raise BadInput(f"{self.filename} must define {' and '.join(missing)}, or be a script that trains")
 
     def load(self) -> dict[str, Any]:
         """Run the code in this process, as importing it would, and return its globals."""
