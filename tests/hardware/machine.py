@@ -9,6 +9,7 @@ from pathlib import Path
 
 from tests.conftest import MOCK, ROOT
 
+HUNG_SECONDS = 360
 DESCRIBE = """
 import json, platform, torch
 cards = [torch.cuda.get_device_properties(index) for index in range(torch.cuda.device_count())]
@@ -31,15 +32,17 @@ class Machine:
         return self.json("machine", "-c", DESCRIBE)
 
     def run(self, name, *words, cards=1):
-        """Its output is saved before anything is asserted, since a failure is what is most worth sending back."""
-        env = os.environ | {"PYTHONPATH": str(ROOT), "MOCK_CUDA_DEVICES": str(cards)}
-        if not self.is_mock and name != "machine":
+        """Output goes straight to files, since a failure or a hang is what is most worth sending back."""
+        env = os.environ | {"PYTHONPATH": str(ROOT)}
+        if self.is_mock:
+            env |= {"MOCK_CUDA_DEVICES": str(cards), "MOCK_CUDA_COPIES": str(int(name.startswith("check")))}
+        elif name != "machine":
             env["CUDA_VISIBLE_DEVICES"] = ",".join(env.get("CUDA_VISIBLE_DEVICES", "0,1").split(",")[:cards])
         command = [*(["bash", MOCK] if self.is_mock else []), self.python, *map(str, words)]
-        done = subprocess.run(command, cwd=self.folder, env=env, capture_output=True, text=True, errors="replace")
-        for suffix, text in (("json", done.stdout), ("log", done.stderr)):
-            if text:
-                (self.folder / f"{name}.{suffix}").write_text(text, encoding="utf-8")
+        files = self.folder / f"{name}.json", self.folder / f"{name}.log"
+        with files[0].open("wb") as out, files[1].open("wb") as err:
+            done = subprocess.run(command, cwd=self.folder, env=env, stdout=out, stderr=err, timeout=HUNG_SECONDS)
+        done.stdout, done.stderr = (file.read_text(encoding="utf-8", errors="replace") for file in files)
         return done
 
     def json(self, name, *words, cards=1):

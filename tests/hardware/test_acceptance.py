@@ -100,32 +100,36 @@ def test_launch(machine, seen, ranks, cards):
         assert 100 * MiB <= allocated <= reserved and all(reserved < high for high in driver)
 
 
+def assert_checked(machine, report, is_healthy):
+    """On the mock driver gradients are stale bytes, so comparing them proves only that the steps ran."""
+    computes = not machine.is_mock or report["facts"]["device"] == "cpu"
+    causes = [finding["id"] for finding in report["findings"]]
+    if is_healthy:
+        assert report["verdict"] == "healthy" or (not computes and causes == ["ddp-wrong-grads"]), report
+    else:
+        assert causes[0] == "ddp-ready-twice", report
+        assert not computes or report["findings"][0]["fixes"][0]["outcome"] == "works", report
+
+
 @pytest.mark.parametrize("fault", ["healthy", "twice"])
 @pytest.mark.parametrize(("cards", "backend"), [(1, "gloo"), (2, "nccl")], ids=["one card", "two cards"])
 def test_check_a_script(machine, seen, cards, backend, fault):
     require_cards(machine, cards)
-    device = "cpu" if machine.is_mock else "cuda"  # DDP does not get past its first step on the mock driver
+    device = "cuda" if cards == 1 else "auto"  # left to choose, a script goes to the CPU unless each rank has a card
     command = [machine.python, *TWO_RANKS, TRAIN, f"--backend={backend}", *(["--twice"] if fault == "twice" else [])]
     report = machine.trainkit(f"check-{backend}-{fault}", "check", f"--device={device}", "--", *command, cards=cards)
-    facts = report["facts"]
-    seen(f"{outcome(report)}; 2 ranks, {facts.get('backend')} on {facts.get('device')}")
-    assert (facts.get("device"), facts.get("backend")) == (device, backend), report
-    if fault == "healthy":
-        assert report["verdict"] == "healthy", report
-    else:
-        assert report["findings"][0]["id"] == "ddp-ready-twice"
-        assert report["findings"][0]["fixes"][0]["outcome"] == "works"
+    ran_on = report["facts"].get("backend"), report["facts"].get("device")
+    seen(f"{outcome(report)}; 2 ranks, {ran_on[0]} on {ran_on[1]}")
+    assert ran_on == (("gloo", "cpu") if machine.is_mock and backend == "nccl" else (backend, "cuda")), report
+    assert_checked(machine, report, fault == "healthy")
 
 
-@pytest.mark.parametrize(
-    ("case", "verdict"), [("healthy_dropout_batchnorm", "healthy"), ("recurrent_frames", "faulty")]
-)
-def test_check_functions(machine, seen, case, verdict):
-    device = "cpu" if machine.is_mock else "cuda"
-    report = machine.trainkit(f"check-{case}", "check", TESTS / "ddp" / "cases" / f"{case}.py", f"--device={device}")
+@pytest.mark.parametrize("case", ["healthy_dropout_batchnorm", "recurrent_frames"])
+def test_check_functions(machine, seen, case):
+    report = machine.trainkit(f"check-{case}", "check", TESTS / "ddp" / "cases" / f"{case}.py")
     seen(f"{outcome(report)}; 2 ranks on {report['facts'].get('device')}")
-    assert (report["verdict"], report["facts"]["device"]) == (verdict, device), report
-    assert verdict == "healthy" or report["findings"][0]["fixes"][0]["outcome"] == "works"
+    assert report["facts"].get("device") == "cuda", report
+    assert_checked(machine, report, case.startswith("healthy"))
 
 
 def test_watch_a_script(machine, seen):

@@ -16,26 +16,20 @@ torch.ones(1, device="cuda")  # a launcher that forks the caller cannot use CUDA
 reports = {ranks: tk.launch(hold, 100, ranks=ranks).wait() for ranks in (1, 2)}
 assert all(not report.results[0][0].is_cuda for report in reports.values()), reports
 reports["cpu"] = tk.launch(lambda: str(tk.device()), device="cpu").wait()
-print(json.dumps({"cards": torch.cuda.device_count()} | {key: report.to_dict() for key, report in reports.items()}))
+print(json.dumps({key: report.to_dict() for key, report in reports.items()}))
 """
-
-
-def assert_backends_and_curves(seen, best):
-    single, double = seen["1"], seen["2"]
-    assert (single["facts"]["backend"], single["facts"]["device"]) == (best, "cuda")
-    shared = seen["cards"] == 1
-    assert (double["facts"]["backend"], double["facts"]["device"]) == ("gloo" if shared else best, "cuda")
-    assert [device for _, device in double["results"]] == ["cuda:0", "cuda:0" if shared else "cuda:1"]
-    assert (seen["cpu"]["facts"]["backend"], seen["cpu"]["results"]) == ("gloo", ["cpu"])
-    curves = next(exhibit for exhibit in single["exhibits"] if exhibit["title"] == "GPU memory")
-    allocated, reserved, driver = (max(line["y"]) for line in curves["lines"])
-    assert 100 << 20 <= allocated <= reserved < driver
-    return driver - reserved
 
 
 @pytest.mark.mock_cuda
 @pytest.mark.parametrize("devices", [1, 2])
 def test_on_the_mock_driver(mock_cuda, devices):
     seen = json.loads(mock_cuda("-c", SCRIPT, devices=devices, env={"MOCK_CUDA_CONTEXT": "200MiB"}).stdout)
-    assert assert_backends_and_curves(seen, "gloo") == 200 << 20  # NCCL does not start on it
-    assert seen["1"]["environment"]["GPU"] == "Mock GPU"
+    single, double = seen["1"], seen["2"]
+    for report in (single, double):
+        assert (report["facts"]["backend"], report["facts"]["device"]) == ("gloo", "cuda")  # NCCL does not start on it
+    assert [device for _, device in double["results"]] == ["cuda:0", f"cuda:{devices - 1}"]
+    assert (seen["cpu"]["facts"]["backend"], seen["cpu"]["results"]) == ("gloo", ["cpu"])
+    curves = next(exhibit for exhibit in single["exhibits"] if exhibit["title"] == "GPU memory")
+    allocated, reserved, driver = (max(line["y"]) for line in curves["lines"])
+    assert 100 << 20 <= allocated <= reserved == driver - (200 << 20)
+    assert single["environment"]["GPU"] == "Mock GPU"
