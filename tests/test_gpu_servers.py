@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from tests.conftest import ROOT
 from tests.ddp.scripts import PLAIN
 
 pytestmark = pytest.mark.mock_cuda
@@ -20,6 +21,11 @@ import torch
 kept = []
 def make_loader(): return range(60)
 def step(_): kept.append(torch.ones(1 << 18, device="cuda"))
+"""
+REFUSE_NVML = """
+import pynvml
+def refuse(): raise pynvml.NVMLError(pynvml.NVML_ERROR_NO_PERMISSION)
+pynvml.nvmlInit = refuse
 """
 FILL_CARD_0 = "held = torch.empty(torch.cuda.mem_get_info()[0] - (100 << 20), dtype=torch.uint8, device='cuda')"
 
@@ -53,6 +59,18 @@ def test_a_script_goes_to_the_cpu_where_nccl_does_not_start_unless_cuda_is_insis
     assert fallback(auto).startswith("the CPU, since NCCL failed to start")
     assert insisting["verdict"] == "inconclusive"
     assert insisting["findings"][0]["headline"] == "The job could not start on this machine's GPUs"
+
+
+def test_a_driver_that_aborts_is_not_blamed_on_the_model(reports, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("import os, torch\ntorch.cuda.mem_get_info = lambda *_: os._exit(134)")
+    (checked,) = reports("tk.check(functions, fixes=False)", env={"PYTHONPATH": f"{ROOT}:{tmp_path}"})
+    assert checked["verdict"] == "healthy" and "only tried the GPUs died" in fallback(checked)
+
+
+def test_fit_measures_where_nvml_is_refused(reports, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(REFUSE_NVML)
+    (fitted,) = reports("tk.fit(plain_functions, search=False)", env={"PYTHONPATH": f"{ROOT}:{tmp_path}"})
+    assert (fitted["verdict"], fitted["facts"]["method"]) == ("healthy", "cuda")
 
 
 def test_code_that_names_a_busy_card_goes_to_the_cpu(reports):

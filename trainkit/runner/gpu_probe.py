@@ -48,6 +48,8 @@ def _placed(_: object) -> tuple[int | None, int]:
 def _reason(record: JobRecord, problem: str, picks_its_own: bool) -> str:
     if record.ending == "timeout":
         return f"the GPUs gave no answer in {_PATIENT_SECONDS} s"
+    if record.ending == "exited" and not record.succeeded:  # a broken driver or NCCL may abort, and raise nothing
+        return "a process that only tried the GPUs died"
     if record.device == "cpu":
         return problem
     if not (picks_its_own and record.succeeded):
