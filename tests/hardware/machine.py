@@ -29,7 +29,7 @@ class Machine:
 
     @cached_property
     def description(self):
-        return self.json("machine", "-c", DESCRIBE)
+        return self.json("machine", "-c", DESCRIBE, cards=2)
 
     def run(self, name, *words, cards=1):
         """Output goes straight to files, since a failure or a hang is what is most worth sending back."""

@@ -24,6 +24,7 @@ TWO_RANKS = ("-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"
 PEAKS = ALLOCATED, RESERVED = ("peak_allocated_bytes", "peak_reserved_bytes")
 TOLERANCE = {ALLOCATED: 0.02, RESERVED: 0.05}
 CUBLAS_WORKSPACES = 64 * MiB  # 32 MiB for each of two threads on newer cards
+CUBLASLT_WORKSPACES = 2 * MiB  # torch 2.11 takes 1 MiB for each thread, where 2.14 shares cuBLAS's
 
 LAUNCH = """
 import json, sys, time, torch, trainkit as tk
@@ -146,7 +147,7 @@ def test_fit_a_script(machine, seen):
     measured = machine.json("fit-script-peaks", "-c", SCRIPT_PEAKS, TRAIN)
     seen(beside(predicted, measured))
     for key in PEAKS:  # the card is known here, and so are its cuBLAS workspaces
-        assert predicted[key] == pytest.approx(measured[key], rel=TOLERANCE[key]), key
+        assert predicted[key] == pytest.approx(measured[key], rel=TOLERANCE[key], abs=CUBLASLT_WORKSPACES), key
     assert predicted["safe_reserved_bytes"] >= measured[RESERVED]
 
 
