@@ -3,19 +3,26 @@
 import errno
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 from types import SimpleNamespace
 
 import psutil
 import pytest
+import torch
 
 import trainkit as tk
 from harness.kernel import eventually, is_alive
+from tests.ddp.saved import replay
+from tests.ddp.scripts import PLAIN
 from trainkit.job.commands import split_words
 from trainkit.meters import tree
+from trainkit.observers.frames import Frame
+from trainkit.observers.waiting import Position, Waiting
 from trainkit.runner import interpreter, starting
 from trainkit.units import MiB
 
@@ -34,6 +41,15 @@ WORKING_NCCL = """
 import torch.distributed as dist
 real = dist.all_reduce
 dist.all_reduce = lambda tensor: None if tensor.is_cuda else real(tensor)
+"""
+LONG_LOOP = """
+import time, torch
+optimizer = torch.optim.SGD([weight := torch.ones(1, requires_grad=True)], lr=0)
+for step in range(4000):
+    print(step)
+    weight.sum().backward()
+    optimizer.step()
+    time.sleep(0.03)
 """
 
 
@@ -128,6 +144,28 @@ def test_on_windows_a_path_keeps_its_backslashes(monkeypatch):
     assert split_words(r'python C:\work\train.py "D:\my data"') == ["python", r"C:\work\train.py", r"D:\my data"]
 
 
+def test_code_for_a_mac_meets_its_model_on_the_cpu():
+    def step(model, batch):
+        return model.to("mps")(batch.to("mps") + torch.ones(4, device=torch.device("mps"))).sum()
+
+    report = tk.check(lambda: torch.nn.Linear(4, 4), lambda: torch.randn(2, 4), step, device="cpu").wait()
+    assert report.verdict == "healthy", report
+
+
+def test_under_nccl_a_rank_that_hangs_in_item_is_a_rank_mismatch():
+    def hang(trial):
+        for log, code, doing in zip(
+            trial.logs, ("loss.item()", "dist.barrier()"), ("", "is in `barrier`"), strict=True
+        ):
+            log.done, log.steps = False, log.steps[:3]
+            log.waiting = Waiting([Frame("train.py", len(code), "train", code, True)], doing, False, Position(3))
+        trial.stalled = not trial.plan.reference
+
+    cause = replay("as it is", hang, fixes=False).findings[0]
+    assert (cause.id, cause.locations[0].code) == ("ddp-rank-mismatch", "loss.item()")
+    assert cause.headline.endswith("rank 0 waits for a result from the GPU, while rank 1 is in `barrier`")
+
+
 @linux_only
 def test_a_large_result_costs_about_its_size():
     script = """
@@ -208,6 +246,34 @@ def test_a_full_temporary_folder_is_named():
     report = tk.Run(drive, verb="watch", warm=False).wait()
     assert (report.verdict, report.findings[0].id) == ("inconclusive", "machine-limit")
     assert "TMPDIR" in report.findings[0].headline
+
+
+@pytest.fixture
+def with_little_room():
+    """Runs the command with a TMPDIR of 16 KiB. Its path is short, since a long one is passed over for /tmp."""
+    mounted = ["unshare", "-rm", "sh", "-c", 'mount -t tmpfs -o size=16k none "$TMPDIR" && exec "$@"', "sh"]
+    with tempfile.TemporaryDirectory(dir="/tmp") as small:
+        env = os.environ | {"TMPDIR": small}
+        if not shutil.which("unshare") or subprocess.run([*mounted, "true"], env=env).returncode:
+            pytest.skip("needs a mount namespace")
+        command = [*mounted, sys.executable, "-m", "trainkit"]
+        yield lambda *words: json.loads(subprocess.run([*command, *words], env=env, stdout=subprocess.PIPE).stdout)
+
+
+@linux_only
+@pytest.mark.parametrize(("verb", "text"), [("check", PLAIN), ("watch", LONG_LOOP)], ids=["check", "watch"])
+def test_a_temporary_folder_that_fills_midway_is_named(with_little_room, tmp_path, verb, text):
+    (tmp_path / "train.py").write_text(text)
+    report = with_little_room(verb, "--json", tmp_path / "train.py")
+    assert (report["verdict"], [finding["id"] for finding in report["findings"]]) == ("inconclusive", ["machine-limit"])
+
+
+@linux_only
+def test_a_real_job_outlives_a_full_temporary_folder_and_is_neither_healthy_nor_stuck(with_little_room, tmp_path):
+    (tmp_path / "train.py").write_text(LONG_LOOP)
+    report = with_little_room("watch", "--json", "--seconds=30", "--", sys.executable, tmp_path / "train.py")
+    assert (report["verdict"], report["findings"]) == ("inconclusive", [])
+    assert "`TMPDIR`" in json.dumps(report["exhibits"])
 
 
 @linux_only

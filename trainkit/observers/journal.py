@@ -3,6 +3,7 @@
 Files work from spawned workers too, never block the writer, and keep what a killed process had written.
 """
 
+import errno
 import os
 import pickle
 from collections.abc import Iterator
@@ -14,16 +15,24 @@ from typing import Any
 from trainkit.observers import inside
 
 STOP = "stop"  # the kernel creates this file when it has seen enough
+_FULL = "full"  # a writer creates this when an entry was lost. An empty file needs no room
 
 
 class Journal:
     def __init__(self, folder: Path, name: str) -> None:
         # Opened once, so that it can still be written when the job has run out of descriptors.
         self._file = open(folder / f"{name}.journal", "ab", buffering=0)  # noqa: SIM115
+        self._mark = folder / _FULL
 
     def write(self, entry: object) -> None:
-        with suppress(OSError):  # a full disk must not become the job's failure
-            self._file.write(pickle.dumps(entry))
+        data = pickle.dumps(entry)
+        try:
+            is_full = self._file.write(data) != len(data)
+        except OSError as error:  # a full disk must not become the job's failure
+            is_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+        if is_full:
+            with suppress(OSError):
+                self._mark.touch()
 
 
 _folder: list[Path] = []
@@ -59,7 +68,9 @@ class JournalReader:
         self._offsets: dict[str, int] = {}
 
     def news(self) -> Iterator[tuple[str, Any]]:
-        """Each entry that has not been read yet, with its journal's name."""
+        """Each entry that has not been read yet, with its journal's name. Raises once a full disk has lost one."""
+        if (self.folder / _FULL).exists():
+            raise OSError(errno.ENOSPC, "The folder in `TMPDIR` that holds trainkit's records is full")
         for path in sorted(self.folder.glob("*.journal")):
             if os.path.getsize(path) > self._offsets.get(path.stem, 0):
                 with path.open("rb") as file, suppress(EOFError, pickle.UnpicklingError):  # the last may be partial

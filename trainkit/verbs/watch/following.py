@@ -1,5 +1,6 @@
 """Gathers what one run of a job writes down and prints, and what is seen of it from outside."""
 
+import errno
 import time
 from collections.abc import Iterator
 from contextlib import suppress
@@ -75,9 +76,14 @@ class Follower:
         self._workers: dict[int, tuple[Recording, Life]] = {}
 
     def read(self) -> None:
-        with suppress(OSError):  # the folder goes with the keeper
+        try:
             for name, (kind, payload) in self._reader.news():
                 self._add(int(name), kind, payload)
+        except OSError as error:  # the folder goes with the keeper, which is no failure
+            if error.errno == errno.ENOSPC:
+                if not self._watched.is_real:
+                    raise
+                self._add(0, "blind", str(error.strerror))  # someone's real job runs on
 
     def _add(self, pid: int, kind: str, payload: Any) -> None:
         watched = self._watched

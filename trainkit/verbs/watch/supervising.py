@@ -79,7 +79,8 @@ class _Supervisor:
     def _look_for_stall(self, record: JobRecord) -> None:
         watched = self._watched
         printed = sum(rank.output_bytes for rank in record.ranks)
-        watched.stall = self._stalls.look(watched.recordings, watched.waiting, watched.samples, printed)
+        recordings, waiting = ({}, {}) if watched.is_blind else (watched.recordings, watched.waiting)  # they are stale
+        watched.stall = self._stalls.look(recordings, waiting, watched.samples, printed)
         stall = watched.stall if watched.stall and watched.stall.is_worth_saying else None
         if bool(stall) != bool(self._announced) and not self._is_trial:
             self._announced = stall

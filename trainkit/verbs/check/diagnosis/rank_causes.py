@@ -72,7 +72,7 @@ def _deadlocked(trial: Trial) -> list[Stop]:
             stops.append(log.stop or Stop(rank, "has exited", None))
         else:
             site = next((frame for frame in reversed(log.waiting.stack) if frame.is_user), None)
-            stops.append(Stop(rank, log.waiting.doing, site, log.waiting.position))
+            stops.append(Stop(rank, log.waiting.doing or "waits for a result from the GPU", site, log.waiting.position))
     return stops
 
 
