@@ -14,7 +14,7 @@ import trainkit as tk
 from trainkit.allocator.model import Allocator
 from trainkit.report.exhibits import Curves, Lanes, Table
 from trainkit.units import format_bytes, format_seconds
-from trainkit.verbs.replay import trials
+from trainkit.verbs.replay.diagnosis import replays
 
 EVENTS = (250_000, 500_000, 1_000_000)
 LAYERS, STACK_DEPTH = 96, 20
@@ -99,7 +99,7 @@ def replay_once(path):
 
 def time_fewest_replays(path):
     """Shorter traces get more replays, which hides how the cost grows. This gives every length the same two."""
-    trials.OPTIONAL_CALLS = 0
+    replays.OPTIONAL_CALLS = 0
     start = time.perf_counter()
     tk.replay(path)
     return format_seconds(time.perf_counter() - start)

@@ -4,6 +4,8 @@ import math
 from collections.abc import Collection, Mapping
 from numbers import Integral, Real
 
+_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "half": "float16", "fp32": "float32"}
+
 
 class BadInput(ValueError):
     """An argument or file cannot be used. The message names it, and the command exits with status 2."""
@@ -43,3 +45,14 @@ def require_env(env: object) -> dict[str, str]:
     if not (isinstance(env, Mapping) and all(isinstance(part, str) for pair in env.items() for part in pair)):
         raise BadInput(f"env must map names to strings, not {env!r:.80}")
     return dict(env)
+
+
+def require_dtype(option: str, value: object) -> str | None:
+    """torch's name for a dtype, or None for "off". Autocast to float32 is no autocast."""
+    name = str(value).lower().removeprefix("torch.")
+    name = _DTYPES.get(name, name)
+    if name in ("off", "none", "false") or (name == "float32" and option != "weights"):
+        return None
+    if name not in _DTYPES.values():
+        raise BadInput(f"{option} must be torch.bfloat16, torch.float16, torch.float32 or None, not {value!r:.80}")
+    return name

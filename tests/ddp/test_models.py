@@ -13,6 +13,20 @@ from trainkit.runner.source import Source
 
 CASES = Path(__file__).with_name("cases")
 TRUTH = json.loads((CASES / "truth.json").read_text())
+# The recordings ran every switch on every model. `check` leaves out those that have nothing to act on.
+ON_CHECKPOINTS = {"non-reentrant", "no-checkpoint"}
+NOT_TRIED = {
+    "buffer_two_forwards": ON_CHECKPOINTS,
+    "bypass_module_forward": ON_CHECKPOINTS,
+    "head_outside_forward": ON_CHECKPOINTS,
+    "late_branch": ON_CHECKPOINTS,
+    "own_recompute": ON_CHECKPOINTS,  # it recomputes in a Function of its own
+    "unused_parameter": ON_CHECKPOINTS,
+    "recompute_shape": {"non-reentrant"},  # it already is
+    "skipped_collective": {*ON_CHECKPOINTS, "find-unused-on", "static-graph"},  # no switch mends a collective
+    "gather_without_graph": {"find-unused-off", "static-graph"},
+}
+WITH_BUFFERS = {"buffer_two_forwards", "hf_lora"}
 
 
 def working(finding):
@@ -32,7 +46,8 @@ def test_case_matches_its_recorded_answer(name):
         assert not truth["names"] or cause.names[0] in truth["names"]
         assert cause.locations and all(place.file.endswith(f"{name}.py") for place in cause.locations)
         tried = {fix.id: fix.outcome for fix in cause.fixes if fix.id in truth["fixes"]}
-        expected = {fix: truth["fixes"][fix] for fix in tried}
+        left_out = NOT_TRIED.get(name, set()) | (set() if name in WITH_BUFFERS else {"no-buffer-sync"})
+        expected = {fix: outcome for fix, outcome in truth["fixes"].items() if fix not in left_out}
         if name == "buffer_two_forwards" and "exception" in cause.facts:  # older releases notice the overwrite
             expected = {fix: outcome.replace("wrong-gradients", "fails") for fix, outcome in expected.items()}
         assert tried == expected

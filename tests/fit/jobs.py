@@ -9,8 +9,9 @@ import torch.nn.functional as F
 from torch import nn
 
 import trainkit as tk
-from trainkit.verbs.fit.predicting import TracedJob
-from trainkit.verbs.fit.records import Settings, dtype_name
+from trainkit.errors import require_dtype
+from trainkit.verbs.fit.in_job.predicting import TracedJob
+from trainkit.verbs.fit.records import Settings
 
 CASES = Path(__file__).parent / "cases"
 TRUTH = json.loads((CASES / "truth.json").read_text())
@@ -22,7 +23,7 @@ def trace_case(name):
     """Trace a case in this process, leaving torch's switches as they were."""
     with torch.backends.cudnn.flags(enabled=True):
         case = runpy.run_path(str(CASES / f"{name}.py"))
-        return TracedJob(case).trace(Settings(autocast=dtype_name("AUTOCAST", case["AUTOCAST"])))
+        return TracedJob(case).trace(Settings(autocast=require_dtype("AUTOCAST", case["AUTOCAST"])))
 
 
 def make_model():

@@ -8,7 +8,7 @@ import torch
 
 from tests.conftest import ROOT
 from tests.fit.jobs import CASES, TRUTH, trace_case
-from trainkit.verbs.fit.accounting import replay
+from trainkit.verbs.fit.diagnosis.accounting import replay
 from trainkit.verbs.fit.records import Settings
 
 # Before these releases the model cannot be written, or torch's own code for it allocates differently.

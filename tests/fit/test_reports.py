@@ -15,9 +15,9 @@ from trainkit.observers.tracing.records import Allocation, Trace
 from trainkit.report.exhibits import Curves, Lanes, Table
 from trainkit.runner.source import Source
 from trainkit.units import GiB, MiB
-from trainkit.verbs.fit.exploring import largest_batch
+from trainkit.verbs.fit.diagnosis.exploring import largest_batch
+from trainkit.verbs.fit.diagnosis.safety import fits
 from trainkit.verbs.fit.records import Settings
-from trainkit.verbs.fit.safety import fits
 
 FEW = {"context": 0, "search": False}
 
@@ -226,7 +226,7 @@ def test_stop_leaves_no_made_up_figures():
         ({"cards": 4, "ddp": False}, "both are off"),
         ({"shard": "full"}, "give their number"),
         ({"cards": 2, "shard": "zero"}, "shard must be"),
-        ({"make_batch": None}, "make_batch is missing"),
+        ({"make_batch": None}, "needs make_batch"),
         ({"make_model": "resnet"}, "make_model must be"),
     ],
 )

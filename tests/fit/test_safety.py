@@ -12,10 +12,10 @@ import trainkit as tk
 from tests.fit.jobs import ROWS, WEIGHT_BYTES, WIDTH, fit, make_batch, make_model, step, trace
 from trainkit.allocator.cards import GPUS, parse_gpu
 from trainkit.units import GiB, MiB
-from trainkit.verbs.fit.accounting import replay
-from trainkit.verbs.fit.diagnosis import report_on
-from trainkit.verbs.fit.records import Evidence, Largest, Measurement, Settings
-from trainkit.verbs.fit.safety import plan
+from trainkit.verbs.fit.diagnosis.accounting import replay
+from trainkit.verbs.fit.diagnosis.safety import budget_for
+from trainkit.verbs.fit.records import Largest, Measurement, Observations, Settings
+from trainkit.verbs.fit.reporting.report import report_on
 
 CLASSES = 16_384
 LOOPS = {
@@ -78,8 +78,8 @@ for _ in range(4):
 
 def test_convolutions_get_room_for_cudnn():
     traced = trace(lambda: nn.Conv2d(64, 64, 3, padding=1), lambda: torch.zeros(64, 64, 64, 64))
-    assert plan(traced, Settings()).parts["cudnn"] >= 64 * MiB
-    assert "cudnn" not in plan(trace(), Settings()).parts
+    assert budget_for(traced, Settings()).parts["cudnn"] >= 64 * MiB
+    assert "cudnn" not in budget_for(trace(), Settings()).parts
 
 
 def test_where_only_the_plain_peak_fits_it_is_close():
@@ -119,7 +119,7 @@ def measured(times, context, capacity):
     peaks = replay(real, Settings())
     measurement = Measurement("a card", real, peaks.peak_allocated, peaks.peak_reserved, context)
     settings = Settings(capacity=capacity, context=context)
-    return report_on(Evidence(settings, trace=traced, measurement=measurement, largest=Largest(77 * ROWS)))
+    return report_on(Observations(settings, trace=traced, measurement=measurement, largest=Largest(77 * ROWS)))
 
 
 def test_the_largest_batch_is_withheld_when_the_measurement_contradicts_the_model():

@@ -254,10 +254,10 @@ def test_the_panel_takes_a_script():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({}, "needs a job"),
+        ({}, "takes one job"),
         ({"command": ["no-such-program"]}, "no such program"),
         ({"command": [sys.executable, "epochs.py"], "autocast": "bfloat16"}, "set autocast in the script"),
-        ({"command": [sys.executable, "epochs.py"], "make_batch": 1}, "not both"),
+        ({"command": [sys.executable, "epochs.py"], "make_batch": 1}, "its own batches"),
     ],
 )
 def test_bad_arguments_are_refused_at_once(options, message):

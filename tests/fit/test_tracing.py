@@ -12,8 +12,8 @@ from tests.fit.jobs import ROWS, WEIGHT_BYTES, WIDTH, make_model, step, trace
 from trainkit.errors import BadInput
 from trainkit.job.weightless import build
 from trainkit.observers.tracing.values import NeedsValues
-from trainkit.verbs.fit.accounting import replay
-from trainkit.verbs.fit.batches import resized, shapes_of, size_of
+from trainkit.verbs.fit.diagnosis.accounting import replay
+from trainkit.verbs.fit.in_job.batches import resized, shapes_of, size_of
 from trainkit.verbs.fit.records import Settings
 
 

@@ -5,9 +5,9 @@ import lzma
 import pickle
 from pathlib import Path
 
-from trainkit.verbs.replay.diagnosis import diagnose
-from trainkit.verbs.replay.loading import choose_device
-from trainkit.verbs.replay.rewinding import read_snapshot
+from trainkit.verbs.replay.drive import choose_device
+from trainkit.verbs.replay.reporting import report
+from trainkit.verbs.replay.snapshot.rewinding import read_snapshot
 
 SNAPSHOTS = Path(__file__).parent / "snapshots"
 TRUTH = json.loads((SNAPSHOTS / "truth.json").read_text())
@@ -25,4 +25,4 @@ def contents(name):
 def report_on(snapshot, conf=None, gpu=None):
     """`tk.replay` without the file and the child process."""
     recordings = read_snapshot(contents(snapshot) if isinstance(snapshot, str) else snapshot)
-    return diagnose(recordings, choose_device(recordings, None), conf, gpu)
+    return report.report_on(recordings, choose_device(recordings, None), conf, gpu)

@@ -8,11 +8,11 @@ import trainkit as tk
 from tests.gpu.recorded import TRUTH, contents, path_of, report_on
 from trainkit.allocator.segments import bytes_in
 from trainkit.report.exhibits import Curves, Note
+from trainkit.runner.history import MOST_POINTS
 from trainkit.units import GiB, MiB
-from trainkit.verbs.replay import trials
-from trainkit.verbs.replay.layout import read_segments, segments_at
-from trainkit.verbs.replay.pictures import MOST_POINTS
-from trainkit.verbs.replay.rewinding import read_snapshot
+from trainkit.verbs.replay.diagnosis import replays
+from trainkit.verbs.replay.snapshot.layout import read_segments, segments_at
+from trainkit.verbs.replay.snapshot.rewinding import read_snapshot
 
 PEAKS = ("peak_allocated_bytes", "peak_reserved_bytes")
 RECORDER = str(Path(__file__).with_name("record_snapshots.py"))
@@ -173,7 +173,7 @@ def test_the_timeline_is_small_and_keeps_the_peaks():
 
 
 def test_a_long_trace_gets_fewer_replays_and_says_so(monkeypatch):
-    monkeypatch.setattr(trials, "OPTIONAL_CALLS", 0)
+    monkeypatch.setattr(replays, "OPTIONAL_CALLS", 0)
     report = report_on("growing_batches", conf="max_split_size_mb:32")
     tried = [other["conf"] for other in report.facts["alternatives"]]
     assert tried == ["", "max_split_size_mb:32", "expandable_segments:True"]

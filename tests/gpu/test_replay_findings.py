@@ -6,8 +6,9 @@ import trainkit as tk
 from tests.gpu.recorded import contents, report_on
 from trainkit.catalog import entries
 from trainkit.lessons.allocator import SAMPLE_SNAPSHOT
+from trainkit.observers.frames import frame_at
 from trainkit.units import GiB, MiB
-from trainkit.verbs.replay.stacks import Frame, own_line, site
+from trainkit.verbs.replay.snapshot.stacks import own_line, site
 
 
 def without_annotations(name):
@@ -111,13 +112,13 @@ def test_the_site_skips_torch_and_python_but_not_other_libraries(python):
         f"{python}/site-packages/peft/a.py",
         "a.py",
     ]
-    stack = tuple(Frame(file, 1, "f") for file in files)
+    stack = tuple(frame_at(file, 1, "f") for file in files)
     assert (site(stack), own_line(stack)) == (stack[2], stack[3])
 
 
 @pytest.mark.parametrize("file", ["/a/proj/lib/model.py", "C:/proj/lib/model.py", "/home/a/torch/train.py"])
 def test_a_folder_called_lib_or_torch_may_be_the_users(file):
-    stack = (Frame("/src/torch/nn/modules/linear.py", 1, "forward"), Frame(file, 7, "forward"))
+    stack = (frame_at("/src/torch/nn/modules/linear.py", 1, "forward"), frame_at(file, 7, "forward"))
     assert site(stack) == own_line(stack) == stack[1]
     log = f'Traceback (most recent call last):\n  File "{file}", line 7, in forward\n    y = self.head(x)\n'
     assert tk.explain(log + "RuntimeError: CUDA error: out of memory").findings[0].locations[0].file == file

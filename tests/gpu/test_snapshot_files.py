@@ -11,7 +11,7 @@ import pytest
 
 import trainkit as tk
 from tests.gpu.recorded import TRUTH, contents, path_of, report_on
-from trainkit.verbs.replay import rewinding, unpickling
+from trainkit.verbs.replay.snapshot import rewinding, unpickling
 
 WHOLE = pickle.dumps(contents("streams"))
 DAMAGED_KEYS = {"action", "addr", "address", "size", "total_size", "stream", "state", "frames", "device_free"}
@@ -126,6 +126,7 @@ def test_damage_to_any_field_ends_in_a_report_or_a_refusal(name):
             victim[key] = rng.choice([None, "x", [], -1, 0, 512, 1 << 30, 1 << 62, 1 << 70, rng.choice(trace).get(key)])
         try:
             outcomes.add(report_on(snapshot).verdict)
-        except tk.BadInput:
+        except tk.BadInput as error:
+            assert "is a damaged snapshot" in str(error)
             outcomes.add("refused")
     assert {"refused", "inconclusive"} <= outcomes or {"refused", "faulty"} <= outcomes

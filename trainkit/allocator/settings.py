@@ -27,7 +27,7 @@ _NO_EFFECT_ON_SIZES = ("pinned_", "release_lock_on_", "graph_capture_record_stre
 
 
 @dataclass(frozen=True)
-class Settings:
+class Conf:
     expandable: bool = False
     max_split: float = math.inf
     max_rounding: int = 20 * MiB
@@ -38,7 +38,7 @@ class Settings:
 
     def block_size(self, nbytes: int) -> int:
         """What a request is rounded up to."""
-        if self.divisions is Settings.divisions:
+        if self.divisions is Conf.divisions:
             return round_up(nbytes, SMALLEST_BLOCK)
         magnitude = nbytes.bit_length() - 1
         divisions = self.divisions[min(max(magnitude - 20, 0), SIZE_RANGES - 1)]
@@ -57,7 +57,7 @@ class Settings:
         return SMALL_SEGMENT if small else self.large_segment
 
 
-def parse_conf(conf: str) -> Settings:
+def parse_conf(conf: str) -> Conf:
     """Read `conf` as PyTorch does, and refuse what it refuses."""
     options = split_conf(conf)
     if options.get("backend", "native") != "native":
@@ -65,11 +65,11 @@ def parse_conf(conf: str) -> Settings:
     for name in options:
         if name not in _MODELLED and not name.startswith(_NO_EFFECT_ON_SIZES):
             raise BadInput(f"conf: unknown option {name!r:.60}. The options are {', '.join(_MODELLED)}")
-    large = _mebibytes(options, "large_segment_size_mb", least=OWN_SEGMENT_FROM + MiB) or Settings.large_segment
+    large = _mebibytes(options, "large_segment_size_mb", least=OWN_SEGMENT_FROM + MiB) or Conf.large_segment
     collect_above = _share(options, "garbage_collection_threshold", default=0.0)
     if "garbage_collection_threshold" in options and collect_above in (0, 1):
         raise BadInput("conf: garbage_collection_threshold must be above 0 and below 1")
-    return Settings(
+    return Conf(
         expandable=_switch(options, "expandable_segments"),
         max_split=_mebibytes(options, "max_split_size_mb", least=large) or math.inf,
         max_rounding=_mebibytes(options, "max_non_split_rounding_mb", least=large) or large,
@@ -135,7 +135,7 @@ def _power_of_two(text: str, or_zero: bool = False) -> int:
 
 def _divisions(value: str | None) -> tuple[int, ...]:
     if value is None:
-        return Settings.divisions
+        return Conf.divisions
     if not value.startswith("["):
         return (_power_of_two(value),) * SIZE_RANGES
     divisions, last = [0] * SIZE_RANGES, None

@@ -18,15 +18,21 @@ class Large(BaseException):
     """The model is worth weighing before it is built ("perhaps"), or has no values ("meta")."""
 
 
-def build(given: Any) -> nn.Module:
-    seed_everything("model")
+def bare_model(given: Any) -> nn.Module:
+    """From a module, or a function that makes one."""
     model = given if isinstance(given, nn.Module) else given()
     if not isinstance(model, nn.Module):
         raise BadInput(f"make_model must return a torch.nn.Module, not {type(model).__name__}")
     if isinstance(model, DistributedDataParallel | nn.DataParallel):
-        raise BadInput("make_model must return the bare model: check wraps it. Pass DDP's keywords as `ddp`.")
+        raise BadInput("make_model must return the bare model: trainkit wraps it. Pass DDP's keywords as `ddp`.")
     if not any(parameter.requires_grad for parameter in model.parameters()):
-        raise BadInput("The model has no parameter that requires a gradient, so there is nothing to check.")
+        raise BadInput("The model has no parameter that requires a gradient, so there is nothing to train.")
+    return model
+
+
+def build(given: Any) -> nn.Module:
+    seed_everything("model")
+    model = bare_model(given)
     if any(
         getattr(module, "gradient_checkpointing", None) is True and not module.training for module in model.modules()
     ):

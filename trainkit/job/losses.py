@@ -14,7 +14,7 @@ from trainkit.observers.inside import emit
 
 def loss_of(step: Callable[[Any, Any], Any] | None, model: Any, batch: Any) -> torch.Tensor:
     if step is None:
-        return _made_up_loss(model, batch)
+        return made_up_loss(model, model.module, batch, _distances_from_targets)
     loss = step(model, batch)
     if not torch.is_tensor(loss) or loss.numel() != 1:
         got = f"a tensor of shape {tuple(loss.shape)}" if torch.is_tensor(loss) else type(loss).__name__
@@ -22,8 +22,23 @@ def loss_of(step: Callable[[Any, Any], Any] | None, model: Any, batch: Any) -> t
     return loss
 
 
-def _made_up_loss(model: Any, batch: Any) -> torch.Tensor:
-    args, kwargs, call = call_for(model.module, batch)
+def is_lightning(module: nn.Module) -> bool:
+    return hasattr(module, "training_step") and hasattr(module, "automatic_optimization")
+
+
+def lightning_loss(module: Any, batch: Any) -> Any:
+    if not module.automatic_optimization:
+        raise BadInput("This LightningModule steps its own optimizers, so give trainkit the script that trains it")
+    takes_index = len(inspect.signature(module.training_step).parameters) > 1
+    output = module.training_step(batch, 0) if takes_index else module.training_step(batch)
+    return output["loss"] if isinstance(output, dict) else output
+
+
+def made_up_loss(
+    model: Any, module: nn.Module, batch: Any, reduce: Callable[[list[torch.Tensor]], torch.Tensor]
+) -> torch.Tensor:
+    """The model's own loss, or else `reduce` of its outputs. `model` is `module`, or its wrapper."""
+    args, kwargs, call = _call_for(module, batch)
     emit("note", f"No `step` was given, so the model was called as `model({call})`.")
     output = model(*args, **kwargs)
     loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
@@ -37,6 +52,10 @@ def _made_up_loss(model: Any, batch: Any) -> torch.Tensor:
         )
     if len(tensors) > 1:
         emit("note", "The loss was made from every tensor in the output. Yours may use fewer.")
+    return reduce(tensors)
+
+
+def _distances_from_targets(tensors: list[torch.Tensor]) -> torch.Tensor:
     return torch.stack([_distance_from_a_target(tensor) for tensor in tensors]).sum()
 
 
@@ -46,7 +65,7 @@ def _distance_from_a_target(tensor: torch.Tensor) -> torch.Tensor:
     return (tensor.float().nan_to_num(0, 0, 0) - target).square().sum() / max(tensor.numel(), 1)
 
 
-def call_for(module: nn.Module, batch: Any) -> tuple[tuple[Any, ...], dict[str, Any], str]:
+def _call_for(module: nn.Module, batch: Any) -> tuple[tuple[Any, ...], dict[str, Any], str]:
     """As much of the batch as `forward` takes. The rest is presumably the labels."""
     parameters = inspect.signature(module.forward).parameters.values()
     kinds = {parameter.kind for parameter in parameters}

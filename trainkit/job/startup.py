@@ -25,7 +25,7 @@ _entered: list["Orders"] = []
 
 @dataclass(frozen=True)
 class Orders:
-    observer: str  # "module:function", which is called with `plan` and a Patcher once torch has been imported
+    observer: str = ""  # "module:function", which is called with `plan` and a Patcher once torch has been imported
     plan: Any = None
     guard_files: bool = False
     seed: bool = False  # make an unseeded script repeat, each rank in its own way
@@ -87,8 +87,9 @@ def _observe(orders: Orders, folder: Path, patcher: Patcher, torch: Any) -> None
             patcher.missing += redirects.missing
         if orders.seed:
             import_module("trainkit.job.seeds").seed_process(patcher)
-        module, function = orders.observer.split(":")
-        getattr(import_module(module), function)(orders.plan, patcher)
+        if orders.observer:
+            module, function = orders.observer.split(":")
+            getattr(import_module(module), function)(orders.plan, patcher)
     except Exception:
         patcher.undo()
         journal.tell("blind", traceback.format_exc())

@@ -11,7 +11,7 @@ from trainkit.allocator.model import Allocator
 from trainkit.allocator.segments import Piece, Segment
 from trainkit.allocator.settings import parse_conf
 from trainkit.meters import cuda
-from trainkit.verbs.replay.layout import read_segments
+from trainkit.verbs.replay.snapshot.layout import read_segments
 
 _DIVISORS = (1, 2, 4, 8)  # any smaller, and sizes reach those that the allocator treats differently
 _SHARE_OF_FREE_MEMORY = 0.5  # other people's jobs may be on the card

@@ -100,6 +100,12 @@ def is_user_file(filename: str) -> bool:
     return not (is_installed or is_torch_or_python(filename))
 
 
+@cache
+def is_model_code(filename: str) -> bool:
+    """The user's code, or a model library's."""
+    return is_user_file(filename) or not (filename.startswith(("<", _PACKAGE)) or is_torch_or_python(filename))
+
+
 def is_torch_or_python(filename: str) -> bool:
     """Whether a file of this machine or another is torch's or the standard library's, and so no model's code."""
     path = filename.replace("\\", "/")

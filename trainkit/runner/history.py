@@ -3,6 +3,7 @@
 import threading
 import time
 from collections import deque
+from collections.abc import Callable, Sequence
 
 from trainkit.meters.samples import CudaSample, TreeSample
 from trainkit.report.exhibits import Color, Curves, Line, Mark, Unit
@@ -12,6 +13,7 @@ MOST_POINTS = 400
 MOST_LINES = 12
 MOST_MARKS = 40
 MOST_VALUE_CURVES = 6
+_FAR_BELOW = 0.8
 
 Point = tuple[float, float | None]
 
@@ -45,6 +47,21 @@ class Series:
             kept = extremes if stretch[-1][1] is not None else [*extremes, stretch[-1]]
             self.points += sorted(set(kept), key=lambda point: point[0])
         self.points.append(last)
+
+
+def memory_lines(allocated: Sequence[int], reserved: Sequence[int], x_of: Callable[[int], float]) -> list[Line]:
+    """A finished trace of a GPU's allocator, as the highs of equal stretches, and their lows if those are far below."""
+    width = -(-len(reserved) // MOST_POINTS) or 1
+    starts = range(0, len(reserved), width)
+    x = [x_of(start) for start in starts]
+    highs, lows = ([pick(allocated[start : start + width]) for start in starts] for pick in (max, min))
+    lines = [
+        Line("reserved", x, [max(reserved[start : start + width]) for start in starts], "orange"),
+        Line("allocated", x, [*highs], "blue"),
+    ]
+    if sum(lows) < _FAR_BELOW * sum(highs):
+        lines.append(Line("allocated, lowest", x, [*lows], "teal", dashed=True))
+    return lines
 
 
 class History:

@@ -1,6 +1,7 @@
 import torch
 
 EPOCHS = 3
+ROWS = 256
 
 predictions = []
 
@@ -10,5 +11,5 @@ def make_loader():
 
 
 def step(batch):
-    logits = torch.ones(256, 1000)
+    logits = torch.ones(ROWS, 1000)
     predictions.append(logits.argmax(1))

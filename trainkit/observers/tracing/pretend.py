@@ -3,7 +3,7 @@
 import os
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
@@ -13,6 +13,7 @@ import torch._dynamo  # optimizers import it, and it must not catalogue the patc
 from torch import Tensor
 from torch.utils import _device as default_device
 
+from trainkit.observers.patches import Patcher
 from trainkit.observers.tracing.records import Chip
 
 CUDA, META, HOST = torch.device("cuda", 0), torch.device("meta"), torch.device("cpu")
@@ -38,14 +39,12 @@ def is_gpu(device: Any) -> bool:
     return type(device) is int
 
 
-@contextmanager
-def replaced(owner: Any, **attributes: Any) -> Iterator[None]:
-    """Replace those of the attributes that this release of torch has."""
-    with ExitStack() as stack:
-        for name, value in attributes.items():
-            if hasattr(owner, name):
-                stack.enter_context(patch.object(owner, name, value))
-        yield
+def replaced(owner: Any, **attributes: Any) -> Patcher:
+    """For `with`: replaces those of the attributes that this release of torch has."""
+    patcher = Patcher()
+    for name, value in attributes.items():
+        patcher.replace(owner, name, value, optional=True)
+    return patcher
 
 
 def native_to(tensor: Tensor, device: torch.device | None, **options: Any) -> Tensor:

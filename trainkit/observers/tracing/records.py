@@ -59,7 +59,7 @@ class Trace:
     phases: list[Phase] = field(default_factory=list)
     shapes: list[tuple[tuple[int, ...], ...]] = field(default_factory=list)  # of each step's batch
     batch_size: int | None = None
-    caveats: set[str] = field(default_factory=set)  # the keys of verbs/fit/advice.py's warnings
+    caveats: set[str] = field(default_factory=set)  # the keys of the warnings in verbs/fit/reporting/wording.py
     settings: dict[str, object] = field(default_factory=dict)  # the model, and how it was seen to be trained
     # What memory would still gain after the trace: in loops that were cut short, and in queues that are filling.
     still_to_come: dict[str, int] = field(default_factory=dict)

@@ -54,7 +54,7 @@ def in_backward() -> bool:
 
 
 @dataclass(frozen=True)
-class Pretence:
+class ShownMachine:
     """The machine that the traced code is shown."""
 
     chip: Chip = Chip()
@@ -71,7 +71,7 @@ class Tracer(TorchDispatchMode):
     """
 
     def __init__(
-        self, describe: Callable[[int], Allocation], real_values: bool = False, pretence: Pretence | None = None
+        self, describe: Callable[[int], Allocation], real_values: bool = False, machine: ShownMachine | None = None
     ) -> None:
         super().__init__()
         self.memory = DeviceMemory(describe)
@@ -81,8 +81,8 @@ class Tracer(TorchDispatchMode):
         self.may_guess: Callable[[], bool] = lambda: False  # whether an unknown value may be made up now
         self.makes_weights: Callable[[], bool] = lambda: False  # whether a large host tensor can do without memory
         self.arriving: Callable[[Tensor], Tensor] = lambda tensor: tensor  # may swap what is being uploaded
-        self._pretence = pretence or Pretence()
-        self.cards = self._pretence.cards
+        self._machine = machine or ShownMachine()
+        self.cards = self._machine.cards
         self._thread = threading.get_ident()
         self._hidden = False
         self._destination: torch.device | None = None
@@ -95,7 +95,7 @@ class Tracer(TorchDispatchMode):
     @contextmanager
     def tracing(self) -> Iterator[None]:
         native_item, native_tolist, native_resize = Tensor.item, Tensor.tolist, torch.UntypedStorage.resize_
-        pretence = self._pretence
+        machine = self._machine
 
         def item(tensor: Tensor) -> Any:
             if tensor.is_floating_point() and tensor.numel() == 1 and not self.values.known(tensor):
@@ -113,11 +113,11 @@ class Tracer(TorchDispatchMode):
         def empty_cache() -> None:
             self.memory.trace.events.append(None)
 
-        model_kernels_of(pretence.chip)
+        model_kernels_of(machine.chip)
         with (
             moving(self._move),
-            showing_a_card(pretence.chip, pretence.memory, lambda: self.cards, self._shown_place),
-            nullcontext() if pretence.cpu_means_cpu else cpu_autocast_as_cudas(self._note_cpu_read_as_cuda),
+            showing_a_card(machine.chip, machine.memory, lambda: self.cards, self._shown_place),
+            nullcontext() if machine.cpu_means_cpu else cpu_autocast_as_cudas(self._note_cpu_read_as_cuda),
             counting_streams(self.memory),
             replaced(Tensor, item=item, __format__=formatted, tolist=lambda tensor: native_tolist(tensor.cpu())),
             replaced(Tensor, cpu=lambda tensor, **_: self._move(tensor, HOST, partial(native_to, tensor), True)),
@@ -153,7 +153,7 @@ class Tracer(TorchDispatchMode):
         if (place, device) == (HOST, CUDA):
             call = partial(call, tensor=self.arriving(tensor))
         if place == CUDA and device == HOST:
-            if not (meant or self._pretence.cpu_means_cpu):
+            if not (meant or self._machine.cpu_means_cpu):
                 self._note_cpu_read_as_cuda()
                 return call(META)
             if not isinstance(tensor, torch.nn.Parameter) or self.values.known(tensor):
@@ -316,7 +316,7 @@ class Tracer(TorchDispatchMode):
                 self.memory.give_back(scratch[number])
             elif (user := (in_backward(), self.memory.stream)) not in self._with_workspace:
                 self._with_workspace.add(user)  # on CUDA, backward has a thread of its own
-                workspace = self.memory.take(self._pretence.chip.cublas_workspace)
+                workspace = self.memory.take(self._machine.chip.cublas_workspace)
                 self.memory.trace.allocations[workspace].kind = "temporaries"
 
     def _allow_for_cudnn(self, operands: list[Tensor], result: Any) -> None:

@@ -1,16 +1,15 @@
 """`check`: run a model on real DDP ranks, name what is wrong, and try the fixes."""
 
-import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from trainkit.errors import BadInput, require_callable, require_choice, require_count, require_seconds
-from trainkit.job.commands import runnable_command
+from trainkit.errors import BadInput, require_choice, require_count, require_seconds
 from trainkit.observers.ddp.records import Plan
 from trainkit.report import Report
 from trainkit.runner import gpu_probe
+from trainkit.runner.handover import functions_in, program_in
 from trainkit.runner.run import Run
 from trainkit.runner.scripts import Program, is_script
 from trainkit.runner.session import Session
@@ -86,49 +85,15 @@ def check(
             session.failed = has_failed(report)
         return report
 
-    if program := _program(make_model, command):
+    if program := program_in("check", make_model, command):
         if not (make_batch is None and step is None and ddp is None):
             raise BadInput("A script has its own batches, step and DDP keywords, so leave those arguments out")
         if fake:
             raise BadInput("Fake tensors need make_model and make_batch. Check a script with a smaller configuration.")
         return run_program(program)
-    ship = _to_ship(make_model, make_batch, step, ddp)
-    return Run(call_functions, verb="check", ship=ship, preload=True, preload_modules=RANK_MODULES)
-
-
-def _program(job: Any, command: Sequence[str] | str | None) -> Program | None:
-    if (job is None) == (command is None):
-        raise BadInput("check takes one job: a script, a command after --, or make_model and make_batch")
-    if command is not None:
-        return Program.of_command(runnable_command(command, {}))
-    return Program.of_source(job) if isinstance(job, Source) and is_script(job, "make_model", "make_batch") else None
-
-
-def _to_ship(make_model: Any, make_batch: Any, step: Any, ddp: Any) -> dict[str, Any] | Source:
-    if isinstance(make_model, Source):
-        if not (make_batch is None and step is None and ddp is None):
-            raise BadInput("A file or cell defines make_batch, step and DDP itself")
-        make_model.require("make_model", "make_batch")
-        return make_model
-    if not callable(make_model):
-        raise BadInput(f"make_model must be a module or a function that returns one, not {type(make_model).__name__}")
-    if make_batch is None:
-        raise BadInput("check needs make_batch: a batch, or a function that returns one")
     if not isinstance(ddp, Mapping | None):
         raise BadInput(f"ddp must be a dict of DistributedDataParallel's keywords, not {type(ddp).__name__}")
-    if step is not None:
-        require_callable("step", step)
-    for name, function, arguments in (("make_model", make_model, ()), ("make_batch", make_batch, ())):
-        _require_signature(name, function, arguments)
-    _require_signature("step", step, ("model", "batch"))
-    return {"make_model": make_model, "make_batch": make_batch, "step": step, "DDP": dict(ddp or {})}
-
-
-def _require_signature(name: str, function: Any, arguments: tuple[str, ...]) -> None:
-    if inspect.isfunction(function) or inspect.isclass(function):
-        try:
-            inspect.signature(function).bind(*arguments)
-        except TypeError as error:
-            raise BadInput(f"check calls {name}({', '.join(arguments)}), which does not fit: {error}") from None
-        except ValueError:  # some builtins have no signature
-            return
+    if isinstance(make_model, Source) and ddp is not None:
+        raise BadInput("A file or cell defines DDP itself")
+    ship = functions_in("check", make_model, make_batch, step, DDP=dict(ddp or {}))
+    return Run(call_functions, verb="check", ship=ship, preload=True, preload_modules=RANK_MODULES)

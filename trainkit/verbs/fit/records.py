@@ -2,31 +2,25 @@
 
 import textwrap
 from dataclasses import dataclass, field
+from pathlib import PureWindowsPath
 from typing import Any
 
 from trainkit.allocator.cards import ASSUMED_CONTEXT, Gpu
-from trainkit.errors import BadInput
-from trainkit.observers.frames import Frame
+from trainkit.observers.frames import Crash, Frame
 from trainkit.observers.tracing.records import Chip, Trace
+from trainkit.runner.records import JobRecord
 
 SHARDINGS = {"optimizer": "ZeroRedundancyOptimizer", "full": "FSDP2"}
 MOST_STEPS_TO_JUDGE = 48  # for telling a leak from a queue that is filling
-_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "half": "float16", "fp32": "float32"}
+FIGURES = ("peak_allocated_bytes", "peak_reserved_bytes", "safe_reserved_bytes", "largest_batch")
 
 
 def first_line(message: str) -> str:
     return textwrap.shorten(message.strip().partition("\n")[0], 200, placeholder=" …")
 
 
-def dtype_name(option: str, value: object) -> str | None:
-    """torch's name for a dtype, or None for "off". Autocast to float32 is no autocast."""
-    name = str(value).lower().removeprefix("torch.")
-    name = _DTYPES.get(name, name)
-    if name in ("off", "none", "false") or (name == "float32" and option != "weights"):
-        return None
-    if name not in _DTYPES.values():
-        raise BadInput(f"{option} must be torch.bfloat16, torch.float16, torch.float32 or None, not {value!r:.80}")
-    return name
+def file_and_line(frame: Frame) -> str:
+    return f"{PureWindowsPath(frame.file).name}:{frame.line}"  # it takes either kind of slash
 
 
 @dataclass(frozen=True)
@@ -118,11 +112,32 @@ class Measurement:
 
 
 @dataclass
-class Evidence:
+class ChildRun:
+    """What one child process told its journal, by kind, and how it ended."""
+
+    told: dict[str, list[Any]] = field(default_factory=dict)
+    record: JobRecord | None = None  # None if the run was stopped before it began
+
+    def add(self, kind: str, payload: Any) -> None:
+        entries = self.told.setdefault(kind, [])
+        if kind == "trace":  # each is the one before, and more
+            entries.clear()
+        entries.append(payload)
+
+    def latest(self, kind: str) -> Any:
+        return self.told.get(kind, [None])[-1]
+
+    @property
+    def crash(self) -> Crash | None:
+        """The first in any process of the job."""
+        return self.told.get("crash", [self.record and self.record.ranks[0].crash])[0]
+
+
+@dataclass
+class Observations:
     """All that the jobs have found so far."""
 
     settings: Settings
-    loaded: bool = False  # the source's own top level has run
     trace: Trace | None = None
     longer: Trace | None = None  # more steps than were asked for, where those left a doubt
     obstacle: Obstacle | None = None  # with a trace too, the forward passes were computed on the CPU

@@ -10,15 +10,14 @@ from typing import Any
 
 from trainkit.allocator.cards import ASSUMED_CONTEXT, parse_gpu
 from trainkit.allocator.settings import parse_conf
-from trainkit.errors import BadInput, require_callable, require_choice, require_count, require_seconds
-from trainkit.job.commands import runnable_command
+from trainkit.errors import BadInput, require_callable, require_choice, require_count, require_dtype, require_seconds
+from trainkit.runner.handover import functions_in, program_in
 from trainkit.runner.run import Run
 from trainkit.runner.scripts import Program, is_script
 from trainkit.runner.source import Source
 from trainkit.units import format_bytes, parse_size
-from trainkit.verbs.fit.driving import drive
-from trainkit.verbs.fit.records import SHARDINGS, Settings, dtype_name
-from trainkit.verbs.fit.scripts import drive_script
+from trainkit.verbs.fit.drive import Effort, drive_functions, drive_script
+from trainkit.verbs.fit.records import SHARDINGS, Settings
 
 MOST_STEPS, MOST_CARDS = 500, 4096
 _READS_ITS_RANK = re.compile(r"environ\[.(LOCAL_)?RANK.\]")  # os.environ["LOCAL_RANK"]
@@ -51,7 +50,7 @@ def fit(
     """Account for the GPU memory of a few training steps, and find the largest batch that fits on `gpu`.
 
     `gpu` is a card's name, such as "T4", or a size. The job is a `command`, a `Source`, or three functions.
-    A command, or a source that is a script, is traced as it is written, under the file guard.
+    A command, or a source that is a script, is traced as it is written. Every job runs under the file guard.
 
     `make_model` and `make_batch` are functions without arguments, or a module and a batch. `step(model, batch)`
     returns the loss. With a CUDA device that has room, and `measure`, the steps are measured; otherwise they are
@@ -69,7 +68,8 @@ def fit(
     program = _program(make_model, make_batch, step, command, require_count("cards", cards, most=MOST_CARDS))
     loop = {"autocast": autocast, "weights": weights, "checkpoint": checkpoint, "ddp": ddp, "shard": shard}
     loop |= {"optimizer": optimizer != "AdamW", "accumulate": accumulate != 1}
-    if program and (given := [name for name, value in loop.items() if value]):
+    given = [name for name, value in loop.items() if value]
+    if program and given:
         raise BadInput(f"A script is traced as it is written, so set {' and '.join(given)} in the script itself")
     if not (ddp is None or isinstance(ddp, bool | Mapping)):
         raise BadInput(f"ddp must be True, False or a dict of DistributedDataParallel's keywords, not {ddp!r:.80}")
@@ -89,14 +89,13 @@ def fit(
     is_source = isinstance(make_model, Source)
     settings = Settings(
         steps=require_count("steps", steps, most=MOST_STEPS),
-        autocast=None if autocast is None else dtype_name("autocast", autocast),
-        weights=None if weights is None else dtype_name("weights", weights),
+        autocast=None if autocast is None else require_dtype("autocast", autocast),
+        weights=None if weights is None else require_dtype("weights", weights),
         optimizer=optimizer if is_source or isinstance(optimizer, str) else None,
         checkpoint=bool(checkpoint),
         ddp=dict(ddp) if isinstance(ddp, Mapping) else {} if ddp or (cards > 1 and shard != "full") else None,
         cards=cards,
         shard=shard,
-        own_loop=program is not None,
         accumulate=require_count("accumulate", accumulate),
         batch_size=None if batch_size is None else require_count("batch_size", batch_size),
         batch_dim=require_count("batch_dim", batch_dim, least=0),
@@ -105,40 +104,44 @@ def fit(
         chip=card.chip if card else None,
         context=0 if context == 0 else parse_size(context, "context"),
         switched_off=_switched_off(),
-        from_source=tuple(name for name, given in (("AUTOCAST", autocast), ("DDP", ddp)) if given is None),
+        from_source=tuple(name for name, value in (("AUTOCAST", autocast), ("DDP", ddp)) if value is None),
     )
     if settings.capacity is not None and settings.capacity <= settings.context:
         raise BadInput(
             f"gpu={gpu!r} is {format_bytes(settings.capacity)}, no more than the {format_bytes(settings.context)} "
             'that the CUDA context takes. Give a size such as "24GiB".'
         )
-    limit = None if timeout is None else require_seconds("timeout", timeout)
+    effort = Effort(bool(measure), bool(search), None if timeout is None else require_seconds("timeout", timeout))
     if program:
-        work = partial(drive_script, program, settings, bool(search), limit)
-        return Run(work, verb="fit", preload_modules=["trainkit.verbs.fit.following"], **program.run_options)
-    ship = _source(make_model, make_batch, step) if is_source else _functions(make_model, make_batch, step, optimizer)
-    work = partial(drive, settings, bool(measure), bool(search), limit)
-    return Run(work, verb="fit", ship=ship, preload=True, preload_modules=["trainkit.verbs.fit.predicting"])
+        return _run_script(program, settings, effort)
+    ship = functions_in("fit", make_model, make_batch, step, optimizer=optimizer, random_state=random.getstate())
+    as_script = None
+    if is_source and is_script(make_model) and not given:
+        as_script = partial(_run_script, _script(make_model, cards), settings, effort)
+    work = partial(drive_functions, settings, effort, as_script)
+    return Run(work, verb="fit", ship=ship, preload=True, preload_modules=["trainkit.verbs.fit.in_job.predicting"])
 
 
-def _program(make_model: Any, make_batch: Any, step: Any, command: Any, cards: int) -> Program | None:
-    if command is not None:
-        if any(given is not None for given in (make_model, make_batch, step)):
-            raise BadInput("Give fit a command, or a source or functions, and not both")
-        words = command.split() if isinstance(command, str) else command
-        if isinstance(words, list | tuple) and [*words[:1]] == ["deepspeed"]:  # answered whether or not it is here
-            return Program(command=("deepspeed",))
-        return Program.of_command(runnable_command(command, {}))
-    if make_model is None:
-        raise BadInput("fit needs a job: a script, a command, or make_model and make_batch")
-    if not (isinstance(make_model, Source) and is_script(make_model, "make_model", "make_batch")):
-        return None
-    if make_batch is not None or step is not None:
-        raise BadInput("A script brings its own batches and step, so they cannot also be passed")
+def _run_script(program: Program, settings: Settings, effort: Effort) -> Run:
+    work = partial(drive_script, program, replace(settings, own_loop=True), effort)
+    return Run(work, verb="fit", preload_modules=["trainkit.verbs.fit.in_job.following"], **program.run_options)
+
+
+def _program(job: Any, make_batch: Any, step: Any, command: Any, cards: int) -> Program | None:
+    words = command.split() if isinstance(command, str) else command
+    if isinstance(words, list | tuple) and [*words[:1]] == ["deepspeed"]:  # answered whether or not it is here
+        return Program(command=("deepspeed",))
+    program = program_in("fit", job, command)
+    if program and not (make_batch is None and step is None):
+        raise BadInput("A script has its own batches and step, so leave those arguments out")
+    return _script(job, cards) if program and command is None else program
+
+
+def _script(source: Source, cards: int) -> Program:
     # In a notebook without a GPU, an earlier cell has settled on the CPU.
-    on_card = {name: type(to)("cuda") for name, to in make_model.inherited.items() if _is_cpu_device(name, to)}
-    program = Program.of_source(replace(make_model, inherited={**make_model.inherited, **on_card}))
-    return program.on_ranks(cards) if cards > 1 or _READS_ITS_RANK.search(make_model.text) else program
+    on_card = {name: type(to)("cuda") for name, to in source.inherited.items() if _is_cpu_device(name, to)}
+    program = Program.of_source(replace(source, inherited={**source.inherited, **on_card}))
+    return program.on_ranks(cards) if cards > 1 or _READS_ITS_RANK.search(source.text) else program
 
 
 def _is_cpu_device(name: str, value: object) -> bool:
@@ -151,21 +154,3 @@ def _switched_off() -> tuple[str, ...]:
         return ()
     switches = {name: getattr(torch.backends.cuda, f"{name}_enabled")() for name in ("flash_sdp", "mem_efficient_sdp")}
     return tuple(name for name, on in (switches | {"cudnn": torch.backends.cudnn.enabled}).items() if not on)
-
-
-def _source(source: Source, make_batch: Any, step: Any) -> Source:
-    if make_batch is not None or step is not None:
-        raise BadInput("A source defines make_batch and step itself, so they cannot also be passed")
-    source.require("make_model", "make_batch")
-    return source
-
-
-def _functions(make_model: Any, make_batch: Any, step: Any, optimizer: Any) -> dict[str, Any]:
-    if not callable(make_model):
-        raise BadInput(f"make_model must be a module, or a function that makes one, not {type(make_model).__name__}")
-    if make_batch is None:
-        raise BadInput("make_batch is missing: pass a batch, or a function that makes one")
-    if step is not None:
-        require_callable("step", step)
-    shipped = {"make_model": make_model, "make_batch": make_batch, "step": step, "optimizer": optimizer}
-    return shipped | {"random_state": random.getstate()}

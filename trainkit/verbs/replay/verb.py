@@ -5,8 +5,8 @@ from os import PathLike
 from trainkit.allocator.settings import join_conf, parse_conf, split_conf
 from trainkit.report import Report
 from trainkit.units import parse_size
-from trainkit.verbs.replay.diagnosis import diagnose
-from trainkit.verbs.replay.loading import choose_device, load_recordings
+from trainkit.verbs.replay.drive import choose_device, load_recordings
+from trainkit.verbs.replay.reporting.report import report_on
 
 
 def replay(
@@ -26,4 +26,4 @@ def replay(
         conf = join_conf(split_conf(conf))
     card = None if gpu is None else parse_size(gpu, "gpu")
     recordings = load_recordings(snapshot_path)
-    return diagnose(recordings, choose_device(recordings, device), conf, card)
+    return report_on(recordings, choose_device(recordings, device), conf, card)

@@ -6,13 +6,12 @@ from typing import Any
 import ipywidgets as widgets
 
 from trainkit.allocator.cards import CARD_SIZES, GPUS, parse_gpu
-from trainkit.errors import BadInput
+from trainkit.errors import BadInput, require_dtype
 from trainkit.runner.run import Run
 from trainkit.runner.scripts import is_script
 from trainkit.runner.source import Source
 from trainkit.units import GiB, format_bytes
-from trainkit.verbs.fit.exploring import EXPANDABLE, LARGEST_TRIED
-from trainkit.verbs.fit.records import dtype_name
+from trainkit.verbs.fit.diagnosis.exploring import EXPANDABLE, LARGEST_TRIED
 from trainkit.verbs.fit.verb import MOST_CARDS, fit
 from trainkit.views.widgets.panel import KeywordPanel, panel
 
@@ -56,7 +55,7 @@ def fit_panel(
     controls = {"batch_size": _number("batch size (0: as given)", options.get("batch_size") or 0, 0, LARGEST_TRIED)}
     is_source = isinstance(make_model, Source)
     if not (options.get("command") or (is_source and is_script(make_model, "make_model", "make_batch"))):
-        dtypes = tuple(options.get(key) and dtype_name(key, options[key]) for key in ("autocast", "weights"))
+        dtypes = tuple(options.get(key) and require_dtype(key, options[key]) for key in ("autocast", "weights"))
         menus = {
             "precision": _starting_at(dtypes, _PRECISIONS),
             "optimizer": _starting_at(options.get("optimizer", "AdamW"), _OPTIMIZERS),

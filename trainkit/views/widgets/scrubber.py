@@ -6,9 +6,9 @@ from os import PathLike
 import ipywidgets as widgets
 
 from trainkit.report.exhibits import Exhibit, Mark
-from trainkit.verbs.replay.loading import choose_device, load_recordings
-from trainkit.verbs.replay.pictures import moment, timeline
-from trainkit.verbs.replay.recording import Recording
+from trainkit.verbs.replay.drive import choose_device, load_recordings
+from trainkit.verbs.replay.reporting.exhibits import moment, timeline
+from trainkit.verbs.replay.snapshot.recording import Recording
 from trainkit.views.widgets.panel import Panel
 
 

@@ -8,7 +8,6 @@ from zlib import crc32
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from trainkit.errors import BadInput
 from trainkit.job.batches import batch_maker, own_copy
 from trainkit.job.seeds import seed_everything
 from trainkit.observers.containers import map_tensors, tensors_in
@@ -57,21 +56,15 @@ class Batches:
 
     def _draw(self) -> Any:
         if not self._exhausted:
-            try:
-                self._recent.append(self._make())
-            except (StopIteration, IndexError) as error:
-                if not self._recent:
-                    if isinstance(error, StopIteration):
-                        raise BadInput("make_batch has no batch to give: its iterator is empty") from None
-                    raise
+            if (batch := self._make()) is not None:
+                self._recent.append(batch)
+            else:
                 self._exhausted = True
                 emit("note", "`make_batch` ran out, so its last batches were used again.")
             if self._is_loader:
                 self._side_group.barrier("has run out of batches" if self._exhausted else "has another batch")
         if self._exhausted:
             self._recent.rotate(-1)
-        if self._recent[-1] is None:
-            raise BadInput("make_batch returned None. It must return one batch.")
         return self._recent[-1]
 
     def _same_on_all_ranks(self, batch: Any) -> bool:

@@ -2,15 +2,16 @@
 
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
+from functools import wraps
 from typing import Any
 
 import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from trainkit.errors import BadInput, require_callable
+from trainkit.errors import BadInput, require_callable, require_dtype
 from trainkit.job import building
-from trainkit.job.losses import loss_of
+from trainkit.job.losses import is_lightning, lightning_loss, loss_of
 from trainkit.observers import inside, journal
 from trainkit.observers.ddp.rank import Rank
 from trainkit.observers.ddp.records import Plan, Rendezvous
@@ -38,48 +39,35 @@ def run_trial(shipped: dict[str, Any], plan: Plan) -> None:
 
 def loss_function(shipped: dict[str, Any], model: Any, device: torch.device) -> Callable[[Any], torch.Tensor]:
     """The loss of a batch. `model` is the wrapper."""
-    step, dtype = shipped.get("step"), _autocast_dtype(shipped.get("AUTOCAST"))
+    step, dtype = shipped.get("step"), require_dtype("AUTOCAST", shipped.get("AUTOCAST"))
     if step is not None:
         require_callable("step", step)
-    if hasattr(model.module, "training_step") and hasattr(model.module, "automatic_optimization"):
+    if is_lightning(model.module):
         _route_training_step(model)
-        step = step or _lightning_step
+        step = step or (lambda wrapper, batch: lightning_loss(wrapper.module, batch))
 
     def loss(batch: Any) -> torch.Tensor:
-        with torch.autocast(device.type, dtype) if dtype else nullcontext():
+        with torch.autocast(device.type, getattr(torch, dtype)) if dtype else nullcontext():
             return loss_of(step, model, batch)
 
     return loss
 
 
-def _autocast_dtype(given: Any) -> torch.dtype | None:
-    dtype = getattr(torch, given.removeprefix("torch."), given) if isinstance(given, str) else given
-    if dtype not in (None, False, torch.float32, torch.bfloat16, torch.float16):
-        raise BadInput(f"AUTOCAST must be torch.bfloat16, torch.float16 or None, not {given!r:.80}")
-    return dtype if dtype in (torch.bfloat16, torch.float16) else None
-
-
 def _route_training_step(model: Any) -> None:
     """Lightning calls `training_step` from inside DDP's forward, and so does this."""
     module, training_step = model.module, model.module.training_step
-    if not module.automatic_optimization:
-        raise BadInput("This LightningModule steps its own optimizers. Check its script: trainkit check -- python FILE")
 
     def in_forward(*args: Any) -> Any:
         del module.forward
         return training_step(*args)
 
+    @wraps(training_step)
     def through_wrapper(*args: Any) -> Any:
         journal.note("`training_step` was called through the DDP wrapper, as Lightning calls it.")
         module.forward = in_forward
-        return model(*args[: training_step.__code__.co_argcount - 1 or None])
+        return model(*args)
 
     module.training_step = through_wrapper
-
-
-def _lightning_step(model: Any, batch: Any) -> Any:
-    output = model.module.training_step(batch, 0)
-    return output["loss"] if isinstance(output, dict) else output
 
 
 class _Training:

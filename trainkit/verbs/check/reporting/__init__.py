@@ -3,7 +3,6 @@
 from copy import deepcopy
 from dataclasses import asdict
 
-from trainkit.messages import crashes
 from trainkit.observers.ddp.records import Plan, Setup
 from trainkit.report import Finding, Fix, Outcome, Report
 from trainkit.report.exhibits import Listing, Note, Table, Tone

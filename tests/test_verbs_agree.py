@@ -1,0 +1,207 @@
+"""One table of inputs goes through every verb that takes them, and the verbs have to agree."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import trainkit as tk
+
+JOB = """
+import collections, dataclasses, types
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+torch.set_num_threads(1)
+Pair = collections.namedtuple("Pair", "x y")
+
+@dataclasses.dataclass
+class Sample:
+    x: torch.Tensor
+    y: torch.Tensor
+
+class Net(nn.Linear):
+    def forward(self, x, y):
+        return (super().forward(x) - y).square().mean()
+
+def make_model():
+    return Net(8, 8)
+
+def make_batch():
+    x, y = torch.randn(2, 6, 8)
+    return {batch}
+
+def step(model, batch):
+    {step}
+"""
+# What `watch` takes in place of three functions.
+AS_A_LOADER = """
+model, loss_of = make_model(), step
+
+def make_loader():
+    batch = make_batch()
+    return batch if isinstance(batch, DataLoader) else [batch] * 20
+
+def step(batch):
+    loss_of(model, batch).backward()
+"""
+AS_A_SCRIPT = """
+torch.distributed.init_process_group("gloo")
+model = nn.parallel.DistributedDataParallel(make_model().cuda())
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+for _ in range(40):
+    step(model, [tensor.cuda() for tensor in make_batch()]).backward()
+    optimizer.step()
+"""
+PLAIN = "return model(*batch)"
+SOUND = {
+    "namedtuple": ("Pair(x, y)", "return model(batch.x, batch.y)"),
+    "dict": ("{'x': x, 'y': y}", "return model(**batch)"),
+    "dataclass": ("Sample(x, y)", "return model(batch.x, batch.y)"),
+    "nested": ("types.SimpleNamespace(inputs=[{'x': x}], y=y)", "return model(batch.inputs[0]['x'], batch.y)"),
+    "loader": ("DataLoader(TensorDataset(*torch.randn(2, 120, 8)), 6)", PLAIN),
+    "moves to cuda": ("x, y", "return model(*[tensor.cuda() for tensor in batch])"),
+    "makes on cuda": ("x, y", "return model(*batch) + batch[0].new_zeros(1, device='cuda').sum()"),
+    "reads the loss": ("x, y", "loss = model(*batch); print(f'{loss.item():.1f}'); return loss"),
+}
+STEP_LINE = JOB.splitlines().index("    {step}") + 1
+FORWARD_LINE = JOB.splitlines().index("    def forward(self, x, y):") + 2
+CRASHES = {
+    "typo": ("return model(*batch) + penalty", "user-error", STEP_LINE),
+    "shapes": ("return model(batch[0][:, :7], batch[1])", "user-error", FORWARD_LINE),
+    "missing file": ("return model(*batch), open('absent/labels.txt')", "file-error", STEP_LINE),
+}
+VERBS = {
+    "check": lambda source: tk.check(source, steps=2, fixes=False, device="cpu"),
+    "fit": lambda source: tk.fit(source, gpu="T4", measure=False, search=False),
+    "watch": lambda source: tk.watch(source, prove=False, seconds=120),
+}
+
+
+def job(step=PLAIN, batch="x, y"):
+    return JOB.format(batch=batch, step=step)
+
+
+def through(verbs, text, path="job.py", for_watch=""):
+    """Each verb's finished run."""
+    runs = {}
+    for verb in verbs:
+        Path(path).write_text(text + (for_watch if verb == "watch" else ""), encoding="utf-8")
+        runs[verb] = VERBS[verb](tk.Source.from_file(path))
+        runs[verb].wait()
+    return runs
+
+
+def answers(runs):
+    return {verb: (run.state, run.report.verdict, [f.id for f in run.report.findings]) for verb, run in runs.items()}
+
+
+def assert_all_say(runs, state, verdict, *ids):
+    assert answers(runs) == dict.fromkeys(runs, (state, verdict, [*ids])), [run.report for run in runs.values()]
+
+
+def blamed(report):
+    return {(Path(place.file).name, place.line) for place in report.findings[0].locations}
+
+
+@pytest.fixture(autouse=True)
+def in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.mark.parametrize("name", SOUND)
+def test_a_sound_batch_or_step_is_healthy(name):
+    batch, step = SOUND[name]
+    runs = through(VERBS, job(step, batch), for_watch=AS_A_LOADER)
+    assert_all_say(runs, "finished", "healthy")
+    assert runs["fit"].report.facts["batch_size"] == 6
+
+
+@pytest.mark.parametrize("form", ["functions", "script"])
+@pytest.mark.parametrize("name", CRASHES)
+def test_a_crash_has_one_cause_and_one_line(name, form):
+    step, cause, line = CRASHES[name]
+    if form == "script":
+        runs = through(VERBS, (job(step) + AS_A_SCRIPT).replace("make_", "new_"))
+    else:
+        runs = through(VERBS, job(step), for_watch=AS_A_LOADER)
+    assert_all_say(runs, "failed", "faulty", cause)
+    assert [verb for verb, run in runs.items() if ("job.py", line) not in blamed(run.report)] == []
+
+
+def test_explain_finds_the_same_in_the_crashs_log():
+    step, cause, line = CRASHES["missing file"]
+    Path("job.py").write_text(job(step) + "step(make_model(), make_batch())")
+    report = tk.explain(subprocess.run([sys.executable, "job.py"], capture_output=True).stderr)
+    assert (report.findings[0].id, blamed(report)) == (cause, {("job.py", line)})
+
+
+@pytest.mark.parametrize("path", ["torch/train.py", "proj/lib/model.py", "my runs/编码器 (2).py"])
+def test_the_users_file_is_theirs_wherever_it_lies(path):
+    step, cause, line = CRASHES["missing file"]
+    (path := Path("home", path)).parent.mkdir(parents=True)
+    reports = [run.report for run in through(VERBS, job(step), path, AS_A_LOADER).values()]
+    frames = [(path.absolute(), line), ("/env/lib/python3.12/site-packages/torch/serialization.py", 1)]
+    log = "".join(f'  File "{file}", line {line}, in load\n' for file, line in frames)
+    error = "FileNotFoundError: [Errno 2] No such file or directory: 'absent/labels.txt'"
+    for report in (*reports, tk.explain(f"Traceback (most recent call last):\n{log}{error}\n")):
+        assert report.findings[0].id == cause and (path.name, line) in blamed(report), report
+
+
+LIGHTNING = """
+class Net(nn.Linear):
+    automatic_optimization = True
+
+    def training_step(self, batch, index):
+        return {"loss": (super().forward(batch[0]) - batch[1]).square().mean()}
+
+    def forward(self, x):
+        raise NotImplementedError
+
+del step
+"""
+# For the two verbs that train three functions.
+ACCEPTED = {
+    "no step": job() + "del step",
+    "a LightningModule": job() + LIGHTNING,
+    "a step that looks inside DDP": job("return model(*batch) + 0 * model.module.bias.sum()"),
+    "a step with a collective": job("torch.distributed.all_reduce(batch[1]); return model(*batch)"),
+    "batches that run out": job(batch="BATCHES.pop()") + "BATCHES = [tuple(torch.randn(2, 6, 8)) for _ in 'ab']",
+    "a dtype's short name": job() + "AUTOCAST = 'bf16'",
+    "a loop left beside them": job() + AS_A_SCRIPT,
+}
+REFUSED = {
+    "no batch": job(batch="None"),
+    "an empty loader": job(batch="iter([])"),
+    "a step that calls backward": job("loss = model(*batch); loss.backward(); return loss"),
+    "a loss that is no scalar": job("return model(*batch).expand(3)"),
+    "a model that is wrapped": job() + "def make_model(): return nn.DataParallel(Net(8, 8))",
+    "a frozen model": job() + "def make_model(): return Net(8, 8).requires_grad_(False)",
+    "no such dtype": job() + "AUTOCAST = torch.int8",
+}
+
+
+@pytest.mark.parametrize("name", ACCEPTED)
+def test_check_and_fit_accept_the_same_functions(name):
+    assert_all_say(through(["check", "fit"], ACCEPTED[name]), "finished", "healthy")
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_check_and_fit_refuse_the_same_functions(name):
+    assert_all_say(through(["check", "fit"], REFUSED[name]), "failed", "inconclusive", "bad-input")
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("verb", [tk.check, tk.fit])
+def test_check_and_fit_refuse_the_same_arguments(verb):
+    with pytest.raises(tk.BadInput, match=r"calls step\(model, batch\)"):
+        verb(lambda: None, lambda: None, lambda batch: None)
+
+
+def test_neither_lets_functions_overwrite_a_file():
+    Path("best.pt").write_text("precious")
+    runs = through(["check", "fit"], job() + "torch.save(make_model().state_dict(), 'best.pt')")
+    assert_all_say(runs, "finished", "healthy")
+    assert Path("best.pt").read_bytes() == b"precious"

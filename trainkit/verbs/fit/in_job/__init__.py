@@ -1,0 +1,1 @@
+"""What runs in `fit`'s child processes."""

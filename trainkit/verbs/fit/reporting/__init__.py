@@ -1,0 +1,1 @@
+"""`fit`'s report, its words and its pictures."""

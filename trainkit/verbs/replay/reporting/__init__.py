@@ -1,0 +1,1 @@
+"""`replay`'s report, its tables and its pictures."""

@@ -1,0 +1,1 @@
+"""From a snapshot's file to one Recording for each device."""
