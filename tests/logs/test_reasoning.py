@@ -345,3 +345,8 @@ def test_an_unknown_exception_beside_a_known_one_is_not_hidden():
 def test_other_verbs_get_the_same_rules():
     assert recognise(traceback(TWICE))[0].names == ["trunk.0.weight"]
     assert recognise(IMPLICIT + traceback(SHAPES)) == recognise("") == []
+
+
+def test_free_memory_that_the_processes_figures_contradict_is_not_believed():
+    message = new_oom(8, 40, 24, 8.2, 7, own=31.8, listed=[0.4])
+    assert tk.explain(message).findings[0].facts["cause"] == "fragmentation"

@@ -41,9 +41,108 @@ def test_a_script_that_does_not_compile_is_another_run():
     assert facts["earlier_failures"] == ["cuda-oom-capacity"]
 
 
-def test_long_training_after_a_death_is_not_reported_as_that_death():
-    report = tk.explain(fatal(OOM) + steps(400))
-    assert report.verdict == "inconclusive" and "an earlier run's" in report.summary
+@pytest.mark.parametrize("build", ["", "Build settings: USE_NCCL=ON\n"])
+def test_long_training_after_a_death_is_a_later_run(build):
+    report = tk.explain(build + fatal(OOM) + steps(400))
+    assert (ids(report), report.facts["earlier_failures"]) == ([], ["cuda-oom-capacity"])
+
+
+def test_output_that_a_buffer_may_have_held_leaves_the_failure_in_view():
+    hydra = "Error executing job with overrides: []\n" + traceback(OOM)
+    assert tk.explain(hydra + steps(40)).verdict == "faulty"
+    report = tk.explain(hydra + steps(400))
+    assert (ids(report), report.verdict) == (["cuda-oom-capacity"], "inconclusive")
+
+
+@pytest.mark.parametrize("death", [fatal(OOM), PEERS + fatal(OOM) + torchrun_summary((0, 1))], ids=["alone", "ranks"])
+def test_a_short_run_counts_after_a_job_that_had_nothing_left_to_print(death):
+    assert "an earlier run's" in tk.explain(death + steps(40)).summary
+
+
+def test_a_death_counts_when_output_landed_below_its_header():
+    report = tk.explain(fatal(OOM).replace("\n", "\nsamples: 8\n", 1) + fatal(SHAPES))
+    assert (report.facts["first_exception"], report.facts["earlier_failures"]) == (SHAPES, ["cuda-oom-capacity"])
+
+
+def test_a_trackers_closing_summary_is_no_training():
+    summary = "".join(f"wandb:   head{number}/loss 0.41\n" for number in range(40))
+    assert tk.explain(fatal(OOM) + summary).verdict == "faulty"
+
+
+def test_a_later_run_stays_one_when_it_warns_of_an_error():
+    warning = "kernels.py:3: UserWarning: no fast path (ImportError: no flash_attn)\n"
+    report = tk.explain(fatal(OOM) + "nohup: ignoring input\n" + warning + steps(20))
+    assert (ids(report), report.facts["earlier_failures"]) == ([], ["cuda-oom-capacity"])
+
+
+def test_a_metric_called_error_is_no_exception():
+    report = tk.explain(fatal(OOM) + (steps(20) + "valError: 0.12\nMean Error: 0.3\n") * 20)
+    assert (ids(report), report.facts) == ([], {"earlier_failures": ["cuda-oom-capacity"]})
+
+
+def test_an_exception_with_no_frames_was_outlived_if_training_follows():
+    quoted = "net.py:7: JitWarning:\nFalling back to the slow path, because of\n    TypingError: no such overload\n\n"
+    assert "was survived" in tk.explain(quoted + steps(20)).summary
+
+
+def test_a_line_of_code_that_a_warning_echoed_starts_no_run_inside_a_traceback():
+    code = "    table = h5py.File(self.path)\n"
+    frames = fatal(SHAPES).replace(SHAPES, f'  File "/srv/reef/data.py", line 8, in load\n{code}{SHAPES}')
+    facts = tk.explain("data.py:8: FutureWarning: pass a mode\n" + code + frames).facts
+    assert (facts["file"], "earlier_failures" in facts) == ("/srv/reef/data.py", False)
+
+
+def test_an_exception_in_a_thread_is_not_said_to_have_ended_the_job():
+    frame = '  File "/usr/lib/python3.10/threading.py", line 1016, in _bootstrap_inner\n    self.run()\n'
+    text = f"Exception in thread Thread-1:\nTraceback (most recent call last):\n{frame}OSError: handle is closed\n"
+    assert "ended a thread" in tk.explain(text).summary
+    assert tk.explain(text + fatal(SHAPES)).facts["first_exception"] == SHAPES
+
+
+def test_both_ends_of_a_chain_are_shown_and_either_may_give_the_hint():
+    link = "\nDuring handling of the above exception, another exception occurred:\n\n"
+    last = "OSError: Incorrect path_or_model_id: '/models/reef'."
+    report = tk.explain(traceback("binascii.Error: bad padding") + link + fatal(last))
+    assert report.facts["first_exception"] == "binascii.Error: bad padding"
+    assert repr(report).count(last) == 1 and "a name on the Hub" in " ".join(repr(report).split())
+
+
+def test_cythons_frames_are_not_the_users():
+    report = tk.explain(traceback("KeyError: 'depth'", ("h5py/h5o.pyx", "h5py.h5o.open", "")))
+    assert report.facts["file"].endswith(".py")
+
+
+@pytest.mark.parametrize(
+    "line", ["wandb: Waiting for the run to finish", "2025-03-11 09:14:52,120 - det - INFO - Start"]
+)
+def test_a_loggers_next_line_is_no_part_of_the_message(line):
+    message = "NameError: the name scale_factor is not defined"
+    assert tk.explain(fatal(message) + line).facts["first_exception"] == message
+
+
+def test_code_that_a_debugger_lists_is_no_ctrl_c():
+    listing = "(Pdb) l\n 41  ->\t    stop_on = KeyboardInterrupt\n 42  \t    run()\n"
+    assert ids(tk.explain(steps(30) + listing)) == []
+
+
+def test_the_shells_notice_of_sigterm_outranks_what_the_orphans_raise():
+    report = tk.explain(PEERS + steps(3) + "Terminated\n" + traceback("KeyboardInterrupt"))
+    assert "SIGTERM" in report.findings[0].headline
+    for other in ("Terminated early: no improvement", "job.sh: line 9: 812 Terminated     nvidia-smi -l 5"):
+        assert ids(tk.explain(steps(3) + other)) == []
+
+
+@pytest.mark.parametrize(
+    ("line", "hint"),
+    [
+        ("job.sh: line 14: torchrun: command not found", "environment"),
+        ("Loss is nan, stopping training", "learning rate"),
+        ("fit.py: error: unrecognized arguments: 21", "command line"),
+    ],
+)
+def test_a_job_that_ends_without_an_exception_shows_its_last_words(line, hint):
+    report = tk.explain(line + "\n" + torchrun_summary((0, 1)))
+    assert line.endswith(report.facts["first_exception"]) and hint in " ".join(repr(report).split())
 
 
 def test_a_caught_shortage_of_memory_does_not_explain_a_later_exception():
@@ -110,6 +209,13 @@ def test_the_users_line_is_found_in_a_drawn_traceback(frames):
         (None, "RuntimeError: Socket Timeout", "distributed/barrier.py"),
         ("machine-limit", "BlockingIOError: [Errno 11] Resource temporarily unavailable", "popen_fork.py"),
         (None, "BlockingIOError: [Errno 11] Unable to open file (unable to lock file)", "h5.py"),
+        ("file-error", 'FileNotFoundError: config "reef.yaml" does not exist', ""),
+        (None, "FileNotFoundError: Could not find module 'image.dll' (or one of its dependencies)", ""),
+        ("stopped-from-outside", "RuntimeError: DataLoader worker (pid 41) is killed by signal: Hangup.", ""),
+        ("cuda-kernel-fault", "RuntimeError: the provided PTX was compiled with an unsupported toolchain.", ""),
+        ("device-mismatch", "RuntimeError: all tensors must be on devices[0]", ""),
+        ("process-group-setup", "AssertionError: Invalid device id", ""),
+        ("dataset-error", "RuntimeError: Found 0 files in subfolders of: data", ""),
         ("host-alloc-failed", "MemoryError: std::bad_alloc", ""),
         ("cuda-oom-capacity", NCCL.format("unhandled cuda error", "", "Failed to CUDA calloc 1048576 bytes"), ""),
         ("nccl-setup", NCCL.format("unhandled system error", "", "Call to ibv_reg_mr failed"), ""),

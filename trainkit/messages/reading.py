@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from trainkit.errors import BadInput
-from trainkit.messages.logs.runs import Runs
+from trainkit.messages.logs.runs import MOST_PARTS, Runs
 from trainkit.messages.logs.sources import Log
 from trainkit.messages.logs.speakers import passages
 from trainkit.messages.logs.windows import CORE, windows
@@ -13,7 +13,6 @@ from trainkit.messages.rules.matches import Matches
 from trainkit.messages.rules.ranking import Conclusion, conclude
 from trainkit.messages.rules.rule import Severity
 
-MOST_PARTS = 8  # of one file, counted from its end
 FEW_WORDS = 600  # characters: a question or a fragment, and no log
 _WAITING = {"ddp-rank-mismatch", "nccl-setup", "process-group-setup"}  # what a rank meets when its peer has died
 
@@ -46,27 +45,37 @@ class LogReader:
 
     def _read(self, log: Log) -> None:
         runs, parts = Runs(), deque([Matches()], maxlen=MOST_PARTS)
-        current = last_begins = 0
+        current, first_lines = 0, deque([0], maxlen=MOST_PARTS)
         for window in windows(log.blocks):
             self.words += window.core.strip("\ufeff\0 \t\r\n")[: FEW_WORDS + 1 - len(self.words)]
             for part, passage in passages(window, log.name, log.rank, self._position, runs):
                 if part > current:
                     parts.append(parts[-1].sequel())
-                    current, last_begins = part, passage.place(0).line
+                    first_lines.append(passage.place(0).line)
+                    current = part
                 parts[-1].read(passage)
             self._position += 2 * CORE  # more than a window has lines
         last = parts.pop()
-        failures = [(part, found) for part in parts if _has_failure(found := conclude(part, self.torch_version))]
-        ending = conclude(last) if failures else None
-        if ending and runs.may_be_a_peer and ending.severity == Severity.SYMPTOM and ending.causes[0].id in _WAITING:
-            self.matches.absorb(failures.pop()[0])
-        elif ending and not runs.is_new_run and not _has_failure(ending):
-            # What follows may be the failure's own tail: a launcher's summary, or output that was still in a buffer.
-            self.matches.absorb(failures.pop()[0])
-            self.goes_on_at = None if ending.wrappers else last_begins
-            self.was_outlived = runs.outlived_failure and not ending.wrappers
+        conclusions = (conclude(part, self.torch_version) for part in parts)
+        failures = [(index, found) for index, found in enumerate(conclusions) if _has_failure(found)]
+        if failures:
+            (index, failure), ending = failures[-1], conclude(last)
+            sequel = runs.sequel(len(parts) - index)
+            if runs.may_be_a_peer and ending.severity == Severity.SYMPTOM and ending.causes[0].id in _WAITING:
+                self.matches.absorb(parts[failures.pop()[0]])
+            elif sequel != "new run" and not _has_failure(ending):
+                # What follows may be the failure's own tail: a launcher's summary, or output that was in a buffer.
+                self.matches.absorb(parts[failures.pop()[0]])
+                if not ending.wrappers:
+                    self.goes_on_at = first_lines[index + 1]
+                    self.was_outlived = sequel == "more training" or _is_only_logged(failure)
         self.matches.absorb(last)
         self.earlier.extend(found for _, found in failures)
+
+
+def _is_only_logged(found: Conclusion) -> bool:
+    """Python prints an exception that ends it with its frames."""
+    return not found.causes and not any(error.first.has_frames or error.first.is_native for error in found.unexplained)
 
 
 def _has_failure(found: Conclusion) -> bool:

@@ -17,7 +17,7 @@ MOST_WORDINGS = 50_000
 # Every failure, environment report and nvidia-smi table has one of these words in it or beside it.
 _CUES = (
     "error: exception warning: traceback( killed signal outofmemory sharedmemory memorylimit memoryerror buserror "
-    "timeout timedout exitcode returncode withcode dueto nccl torchversion torch: torch= mib/"
+    "terminated timeout timedout exitcode returncode withcode dueto nccl torchversion torch: torch= mib/"
 )
 # A wording is a cue and the letters after it, so lines that differ only in their numbers count as one.
 _WORDINGS = [(cue.encode(), re.compile(re.escape(cue).encode() + b".{60}")) for cue in _CUES.split()]

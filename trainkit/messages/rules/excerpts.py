@@ -38,6 +38,8 @@ _CODE_BEFORE = re.compile(
     r"""|\bfilterwarnings\([^)]{0,120}$"""
     # a string or a comment that opens an indented or numbered line: `--> 12     "`, `│ 12 │   # `
     r"""|^[-> ❱│]{0,12}(?:\d{1,5}[ │]|\s{4})[ │]{0,60}(?:[rf]?["']|\#)[^"']{0,80}$"""
+    # any line that a debugger lists: ` 12  ->\t    except `
+    r"""|^ {0,4}\d{1,5} {1,2}B?(?:->|>>)?\t"""
 )
 
 
@@ -137,8 +139,15 @@ class Excerpt:
         return self.has_frames and (self.rank_is_certain or bool(self.traceback.find(_FROM_THE_TOP)))
 
     @property
+    def is_in_thread(self) -> bool:
+        """An exception that ends a thread leaves the process running."""
+        return bool(self.traceback.find(r"threading\.py, line \d+, in _bootstrap_inner", within=LAST_FRAME))
+
+    @property
     def may_be_survived(self) -> bool:
         """Whether a handler printed the traceback and output follows. Hydra's handler prints it, and exits."""
+        if self.is_in_thread:
+            return True
         is_whole = self.traceback.find(rf"^{tracebacks.HEADER}: File [^,]+, line \d")
         goes_on = self.after.raw[len(self.message) :].strip().count("\n") >= LINES_THAT_GO_ON
         return (

@@ -80,6 +80,9 @@ def divide(figures: OomFigures) -> Occupancy | None:
             # If it is far larger than a job with these tensors, it may be someone else's after all.
             own = job[1] if job[1] - reserved < large_overhead(total) else None
     free = free if free <= total else 0  # ROCm has printed a negative figure as a huge one
+    left = total - (own or 0) - sum(used for _, used in others)
+    if figures.this_process and 0 <= left < requested <= free:
+        free = left  # the two are read a moment apart, and only the processes' figures explain the failure
     outside = max(0, total - free - reserved)
     own_overhead = min(outside, max(0, (own or 0) - reserved))
     held = min(outside - own_overhead, sum(used for _, used in others))

@@ -3,6 +3,7 @@
 import re
 from configparser import SectionProxy
 from functools import partial
+from itertools import product
 from pathlib import Path
 
 from trainkit.catalog.remedies import prose, read_sections, remedy
@@ -31,6 +32,8 @@ def _judge(section: SectionProxy, position: int, seen: Excerpt, context: Context
         return None
     if "not_under" in section and around.find(section["not_under"]):
         return None
+    if "line" in section and not re.fullmatch(section["line"], (seen.lead + seen.first_line).strip()):
+        return None
     traits = section.get("is", "").split()
     finding = Finding(section["id"], section["headline"], fixes=[_fix(section)])
     if "quotes" in section and (cause := re.search(rf"{section['quotes']}\s*(\S.*)", seen.whole_message)):
@@ -40,11 +43,11 @@ def _judge(section: SectionProxy, position: int, seen: Excerpt, context: Context
     return Judgement(finding, Severity.SYMPTOM if "symptom" in traits else Severity.ERROR, precedence=-position)
 
 
-def hint_for(message: str, context: Context) -> tuple[str, str]:
+def hint_for(messages: list[str], context: Context) -> tuple[str, str]:
     """What is known about an exception that no rule explains, if anything, and the verb that would find out more."""
-    words = Squeezed(message)
-    for section in SECTIONS:
-        if "id" not in section and _has_clue(section, context) and any(map(words.find, section["says"].splitlines())):
+    hints = [section for section in SECTIONS if "id" not in section and _has_clue(section, context)]
+    for words, section in product(map(Squeezed, messages), hints):
+        if any(map(words.find, section["says"].splitlines())):
             return prose(section, "fix"), section.get("verb", "check")
     return "", "check"
 

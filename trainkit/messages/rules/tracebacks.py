@@ -26,17 +26,20 @@ _DRAWN_FRAME = re.compile(
     re.M,
 )
 _ARROW = re.compile(r"^(?:-*> ?|│ ❱ +)(\d{1,7}) (.*)", re.M)  # `---> 7 code`, `│ ❱  7 │   code │`
-# `ValueError:` or a bare `AssertionError`, but not `c10::Error::`
-_EXCEPTION_END = re.compile(r"(?:Error|Exception|Interrupt)(?::(?!:)| *$)", re.M)
+# `ValueError:` or a bare `AssertionError`, but not `c10::Error::` or the metric `valError: 0.12`
+_EXCEPTION_END = re.compile(r"(?:Error|Exception|Interrupt)(?::(?!:| ?\d+\.\d+\b(?!\.))| *$)", re.M)
 _TYPE_START = re.compile(r"(?:[a-z_]\w*\.)*_?(?:[A-Z]\w*)?$", re.ASCII)  # `torch.cuda.OutOfMemory`, before its `Error`
 # An exception of any name, such as `bdb.BdbQuit`: the first line at the margin after a frame and its code.
 _AFTER_FRAME = re.compile(r", in \S{1,80}\n(?: {4}.{0,400}\n){1,4}(?=(?:\w{1,40}\.){0,8}[A-Z]\w{1,60}(?::|$))", re.M)
-# Failures with no Python exception: in native code, in a GPU kernel or on the network, or a launcher's exit status.
+# Failures with no Python exception: in native code, in a GPU kernel or on the network, a job that never began, or a
+# launcher's exit status.
 NATIVE_FAILURE = re.compile(
     r"Segmentation fault|Illegal instruction|Floating point exception|Aborted \(core dumped\)|terminate called "
     r"|Assertion `.{1,200}` failed|(?:CUDA|HIP) error: (?:an illegal|device-side|unspecified|uncorrectable|misaligned)"
     r"|NET/IB ?: Got completion|watchdog got stuck|LLVM ERROR|Fatal Python error|double free or|(?:malloc|free)\(\): "
     r"|error: (?:unrecognized arguments|the following arguments are|argument -)|can't open file "
+    r"|(?:python3?|torchrun|deepspeed|accelerate): (?:command not found|No module named )|Loss is (?:nan|inf), stopping"
+    r"|sbatch: error: |srun: (?:fatal|error: Unable to)"
     r"|(?:failed \(exitcode:|exits with return code =|(?:finished|Exited|terminated) with (?:exit )?code) -?[1-9]"
 )
 _NAME_CHARACTERS = string.ascii_letters + string.digits + "_."
@@ -57,7 +60,8 @@ _WRAPPERS = (
 STARTS_AFRESH = re.compile(
     r"\s*$|\s*(?:Original )?Traceback \(|\s*File [\"“]"
     r"|(?!nccl)[\w.]{1,80}(?:Error|Exception|Warning)(?::|$)|[/\\\w.:-]{1,300}:\d+: "
-    r"|\[?[EWIF]\d{3,4} \d\d:|\[[EW] \w+\.cpp|(?:ERROR|WARNING|INFO)\b|Killed\b|srun: |slurmstepd: |={10}|-{10}|```"
+    r"|\[?[EWIF]\d{3,4} \d\d:|\[[EW] \w+\.cpp|(?:[\w.]{1,40} - |\[)?(?:ERROR|WARNING|INFO)\b"
+    r"|Killed\b|(?:srun|slurmstepd|wandb|nohup|usage): |={10}|-{10}|```|Set the environment variable HYDRA"
     r"|During handling of|The above exception|Exception (?:in|raised|ignored)|terminate called|-- Process \d"
 )
 # How the later lines of PyTorch's and NCCL's longer messages begin.

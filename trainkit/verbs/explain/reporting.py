@@ -3,7 +3,7 @@
 import re
 
 from trainkit.messages.reading import LogReader
-from trainkit.messages.rules.excerpts import LONGEST_LINE, Raised
+from trainkit.messages.rules.excerpts import LONGEST_LINE, Excerpt, Raised
 from trainkit.messages.rules.ranking import Conclusion, who
 from trainkit.messages.rules.simple import hint_for
 from trainkit.messages.rules.tracebacks import user_location
@@ -51,7 +51,8 @@ def build_report(conclusion: Conclusion, reader: LogReader, notes: list[str]) ->
     else:
         report.summary = "Not recognised. The text holds no exception and no known message."
         report.exhibits.append(Note(NO_EXCEPTION))
-    report.exhibits += _other_errors(conclusion, shown=error.first.message if error else "")
+    shown = [error.first, conclusion.last_exception] if error and error.first.link else [error.first] if error else []
+    report.exhibits += _other_errors(conclusion, shown)
     if reader.earlier:
         report.facts["earlier_failures"] = [found.causes[0].id if found.causes else None for found in reader.earlier]
         rows = [_earlier_row(found) for found in reader.earlier]
@@ -60,7 +61,7 @@ def build_report(conclusion: Conclusion, reader: LogReader, notes: list[str]) ->
         )
     if reader.was_outlived and len(reader.names) == 1:
         report.verdict = "inconclusive"
-        report.summary = "The failure below was survived, or is an earlier run's: the log goes on, and shows no other."
+        report.summary = "The log goes on, and ends in no failure. The one below was survived, or is an earlier run's."
     elif reader.goes_on_at and len(reader.names) == 1:
         report.summary += f" Output follows from line {reader.goes_on_at:,}: a later run, or what was still buffered."
     if reader.torch_version:
@@ -79,6 +80,8 @@ def _describe_unknown(error: Raised, conclusion: Conclusion, report: Report) -> 
         report.summary = "Not recognised. The log shows no crash, only an exception that was caught or ignored."
     elif error in conclusion.wrappers:
         report.summary = "Not recognised. The log reports a failure, but not the exception that began it."
+    elif first.is_in_thread:
+        report.summary = "Not recognised. The exception below ended a thread, which by itself does not end the job."
     elif first.may_be_survived and not conclusion.wrappers:
         report.summary = "Not recognised. The exception below was caught and printed, so the job may have gone on."
     else:
@@ -89,10 +92,13 @@ def _describe_unknown(error: Raised, conclusion: Conclusion, report: Report) -> 
     last = conclusion.last_exception
     report.facts = {"first_exception": first.message, "last_exception": last.message, "ranks": sorted(error.ranks)}
     # The first exception of a chain has only the frames below the library that caught it.
-    for at in user_location(first.traceback) or (user_location(last.traceback) if first.link else []):
+    outer = [*user_location(last.traceback), *(at for aside in conclusion.set_aside for at in aside.locations)]
+    for at in user_location(first.traceback) or (outer[:1] if first.link else []):
         report.facts |= {"file": at.file, "line": at.line}
         report.exhibits.append(Listing(f"{at.file}, line {at.line}\n    {at.code}", "The innermost line of your code"))
-    hint, verb = hint_for(first.message, conclusion.context)
+    hint, verb = hint_for([first.message, last.message] if first.link else [first.message], conclusion.context)
+    if first.link and last is not first:  # a library's own words often say more than those that it caught
+        report.exhibits.append(Listing(last.message, "It was caught, and this was raised last"))
     report.exhibits += [Note(hint)] if hint else []
     report.exhibits += [
         Note(f"Also in the log, but probably not the cause: {f.headline}.") for f in conclusion.set_aside
@@ -104,9 +110,10 @@ def _describe_unknown(error: Raised, conclusion: Conclusion, report: Report) -> 
     ]
 
 
-def _other_errors(conclusion: Conclusion, shown: str) -> list[Exhibit]:
+def _other_errors(conclusion: Conclusion, shown: list[Excerpt]) -> list[Exhibit]:
     others = {error.first.message[:LONGEST_LINE]: error.first for error in conclusion.unexplained}
-    others.pop(shown[:LONGEST_LINE], None)
+    for excerpt in shown:
+        others.pop(excerpt.message[:LONGEST_LINE], None)
     titles = {True: "Printed outside Python, and may hold the cause", False: "Other exceptions in the log"}
     groups = {title: [text for text in others if others[text].is_native == native] for native, title in titles.items()}
     return [Listing("\n".join(texts[-MOST_OTHERS:]), title) for title, texts in groups.items() if texts]
