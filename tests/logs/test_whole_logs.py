@@ -64,6 +64,21 @@ def test_a_death_counts_when_output_landed_below_its_header():
     assert (report.facts["first_exception"], report.facts["earlier_failures"]) == (SHAPES, ["cuda-oom-capacity"])
 
 
+def test_an_exception_that_was_caught_does_not_explain_a_signal():
+    caught = traceback("ValueError: the dashboard does not answer")
+    assert ids(tk.explain(caught + TIME_LIMIT)) == ["stopped-from-outside"]
+    assert ids(tk.explain(caught + steps(5) + "Killed\n")) == ["host-oom-kill"]
+
+
+def test_an_exception_that_was_printed_and_raised_again_ended_the_job():
+    assert "came first" in tk.explain(traceback(SHAPES) + fatal(SHAPES)).summary
+
+
+def test_an_older_ipythons_cell_is_the_users():
+    facts = tk.explain("Input In [3], in <cell line: 1>()\n----> 2 y = x @ w\n\n" + SHAPES).facts
+    assert (facts["file"], facts["line"]) == ("Input In [3]", 2)
+
+
 def test_a_trackers_closing_summary_is_no_training():
     summary = "".join(f"wandb:   head{number}/loss 0.41\n" for number in range(40))
     assert tk.explain(fatal(OOM) + summary).verdict == "faulty"

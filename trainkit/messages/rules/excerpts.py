@@ -144,17 +144,15 @@ class Excerpt:
         return bool(self.traceback.find(r"threading\.py, line \d+, in _bootstrap_inner", within=LAST_FRAME))
 
     @property
-    def may_be_survived(self) -> bool:
-        """Whether a handler printed the traceback and output follows. Hydra's handler prints it, and exits."""
-        if self.is_in_thread:
-            return True
+    def was_caught(self) -> bool:
+        """Whether a handler printed the traceback. Hydra's handler does not count, since it then exits."""
         is_whole = self.traceback.find(rf"^{tracebacks.HEADER}: File [^,]+, line \d")
+        return bool(is_whole) and not (self.is_uncaught or self.is_in_thread or self.before.find("Error executing job"))
+
+    @property
+    def may_be_survived(self) -> bool:
         goes_on = self.after.raw[len(self.message) :].strip().count("\n") >= LINES_THAT_GO_ON
-        return (
-            bool(is_whole)
-            and goes_on
-            and not (self.is_uncaught or self.link or self.before.find("Error executing job"))
-        )
+        return self.is_in_thread or (self.was_caught and goes_on and not self.link)
 
     @cached_property
     def was_survived(self) -> bool:

@@ -135,7 +135,9 @@ class Matches:
 
     def _add_exception(self, wording: str, error: Raised) -> None:
         known = self.exceptions.setdefault(wording, error)
-        known.first = min(known.first, error.first, key=lambda excerpt: (not excerpt.has_frames, excerpt.place))
+        if known is not error:
+            copies = (known.first, error.first)
+            known.first = min(copies, key=lambda copy: (not copy.has_frames, not copy.is_uncaught, copy.place))
         known.last_place = max(known.last_place, error.last_place)
         known.ranks |= error.ranks
         if len(self.exceptions) > MOST_EXCEPTIONS:

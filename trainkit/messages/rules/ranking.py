@@ -114,7 +114,12 @@ def _can_be_root(group: list[Ruling], found: Conclusion) -> bool:
     if severity == Severity.ERROR:
         may_be_caught = first.is_common or first.excerpt.after.find(TRAINING_GOES_ON)
         return not may_be_caught or not any(_outranks(error, first) for error in errors)
-    if first.judgement.finding.id == STOPPED:
+    is_stop = first.judgement.finding.id == STOPPED
+    if not any(error.first.is_uncaught for error in (*found.unexplained, *found.wrappers)):
+        # The job lived to get the signal. A kill straight after an exception may be no more than its clean-up.
+        is_later_kill = first.excerpt.message.startswith("Killed") and errors and errors[-1].first.may_be_survived
+        errors = [error for error in errors if not (error.first.was_caught and (is_stop or is_later_kill))]
+    if is_stop:
         errors += [error for error in found.wrappers if _EXITED_BY_ITSELF.match(error.first.message)]
     return not any(_brought_on(error, first, {item.rank for item in group}) for error in errors)
 

@@ -20,7 +20,8 @@ ROOT_CAUSE_RANK = r"Root Cause \(first observed failure\).{0,300}?rank :? (\d{1,
 _FRAME_END = r", line (\d{1,7})(?:, in|(?!\d)(?=(?:(?!, line \d).){1,200}\^$))"
 # Frames that are drawn with the code around them, and an arrow at the line.
 _DRAWN_FRAME = re.compile(
-    r"^(?:(?P<cell>Cell In ?\[\d{1,6}\]), line |File (?P<file>\S{1,300}\.py):\d"  # IPython 8: `File ~/net.py:7`
+    r"^(?:(?P<cell>(?:Cell|Input) In ?\[\d{1,6}\]), (?:line|in) "  # IPython 8: `Cell In[3], line 7`
+    r"|File (?P<file>\S{1,300}\.py):\d"  # `File ~/net.py:7`
     r"|\[?(?P<old><ipython-input-[\w-]{1,40}>|\S{1,300}\.py)(?:\]\(\S{0,80}\))? in "  # Colab: `/content/net.py in f`
     r"|│ (?P<rich>(?:/|[A-Z]:)\S{1,300}\.py):\d{1,7} in )",  # Rich: `│ /srv/net.py:7 in forward │`
     re.M,
@@ -63,6 +64,7 @@ STARTS_AFRESH = re.compile(
     r"|\[?[EWIF]\d{3,4} \d\d:|\[[EW] \w+\.cpp|(?:[\w.]{1,40} - |\[)?(?:ERROR|WARNING|INFO)\b"
     r"|Killed\b|(?:srun|slurmstepd|wandb|nohup|usage): |={10}|-{10}|```|Set the environment variable HYDRA"
     r"|During handling of|The above exception|Exception (?:in|raised|ignored)|terminate called|-- Process \d"
+    r"|(?:[eE]poch|[sS]tep|[iI]ter)\W{1,3}\d"
 )
 # How the later lines of PyTorch's and NCCL's longer messages begin.
 _GOES_ON = re.compile(

@@ -74,7 +74,7 @@ def build_report(conclusion: Conclusion, reader: LogReader, notes: list[str]) ->
 
 
 def _describe_unknown(error: Raised, conclusion: Conclusion, report: Report) -> None:
-    first = error.first
+    first, last = error.first, conclusion.last_exception
     ranks = f", from {who(error.ranks)}" if error.ranks else ""
     if first.was_survived:
         report.summary = "Not recognised. The log shows no crash, only an exception that was caught or ignored."
@@ -82,14 +82,13 @@ def _describe_unknown(error: Raised, conclusion: Conclusion, report: Report) -> 
         report.summary = "Not recognised. The log reports a failure, but not the exception that began it."
     elif first.is_in_thread:
         report.summary = "Not recognised. The exception below ended a thread, which by itself does not end the job."
-    elif first.may_be_survived and not conclusion.wrappers:
+    elif (last if first.link else first).may_be_survived and not conclusion.wrappers:
         report.summary = "Not recognised. The exception below was caught and printed, so the job may have gone on."
     else:
         report.summary = "Not recognised. The exception that came first is below."
     lines = (line[-LONGEST_LINE:] for line in first.traceback.raw.split("\n") if not _UNDERLINE.fullmatch(line))
     frames = list(lines)[-MOST_TRACEBACK_LINES:]
     report.exhibits.append(Listing("\n".join(frames) + first.message, f"The exception {first.place}{ranks}"))
-    last = conclusion.last_exception
     report.facts = {"first_exception": first.message, "last_exception": last.message, "ranks": sorted(error.ranks)}
     # The first exception of a chain has only the frames below the library that caught it.
     outer = [*user_location(last.traceback), *(at for aside in conclusion.set_aside for at in aside.locations)]
