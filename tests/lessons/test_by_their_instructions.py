@@ -149,4 +149,4 @@ def test_a_drill_keeps_its_hints_and_its_progress(page, server):
     jupyterlab.wait_until_idle(page)
     jupyterlab.run_cell(page, "tk.drill")
     drill.get_by_role("button", name="Next hint").wait_for()
-    assert "Solved: 1" in drill.inner_text() and "Hint 1" in drill.inner_text()
+    assert "Solved: drill 1" in drill.inner_text() and "Hint 1" in drill.inner_text()

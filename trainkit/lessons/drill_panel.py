@@ -48,7 +48,7 @@ class DrillPanel(Panel):
             self._paint()
 
     def _paint(self) -> None:
-        solved = ", ".join(map(str, self._drill.solved)) or "none yet"
+        solved = ", ".join(f"drill {number}" for number in self._drill.solved) or "none yet"
         hints = html.blocks(outline.exhibits(self._drill.hints))
         self._notes.value = html.card(html.small(f"Solved: {solved}") + hints, None)
         super()._paint()

@@ -57,7 +57,7 @@ def memory(placed: list[Placed], x_label: str, marks: list[Mark], is_forked: boo
     if any((size or 0) >= 4 * MiB for size in shared):
         lines.append(Line("shared memory", xs, shared, "brown", dashed=True))
     total = Line(TOTAL, xs, [sample.total_bytes for _, sample in placed], "grey")
-    caption = "Each process's share of anonymous memory (PSS). Mapped files are left out."
+    caption = "Anonymous memory, with each shared page counted once. Mapped files are left out."
     if is_forked:
         caption = "The main process's anonymous memory, and what each worker adds to it. Mapped files are left out."
     if placed[0][1].method != "pss":
