@@ -64,6 +64,15 @@ def test_a_crash_that_every_verb_meets_is_told_once():
     assert [finding.headline for finding in report.findings] == ["user-error by check"]
 
 
+def test_a_script_that_needs_arguments_says_which_and_is_not_said_to_misfit():
+    script = "import argparse, torch\np = argparse.ArgumentParser()\np.add_argument('data')\np.parse_args()"
+    report = tk.diagnose(tk.Source(script), gpu="T4").wait()
+    (finding,) = report.findings
+    assert finding.headline.endswith("arguments are required: data") and "whole command" in finding.detail
+    assert (report.verdict, report.basis) == ("faulty", "measured")
+    assert report.summary == "`check`: crashed. `fit`: crashed. `watch`: crashed." and repr(report).count("usage:") == 1
+
+
 def test_it_is_healthy_only_when_every_verb_that_applies_has_said_so():
     two = report_of("check", "healthy"), report_of("fit", "healthy")
     assert joined(*two, report_of("watch", "healthy")).verdict == "healthy"

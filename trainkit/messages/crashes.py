@@ -86,7 +86,7 @@ def _explain_crash(record: JobRecord, ranks: list[RankRecord]) -> list[Finding]:
         # OpenBLAS answers a refused thread by printing that, and interrupting its own process.
         limit = _limit_in(ranks[0].output[-LAST_WORDS:]) if crash.type == "KeyboardInterrupt" else None
         known = rules.recognise(crash.traceback, torch_version=record.torch_version)
-        findings = [limit or next(iter(known), None) or _user_error(crash)]
+        findings = [limit or next(iter(known), None) or _user_error(crash, ranks[0].output)]
         if record.device is None and findings[0].id == "user-error":  # none of the user's code had run yet
             findings[0].id = "internal-error"
         title = f"Traceback of {_who(ranks)}" if len(record.ranks) > 1 else "Traceback"
@@ -103,7 +103,12 @@ def _explain_crash(record: JobRecord, ranks: list[RankRecord]) -> list[Finding]:
     return findings
 
 
-def _user_error(crash: Crash) -> Finding:
+def _user_error(crash: Crash, output: str) -> Finding:
+    # argparse prints "train.py: error: the following arguments are required: --data", and exits with no message.
+    _, refused, complaint = output.strip().rpartition("\n")[2].partition(": error: ")
+    if crash.type == "SystemExit" and refused and "argparse.py" in crash.traceback:
+        advice = "Give the whole command, with its arguments: after `--` in a terminal, or as `command=` in Python."
+        return Finding("user-error", f"The script refused its arguments: {complaint[:LONGEST_LINE]}", advice)
     first_line = crash.message.strip().partition("\n")[0]
     return Finding("user-error", f"{crash.type}: {first_line[:LONGEST_LINE]}".removesuffix(": "))
 
