@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from trainkit.verbs.fit.verb import fit as fit
     from trainkit.verbs.launch import launch as launch
     from trainkit.verbs.replay.verb import replay as replay
-    from trainkit.verbs.watch.overlay import compare as compare
+    from trainkit.verbs.watch.reporting.overlay import compare as compare
     from trainkit.verbs.watch.verb import watch as watch
     from trainkit.views.widgets.fit_panel import fit_panel as fit_panel
     from trainkit.views.widgets.panel import panel as panel
@@ -46,7 +46,7 @@ _HOMES = {
     "Report": "report",
     "Run": "runner.run",
     "Source": "runner.source",
-    "compare": "verbs.watch.overlay",
+    "compare": "verbs.watch.reporting.overlay",
     "device": "observers.inside",
     "drill": "lessons.drills",
     "fit_panel": "views.widgets.fit_panel",

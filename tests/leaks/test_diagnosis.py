@@ -8,13 +8,13 @@ import pytest
 from trainkit.meters.samples import HostLimits, ProcessSample, TreeSample
 from trainkit.observers.heap.records import Census, Epoch, Gauge, Holder, Loader, Recording, Start
 from trainkit.observers.journal import Journal, JournalReader
+from trainkit.runner.history import MOST_POINTS, keep_sample
 from trainkit.units import GiB, KiB, MiB
 from trainkit.verbs.watch.diagnosis import from_outside
 from trainkit.verbs.watch.diagnosis.code import Code
+from trainkit.verbs.watch.diagnosis.runway import Rates, runway
 from trainkit.verbs.watch.diagnosis.trend import trend
 from trainkit.verbs.watch.diagnosis.verdict import diagnose
-from trainkit.verbs.watch.reporting.runway import Rates, runway
-from trainkit.verbs.watch.samples import MOST_SAMPLES, keep_sample, standalone
 
 pytestmark = pytest.mark.quick
 
@@ -161,7 +161,7 @@ def tree(second, main=0, worker=0, copied=0, worker_pid=2):
 )
 def test_verdicts_from_outside(sample, growth, where):
     seen = from_outside.diagnose([sample(second) for second in range(100)], saw_start=False, saw_end=False)
-    assert (seen.growth, seen.where) == (growth, where)
+    assert (seen.growth, seen.causes[0].where if seen.causes else None) == (growth, where)
 
 
 def test_forking_a_worker_that_copies_nothing_adds_nothing_to_the_total():
@@ -169,14 +169,14 @@ def test_forking_a_worker_that_copies_nothing_adds_nothing_to_the_total():
         return ProcessSample(pid, 0, "", pid == 1, 300 * MiB // sharers, 400 * MiB, 0, 9, 1, 100 * MiB, 0)
 
     alone, forked = TreeSample(0, [process(1, 2)], "pss"), TreeSample(0, [process(1, 3), process(2, 3)], "pss")
-    assert standalone(alone).total_bytes == standalone(forked).total_bytes == 300 * MiB
+    assert alone.standalone().total_bytes == forked.standalone().total_bytes == 300 * MiB
 
 
 def test_a_long_watch_keeps_few_samples_and_its_peak():
     samples = []
     for second in range(20_000):
         keep_sample(samples, tree(second, main=GiB * (second == 777)))
-    assert len(samples) <= MOST_SAMPLES and (samples[0].time, samples[-1].time) == (0, 19_999)
+    assert len(samples) <= MOST_POINTS and (samples[0].time, samples[-1].time) == (0, 19_999)
     assert max(samples, key=lambda sample: sample.total_bytes).time == 777
 
 

@@ -14,8 +14,7 @@ from harness.kernel import eventually
 from tests.leaks.conftest import posix_only
 from trainkit.observers.frames import Frame
 from trainkit.observers.waiting import Position, Waiting
-from trainkit.runner.stalls import Stall
-from trainkit.verbs.watch.stalls import is_deadlock
+from trainkit.runner.stalls import RankState, Stall, is_deadlock
 
 UNEVEN = """
 import torch, torch.distributed as dist
@@ -90,7 +89,7 @@ def waiting(code, doing="", idle=False, steps=5):
     ],
 )
 def test_only_ranks_that_all_wait_for_each_other_are_a_deadlock(monkeypatch, places, seconds, expected):
-    stall, ranks, start = Stall(), list(enumerate(places, 2**30)), time.monotonic()
+    stall, ranks, start = Stall(), [RankState(2**30 + n, n, place) for n, place in enumerate(places)], time.monotonic()
     assert not is_deadlock(stall, ranks)
     monkeypatch.setattr("trainkit.runner.stalls.time", SimpleNamespace(monotonic=lambda: start + seconds))
     assert is_deadlock(stall, ranks) == expected

@@ -3,7 +3,7 @@ import random
 import pytest
 
 from trainkit.meters.samples import ProcessSample, TreeSample
-from trainkit.runner.history import MOST_LINES, MOST_POINTS, History, Series
+from trainkit.runner.history import MOST_POINTS, History, Series
 
 pytestmark = pytest.mark.quick
 
@@ -32,9 +32,9 @@ def test_a_process_that_is_gone_leaves_a_gap_rather_than_zero():
     assert lines == {"main": [5, 5, 5], "worker": [7, None, 8], "total": [12, 5, 13]}
 
 
-def test_many_processes_are_capped_but_all_count_in_the_total():
+def test_many_processes_are_drawn_by_their_kind():
     history = History()
     for when in (1, 2):
-        history.add(tree(when, **{f"w{index}": 1 for index in range(100)}))
-    *lines, total = history.exhibits()[0].lines
-    assert (len(lines), total.y) == (MOST_LINES, [100, 100])
+        history.add(tree(when, main=3, **{f"worker {index}": 1 for index in range(100)}))
+    lines = {line.label: line.y for line in history.exhibits()[0].lines}
+    assert lines == {"main": [3, 3], "100 workers": [100, 100], "total": [103, 103]}

@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
-from itertools import count
+from itertools import chain, count
 from pathlib import Path
 
 import psutil
@@ -24,14 +24,16 @@ class TreeSampler:
 
     def __init__(self, roots: dict[int, str]) -> None:
         self._roots = roots
-        self._labels = dict(roots)
+        self._labels: dict[int, str] = {}
+        self._ranks: dict[int, str | None] = {}
         self._has_pss = has_pss()
         self._cost = 0.0
 
     def sample(self) -> TreeSample:
         started = time.thread_time()
         members = [(pid, 0) for pid in self._roots] + tree.walk(self._roots)
-        self._labels = {pid: self._labels[pid] for pid, _ in members if pid in self._labels} | self._roots
+        self._labels = {pid: self._labels[pid] for pid, _ in members if pid in self._labels}
+        self._ranks = {pid: self._ranks.get(pid) for pid, _ in members}
         processes, mapped_shared = [], 0
         counted_files: set[tuple[int, int]] = set()
         for pid, parent in members:
@@ -73,21 +75,28 @@ class TreeSampler:
                 shared, descriptors = _read_descriptors(pid, counted_files)
             else:
                 descriptors = process.num_fds() if psutil.POSIX else None
-        label = self._labels.get(pid) or self._new_label(process, parent)
-        is_root = pid in self._roots
-        parent = process.ppid() if is_root else parent
-        threads, files = process.num_threads(), memory.shared if self._has_pss else None
-        return ProcessSample(
-            pid, parent, label, is_root, own, rss, shared, descriptors, threads, files, private
-        ), mapped
+        is_root, threads = pid in self._roots, process.num_threads()
+        parent, files = process.ppid() if is_root else parent, memory.shared if self._has_pss else None
+        label = self._label(process, parent)
+        sample = ProcessSample(pid, parent, label, is_root, own, rss, shared, descriptors, threads, files, private)
+        return sample, mapped
 
-    def _new_label(self, process: psutil.Process, parent: int) -> str:
-        role = "helper" if tree.is_janitor(process) else "worker"
-        owner = self._labels.get(parent, "").removeprefix("main")
-        names = (f"{owner} {role} {number}".strip() for number in count())
-        taken = set(self._labels.values())
-        self._labels[process.pid] = next(name for name in names if name not in taken)
-        return self._labels[process.pid]
+    def _label(self, process: psutil.Process, parent: int) -> str:
+        """By its part in the job. It is asked at each sample, since a fork may go on to run another program."""
+        pid = process.pid
+        rank = self._ranks[pid] = self._ranks.get(pid) or tree.rank_of(process)
+        if pid in self._roots:
+            label = f"rank {rank}" if rank and self._roots[pid] == "main" else self._roots[pid]
+        elif rank and rank != self._ranks.get(parent):
+            label = f"rank {rank}"
+        else:
+            owner = self._labels.get(parent, "")
+            prefix = f"{owner} {tree.role_of(process)} " if owner.startswith("rank") else f"{tree.role_of(process)} "
+            taken = {label for other, label in self._labels.items() if other != pid}
+            names = chain([self._labels.get(pid, "")], (f"{prefix}{number}" for number in count()))
+            label = next(name for name in names if name.startswith(prefix) and name not in taken)
+        self._labels[pid] = label
+        return label
 
 
 def _read_descriptors(pid: int, counted_files: set[tuple[int, int]]) -> tuple[int, int]:

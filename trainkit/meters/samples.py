@@ -1,6 +1,6 @@
 """Memory readings as plain data. None means that a figure could not be read."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,7 @@ class TreeSample:
     time: float  # time.time()
     processes: list[ProcessSample]
     method: str  # "pss", or "rss" where the platform has no PSS
+    is_standalone: bool = False
 
     @property
     def shared_bytes(self) -> int | None:
@@ -36,6 +37,41 @@ class TreeSample:
         """With PSS, what the tree really costs. A process whose PSS is unreadable counts at its RSS."""
         own = sum(p.rss_bytes if p.own_bytes is None else p.own_bytes for p in self.processes)
         return own + (self.shared_bytes or 0)
+
+    @property
+    def summed_rss_bytes(self) -> int:
+        return sum(process.rss_bytes for process in self.processes)
+
+    @property
+    def most_descriptors(self) -> int | None:
+        """The limit is for each process."""
+        return max((process.descriptors for process in self.processes if process.descriptors), default=None)
+
+    def standalone(self) -> "TreeSample":
+        """What a forked job would cost alone: all of the main process's anonymous memory, and what each child adds.
+
+        PSS would split PyTorch's own pages with the warm server, so that merely forking a worker raised the total.
+        """
+        if self.method != "pss" or not self.processes or any(p.private_bytes is None for p in self.processes):
+            return self
+        main, *children = self.processes
+        whole = main.rss_bytes - (main.mapped_bytes or 0)
+        # Pages that the main process has since rewritten or freed are shared among the children alone.
+        by_pss = sum(process.own_bytes or 0 for process in self.processes)
+        unclaimed = max(0, by_pss - whole - sum(child.private_bytes or 0 for child in children))
+        children = [replace(c, own_bytes=(c.private_bytes or 0) + unclaimed // len(children)) for c in children]
+        return replace(self, processes=[replace(main, own_bytes=whole), *children], is_standalone=True)
+
+    def with_ranks(self, ranks: dict[int, int]) -> "TreeSample":
+        """From outside, the ranks that `mp.spawn` or Lightning start look like workers. `ranks` is by process id."""
+        processes = []
+        for process in self.processes:
+            if process.pid in ranks:
+                process = replace(process, label=f"rank {ranks[process.pid]}")
+            elif process.parent in ranks and not process.label.startswith("rank"):
+                process = replace(process, label=f"rank {ranks[process.parent]} {process.label}")
+            processes.append(process)
+        return replace(self, processes=processes)
 
 
 @dataclass(frozen=True)

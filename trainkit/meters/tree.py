@@ -1,4 +1,4 @@
-"""Finding a process's descendants."""
+"""A process's descendants, and the part that each plays."""
 
 import os
 from collections import defaultdict
@@ -61,3 +61,16 @@ def is_forked_or_spawned(process: psutil.Process) -> bool:
         command = process.cmdline()
         return command == psutil.Process(process.ppid()).cmdline() or "multiprocessing" in " ".join(command)
     return True
+
+
+def role_of(process: psutil.Process) -> str:
+    return "helper" if is_janitor(process) else "worker" if is_forked_or_spawned(process) else "child"
+
+
+def rank_of(process: psutil.Process) -> str | None:
+    """The rank that torchrun or MPI gave a process. Nothing else in its environment is kept."""
+    with suppress(psutil.Error, OSError):
+        variables = process.environ()
+        names = ("RANK", "LOCAL_RANK", "OMPI_COMM_WORLD_RANK")
+        return next((variables[name] for name in names if variables.get(name, "").isdigit()), None)
+    return None

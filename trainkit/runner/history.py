@@ -4,49 +4,97 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 from trainkit.meters.samples import CudaSample, TreeSample
 from trainkit.report.exhibits import Color, Curves, Line, Mark, Unit
 from trainkit.units import MiB
 
+HOST_MEMORY, TOTAL = "Host memory", "total"
 MOST_POINTS = 400
-MOST_LINES = 12
+MOST_LINES = 8
 MOST_MARKS = 40
 MOST_VALUE_CURVES = 6
 _FAR_BELOW = 0.8
+_STRETCHES = MOST_POINTS // 5
+_LEAST_SHARED = 4 * MiB  # a few batches in flight are not worth a line
 
 Point = tuple[float, float | None]
+Placed = tuple[float, TreeSample]  # a sample and its place on the x axis
+_T = TypeVar("_T")
+
+
+def thinned(readings: list[_T], point: Callable[[_T], Point]) -> list[_T]:
+    """At most `MOST_POINTS`. Each stretch keeps its lowest and highest, so no peak is lost, and a gap at its end."""
+    if len(readings) <= MOST_POINTS:
+        return readings
+    points = [point(reading) for reading in readings]
+    start, last = points[0][0], len(points) - 1
+    width = (points[last][0] - start) / _STRETCHES or 1.0
+    stretches: dict[int, list[int]] = {}
+    for index, (x, _) in enumerate(points):
+        stretches.setdefault(int((x - start) / width), []).append(index)
+    kept = {0, last}
+    for stretch in stretches.values():
+        known = sorted((y, index) for index in stretch if (y := points[index][1]) is not None)
+        kept.update(index for _, index in known[:1] + known[-1:])
+        if points[stretch[-1]][1] is None:
+            kept.add(stretch[-1])
+    return [readings[index] for index in sorted(kept)]
+
+
+def keep_sample(samples: list[TreeSample], sample: TreeSample) -> None:
+    samples[:] = thinned([*samples, sample], lambda each: (each.time, each.total_bytes))
+
+
+def host_curves(placed: Sequence[Placed], x_label: str, marks: list[Mark]) -> list[Curves]:
+    """A line for each process or, where there are many, for each kind of process."""
+    if len(placed) < 2:
+        return []
+    xs, first = [x for x, _ in placed], placed[0][1]
+    owned = [{process.label: process.own_bytes for process in sample.processes} for _, sample in placed]
+    names = list(dict.fromkeys(name for sizes in owned for name in sizes if "helper" not in name))
+    groups = {name: [name] for name in names} if len(names) <= MOST_LINES else _by_role(names)
+    lines = [Line(label, xs, [_sum(sizes, group) for sizes in owned]) for label, group in groups.items()]
+    shared: list[float | None] = [sample.shared_bytes for _, sample in placed]
+    if any((size or 0) >= _LEAST_SHARED for size in shared):
+        lines.append(Line("shared memory", xs, shared, "brown", dashed=True))
+    total = Line(TOTAL, xs, [sample.total_bytes for _, sample in placed], "grey")
+    if first.method != "pss":
+        caption = "RSS, since this platform has no PSS. The total counts shared pages once for each process."
+    elif first.is_standalone:
+        caption = "The main process's anonymous memory, and what each worker adds to it. Mapped files are left out."
+    else:
+        caption = "Each process's share of anonymous memory (PSS). Mapped files are left out."
+    lines = [*lines, total] if len(lines) > 1 else [total]
+    return [Curves(HOST_MEMORY, lines, "measured", x_label, marks=marks, caption=caption)]
+
+
+def _by_role(names: list[str]) -> dict[str, list[str]]:
+    """`8 ranks` and `32 workers`, each as one line."""
+    roles: dict[str, list[str]] = {}
+    for name in names:
+        roles.setdefault(next(word for word in reversed(name.split()) if not word.isdigit()), []).append(name)
+    many = {"child": "other processes"}
+    return {f"{len(g)} {many.get(role, role + 's')}" if len(g) > 1 else g[0]: g for role, g in roles.items()}
+
+
+def _sum(sizes: dict[str, int | None], names: list[str]) -> float | None:
+    known = [size for name in names if (size := sizes.get(name)) is not None]
+    return sum(known) if known else None
 
 
 class Series:
-    """Points that thin out as they pile up. Each stretch keeps its lowest and highest, so no peak is lost."""
-
     def __init__(self) -> None:
         self.points: list[Point] = []
 
     def add(self, x: float, y: float | None) -> None:
-        if y is None and (not self.points or self.points[-1][1] is None):
-            return
-        self.points.append((x, y))
-        if len(self.points) > MOST_POINTS:
-            self._thin()
+        if y is not None or (self.points and self.points[-1][1] is not None):
+            self.points.append((x, y))
+            self.points = thinned(self.points, lambda point: point)
 
     def line(self, label: str, color: Color | None = None, dashed: bool = False) -> Line:
         return Line(label, [round(x, 3) for x, _ in self.points], [y for _, y in self.points], color, dashed)
-
-    def _thin(self) -> None:
-        first, *middle, last = self.points
-        width = (last[0] - first[0]) / (MOST_POINTS // 5) or 1.0
-        stretches: dict[int, list[Point]] = {}
-        for point in middle:
-            stretches.setdefault(int((point[0] - first[0]) / width), []).append(point)
-        self.points = [first]
-        for stretch in stretches.values():
-            known = [point for point in stretch if point[1] is not None]
-            extremes = [pick(known, key=lambda point: point[1] or 0) for pick in (min, max)] if known else []
-            kept = extremes if stretch[-1][1] is not None else [*extremes, stretch[-1]]
-            self.points += sorted(set(kept), key=lambda point: point[0])
-        self.points.append(last)
 
 
 def memory_lines(allocated: Sequence[int], reserved: Sequence[int], x_of: Callable[[int], float]) -> list[Line]:
@@ -68,9 +116,7 @@ class History:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._origin: float | None = None
-        self._method = "pss"
-        self._total, self._shared = Series(), Series()
-        self._processes: dict[str, Series] = {}
+        self._placed: list[Placed] = []
         self._cuda: dict[int, dict[str, Series]] = {}
         self._values: dict[str, dict[int, Series]] = {}
         self._marks: deque[Mark] = deque(maxlen=MOST_MARKS)
@@ -82,16 +128,8 @@ class History:
 
     def add(self, sample: TreeSample) -> None:
         with self._lock:
-            x = self._seconds(sample.time)
-            self._method = sample.method
-            self._total.add(x, sample.total_bytes)
-            self._shared.add(x, sample.shared_bytes)
-            owned = {process.label: process.own_bytes for process in sample.processes}
-            for label in owned:
-                if len(self._processes) < MOST_LINES:
-                    self._processes.setdefault(label, Series())
-            for label, series in self._processes.items():
-                series.add(x, owned.get(label))
+            self._placed.append((round(self._seconds(sample.time), 3), sample))
+            self._placed = thinned(self._placed, lambda pair: (pair[0], pair[1].total_bytes))
 
     def add_cuda(self, rank: int, sample: CudaSample) -> None:
         figures: dict[str, int | None] = {"allocated": sample.allocated_bytes, "reserved": sample.reserved_bytes}
@@ -115,7 +153,7 @@ class History:
 
     def exhibits(self) -> list[Curves]:
         with self._lock:
-            found = [*self._value_curves(), self._cuda_curves(), self._host_curves()]
+            found = [*self._value_curves(), self._cuda_curves(), *host_curves(self._placed, "seconds", [])]
             for curves in found:
                 curves.marks = list(self._marks)
             return [curves for curves in found if any(len(line.x) > 1 for line in curves.lines)]
@@ -125,21 +163,6 @@ class History:
         if self._origin is None:
             self._origin = when
         return max(0.0, when - self._origin)
-
-    def _host_curves(self) -> Curves:
-        lines = [series.line(label) for label, series in self._processes.items()]
-        if any((y or 0) >= MiB for _, y in self._shared.points):
-            lines.append(self._shared.line("shared memory", "brown", dashed=True))
-        if len(lines) > 1:
-            lines.append(self._total.line("total" if self._method == "pss" else "summed RSS", "grey"))
-        caption = (
-            "Anonymous memory, with each shared page counted once. Mapped files are left out."
-            if self._method == "pss"
-            else "RSS, since this platform has no PSS. It counts shared pages once for each process."
-        )
-        if len(self._processes) == MOST_LINES:
-            caption += f" The first {MOST_LINES} processes are drawn, and the total covers all."
-        return Curves("Host memory", lines, "measured", caption=caption)
 
     def _cuda_curves(self) -> Curves:
         colors: dict[str, Color] = {"allocated": "blue", "reserved": "orange"}

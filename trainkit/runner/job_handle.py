@@ -16,7 +16,7 @@ from trainkit.runner.history import History
 from trainkit.runner.records import KEPT_OUTPUT_BYTES, Ending, Job, JobRecord, RankRecord
 
 OnEvent = Callable[[int, str, Any], None]
-OnSample = Callable[[TreeSample], TreeSample]  # returns it as the report will count it, for the live curves
+OnSample = Callable[[TreeSample], TreeSample]  # it returns the sample as it is to be drawn
 OnOutput = Callable[[int, bytes], None]  # the place of the stream in `Console.outputs`, and what was written
 
 

@@ -129,7 +129,7 @@ class _RecordedFetcher:
         self._fetcher: Any = None
         self._busy = False
         self._recorder = Recorder(plan, self._roots)
-        self._recorder.baseline()
+        self._recorder.begin()
         multiprocessing.util.Finalize(None, self._recorder.last_census, exitpriority=100)
 
     def create(self, *args: Any) -> Any:

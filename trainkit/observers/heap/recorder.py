@@ -1,7 +1,9 @@
 """Decides when one process is measured. Both kinds of reading thin out as the run goes on, so that
 ten times the steps cost only a few more of them."""
 
+import gc
 import linecache
+import os
 import time
 import traceback
 from collections.abc import Callable, Iterator
@@ -13,7 +15,7 @@ from trainkit.observers import journal
 from trainkit.observers.frames import label_of
 from trainkit.observers.heap import gauges
 from trainkit.observers.heap.census import Sightings, Walk
-from trainkit.observers.heap.records import Census, Entry, Epoch, Plan, SourceFile
+from trainkit.observers.heap.records import Census, Collected, End, Entry, Epoch, Plan, SourceFile, Start
 from trainkit.observers.heap.roots import Roots
 from trainkit.observers.heap.tracing import LineTracer
 from trainkit.units import MiB
@@ -25,6 +27,8 @@ _EPOCHS_ALL_LISTED = 200
 # A real job gives this much processor time to being measured, and then this share of its time.
 _ALLOWANCE_SECONDS, _TIME_SHARE = 0.25, 0.008
 _WORTH_TRACING = 48 * MiB  # of growth that no holder accounts for
+_WORTH_COLLECTING = 8 * MiB
+_GLANCE_SECONDS = 0.05  # between looks for the stop file
 
 
 def write(entry: Entry) -> None:
@@ -49,6 +53,35 @@ class Recorder:
         self._last_census = -1
         self._began, self._spent = time.monotonic(), 0.0
         self._unheld: list[int] = []
+        self._live_bytes_at_start, self._next_glance = 0, 0.0
+
+    def begin(self, start: Start | None = None) -> None:
+        """Memory before the first batch. It lists no holders, which would touch the dataset."""
+        with self._measuring():
+            if start:
+                write(start)
+            write(census := self._measure())
+            self._live_bytes_at_start = census.gauge.live_bytes
+
+    def reason_to_end(self) -> End | None:
+        """A trial ends after its steps, or when it has shown enough. A real job never does."""
+        if self.steps == self._plan.steps:
+            return End("steps")
+        if self._plan.is_real or time.monotonic() < self._next_glance:
+            return None
+        self._next_glance = time.monotonic() + _GLANCE_SECONDS
+        return End("asked") if os.path.exists(os.path.join(os.environ["TRAINKIT_JOB"], journal.STOP)) else None
+
+    def finish(self, end: End) -> None:
+        """Garbage is collected only now, since that changes what is being measured."""
+        self.census()
+        with self._measuring():
+            before = gauges.read(0).live_bytes
+            if before - self._live_bytes_at_start >= _WORTH_COLLECTING:
+                gc.collect()
+                write(Collected(before - gauges.read(0).live_bytes))
+        write(end)
+        self.is_stopped = True
 
     def step(self, ends_epoch: bool = False, wants_census: bool = False) -> None:
         self.steps += 1
@@ -76,11 +109,6 @@ class Recorder:
         if is_due or self.epochs <= _EPOCHS_ALL_LISTED:
             write(Epoch(self.steps, time.time(), self.epochs))
 
-    def baseline(self) -> None:
-        """Memory before the first batch. It lists no holders, which would touch the dataset."""
-        with self._measuring():
-            write(self._measure())
-
     def census(self, ends_epoch: bool = False) -> None:
         if self.is_stopped or (self.steps == self._last_census and not ends_epoch):
             return
@@ -99,9 +127,8 @@ class Recorder:
             self.census()
 
     def _can_afford_census(self) -> bool:
-        return not self._plan.is_real or self._spent < _ALLOWANCE_SECONDS + _TIME_SHARE * (
-            time.monotonic() - self._began
-        )
+        allowance = _ALLOWANCE_SECONDS + _TIME_SHARE * (time.monotonic() - self._began)
+        return not self._plan.is_real or self._spent < allowance
 
     def _measure(self) -> Census:
         census = Census(self.steps, {}, gauges.read(self.steps), validation_steps=self.validation_steps)

@@ -178,14 +178,11 @@ class _Steps(Listener):
         recorder = self.recorder
         if not recorder.steps:
             self._announce(None)
-            write(Start(epoch_steps))
-            recorder.baseline()
+            recorder.begin(Start(epoch_steps))
         if recorder.tracer:
             recorder.tracer.pause()
         recorder.step(ends_epoch, wants_census)
-        if recorder.steps == self._plan.steps or recorder.epochs == self._plan.epochs:
-            recorder.census()
-            write(End("steps" if self._plan.steps else "epochs"))
-            recorder.is_stopped = True
+        if end := End("epochs") if recorder.epochs == self._plan.epochs else recorder.reason_to_end():
+            recorder.finish(end)
         elif recorder.tracer and threading.current_thread() is threading.main_thread():
             recorder.tracer.resume(recorder.steps, sys._getframe())

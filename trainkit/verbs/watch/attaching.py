@@ -6,31 +6,30 @@ import subprocess
 import sysconfig
 import time
 from contextlib import suppress
+from dataclasses import replace
 
 import psutil
 
 from trainkit.errors import BadInput, require_count
 from trainkit.meters import host
-from trainkit.meters.samples import TreeSample
 from trainkit.observers.frames import frame_at
 from trainkit.observers.waiting import Position, Waiting, doing
 from trainkit.report import Report
+from trainkit.runner.history import keep_sample
 from trainkit.runner.session import Session
-from trainkit.runner.stalls import Stall
-from trainkit.verbs.watch import stalls
+from trainkit.runner.stalls import RankState, StallWatch
 from trainkit.verbs.watch.diagnosis import from_outside
 from trainkit.verbs.watch.following import Watched
-from trainkit.verbs.watch.reporting import curves, endings, outside_report
+from trainkit.verbs.watch.reporting.report import build, so_far
 from trainkit.verbs.watch.running import USUAL_SECONDS
-from trainkit.verbs.watch.samples import Labeller, keep_sample
 
 _SHORTEST_PAUSE = 0.1
 _WANTED_SAMPLES = 3 * from_outside.FEWEST_SAMPLES  # a large tree is slow to read, and so is read seldom
 _LOOK_SECONDS = 2.0
 _YOUNG_SECONDS = 5.0  # a process no older than this is still starting up
-_FEWEST_LOOKS = 8  # that find busy ranks where they were, before that counts as standing still
 _MOST_STACKS = 16
 _PY_SPY_SECONDS = 5
+_NO_HOLDER = "a running job cannot be looked into. Start it with `trainkit watch -- COMMAND` for that"
 
 
 def readable_process(pid: object) -> psutil.Process:
@@ -51,37 +50,36 @@ def readable_process(pid: object) -> psutil.Process:
 
 
 def attach(process: psutil.Process, seconds: float | None, session: Session) -> Report:
-    sampler, labeller, watched = host.TreeSampler({process.pid: "main"}), Labeller(), Watched(is_real=True)
-    stall_watch, stacks, next_look = stalls.StallWatch(), _Stacks(), 0.0
+    sampler, watched = host.TreeSampler({process.pid: "main"}), Watched(is_real=True, limits=host.limits(process.pid))
+    stalls, stacks, next_look = StallWatch(), _Stacks(), 0.0
     saw_start = time.time() - process.create_time() < _YOUNG_SECONDS
-    limits, deadline = host.limits(process.pid), time.monotonic() + (seconds or USUAL_SECONDS)
-    session.status(f"Watching process {process.pid}")
-    ending = ""
+    deadline = time.monotonic() + (seconds or USUAL_SECONDS)
     longest_pause = seconds / _WANTED_SAMPLES if seconds else host.LONGEST_PAUSE
-    while not ending and (time.monotonic() < deadline or (not seconds and len(watched.samples) < _WANTED_SAMPLES)):
-        sample = labeller.labelled(sampler.sample())
+    session.status(f"Watching process {process.pid}")
+    has_ended = False
+    while time.monotonic() < deadline or (not seconds and len(watched.samples) < _WANTED_SAMPLES):
+        sample = sampler.sample()
         if not any(each.is_root for each in sample.processes) or not process.is_running():
-            ending, watched.stall = f"Process {process.pid} ended during the watch.", None
+            has_ended, watched.stall = True, None
             break
         keep_sample(watched.samples, sample)
         session.history.add(sample)
-        limits, watched.stall = host.limits(process.pid), stall_watch.look({}, {}, watched.samples, 0)
         if time.monotonic() >= next_look:
-            stacks.look(sample, is_idle=watched.stall is not None)
+            stacks.look(watched)
             next_look = time.monotonic() + _LOOK_SECONDS
-            counts = curves.counts(curves.by_seconds(watched.samples), "seconds", [])
-            session.publish(Report("watch", "inconclusive", "Still watching.", exhibits=[*counts]))
+            session.publish(so_far(watched))
+        watched.stall = stalls.look(stacks.ranks, sample)
         if session.stopping.wait(min(sampler.pause(_SHORTEST_PAUSE), longest_pause)):
-            ending = "The watch was stopped, and the job runs on."
-    has_ended = ending.startswith("Process")
-    if not has_ended:
-        watched.stall = stacks.stall(watched.stall)
-    report = outside_report.build(watched.samples, from_outside.diagnose(watched.samples, saw_start, has_ended), limits)
-    report.summary = f"{report.summary} {ending}".strip()
-    report.unknown["holder"] = "a running job cannot be looked into. Start it with `trainkit watch -- COMMAND` for that"
+            break
+    diagnosis = from_outside.diagnose(watched.samples, saw_start, has_ended)
+    report = build(watched, replace(diagnosis, no_holder=_NO_HOLDER))
+    if has_ended:
+        report.summary += f" Process {process.pid} ended during the watch."
+    elif session.stopping.is_set():
+        report.summary += " The watch was stopped, and the job runs on."
     if stacks.problem:
         report.unknown["stacks"] = f"{stacks.problem}, so a job that spins without progress would look busy"
-    return endings.conclude(report, watched)
+    return report
 
 
 class _Stacks:
@@ -90,30 +88,18 @@ class _Stacks:
     def __init__(self) -> None:
         self._py_spy = shutil.which("py-spy") or shutil.which("py-spy", path=sysconfig.get_path("scripts"))
         self.problem = "" if self._py_spy else "py-spy is not installed"
-        self._places: list[tuple[int | None, Waiting]] = []
-        self._since, self._looks = time.monotonic(), 0
-        self._stall, self._is_deadlock = Stall(), False
+        self.ranks: list[RankState] = []
 
-    def look(self, sample: TreeSample, is_idle: bool) -> None:
-        words = {process.pid: process.label.split() for process in sample.processes}
+    def look(self, watched: Watched) -> None:
+        words = {process.pid: process.label.split() for process in watched.samples[-1].processes}
         ranks: dict[int, int | None] = {pid: int(w[1]) for pid, w in words.items() if w[0] == "rank" and len(w) == 2}
         ranks = ranks or {pid: None for pid, w in words.items() if "helper" not in w}
-        found = {pid: self._read(pid, is_idle) for pid in list(ranks)[:_MOST_STACKS] if not self.problem}
-        places = [(ranks[pid], place) for pid, place in found.items() if place]
-        peers = [(pid, place) for pid, place in found.items() if ranks[pid] is not None or (place and place.doing)]
-        self._is_deadlock = stalls.is_deadlock(self._stall, peers)
-        if places != self._places:
-            self._places, self._since, self._looks = places, time.monotonic(), 0
-        self._looks += 1
-
-    def stall(self, idle: stalls.NoProgress | None) -> stalls.NoProgress | None:
-        """`idle` is what the processor's clock alone shows."""
-        places = self._places
-        seconds = idle.seconds if idle else time.monotonic() - self._since
-        in_collectives = any(place.doing and "backward" not in place.doing for _, place in places)
-        if idle is None and not (self._looks >= _FEWEST_LOOKS and in_collectives):
-            return None
-        return stalls.NoProgress(seconds, places, idle is not None, self._is_deadlock)
+        is_idle, self.ranks = bool(watched.stall and watched.stall.is_idle), []
+        for pid in list(ranks)[:_MOST_STACKS]:
+            watched.note_waiting(pid, None if self.problem else self._read(pid, is_idle))
+            since, waiting = watched.waiting.get(pid, (0.0, None))
+            if waiting or ranks[pid] is not None:  # a shell has no stack to read
+                self.ranks.append(RankState(pid, ranks[pid], waiting, since))
 
     def _read(self, pid: int, is_idle: bool) -> Waiting | None:
         command = [str(self._py_spy), "dump", "--nonblocking", "--json", "--pid", str(pid)]

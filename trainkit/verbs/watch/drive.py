@@ -8,11 +8,12 @@ from trainkit.observers.heap.records import Plan
 from trainkit.report import Report
 from trainkit.report.exhibits import Curves, Note
 from trainkit.runner.session import Session
-from trainkit.verbs.watch import overlay, proving
+from trainkit.verbs.watch import proving
 from trainkit.verbs.watch.diagnosis.closer_look import NO_KERNEL_CACHE
 from trainkit.verbs.watch.diagnosis.edits import Change
 from trainkit.verbs.watch.diagnosis.verdict import Diagnosis, diagnose_ranks
 from trainkit.verbs.watch.following import Watched
+from trainkit.verbs.watch.reporting import overlay
 from trainkit.verbs.watch.reporting.report import build
 from trainkit.verbs.watch.running import PATIENT_SECONDS, Started, Target
 from trainkit.verbs.watch.supervising import follow, run_trial

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, BinaryIO
+from typing import Any, BinaryIO
 
 from trainkit.meters import host
 from trainkit.meters.samples import HostLimits, TreeSample
@@ -15,10 +15,8 @@ from trainkit.observers.heap.records import Birth, Census, Entry, Life, Recordin
 from trainkit.observers.journal import JournalReader
 from trainkit.observers.waiting import Waiting
 from trainkit.runner.records import JobRecord
+from trainkit.runner.stalls import NoProgress, RankState
 from trainkit.units import MiB
-
-if TYPE_CHECKING:
-    from trainkit.verbs.watch.stalls import NoProgress
 
 MOST_RECORDINGS = 128  # a sweep may train in thousands of processes, one after another
 OUTPUT_PART_BYTES, OUTPUT_PARTS = 16 * MiB, 4  # the first part is kept, and the latest
@@ -43,7 +41,7 @@ class Watched:
     crashes: dict[int, Crash] = field(default_factory=dict)
     snapshots: list[Path] = field(default_factory=list)
     waiting: dict[int, tuple[float, Waiting]] = field(default_factory=dict)  # since when, and where
-    stall: "NoProgress | None" = None  # as the run ended
+    stall: NoProgress | None = None  # as the run ended
     time_was_up: bool = False
     was_stopped: bool = False  # by the user
     output: "Output | None" = None
@@ -61,6 +59,16 @@ class Watched:
         return order[0] if order else Recording()
 
     @property
+    def rank_numbers(self) -> dict[int, int]:
+        return {pid: each.rank for pid, each in self.recordings.copy().items() if each.rank is not None}
+
+    @property
+    def samples_since_first_step(self) -> list[TreeSample]:
+        """All of them, if there was none."""
+        since = min((rank.main.gauges[0].time for rank in self.ranks), default=0)
+        return [sample for sample in self.samples if sample.time >= since] or self.samples[-1:]
+
+    @property
     def is_blind(self) -> bool:
         return bool(self.errors)
 
@@ -68,6 +76,25 @@ class Watched:
     def seconds(self) -> float:
         gauges = self.recording.main.gauges
         return gauges[-1].time - gauges[0].time if gauges else 0.0
+
+    def note_waiting(self, pid: int, waiting: Waiting | None) -> None:
+        since, before = self.waiting.pop(pid, (0.0, None))
+        if waiting is not None:
+            has_moved = before is None or (before.stack, before.position) != (waiting.stack, waiting.position)
+            self.waiting[pid] = time.monotonic() if has_moved else since, waiting
+
+    def rank_states(self) -> list[RankState]:
+        """Of the living processes that train or, before any is known to, of those that stand still."""
+        if self.is_blind:  # what the journals say is stale
+            return []
+        living = {process.pid for sample in self.samples[-1:] for process in sample.processes}
+        known = [recording for pid, recording in self.recordings.items() if pid in living]
+        states = []
+        for each in known or [Recording(pid) for pid in self.waiting if pid in living]:
+            since, waiting = self.waiting.get(each.pid, (0.0, None))
+            steps = [(gauge.time, gauge.step) for gauge in each.main.gauges] if each.end is None else []
+            states.append(RankState(each.pid, each.rank, waiting, since, steps))
+        return states
 
 
 class Follower:
@@ -99,10 +126,7 @@ class Follower:
         elif kind == "snapshot":
             watched.snapshots.append(Path(payload))
         elif kind == "waiting":
-            since, before = watched.waiting.pop(pid, (0.0, None))
-            if payload is not None:
-                has_moved = before is None or (before.stack, before.position) != (payload.stack, payload.position)
-                watched.waiting[pid] = time.monotonic() if has_moved else since, payload
+            watched.note_waiting(pid, payload)
 
     def _add_entry(self, pid: int, entry: Entry) -> None:
         if isinstance(entry, Birth):

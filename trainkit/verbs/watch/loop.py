@@ -2,11 +2,9 @@
 
 import gc
 import os
-import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from pathlib import Path
 from types import CellType
 from typing import Any
 
@@ -16,18 +14,13 @@ from torch.utils.data import DataLoader
 
 from trainkit.errors import BadInput, require_callable, require_count
 from trainkit.meters import host
-from trainkit.observers import inside
-from trainkit.observers.heap import gauges, loaders, roots
+from trainkit.observers.heap import loaders, roots
 from trainkit.observers.heap.objects import claimed_length
-from trainkit.observers.heap.recorder import Recorder, write
-from trainkit.observers.heap.records import Cap, Collected, End, Plan, Start
-from trainkit.observers.journal import STOP
-from trainkit.units import MiB
-from trainkit.verbs.watch.samples import standalone
+from trainkit.observers.heap.recorder import Recorder
+from trainkit.observers.heap.records import Cap, End, Plan, Start
+from trainkit.observers.heap.steps import LOOK_SECONDS
+from trainkit.observers.waiting import Position, report_waiting
 
-_GLANCE_SECONDS = 0.05  # between looks at the clock's consequences: progress, the stop file
-_WORTH_COLLECTING = 8 * MiB
-_MOST_MARKS = 50
 _EXHAUSTED = object()
 
 
@@ -52,48 +45,37 @@ def _use_idle_cores_only() -> None:
 class _Loop:
     def __init__(self, shipped: dict[str, Any], plan: Plan) -> None:
         self._plan, self._shipped = plan, shipped
-        self._stop_file = Path(os.environ["TRAINKIT_JOB"], STOP)
         self._make_loader = shipped["make_loader"]
         self._step = shipped.get("step")
         self._variables: dict[str, Any] = {}
         sampler = host.TreeSampler({os.getpid(): "main"})
         self._recorder = Recorder(
-            plan, lambda: roots.Roots(shipped, self._variables), lambda: standalone(sampler.sample())
+            plan, lambda: roots.Roots(shipped, self._variables), lambda: sampler.sample().standalone()
         )
-        self._total = plan.steps
-        self._next_glance = 0.0
 
     def run(self, epochs: int | None) -> None:
+        report_waiting(lambda: Position(self._recorder.steps), LOOK_SECONDS)
         loader = self._variables["loader"] = self._new_loader()
         if self._plan.cap:
             _lower(self._plan.cap)
         length = claimed_length(loader)
-        if epochs and length:
-            self._total = epochs * length
-        write(Start(length, epochs, host.limits()))
-        self._recorder.baseline()
-        live_bytes = gauges.read(0).live_bytes
+        self._recorder.begin(Start(length, epochs, host.limits()))
         end = None
         while end is None:
             end = self._epoch(length) or (End("epochs") if self._recorder.epochs == epochs else None)
-        self._recorder.census()
-        inside.progress(self._recorder.steps, self._recorder.steps)
+        self._recorder.census()  # while the workers are still there
         loaders.end_workers()
-        self._collect(live_bytes)
+        self._recorder.finish(end)
         self._variables.clear()
-        write(end)
 
     def _new_loader(self) -> Any:
         made = self._make_loader
         loader = made() if callable(made) else made
-        if hasattr(loader, "__iter__") and not isinstance(loader, str | bytes):
-            return loader
-        if (
-            hasattr(loader, "__getitem__")
-            and claimed_length(loader) is not None
-            and not isinstance(loader, str | bytes)
-        ):
-            return DataLoader(loader, batch_size=None, collate_fn=_unchanged)
+        if not isinstance(loader, str | bytes):
+            if hasattr(loader, "__iter__"):
+                return loader
+            if hasattr(loader, "__getitem__") and claimed_length(loader) is not None:
+                return DataLoader(loader, batch_size=None, collate_fn=lambda sample: sample)
         raise BadInput(f"make_loader must return a DataLoader, a dataset or an iterable, not {type(loader).__name__}")
 
     def _epoch(self, length: int | None) -> End | None:
@@ -108,20 +90,13 @@ class _Loop:
             recorder.batches_left = length and length - (recorder.steps + 1 - first)
             # Measured before the iterator runs out, while the epoch's workers are still there.
             recorder.step(ends_epoch=recorder.batches_left == 0 and bool(length))
-            if recorder.steps == self._plan.steps:
-                return End("steps")
-            if (now := time.monotonic()) >= self._next_glance:
-                self._next_glance = now + _GLANCE_SECONDS
-                inside.progress(recorder.steps, self._total)
-                if self._stop_file.exists():
-                    return End("asked")
+            if end := recorder.reason_to_end():
+                return end
         del self._variables["iter(loader)"], batches
         if recorder.steps == first:
             return End("empty")
         if recorder.epochs == epoch:
             recorder.end_epoch()
-        if recorder.epochs <= _MOST_MARKS:
-            inside.mark(f"end of epoch {recorder.epochs}")
         if self._plan.after_epoch:
             exec(self._plan.after_epoch, {**getattr(self._step, "__globals__", {}), **self._shipped, **self._variables})
         return None
@@ -129,13 +104,6 @@ class _Loop:
     def _call(self, function: Callable[..., Any], *args: Any) -> Any:
         tracer = self._recorder.tracer
         return tracer.call(self._recorder.steps, function, *args) if tracer else function(*args)
-
-    def _collect(self, live_bytes_at_start: int) -> None:
-        """Collecting earlier would change what is being measured."""
-        before = gauges.read(0).live_bytes
-        if before - live_bytes_at_start >= _WORTH_COLLECTING:
-            gc.collect()
-            write(Collected(before - gauges.read(0).live_bytes))
 
 
 def _lower(cap: Cap) -> None:
@@ -149,7 +117,3 @@ def _lower(cap: Cap) -> None:
             namespace[cap.holder] = deque(pool, cap.new)
         elif type(limit := namespace.get(cap.limit)) is int and limit == cap.old:
             namespace[cap.limit] = cap.new
-
-
-def _unchanged(sample: Any) -> Any:
-    return sample

@@ -16,7 +16,7 @@ from trainkit.verbs.watch.diagnosis.trend import Trend, trend
 from trainkit.verbs.watch.diagnosis.verdict import Diagnosis, diagnose_ranks
 from trainkit.verbs.watch.following import Watched
 from trainkit.verbs.watch.reporting import endings, wording
-from trainkit.verbs.watch.reporting.report import build, setting_of
+from trainkit.verbs.watch.reporting.report import build
 
 MOST_TRIALS = 4
 REPEATED_SECONDS = 30.0  # of a long run
@@ -34,11 +34,11 @@ def prove(session: Session, run: RunTrial, first: Watched, diagnosis: Diagnosis,
     An edit that changes the cause is kept, and the next one is for what is left.
     """
     finding = next((finding for finding in report.findings if "growth" in finding.facts), None)
-    if finding is None or not diagnosis.causes:
+    if finding is None or not diagnosis.causes or "holder" in report.unknown:
         return {}
     root, (steps, seconds) = diagnosis.causes[0], _extent(first)
-    setting = replace(setting_of(first), share=steps / first.recording.main.steps)
-    pending = [(change, root) for change in edits.changes(root, diagnosis.code, setting)]
+    first_run = replace(edits.FirstRun.of(first), share=steps / first.recording.main.steps)
+    pending = [(change, root) for change in edits.changes(root, diagnosis.code, first_run)]
     fixes: list[Fix] = []
     trials: dict[str, Report] = {}
     while pending and len(fixes) < MOST_TRIALS and not session.stopping.is_set():
@@ -56,7 +56,9 @@ def prove(session: Session, run: RunTrial, first: Watched, diagnosis: Diagnosis,
         if fix.outcome == "works":
             break
         if left and (left.mechanism, left.names[:1]) != (aim.mechanism, aim.names[:1]):
-            following = edits.changes(left, after.code, replace(setting_of(trial), reruns_source=setting.reruns_source))
+            following = edits.changes(
+                left, after.code, replace(edits.FirstRun.of(trial), reruns_source=first_run.reruns_source)
+            )
             is_new_holder = left.holder is not None and left.names[:1] != aim.names[:1]
             following = [each for each in following if is_new_holder or each.id not in change.id.split("+")]
             pending[:0] = [(change.then(each), left) for each in following]
@@ -131,10 +133,10 @@ def remedy_as_fix(name: str, before: Report, after: Report) -> Fix:
     facts = {key: after.facts[key] for key in ("growth", "peak_total_bytes", "seconds")}
     fix = Fix(name, "untested", f"Set `{REMEDIES[name].label}`.", facts=facts)
     was, now = before.facts["peak_total_bytes"], after.facts["peak_total_bytes"]
-    if after.facts["steps"] < before.facts["steps"]:
+    if (steps := after.facts["steps"] or 0) < before.facts["steps"]:
         failed = next((finding for finding in after.findings if "growth" not in finding.facts), None)
         fix.outcome = "fails" if failed else "untested"
-        fix.detail = failed.headline if failed else f"It got through only {after.facts['steps']:,} steps."
+        fix.detail = failed.headline if failed else f"It got through only {plural(steps, 'step')}."
         return fix
     growth, same_cause = after.facts["growth"], before.findings and after.findings
     ends_growth = growth in _BETTER_THAN.get(before.facts["growth"], ())

@@ -12,13 +12,13 @@ from typing import Any
 from trainkit.job import shell, startup
 from trainkit.meters.samples import TreeSample
 from trainkit.observers.heap.records import Plan
+from trainkit.runner.history import keep_sample
 from trainkit.runner.job_handle import JobHandle
 from trainkit.runner.records import Job
 from trainkit.runner.relay import Relay
 from trainkit.runner.scripts import Program
 from trainkit.runner.session import Session
 from trainkit.verbs.watch.following import Output, Watched
-from trainkit.verbs.watch.samples import Labeller, keep_sample, standalone
 
 LOOP_MODULE, OBSERVER_MODULE = "trainkit.verbs.watch.loop", "trainkit.observers.heap.steps"
 USUAL_SECONDS, PATIENT_SECONDS = 40.0, 120.0
@@ -61,14 +61,14 @@ class Started:
 @contextmanager
 def start(session: Session, target: Target, plan: Plan, edits: Mapping[str, str] | None = None) -> Iterator[Started]:
     """With `edits`, even empty ones, it is a trial."""
-    relay, labeller = target.relay if plan.is_real else None, Labeller()
+    relay = target.relay if plan.is_real else None
     watched = Watched(plan.has_own_loop, plan.is_real, bool(target.relay and target.relay.echoes), target.reruns_source)
 
     def on_sample(sample: TreeSample) -> TreeSample:
-        is_forked = not target.command and sum(process.is_root for process in sample.processes) == 1
-        sample = labeller.labelled(standalone(sample) if is_forked else sample)
+        if not target.command and sum(process.is_root for process in sample.processes) == 1:
+            sample = sample.standalone()
         keep_sample(watched.samples, sample)
-        return sample
+        return sample.with_ranks(watched.rank_numbers)
 
     def on_output(place: int, chunk: bytes) -> None:
         if watched.output:

@@ -9,21 +9,24 @@ from trainkit.job import startup
 from trainkit.meters import activity
 from trainkit.observers.heap.records import Plan
 from trainkit.observers.journal import STOP
-from trainkit.report import Report
 from trainkit.runner.job_handle import JobHandle
 from trainkit.runner.records import JobRecord, RankRecord
 from trainkit.runner.session import Session
-from trainkit.verbs.watch import running, stalls
+from trainkit.runner.stalls import StallWatch
+from trainkit.verbs.watch import running
 from trainkit.verbs.watch.diagnosis.edits import Change
 from trainkit.verbs.watch.diagnosis.verdict import diagnose_ranks, is_settled
 from trainkit.verbs.watch.following import Follower, Watched
-from trainkit.verbs.watch.reporting import curves, endings
+from trainkit.verbs.watch.reporting import endings
+from trainkit.verbs.watch.reporting.report import so_far
 from trainkit.verbs.watch.running import PATIENT_SECONDS, USUAL_SECONDS, Started, Target
 
 BUILD_SECONDS = 300.0  # indexing a large dataset takes minutes
 _SCRIPT_START_SECONDS = 120.0  # a script may have no steps that can be seen
 _TRIAL_POLL_SECONDS, _REAL_POLL_SECONDS = 0.2, 1.0
-_SHORTEST_GRACE, _LONGEST_GRACE = 5.0, 20.0
+_LONGEST_GRACE = 20.0  # for a step that is under way when the time is up
+_SCRIPT_END_SECONDS = 3.0  # for its last census, if it takes another step
+_SHORTEST_PICTURE_SECONDS, _PICTURE_SHARE = 2.0, 0.1  # of the time so far, between pictures
 _LONGEST_STRETCH = 6  # times a budget, on a machine that is busy with other things
 _SETTLED_FOR = 1.3  # times the steps at which the verdict was first reached
 
@@ -50,13 +53,13 @@ class _Supervisor:
     def __init__(self, session: Session, target: Target, started: Started) -> None:
         self._session, self._target, self._seconds = session, target, target.seconds
         self._plan, self._is_trial, self._watched = started.plan, started.is_trial, started.watched
-        self._stalls = stalls.StallWatch()
+        self._stalls = StallWatch()
         self._began = time.monotonic()
         self._clock: activity.FairClock | None = None  # from the first step on
-        self._progress, self._progressed = (0, 0), time.monotonic()
-        self._censuses = 0
+        self._asked: float | None = None  # when it was asked to end
+        self._censuses = self._epochs_marked = 0
         self._settled: tuple[str, int] | None = None  # the verdict, and the step since which it has held
-        self._announced: stalls.NoProgress | None = None
+        self._is_announced = self._is_exhausted = False
         self._next_picture = 0.0
 
     def follow(self, handle: JobHandle, folder: Path) -> None:
@@ -65,52 +68,50 @@ class _Supervisor:
             follower.read()
             if handle.asked_to_end or self._session.stopping.is_set():
                 continue
-            if not plan.has_own_loop:
+            if watched.samples:
                 self._look_for_stall(handle.record)
             if not self._is_trial:
                 self._publish(handle.record.ranks[0])
             if not plan.is_real:
                 self._end_if_due(handle, folder)
         follower.read()
+        if not self._is_trial:
+            self._publish(handle.record.ranks[0])
         watched.time_was_up |= plan.is_real and handle.record.ending == "timeout"
         watched.was_stopped = self._session.stopping.is_set()
         watched.stall = self._stalls.at_the_end(handle.record)
 
     def _look_for_stall(self, record: JobRecord) -> None:
         watched = self._watched
-        printed = sum(rank.output_bytes for rank in record.ranks)
-        recordings, waiting = ({}, {}) if watched.is_blind else (watched.recordings, watched.waiting)  # they are stale
-        watched.stall = self._stalls.look(recordings, waiting, watched.samples, printed)
-        stall = watched.stall if watched.stall and watched.stall.is_worth_saying else None
-        if bool(stall) != bool(self._announced) and not self._is_trial:
-            self._announced = stall
-            finding = stall and endings.stuck(stall)
-            self._session.publish(
-                Report("watch", "inconclusive", "Still watching.", findings=[finding] if finding else [])
-            )
+        printed, had_stalled = sum(rank.output_bytes for rank in record.ranks), bool(watched.stall)
+        stall = watched.stall = self._stalls.look(watched.rank_states(), watched.samples[-1], printed)
+        if not (stall and had_stalled):
+            self._is_exhausted = bool(stall and endings.exhaustion(record.ranks[0].output))
+        if bool(stall and stall.is_worth_saying) != self._is_announced and not self._is_trial:
+            self._is_announced, self._next_picture = not self._is_announced, 0.0
             if relay := self._target.relay:
-                relay.say(endings.in_passing(finding) if finding else "The job is moving again.")
+                relay.say(endings.in_passing(stall) if stall and self._is_announced else "The job is moving again.")
 
     def _publish(self, rank: RankRecord) -> None:
-        watched = self._watched
-        if not self._plan.has_own_loop and watched.recording.main.steps:
-            rank.step = watched.recording.main.steps
-        if time.monotonic() >= self._next_picture and not self._announced and watched.samples:
-            self._next_picture = time.monotonic() + max(2.0, (time.monotonic() - self._began) / 10)
-            since = watched.recording.main.gauges[-1:] and watched.recording.main.gauges[0].time
-            placed = [pair for pair in curves.by_seconds(watched.samples) if pair[1].time >= (since or 0)]
-            counts = curves.counts(placed, "seconds", [])
-            self._session.publish(Report("watch", "inconclusive", "Still watching.", exhibits=[*counts]))
+        recording, now = self._watched.recording, time.monotonic()
+        if recording.start:
+            epochs = recording.start.epochs or 0
+            rank.step, rank.steps = recording.main.steps, epochs * (recording.start.epoch_steps or 0) or None
+        for epoch in recording.epochs[self._epochs_marked :]:
+            self._session.history.mark(f"end of epoch {epoch.number}", epoch.time)
+        self._epochs_marked = len(recording.epochs)
+        if now >= self._next_picture:
+            self._next_picture = now + max(_SHORTEST_PICTURE_SECONDS, _PICTURE_SHARE * (now - self._began))
+            self._session.publish(so_far(self._watched))
 
     def _end_if_due(self, handle: JobHandle, folder: Path) -> None:
-        """trainkit's own loop ends itself when it is asked. A script is ended, which under the guard harms nothing."""
         watched, recording = self._watched, self._watched.recording
+        if watched.stall and watched.stall.is_deadlock:
+            return handle.stop()
         if recording.start is None:
             waited = time.monotonic() - self._began
             if waited > max(BUILD_SECONDS if self._plan.has_own_loop else _SCRIPT_START_SECONDS, self._seconds or 0):
                 self._time_out(handle, waited)
-            elif watched.stall and watched.stall.is_deadlock:
-                handle.stop()
             return
         epochs = recording.start.epochs or self._plan.epochs
         budget = self._seconds or (PATIENT_SECONDS if epochs else USUAL_SECONDS)
@@ -120,26 +121,17 @@ class _Supervisor:
         spent = max(fair, self._clock.elapsed / _LONGEST_STRETCH) if is_elastic else self._clock.elapsed
         watched.time_was_up |= spent >= budget and recording.end is None
         is_over = watched.time_was_up or (not self._is_trial and not epochs and self._verdict_holds())
-        if not self._plan.has_own_loop:
-            has_ended = all(rank.end for rank in watched.ranks) and bool(watched.ranks)
-            if is_over or has_ended or (watched.stall and watched.stall.is_deadlock):
-                handle.stop()
-        elif recording.end is None and self._is_hung(handle.record.ranks[0], spent - budget, budget):
-            self._time_out(handle, self._clock.elapsed)
-        elif is_over:
+        if is_over and self._asked is None:
+            self._asked = time.monotonic()
             (folder / STOP).touch()
-
-    def _is_hung(self, rank: RankRecord, overtime: float, budget: float) -> bool:
-        """Whether trainkit's own loop will never take the step after which it would see that it is to end."""
-        if rank.step != self._progress[0]:
-            self._progress, self._progressed = (rank.step or 0, self._progress[1]), time.monotonic()
-        if time.monotonic() - self._progressed < _SHORTEST_GRACE:
-            return False
-        if rank.output_bytes != self._progress[1]:
-            self._progress = self._progress[0], rank.output_bytes
-            if stalls.exhaustion(rank.output):
-                return True
-        return overtime > min(_LONGEST_GRACE, budget) + 2 * stalls.slowest_step(self._watched.recording)
+        waited = time.monotonic() - self._asked if self._asked else 0
+        if not self._plan.has_own_loop:  # a script goes on after its last census, and under the guard is simply ended
+            has_ended = bool(watched.ranks) and all(rank.end for rank in watched.ranks)
+            if has_ended or self._is_exhausted or waited > _SCRIPT_END_SECONDS or (self._asked and watched.stall):
+                handle.stop()
+        elif recording.end is None and (watched.stall or watched.is_blind):
+            if self._is_exhausted or waited > min(_LONGEST_GRACE, budget):
+                self._time_out(handle, self._clock.elapsed)
 
     def _time_out(self, handle: JobHandle, seconds: float) -> None:
         handle.stop()

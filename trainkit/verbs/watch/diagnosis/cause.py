@@ -37,6 +37,7 @@ class Cause:
     wants_closer_look: bool = False  # no object accounts for it, so a second pass may say more
     cap: int | None = None  # the items at which the user's code stops it
     numbers: dict[str, int] = field(default_factory=dict)  # the user's whole-number settings
+    bytes_per_second: float | None = None  # of a job that was seen only from outside, and has no steps
     items_swell: bool = False  # it is the holder's items that grow, and not their number
     phase: Phase | None = None  # in a job that has both
     ranks: list[int | None] = field(default_factory=lambda: [None])  # where it was found alike

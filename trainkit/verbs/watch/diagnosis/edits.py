@@ -9,6 +9,7 @@ from trainkit.observers.frames import is_user_file
 from trainkit.observers.heap.records import Cap, Holder
 from trainkit.verbs.watch.diagnosis.cause import Cause
 from trainkit.verbs.watch.diagnosis.code import Code, Site, last_name
+from trainkit.verbs.watch.following import Watched
 
 MALLOC_THRESHOLD = {"MALLOC_MMAP_THRESHOLD_": "65536"}
 _LOWER_BY = 4
@@ -42,7 +43,7 @@ class Change:
 
 
 @dataclass(frozen=True)
-class Setting:
+class FirstRun:
     """What the run was like, as far as a change depends on it."""
 
     has_own_loop: bool = False
@@ -51,11 +52,17 @@ class Setting:
     ran_to_its_end: bool = False
     share: float = 1.0  # of its steps, that a trial repeats
 
+    @classmethod
+    def of(cls, watched: Watched) -> "FirstRun":
+        recording, record = watched.recording, watched.record
+        is_whole = recording.end.reason == "epochs" if recording.end else bool(record and record.succeeded)
+        return cls(watched.has_own_loop, watched.reruns_source, len(recording.epochs), is_whole)
 
-def changes(cause: Cause, code: Code, setting: Setting) -> list[Change]:
+
+def changes(cause: Cause, code: Code, first: FirstRun) -> list[Change]:
     holder = cause.holder
     makers = _BY_MECHANISM.get(cause.mechanism, ()) if holder else ()
-    found = [change for make in makers if holder for change in make(cause, holder, code, setting)]
+    found = [change for make in makers if holder for change in make(cause, holder, code, first)]
     if cause.mechanism == "heap-fragmentation":
         summary = "Set `MALLOC_MMAP_THRESHOLD_=65536`, so that glibc gives large blocks back at once."
         found.append(Change("malloc-threshold", "the malloc threshold", summary, env=MALLOC_THRESHOLD))
@@ -69,7 +76,7 @@ def _is_editable(source: tuple[str, str]) -> bool:
         return False
 
 
-def _without_graph(cause: Cause, holder: Holder, code: Code, setting: Setting) -> Iterator[Change]:
+def _without_graph(cause: Cause, holder: Holder, code: Code, first: FirstRun) -> Iterator[Change]:
     if kept := code.kept_value(holder):
         is_number = holder.item is not None and holder.item[0] == ()
         number = Change("item", "`.item()`", "Keep the number alone: `.item()`.", _calling(code, [kept], "item"))
@@ -79,11 +86,11 @@ def _without_graph(cause: Cause, holder: Holder, code: Code, setting: Setting) -
         yield from [detached] if not is_number else [detached, number] if holder.kind == "graph" else [number, detached]
 
 
-def _as_number(cause: Cause, holder: Holder, code: Code, setting: Setting) -> Iterator[Change]:
-    yield from (change for change in _without_graph(cause, holder, code, setting) if change.id == "item")
+def _as_number(cause: Cause, holder: Holder, code: Code, first: FirstRun) -> Iterator[Change]:
+    yield from (change for change in _without_graph(cause, holder, code, first) if change.id == "item")
 
 
-def _copied(cause: Cause, holder: Holder, code: Code, setting: Setting) -> Iterator[Change]:
+def _copied(cause: Cause, holder: Holder, code: Code, first: FirstRun) -> Iterator[Change]:
     if (kept := code.kept_value(holder)) is None:
         return
     parts = [kept]
@@ -99,29 +106,29 @@ def _copied(cause: Cause, holder: Holder, code: Code, setting: Setting) -> Itera
         yield Change("clone-the-batch", f"`.{method}()`", summary, _calling(code, parts, method))
 
 
-def _record_copied(cause: Cause, holder: Holder, code: Code, setting: Setting) -> Iterator[Change]:
+def _record_copied(cause: Cause, holder: Holder, code: Code, first: FirstRun) -> Iterator[Change]:
     if cause.items_swell and (site := code.record_written_to(holder)):
         summary = "Write into a copy of the record, so that the dataset does not keep what was loaded."
         yield Change("copy-the-record", "a copy", summary, _replaced(code, [(site, f"dict({code.text(site)})")]))
 
 
-def _lower_cap(cause: Cause, holder: Holder, code: Code, setting: Setting) -> Iterator[Change]:
+def _lower_cap(cause: Cause, holder: Holder, code: Code, first: FirstRun) -> Iterator[Change]:
     if cause.cap is None or not cause.ceiling_bytes or not cause.held_bytes:
         return
     most = min(cause.cap, holder.items * cause.ceiling_bytes / cause.held_bytes)
-    reached = holder.items * setting.share
+    reached = holder.items * first.share
     lower = _rounded_down(min(most / _LOWER_BY, max(reached / _STEPS_TO_LEVEL, _SMALL_CAP)))
     lower = max(lower, 2 * code.least_length(holder, cause.numbers, cause.cap))  # or the pool is never drawn from
     site, limit = code.cap_setting(holder, cause.cap), code.cap_name(holder)
-    cap = Cap(holder.name, limit, cause.cap, lower) if not setting.reruns_source else None
-    if lower <= most / 2 and (site or cap) and (setting.reruns_source or holder.kind != "lru_cache"):
+    cap = Cap(holder.name, limit, cause.cap, lower) if not first.reruns_source else None
+    if lower <= most / 2 and (site or cap) and (first.reruns_source or holder.kind != "lru_cache"):
         summary = f"Lower the cap from {cause.cap:,} to {lower:,}, or to as many as you can afford."
         sources = _replaced(code, [(site, str(lower))]) if site else {}
         longer = max(1, _STEPS_TO_LEVEL * lower / reached)
         yield Change("lower-the-cap", f"a cap of {lower:,}", summary, sources, cap=cap, longer=longer)
 
 
-def _emptied(cause: Cause, holder: Holder, code: Code, setting: Setting) -> Iterator[Change]:
+def _emptied(cause: Cause, holder: Holder, code: Code, first: FirstRun) -> Iterator[Change]:
     """A metric is reset, and a list cleared, once an epoch."""
     subject = code.subject(holder)
     if cause.growth == "bounded" or holder.kind != "sequence" or cause.items_swell or cause.where != "main":
@@ -135,7 +142,7 @@ def _emptied(cause: Cause, holder: Holder, code: Code, setting: Setting) -> Iter
         change, call = Change("empty-each-epoch", "`clear()`", summary), "clear()"
     if place := code.after_each_epoch(holder):
         yield replace(change, sources=_followed(code, place[0], f"{place[1]}.{call}"))
-    elif setting.has_own_loop and setting.epochs >= 2 and (variable := _variable(holder)):
+    elif first.has_own_loop and first.epochs >= 2 and (variable := _variable(holder)):
         yield replace(change, after_epoch=f"{variable}.{call}")
 
 
@@ -147,11 +154,11 @@ def _variable(holder: Holder) -> str:
     return path if all(part.isidentifier() for part in path.split(".")) else ""
 
 
-def _latest_only(cause: Cause, holder: Holder, code: Code, setting: Setting) -> Iterator[Change]:
+def _latest_only(cause: Cause, holder: Holder, code: Code, first: FirstRun) -> Iterator[Change]:
     site, subject = code.filling(holder), code.subject(holder)
     if not site or not subject or holder.metric or cause.cap or cause.items_swell or holder.label[-1] == "]":
         return
-    name, count = code.text(subject), _rounded_down(max(1, holder.items * setting.share / (2 * _STEPS_TO_LEVEL)))
+    name, count = code.text(subject), _rounded_down(max(1, holder.items * first.share / (2 * _STEPS_TO_LEVEL)))
     if holder.kind == "sequence" and last_name(getattr(site.node, "func", site.node)) in ("append", "extend"):
         summary = f"If only recent items are needed, keep the latest {count:,}. For a mean, keep a running total."
         yield Change("keep-less", f"the latest {count:,}", summary, _followed(code, site, f"del {name}[:-{count}]"))
@@ -161,19 +168,19 @@ def _latest_only(cause: Cause, holder: Holder, code: Code, setting: Setting) -> 
         yield Change("bound-the-cache", f"{count:,} entries", summary, _followed(code, site, statement))
 
 
-def _bounded_lru_cache(cause: Cause, holder: Holder, code: Code, setting: Setting) -> Iterator[Change]:
+def _bounded_lru_cache(cause: Cause, holder: Holder, code: Code, first: FirstRun) -> Iterator[Change]:
     site = code.lru_decorator(holder) if holder.kind == "lru_cache" and holder.cap is None else None
-    if site and setting.reruns_source and isinstance(site.node, ast.Call):
-        count = _rounded_down(max(1, holder.items * setting.share / (2 * _STEPS_TO_LEVEL)))
+    if site and first.reruns_source and isinstance(site.node, ast.Call):
+        count = _rounded_down(max(1, holder.items * first.share / (2 * _STEPS_TO_LEVEL)))
         summary = f"Limit the cache, here to {count:,} entries, and key it only by what repeats."
         edited = _replaced(code, [(site, f"{ast.unparse(site.node.func)}(maxsize={count})")])
         yield Change("bound-the-cache", f"{count:,} entries", summary, edited)
 
 
-def _preallocated(cause: Cause, holder: Holder, code: Code, setting: Setting) -> Iterator[Change]:
+def _preallocated(cause: Cause, holder: Holder, code: Code, first: FirstRun) -> Iterator[Change]:
     """Only where the number of items is known, since the buffer has to hold them all."""
     kept, subject, made = code.kept_value(holder), code.subject(holder), code.creation(holder)
-    if not (kept and subject and made and holder.item and setting.ran_to_its_end and setting.reruns_source):
+    if not (kept and subject and made and holder.item and first.ran_to_its_end and first.reruns_source):
         return
     name, (shape, dtype) = code.text(subject), holder.item
     if name == ast.unparse(made.node.targets[0]) and kept.file == made.file:
@@ -186,7 +193,7 @@ def _preallocated(cause: Cause, holder: Holder, code: Code, setting: Setting) ->
         yield Change("preallocate", "one buffer", summary, _replaced(code, replacements))
 
 
-def _figure_closed(cause: Cause, holder: Holder, code: Code, setting: Setting) -> Iterator[Change]:
+def _figure_closed(cause: Cause, holder: Holder, code: Code, first: FirstRun) -> Iterator[Change]:
     site = code.calling("figure|subplots")
     if site and isinstance(site.node.func, ast.Attribute) and not isinstance(last := site.block[-1], ast.Return):
         statement = f"{ast.unparse(site.node.func.value)}.close()"
@@ -194,9 +201,9 @@ def _figure_closed(cause: Cause, holder: Holder, code: Code, setting: Setting) -
         yield Change("close-the-figure", f"`{statement}`", "Close each figure once it has been saved.", edited)
 
 
-def _loader_repeated(cause: Cause, holder: Holder, code: Code, setting: Setting) -> Iterator[Change]:
+def _loader_repeated(cause: Cause, holder: Holder, code: Code, first: FirstRun) -> Iterator[Change]:
     site = code.calling("cycle")
-    if site and ast.unparse(site.node.func) == "itertools.cycle" and (setting.reruns_source or site.in_loop):
+    if site and ast.unparse(site.node.func) == "itertools.cycle" and (first.reruns_source or site.in_loop):
         repeated = (
             f"itertools.chain.from_iterable(itertools.repeat({code.text(replace(site, node=site.node.args[0]))}))"
         )
@@ -204,7 +211,7 @@ def _loader_repeated(cause: Cause, holder: Holder, code: Code, setting: Setting)
         yield Change("loop-the-loader", "`repeat`", summary, _replaced(code, [(site, repeated)]))
 
 
-_BY_MECHANISM: dict[str, tuple[Callable[[Cause, Holder, Code, Setting], Iterator[Change]], ...]] = {
+_BY_MECHANISM: dict[str, tuple[Callable[[Cause, Holder, Code, FirstRun], Iterator[Change]], ...]] = {
     "kept-graph": (_without_graph,),
     "pinned-views": (_copied, _lower_cap),
     "kept-worker-batches": (_copied, _emptied),

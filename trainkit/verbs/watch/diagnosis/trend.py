@@ -25,6 +25,10 @@ class Trend:
     gain: float = 0.0  # of the floor, from the end of warm-up to LATE
     fall: float = 0.0  # the largest drop after warm-up
 
+    @property
+    def steady_rate(self) -> float:
+        return self.rate if self.shape == "rising" else 0.0
+
 
 def trend(points: Iterable[tuple[float, float | None]], least: float, warm_up: float = 0) -> Trend:
     """Changes smaller than `least` do not count, nor does anything before x reaches `warm_up`."""

@@ -33,10 +33,23 @@ class Diagnosis:
     harmless: list[Suspect] = field(default_factory=list)  # holders that grew without mattering
     doubt: str = ""  # why the verdict is `undecided` when there is no cause to say so
     recording: Recording = field(default_factory=Recording)  # of the rank that has the worst cause
+    no_holder: str = ""  # for a verdict from outside, by the clock: why nothing could be named
 
     @property
     def code(self) -> Code:
         return Code(self.recording.sources)
+
+    @property
+    def bytes_per_step(self) -> float:
+        """In one rank, from the causes that are as bad as the worst."""
+        return sum(cause.bytes_per_step or 0 for cause in self.causes if cause.growth == self.causes[0].growth)
+
+    def bytes_per_second(self, seconds: float) -> float:
+        """In all ranks, if the steps took `seconds`."""
+        if not self.causes or not seconds:
+            return 0
+        root = self.causes[0]
+        return root.bytes_per_second or self.bytes_per_step * len(root.ranks) * self.recording.main.steps / seconds
 
     @property
     def wants_closer_look(self) -> bool:

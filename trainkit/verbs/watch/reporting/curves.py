@@ -1,20 +1,14 @@
-"""The pictures of a watch: memory for each process, and whatever else moved."""
+"""The pictures of a watch: where its samples lie, and what moved besides host memory."""
 
 from collections.abc import Callable, Sequence
-from itertools import groupby
 
 from trainkit.meters.samples import TreeSample
 from trainkit.observers.heap.records import Recording
 from trainkit.report.exhibits import Curves, Line, Mark
-from trainkit.units import MiB
+from trainkit.runner.history import Placed
 from trainkit.verbs.watch.diagnosis.trend import interpolate
 
-TITLE, TOTAL = "Host memory", "total"
-_MOST_PROCESSES = 6
 _MOST_MARKS = 24
-_MOST_POINTS = 300
-
-Placed = tuple[float, TreeSample]  # a sample and its place on the x axis
 
 
 def by_seconds(samples: Sequence[TreeSample]) -> list[Placed]:
@@ -40,52 +34,10 @@ def epoch_marks(recording: Recording, origin: float | None = None) -> list[Mark]
     return marks[:: 1 + len(marks) // _MOST_MARKS]
 
 
-def summed_rss(sample: TreeSample) -> int:
-    return sum(process.rss_bytes for process in sample.processes)
-
-
-def memory(placed: list[Placed], x_label: str, marks: list[Mark], is_forked: bool = False) -> list[Curves]:
-    if len(placed) < 2:
-        return []
-    placed = _thinned(placed)
-    xs = [x for x, _ in placed]
-    owned = [{process.label: process.own_bytes for process in sample.processes} for _, sample in placed]
-    names = list(dict.fromkeys(name for sizes in owned for name in sizes if "helper" not in name))
-    groups = {name: [name] for name in names} if len(names) <= _MOST_PROCESSES else _by_role(names)
-    lines = [Line(label, xs, [_sum(sizes, group) for sizes in owned]) for label, group in groups.items()]
-    shared: list[float | None] = [sample.shared_bytes for _, sample in placed]
-    if any((size or 0) >= 4 * MiB for size in shared):
-        lines.append(Line("shared memory", xs, shared, "brown", dashed=True))
-    total = Line(TOTAL, xs, [sample.total_bytes for _, sample in placed], "grey")
-    caption = "Anonymous memory, with each shared page counted once. Mapped files are left out."
-    if is_forked:
-        caption = "The main process's anonymous memory, and what each worker adds to it. Mapped files are left out."
-    if placed[0][1].method != "pss":
-        caption = "RSS, since this platform has no PSS. The total counts shared pages once for each process."
-    return [
-        Curves(TITLE, [*lines, total] if len(lines) > 1 else [total], "measured", x_label, marks=marks, caption=caption)
-    ]
-
-
-def _by_role(names: list[str]) -> dict[str, list[str]]:
-    """`8 ranks` and `32 workers`, each as one line."""
-    roles: dict[str, list[str]] = {}
-    for name in names:
-        roles.setdefault(next(word for word in reversed(name.split()) if not word.isdigit()), []).append(name)
-    many = {"child": "other processes"}
-    return {f"{len(g)} {many.get(role, role + 's')}" if len(g) > 1 else g[0]: g for role, g in roles.items()}
-
-
-def _sum(sizes: dict[str, int | None], names: list[str]) -> float | None:
-    known = [size for name in names if (size := sizes.get(name)) is not None]
-    return sum(known) if known else None
-
-
 def counts(placed: list[Placed], x_label: str, marks: list[Mark]) -> list[Curves]:
     """Descriptors, threads and child processes, for those that end well above where they began."""
-    placed = _thinned(placed)
     readings: dict[str, tuple[Callable[[TreeSample], int | None], int]] = {
-        "open files": (lambda s: max((p.descriptors for p in s.processes if p.descriptors), default=None), 40),
+        "open files": (lambda s: s.most_descriptors, 40),
         "threads": (lambda s: max((p.threads for p in s.processes), default=None), 4),
         "child processes": (lambda s: len(s.processes) - 1, 2),
     }
@@ -110,10 +62,3 @@ def gpu(recording: Recording) -> list[Curves]:
         Line("reserved", xs, [gauge.cuda_reserved_bytes for gauge in gauges], "orange"),
     ]
     return [Curves("GPU memory", lines, "measured", "steps", marks=epoch_marks(recording), caption="Between steps.")]
-
-
-def _thinned(placed: list[Placed]) -> list[Placed]:
-    """Each stretch keeps its highest total, so that no peak is lost."""
-    width = 1 + len(placed) // _MOST_POINTS
-    stretches = groupby(enumerate(placed), key=lambda pair: pair[0] // width)
-    return [max((pair for _, pair in stretch), key=lambda pair: pair[1].total_bytes) for _, stretch in stretches]

@@ -8,13 +8,13 @@ from dataclasses import replace
 
 import trainkit
 from trainkit.errors import BadInput
-from trainkit.messages import crashes
+from trainkit.messages import crashes, rules
 from trainkit.observers.waiting import Waiting
 from trainkit.report import Finding, Location, Report
 from trainkit.report.exhibits import Listing, Note
 from trainkit.runner.records import JobRecord, RankRecord
+from trainkit.runner.stalls import NoProgress
 from trainkit.units import format_seconds, name_ranks, plural
-from trainkit.verbs.watch import stalls
 from trainkit.verbs.watch.following import Watched
 
 # Running out of something is the consequence of growth, and any other failure is its own story.
@@ -33,11 +33,16 @@ def failures(watched: Watched) -> list[Finding]:
         if recording.start is None:
             what = "The loader was still not built" if watched.has_own_loop else "The script had taken no step"
             found[-1].headline = f"{what} after {format_seconds(record.job.timeout)}"
-        found = stalls.exhaustion(record.ranks[0].output) or found
+        found = exhaustion(record.ranks[0].output) or found
     if recording.end and recording.end.reason == "empty" and not recording.main.steps:
         detail = "Check that the dataset has samples, and that `drop_last` does not drop its only batch."
         found.append(Finding("bad-input", "The loader yielded no batches", detail))
     return found
+
+
+def exhaustion(output: str) -> list[Finding]:
+    """A worker that cannot hand a batch over only prints the error, and the main process waits for ever."""
+    return [finding for finding in rules.recognise(output) if finding.id in ("fd-exhausted", "shm-exhausted")][:1]
 
 
 def _of_command(watched: Watched, record: JobRecord) -> list[Finding]:
@@ -58,10 +63,14 @@ def _of_command(watched: Watched, record: JobRecord) -> list[Finding]:
 
 def conclude(report: Report, watched: Watched) -> Report:
     """Adds the ending to a report on memory. A job that died or stands still is headed by that."""
+    if watched.is_real and watched.record and watched.record.ending in ("timeout", "stopped"):
+        report.summary += " The command was then ended."
     found = failures(watched)
     for finding in found[:1]:
         _add_replay(report, finding, watched)
-    if watched.stall:
+    if watched.stall and watched.record and not found:
+        found = exhaustion(watched.record.ranks[0].output)
+    if watched.stall and not (watched.has_own_loop and found):  # its time-out says the same
         found.insert(0 if watched.stall.is_deadlock else len(found), stuck(watched.stall))
     if found:
         _put_first(report, found, watched)
@@ -108,7 +117,7 @@ def _put_first(report: Report, found: list[Finding], watched: Watched) -> None:
     report.summary = f"{opening} {report.summary}" if causes else opening
 
 
-def stuck(stall: stalls.NoProgress) -> Finding:
+def stuck(stall: NoProgress) -> Finding:
     alike: dict[object, list[tuple[int | None, Waiting]]] = {}
     for rank, place in sorted(stall.places, key=lambda pair: pair[0] or 0):
         alike.setdefault((tuple(place.stack), place.position), []).append((rank, place))
@@ -143,8 +152,9 @@ def _state(place: Waiting) -> str:
     return ", ".join(parts)
 
 
-def in_passing(finding: Finding) -> str:
+def in_passing(stall: NoProgress) -> str:
     """For the terminal of a job that is left running."""
+    finding = stuck(stall)
     places = (f"\n  {at.file}, line {at.line}: {at.note}\n      {at.code}" for at in finding.locations)
     return f"{finding.headline}. It is left running; Ctrl-C ends it.{''.join(places)}"
 
@@ -167,12 +177,8 @@ def _add_replay(report: Report, failure: Finding, watched: Watched) -> None:
         text = f"{replayed.summary} {answers} `trainkit replay {kept}` shows the rest."
         failure.exhibits += [Note(text, "Replayed"), *(replace(each, folded=True) for each in replayed.exhibits[:1])]
         for each in (each for each in replayed.findings if each.id.startswith("cuda-oom")):
-            failure.id, failure.headline, failure.detail, failure.fixes = (
-                each.id,
-                each.headline,
-                each.detail,
-                each.fixes,
-            )
+            failure.id, failure.headline = each.id, each.headline
+            failure.detail, failure.fixes = each.detail, each.fixes
 
 
 def _notes(watched: Watched) -> list[str]:

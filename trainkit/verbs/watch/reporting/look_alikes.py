@@ -3,11 +3,11 @@
 from trainkit.meters.samples import TreeSample
 from trainkit.observers.heap.records import Recording
 from trainkit.report.exhibits import Note
+from trainkit.runner.history import Placed
 from trainkit.units import GiB, MiB, format_bytes
 from trainkit.verbs.watch.diagnosis.process import Process
 from trainkit.verbs.watch.diagnosis.suspects import Suspect
 from trainkit.verbs.watch.diagnosis.verdict import Diagnosis
-from trainkit.verbs.watch.reporting.curves import Placed, summed_rss
 
 _NOTICEABLE = 32 * MiB
 
@@ -17,10 +17,10 @@ def of_samples(placed: list[Placed]) -> dict[str, Note]:
     if not samples:
         return {}
     notes = {}
-    peak = max(samples, key=summed_rss)
-    if len(peak.processes) > 1 and summed_rss(peak) >= 1.5 * peak.total_bytes:
+    peak = max(samples, key=lambda sample: sample.summed_rss_bytes)
+    if len(peak.processes) > 1 and peak.summed_rss_bytes >= 1.5 * peak.total_bytes:
         text = (
-            f"Adding up RSS, as `top` invites, gives {format_bytes(summed_rss(peak))} for "
+            f"Adding up RSS, as `top` invites, gives {format_bytes(peak.summed_rss_bytes)} for "
             f"{format_bytes(peak.total_bytes)} in use: it counts a shared page once for every process."
         )
         notes["summed-rss"] = Note(text, "Summed RSS is too high")
@@ -36,7 +36,7 @@ def of_samples(placed: list[Placed]) -> dict[str, Note]:
 def of_recording(recording: Recording, diagnosis: Diagnosis) -> dict[str, Note]:
     main = Process(recording.main, recording)
     notes: dict[str, Note] = {}
-    if diagnosis.growth != "flat" or not main.life.gauges:
+    if diagnosis.growth != "flat" or diagnosis.no_holder or not main.life.gauges:
         return notes
     if main.live.fall >= _NOTICEABLE:
         holder = max(diagnosis.harmless, key=lambda suspect: suspect.grown_bytes, default=None)

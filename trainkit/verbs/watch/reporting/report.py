@@ -3,129 +3,99 @@
 from dataclasses import replace
 from typing import Any
 
-from trainkit.meters.samples import HostLimits
 from trainkit.observers.heap.records import Recording
-from trainkit.report import Report, Verdict
-from trainkit.units import GiB, MiB, format_bytes, format_seconds, plural
+from trainkit.report import Fix, Report, Verdict
+from trainkit.report.exhibits import Note
+from trainkit.runner.history import Placed, host_curves
+from trainkit.units import GiB, format_bytes, format_seconds, plural
 from trainkit.verbs.watch.diagnosis import edits, from_outside
 from trainkit.verbs.watch.diagnosis.cause import Cause
-from trainkit.verbs.watch.diagnosis.process import processes
-from trainkit.verbs.watch.diagnosis.trend import trend
-from trainkit.verbs.watch.diagnosis.verdict import FEWEST_STEPS, Diagnosis
+from trainkit.verbs.watch.diagnosis.runway import Runway, runway_of
+from trainkit.verbs.watch.diagnosis.verdict import Diagnosis
 from trainkit.verbs.watch.following import Watched
-from trainkit.verbs.watch.reporting import curves, endings, look_alikes, outside_report, wording
-from trainkit.verbs.watch.reporting.runway import Rates, Runway, runway
-from trainkit.verbs.watch.samples import with_ranks
+from trainkit.verbs.watch.reporting import curves, endings, look_alikes, wording
 
 # A plateau of one of these is something the user chose, and a fault only if it will not fit.
 _DELIBERATE = ("growing-cache", "growing-collection", "filling-buffer", "unnamed-growth", "gpu-cache-growth")
 _TOO_LARGE_FOR_A_WORKER = GiB  # each worker of each rank has a copy, which nobody chooses
-_LEAST_UNSEEN = 64 * MiB  # of growth that shows from outside, to doubt the observers
-_START_UP_SECONDS = 20.0  # importing torch and building a model look like a leak
 _MOST_FINDINGS = 5
+_FROM_INSIDE = "Give `watch` the command, or the loader and the step, to name the holder."
+_NO_PSS = (
+    "This platform has no PSS, so the figures are RSS. A page that processes share is counted once for each, "
+    "and shared memory, copy-on-access and fragmentation cannot be measured."
+)
 
 
 def build(watched: Watched, diagnosis: Diagnosis, ranks: int = 1) -> Report:
     """`ranks` is how many copies of the job will share a machine."""
-    numbers = {pid: recording.rank for pid, recording in watched.recordings.items() if recording.rank is not None}
-    watched = replace(watched, samples=[with_ranks(sample, numbers) for sample in watched.samples])
-    is_seen = watched.has_own_loop or diagnosis.recording.main.steps >= FEWEST_STEPS
-    if is_seen:
-        report = _from_inside(watched, diagnosis, ranks)
-    else:
-        report = _from_outside(watched)
-        _explain_unseen(report, watched)
-    if is_seen and not watched.has_own_loop and not diagnosis.causes and (unseen := _unseen_growth(watched)):
-        report = unseen
-    if watched.is_real and watched.record and watched.record.ending in ("timeout", "stopped"):
-        report.summary += " The command was then ended."
+    numbers = watched.rank_numbers
+    watched = replace(watched, samples=[sample.with_ranks(numbers) for sample in watched.samples])
+    if not diagnosis.no_holder:
+        diagnosis = from_outside.where_unseen(diagnosis, watched)
+    report = _on_memory(watched, replace(diagnosis, causes=diagnosis.causes[:_MOST_FINDINGS]), ranks)
     return endings.conclude(report, watched)
 
 
-def setting_of(watched: Watched) -> edits.Setting:
-    recording, record = watched.recording, watched.record
-    is_whole = recording.end.reason == "epochs" if recording.end else bool(record and record.succeeded)
-    return edits.Setting(watched.has_own_loop, watched.reruns_source, len(recording.epochs), is_whole)
+def so_far(watched: Watched) -> Report:
+    """For the live view, which draws the memory itself."""
+    counts = curves.counts(curves.by_seconds(watched.samples_since_first_step), "seconds", [])
+    findings = [endings.stuck(watched.stall)] if watched.stall and watched.stall.is_worth_saying else []
+    return Report("watch", "inconclusive", "Still watching.", findings=findings, exhibits=[*counts])
 
 
-def _from_outside(watched: Watched) -> Report:
-    """From the first step on, if there was one."""
-    since = min((rank.main.gauges[0].time for rank in watched.ranks), default=0)
-    samples = [sample for sample in watched.samples if sample.time >= since] or watched.samples[-1:]
-    used, limits = max((sample.total_bytes for sample in samples), default=0), watched.limits
-    limits = replace(
-        limits,
-        available_bytes=limits.available_bytes - used,
-        cgroup_available_bytes=limits.cgroup_available_bytes and limits.cgroup_available_bytes - used,
-    )
-    return outside_report.build(samples, from_outside.diagnose(samples, saw_start=True, saw_end=True), limits)
-
-
-def _explain_unseen(report: Report, watched: Watched) -> None:
-    if not watched.torch_version:
-        report.unknown["holder"] = "no process that imports torch could be looked into"
-        return
-    report.unknown["holder"] = f"it takes {FEWEST_STEPS} batches from a DataLoader, or backward passes, to look for it"
-    may_be_starting = report.facts["seconds"] < _START_UP_SECONDS and not watched.ranks
-    if may_be_starting or (report.verdict == "healthy" and not (watched.record and watched.record.succeeded)):
-        report.verdict, report.findings, report.facts["growth"] = "inconclusive", [], "undecided"
-        report.facts |= dict.fromkeys(("where", "bytes_per_second", "runs_out", "seconds_left"))
-        report.summary = f"Undecided: the job took {plural(watched.recording.main.steps, 'step')} that could be seen."
-
-
-def _unseen_growth(watched: Watched) -> Report | None:
-    """A process that takes no steps has no observer, and neither has one whose observer has failed."""
-    report = _from_outside(watched)
-    report.unknown["holder"] = "nothing grew in the processes and objects that were looked into"
-    is_large = (report.facts["bytes_per_second"] or 0) * report.facts["seconds"] >= _LEAST_UNSEEN
-    if report.facts["growth"] != "leak" or not is_large or report.findings[0].id == "copy-on-access":
-        return None
-    if not watched.is_blind:  # between the low points that the observers see, a sawtooth rises too
-        report.verdict, report.facts["growth"] = "inconclusive", "undecided"
-        report.summary = report.summary.replace("Leak:", "Undecided: memory is growing,", 1)
-    return report
-
-
-def _from_inside(watched: Watched, diagnosis: Diagnosis, ranks: int) -> Report:
-    recording, growth, causes = diagnosis.recording, diagnosis.growth, diagnosis.causes[:_MOST_FINDINGS]
-    by_step = curves.by_step(recording, watched.samples, watched.has_own_loop)
-    placed, x_label, marks = by_step, "steps", curves.epoch_marks(recording)
-    if watched.is_real and watched.samples:
-        placed, x_label = curves.by_seconds(watched.samples), "seconds"
-        marks = curves.epoch_marks(recording, watched.samples[0].time)
-    ceiling, free = _ceiling(diagnosis, ranks), _limits(watched, recording).usable_bytes
-    fits = ceiling is None or ceiling < free
-    end = _runway(watched, recording, causes, by_step, ranks) if growth in ("leak", "undecided") or not fits else None
-    has_ended = watched.record is not None and watched.record.ending == "memory-limit"
+def _on_memory(watched: Watched, diagnosis: Diagnosis, ranks: int) -> Report:
+    recording, growth, causes = diagnosis.recording, diagnosis.growth, diagnosis.causes
+    if diagnosis.no_holder:
+        judged, unit, marks = curves.by_seconds(watched.samples_since_first_step), "seconds", []
+        seconds = judged[-1][0] if judged else 0.0
+    else:
+        judged, unit = curves.by_step(recording, watched.samples, watched.has_own_loop), "steps"
+        marks, seconds = curves.epoch_marks(recording), watched.seconds
+    drawn, memory = judged, host_curves(judged, unit, marks)
+    if watched.is_real and watched.samples:  # with its start-up, and as the live view had it
+        drawn = curves.by_seconds(watched.samples)
+        memory = host_curves(drawn, "seconds", curves.epoch_marks(recording, watched.samples[0].time))
+    limits = (recording.start and recording.start.limits) or watched.limits
+    ceiling = _ceiling(diagnosis, ranks)
+    fits = ceiling is None or ceiling < limits.usable_bytes
+    end = runway_of(diagnosis, judged, seconds, limits, ranks) if growth in ("leak", "undecided") or not fits else None
+    has_run_out = watched.record is not None and watched.record.ending == "memory-limit"
     summary = [
-        _verdict_line(diagnosis, ceiling, None if fits else free),
-        "" if has_ended else str(end or ""),
-        _extent(watched),
+        _verdict_line(diagnosis, ceiling, None if fits else limits.usable_bytes),
+        "" if has_run_out else str(end or ""),
+        _time_watched(judged) if diagnosis.no_holder else _steps_watched(watched),
     ]
     report = Report("watch", _verdict(growth, causes, fits), " ".join(filter(None, summary)))
-    report.findings = [wording.finding(cause, diagnosis.code, setting_of(watched), ranks) for cause in causes]
-    notes = look_alikes.of_recording(recording, diagnosis) | look_alikes.of_samples(by_step)
+    report.findings = [wording.finding(cause, diagnosis.code, edits.FirstRun.of(watched), ranks) for cause in causes]
+    notes = look_alikes.of_recording(recording, diagnosis) | look_alikes.of_samples(judged)
+    stepping = [pair for pair in judged if pair[0] >= 1 or watched.has_own_loop]  # workers come with the first step
     report.exhibits = [
-        *curves.memory(placed, x_label, marks, is_forked=watched.has_own_loop),
+        *memory,
         *curves.gpu(recording),
-        *curves.counts(
-            [pair for pair in by_step if pair[0] >= 1 or watched.has_own_loop], "steps", curves.epoch_marks(recording)
-        ),
+        *curves.counts(stepping, unit, marks),
         *(replace(note, folded=bool(causes)) for note in notes.values()),
     ]
-    report.facts = _facts(watched, growth, causes, ceiling, end) | outside_report.sample_facts(placed)
-    report.facts["look_alikes"] = list(notes)
+    report.facts = _facts(watched, diagnosis, seconds, ceiling, end) | _peaks(drawn) | {"look_alikes": list(notes)}
     report.basis_of = {"seconds_left": "modelled"}
     if any(cause.projected for cause in causes) or ranks > 1:
         report.basis_of |= {"ceiling_bytes": "modelled", "ceiling_bytes_per_process": "modelled"}
-    if growth == "bounded" and ceiling is None:
-        report.unknown["ceiling_bytes"] = "it had not levelled off when the run ended, and its limit is not in bytes"
-    outside_report.note_method(report, placed)
+    _note_unknowns(report, diagnosis)
     return report
 
 
-def _limits(watched: Watched, recording: Recording) -> HostLimits:
-    return recording.start.limits if recording.start and recording.start.limits else watched.limits
+def _note_unknowns(report: Report, diagnosis: Diagnosis) -> None:
+    if diagnosis.no_holder:
+        report.unknown["holder"] = diagnosis.no_holder
+        for finding in report.findings:
+            finding.fixes = [fix for fix in finding.fixes if fix.id != "narrow-it-down"]
+            finding.fixes.append(Fix("watch-from-inside", summary=_FROM_INSIDE))
+    elif diagnosis.growth == "bounded" and report.facts["ceiling_bytes"] is None:
+        report.unknown["ceiling_bytes"] = "it had not levelled off when the run ended, and its limit is not in bytes"
+    if report.facts["method"] is None:
+        report.unknown["peak_total_bytes"] = "the job ended before its memory was read"
+    elif report.facts["method"] != "pss":
+        report.unknown["peak_total_bytes"] = "it needs PSS, which only Linux has"
+        report.exhibits.append(Note(_NO_PSS, "Measured by RSS"))
 
 
 def _verdict(growth: str, causes: list[Cause], fits: bool) -> Verdict:
@@ -146,49 +116,20 @@ def _ceiling(diagnosis: Diagnosis, ranks: int) -> float | None:
     return ranks * sum((cause.total_ceiling_bytes or 0) * len(cause.ranks) for cause in causes)
 
 
-def _rate(causes: list[Cause]) -> float:
-    """Bytes per step in one rank, from the causes that are as bad as the worst."""
-    return sum(cause.bytes_per_step or 0 for cause in causes if cause.growth == causes[0].growth)
-
-
-def _runway(
-    watched: Watched, recording: Recording, causes: list[Cause], placed: list[curves.Placed], ranks: int
-) -> Runway | None:
-    if not (causes and placed and watched.seconds):
-        return None
-    speed = recording.main.steps / watched.seconds
-    first, last, gauge = placed[0][1], placed[-1][1], recording.main.gauges[-1]
-    shared = trend(((x, sample.shared_bytes) for x, sample in placed), MiB)
-    files = max(processes(recording), key=lambda process: process.descriptors.rate / process.copies)
-    on_gpu = trend(((gauge.step, gauge.cuda_allocated_bytes) for gauge in recording.main.gauges), MiB)
-    gpu_rate = on_gpu.rate if on_gpu.shape == "rising" else 0
-    rates = Rates(
-        max(0, _rate(causes) - gpu_rate) * speed * ranks * len(causes[0].ranks),
-        shared.rate * speed * ranks if shared.shape == "rising" else 0,
-        files.descriptors.rate / files.copies * speed if files.descriptors.shape == "rising" else 0,
-        gpu_rate * speed,
-    )
-    taken = Rates(
-        last.total_bytes * ranks - first.total_bytes,
-        (last.shared_bytes or 0) * ranks,
-        files.life.gauges[-1].descriptors or 0,
-        gauge.cuda_allocated_bytes or 0,
-    )
-    return runway(_limits(watched, recording), rates, taken, gauge.cuda_total_bytes)
-
-
 def _verdict_line(diagnosis: Diagnosis, ceiling: float | None, too_little: int | None) -> str:
     growth = diagnosis.growth
     if not diagnosis.causes:
         return "Flat: memory does not grow." if growth == "flat" else f"Undecided: {diagnosis.doubt}."
-    root, rate = diagnosis.causes[0], _rate(diagnosis.causes)
+    root = diagnosis.causes[0]
+    rate = wording.pace(diagnosis.bytes_per_step, root.bytes_per_second)
     children = "child processes" if root.mechanism == "abandoned-workers" else "the workers"
     where = ("the main process" if root.where == "main" else children) + wording.of_ranks(root)
-    pace = f"{format_bytes(rate)} a step in {where}" if rate else f"in {where}"
+    pace = f"{rate} in {where}" if rate else f"in {where}"
     if growth == "leak":
         return f"Leak: {pace}." if rate else f"Leak {pace}."
     if growth == "undecided":
-        return f"Undecided: memory is growing, {pace}, and may yet level off. Watch for more `epochs` or `seconds`."
+        longer = "`seconds`" if diagnosis.no_holder else "`epochs` or `seconds`"
+        return f"Undecided: memory is growing, {pace}, and may yet level off. Watch for more {longer}."
     if ceiling is None:
         return f"Bounded: memory grows in {where}, up to a limit."
     line = f"Bounded: memory in {where} grows by up to {format_bytes(ceiling)}"
@@ -201,7 +142,12 @@ def _counts(recording: Recording) -> tuple[int, int]:
     return recording.epochs[-1].number if recording.epochs else 0, censuses[-1].validation_steps if censuses else 0
 
 
-def _extent(watched: Watched) -> str:
+def _time_watched(placed: list[Placed]) -> str:
+    count = max((len(sample.processes) for _, sample in placed), default=0)
+    return f"Watched {plural(count, 'process', 'processes')} for {format_seconds(placed[-1][0])}." if placed else ""
+
+
+def _steps_watched(watched: Watched) -> str:
     recording, (epochs, validated) = watched.recording, _counts(watched.recording)
     if not recording.main.steps:
         return ""
@@ -219,21 +165,35 @@ def _extent(watched: Watched) -> str:
 
 
 def _facts(
-    watched: Watched, growth: str, causes: list[Cause], ceiling: float | None, end: Runway | None
+    watched: Watched, diagnosis: Diagnosis, seconds: float, ceiling: float | None, end: Runway | None
 ) -> dict[str, Any]:
-    steps, rate, root = watched.recording.main.steps, _rate(causes), causes[0] if causes else None
+    root = next(iter(diagnosis.causes), None)
+    has_steps = watched.has_own_loop or bool(watched.recordings)
     return {
-        "growth": growth,
+        "growth": diagnosis.growth,
         "where": root and root.where,
         "holder": root.names[0] if root and root.names else None,
         "phase": root and root.phase,
-        "bytes_per_step": round(rate) or None,
-        "bytes_per_second": round(rate * len(root.ranks) * steps / watched.seconds) if root and rate else None,
+        "bytes_per_step": round(diagnosis.bytes_per_step) or None,
+        "bytes_per_second": round(diagnosis.bytes_per_second(seconds)) or None,
         "ceiling_bytes": wording.whole(ceiling),
         "runs_out": end.resource if end else None,
         "seconds_left": wording.whole(end.seconds) if end else None,
-        "steps": steps,
-        "epochs": _counts(watched.recording)[0],
-        "seconds": round(watched.seconds, 3),
-        "processes": outside_report.labels(watched.samples),
+        "steps": watched.recording.main.steps if has_steps else None,
+        "epochs": _counts(watched.recording)[0] if has_steps else None,
+        "seconds": round(seconds, 3),
+        "processes": list(dict.fromkeys(process.label for sample in watched.samples for process in sample.processes)),
+    }
+
+
+def _peaks(placed: list[Placed]) -> dict[str, Any]:
+    samples = [sample for _, sample in placed]
+    has_pss = bool(samples) and samples[0].method == "pss"
+    peak = max((sample.total_bytes for sample in samples), default=0)
+    return {
+        "method": samples[0].method if samples else None,
+        "peak_total_bytes": peak if has_pss else None,
+        "gained_bytes": peak - samples[0].total_bytes if has_pss else None,
+        "peak_shared_bytes": max(sample.shared_bytes or 0 for sample in samples) if has_pss else None,
+        "peak_summed_rss_bytes": max((sample.summed_rss_bytes for sample in samples), default=None),
     }

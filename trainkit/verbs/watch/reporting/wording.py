@@ -116,36 +116,36 @@ _WORDS = {
     ),
 }
 MECHANISMS = tuple(_WORDS)
+_WITHOUT_HOLDER = {
+    "copy-on-access": "The workers are copying pages that they inherited: {held} so far",
+    "abandoned-workers": "Child processes{origin} are never ended, and hold {held}",
+    "kept-worker-batches": "Shared memory grows, as when batches from workers are kept",
+    "open-files": "Open files pile up",
+}
 
 
-def finding(cause: Cause, code: Code, setting: edits.Setting, ranks: int = 1) -> Finding:
-    template, fix_id, advice = _WORDS[cause.mechanism]
-    parts = _parts(cause)
-    headline = template.format(**parts)
-    if cause.mechanism == "abandoned-workers" and cause.holder is None and cause.names:
-        headline = f"Child processes from {parts['who']} are never ended, and hold {parts['held']}"
+def finding(cause: Cause, code: Code, first_run: edits.FirstRun, ranks: int = 1) -> Finding:
+    _, fix_id, advice = _WORDS[cause.mechanism]
+    headline = _headline(cause)
     if cause.processes > 1:
         headline += f" in each of {cause.processes} workers"
     phase = f"It grows during {cause.phase} only." if cause.phase else ""
     detail = " ".join(filter(None, (phase, _outlook(cause, ranks), cause.evidence, _reached_as(cause))))
-    fixes = [as_fix(change, code) for change in edits.changes(cause, code, setting)]
+    fixes = [as_fix(change, code) for change in edits.changes(cause, code, first_run)]
     if cause.holder and cause.holder.metric and cause.mechanism == "growing-collection" and not cause.cap:
         fix_id, advice = "reset-the-metric", f"Call `{cause.holder.metric}.reset()` after each epoch."
     elif cause.cap and cause.mechanism in ("growing-collection", "growing-cache"):
         fix_id, advice = "lower-the-cap", f"Lower the cap of {cause.cap:,}."
     elif cause.items_swell and cause.mechanism == "growing-collection" and cause.growth == "bounded":
         fix_id, advice = "copy-the-record", "Unless it is meant as a cache, write into a copy of each record."
-    fixes = fixes or [Fix(fix_id, summary=advice.format(**parts) if cause.mechanism == "kernel-cache" else advice)]
+    fixes = fixes or [Fix(fix_id, summary=advice)]
+    first = fixes[0]
     if cause.mechanism == "kernel-cache":
-        fixes[0].outcome, fixes[0].detail = (
-            "works",
-            "Run with the cache off. Each step then compiles its kernels again.",
-        )
-    if fixes[0].id == "clone-the-slice" and cause.holder and cause.ceiling_bytes and cause.holder.bytes:
+        first.summary, first.outcome = advice.format(**_parts(cause)), "works"
+        first.detail = "Run with the cache off. Each step then compiles its kernels again."
+    if first.id == "clone-the-slice" and cause.holder and cause.ceiling_bytes and cause.holder.bytes:
         left = format_bytes(cause.ceiling_bytes * cause.holder.visible_bytes / cause.holder.bytes)
-        fixes[
-            0
-        ].detail = f"The copies will still come to {left}{' in each worker' * (cause.where == 'workers')} (modelled)."
+        first.detail = f"The copies will still come to {left}{_in_each(cause)} (modelled)."
     facts = {
         "growth": cause.growth,
         "where": cause.where,
@@ -160,6 +160,21 @@ def finding(cause: Cause, code: Code, setting: edits.Setting, ranks: int = 1) ->
     }
     facts = {key: value for key, value in facts.items() if value is not None}
     return Finding(cause.mechanism, headline + of_ranks(cause), detail, cause.names, cause.locations, facts, fixes)
+
+
+def _headline(cause: Cause) -> str:
+    template = _WORDS[cause.mechanism][0]
+    return (template if cause.holder else _WITHOUT_HOLDER.get(cause.mechanism, template)).format(**_parts(cause))
+
+
+def _in_each(cause: Cause) -> str:
+    return " in each worker" if cause.where == "workers" else ""
+
+
+def pace(bytes_per_step: float | None, bytes_per_second: float | None) -> str:
+    if bytes_per_step:
+        return f"{format_bytes(bytes_per_step)} a step"
+    return f"{format_bytes(bytes_per_second)} a second" if bytes_per_second else ""
 
 
 def of_ranks(cause: Cause) -> str:
@@ -188,19 +203,16 @@ def as_fix(change: edits.Change, code: Code) -> Fix:
 
 def what_is_left(cause: Cause) -> str:
     if cause.growth == "bounded" and cause.ceiling_bytes:
-        each = " in each worker" if cause.where == "workers" else ""
         basis = "modelled" if cause.projected else "measured"
         who = f"`{cause.names[0]}`" if cause.names else "memory"
-        return f"{who} still grows to {format_bytes(cause.ceiling_bytes)}{each} ({basis})."
-    state = _WORDS[cause.mechanism][0].format(**_parts(cause))
-    return f"{state}, and gains {format_bytes(cause.bytes_per_step)} a step."
+        return f"{who} still grows to {format_bytes(cause.ceiling_bytes)}{_in_each(cause)} ({basis})."
+    return f"{_headline(cause)}, and gains {format_bytes(cause.bytes_per_step)} a step."
 
 
 def what_remains(after: Diagnosis) -> str:
     """Of a run in which the growth is gone."""
     if after.causes:
-        each = " in each worker" if after.causes[0].where == "workers" else ""
-        return f"it stopped at {format_bytes(after.causes[0].ceiling_bytes)}{each}."
+        return f"it stopped at {format_bytes(after.causes[0].ceiling_bytes)}{_in_each(after.causes[0])}."
     rates = [(s.rate * s.bytes_each, s.holder.label) for s in after.harmless if s.course == "steady"]
     rate, label = max(rates, default=(0, ""))
     if rate >= LEAST_LEAK_PER_STEP:
@@ -225,7 +237,7 @@ def _parts(cause: Cause) -> dict[str, str]:
             "cache_off": " and ".join(variables),
             "who": f"`{cause.names[0]}`" if cause.names else "Something",
             "held": held,
-            "batches": "batches",
+            "origin": f" from `{cause.names[0]}`" if cause.names else "",
             "pins": "Holes in the heap keep",
             "caller": caller,
         }
@@ -242,7 +254,7 @@ def _parts(cause: Cause) -> dict[str, str]:
 
 
 def _outlook(cause: Cause, ranks: int) -> str:
-    rate = f"It grows by {format_bytes(cause.bytes_per_step)} a step" if cause.bytes_per_step else "It grows"
+    rate = f"It grows by {pace(cause.bytes_per_step, cause.bytes_per_second)}".removesuffix(" by ")
     if cause.growth == "leak":
         return f"{rate}, and {cause.reason}."
     if cause.growth == "undecided":
@@ -260,8 +272,5 @@ def _outlook(cause: Cause, ranks: int) -> str:
 
 def _reached_as(cause: Cause) -> str:
     holder = cause.holder
-    return (
-        f"It is reached as `{holder.path}`."
-        if holder and holder.kind != "thread" and holder.path != holder.label
-        else ""
-    )
+    has_longer_name = holder and holder.kind != "thread" and holder.path != holder.label
+    return f"It is reached as `{holder.path}`." if holder and has_longer_name else ""

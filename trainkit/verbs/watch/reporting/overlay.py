@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from trainkit.errors import BadInput
 from trainkit.report import Report
 from trainkit.report.exhibits import Color, Curves, Exhibit, Line, Table, Tone
+from trainkit.runner.history import HOST_MEMORY, TOTAL
 from trainkit.units import format_bytes, format_seconds
-from trainkit.verbs.watch.reporting.curves import TITLE, TOTAL
 
 _COLORS: list[Color] = ["red", "green", "blue", "orange", "purple", "teal", "pink", "brown"]
 _TONES: dict[str, Tone] = {"leak": "bad", "bounded": "warn", "flat": "good", "undecided": "quiet"}
@@ -63,7 +63,7 @@ def overlay(named: dict[str, Report]) -> list[Exhibit]:
 
 
 def _memory(report: Report) -> Curves | None:
-    pictures = (exhibit for exhibit in report.exhibits if isinstance(exhibit, Curves) and exhibit.title == TITLE)
+    pictures = (exhibit for exhibit in report.exhibits if isinstance(exhibit, Curves) and exhibit.title == HOST_MEMORY)
     return next((curves for curves in pictures if any(line.label == TOTAL for line in curves.lines)), None)
 
 
