@@ -2,6 +2,7 @@
 
 import errno
 import json
+import json
 import os
 import shutil
 import signal
@@ -282,3 +283,23 @@ def test_standard_output_on_a_full_disk_is_named():
         words = [sys.executable, "-m", "trainkit", "watch", "--", sys.executable, "-c", "print('lost')"]
         done = subprocess.run(words, stdout=full, stderr=subprocess.PIPE, text=True)
     assert done.returncode == 2 and "No space left" in done.stderr and "Traceback" not in done.stderr
+
+
+@linux_only
+@pytest.mark.parametrize("allowed", [0, 1, 3, 5, 7])
+def test_a_refused_thread_is_named_whichever_it_is(allowed, tmp_path):
+    # Root is exempt from `ulimit -u`, so the threads of trainkit and its forked keeper are counted here.
+    script = f"""
+import os, sys, threading
+from trainkit.doors.command import main
+start = threading.Thread.start
+def counted(thread):
+    if len(os.listdir()) >= {allowed}:
+        threading.stack_size(1 << 47)
+    open(f"{{os.getpid()}}-{{id(thread)}}", "w").close()
+    start(thread)
+threading.Thread.start = counted
+main(["watch", "--json", "--", sys.executable, "-c", "pass"])
+"""
+    report = json.loads(subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path))
+    assert (report["verdict"], report["findings"][0]["id"]) == ("inconclusive", "machine-limit")

@@ -51,8 +51,17 @@ def serve(incoming: int, outgoing: int) -> NoReturn:
         children.keeper_descriptors.add(descriptor)
     setting = next(wire.messages(incoming), None)
     if setting is not None:
-        _Keeper(setting, incoming, outgoing).run()
+        try:
+            _Keeper(setting, incoming, outgoing).run()
+        except RuntimeError as error:  # its own threads were refused
+            refuse(outgoing, error)
     os._exit(0)
+
+
+def refuse(outgoing: int, error: Exception) -> None:
+    """Tell a run why it gets no keeper."""
+    with suppress(OSError):
+        wire.send(outgoing, ("failed", f"{type(error).__name__}: {error}"))
 
 
 class _Keeper:

@@ -8,6 +8,7 @@ from trainkit.observers.frames import Crash, Frame
 
 Ending = Literal["exited", "timeout", "memory-limit", "stopped", "lost"]
 KEPT_OUTPUT_BYTES = 32_768
+THREAD_REFUSED = "can't start new thread"  # Python's RuntimeError for it has no errno
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ from trainkit.errors import BadInput
 from trainkit.meters import machine
 from trainkit.report import Finding, Report, storage
 from trainkit.report.exhibits import Listing, Note
+from trainkit.runner.records import THREAD_REFUSED
 from trainkit.runner.session import Session
 from trainkit.runner.source import Source
 from trainkit.units import format_seconds
@@ -50,7 +51,10 @@ class Run:
         self.views: list[Any] = []
         self.source: Source | tuple[str, ...] | None = None  # the cell or command that was handed over, for a panel
         self._job = {"job": os.path.basename(ship.filename)} if isinstance(ship, Source) else {}
-        threading.Thread(target=self._work, args=(drive,), name=f"trainkit-{verb}", daemon=True).start()
+        try:
+            threading.Thread(target=self._work, args=(drive,), name=f"trainkit-{verb}", daemon=True).start()
+        except RuntimeError as error:
+            self._end(self._failure(error))
 
     @property
     def partial(self) -> Report | None:
@@ -123,21 +127,27 @@ class Run:
         return nullcontext()
 
     def _work(self, drive: Callable[[Session], Report]) -> None:
-        session = self.session
         try:
-            report = drive(session)
-            if session.error:
-                raise session.error
-        except BadInput as error:
-            session.failed = True
-            report = Report(self.verb, "inconclusive", "", findings=[Finding("bad-input", str(error))])
+            report = drive(self.session)
+            if self.session.error:
+                raise self.session.error
         except BaseException as error:
-            session.failed = True
-            finding = Finding("internal-error", "trainkit itself failed, so this says nothing about your code")
-            if limit := _LIMITS.get(getattr(error, "errno", None)):
-                finding = Finding("machine-limit", f"trainkit ran into this machine's limit on {limit}")
-            finding.exhibits.append(Listing(traceback.format_exc(), "Traceback"))
-            report = Report(self.verb, "inconclusive", "", findings=[finding], exhibits=[*session.history.exhibits()])
+            report = self._failure(error)
+        self._end(report)
+
+    def _failure(self, error: BaseException) -> Report:
+        self.session.failed = True
+        if isinstance(error, BadInput):
+            return Report(self.verb, "inconclusive", "", findings=[Finding("bad-input", str(error))])
+        finding = Finding("internal-error", "trainkit itself failed, so this says nothing about your code")
+        number = errno.EAGAIN if str(error) == THREAD_REFUSED else getattr(error, "errno", None)
+        if limit := _LIMITS.get(number):
+            finding = Finding("machine-limit", f"trainkit ran into this machine's limit on {limit}")
+        finding.exhibits.append(Listing("".join(traceback.format_exception(error)), "Traceback"))
+        return Report(self.verb, "inconclusive", "", findings=[finding], exhibits=[*self.session.history.exhibits()])
+
+    def _end(self, report: Report) -> None:
+        session = self.session
         stopped = session.stopping.is_set()
         session.close()
         report.environment = self._job | machine.describe() | session.environment | report.environment

@@ -13,6 +13,7 @@ from contextlib import suppress
 from importlib import import_module
 
 from trainkit.runner import children, imports, interpreter, keeper
+from trainkit.runner.records import THREAD_REFUSED
 
 LONGEST_REQUEST = 4096
 _CLOSED = b"-"
@@ -20,11 +21,15 @@ _CLOSED = b"-"
 
 def main() -> None:
     owner, requests = int(sys.argv[1]), socket.socket(fileno=int(sys.argv[2]))
-    threading.Thread(target=_leave_with, args=(owner,), daemon=True).start()
-    _warm_up()
-    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # keepers are reaped without being waited for
-    while _hand_out_keeper(requests):
-        pass
+    try:
+        threading.Thread(target=_leave_with, args=(owner,), daemon=True).start()
+        _warm_up()
+        signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # keepers are reaped without being waited for
+        while _hand_out_keeper(requests):
+            pass
+    except (OSError, RuntimeError, KeyboardInterrupt) as error:  # the last is how OpenBLAS takes a refused thread
+        for outgoing in socket.recv_fds(requests, LONGEST_REQUEST, 2)[1][1:]:
+            keeper.refuse(outgoing, error if isinstance(error, Exception) else RuntimeError(THREAD_REFUSED))
     os._exit(0)
 
 

@@ -192,7 +192,7 @@ class Session:
 
     def _has_retried(self, retry: Callable[[], None] | None) -> bool:
         """A server that was killed a moment ago takes a request with it. Nothing has run, so it is asked again."""
-        with self._lock, suppress(OSError):
+        with self._lock, suppress(OSError, RuntimeError):
             if retry and self._unanswered and self._outbox and not self.stopping.is_set():
                 self._outbox.close()
                 retry()
