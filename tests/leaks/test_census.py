@@ -8,13 +8,13 @@ import numpy as np
 import pytest
 import torch
 
-from trainkit.observers.heap.census import Sightings, Walk
+from trainkit.observers.heap.census import EarlierCensuses, Walk
 from trainkit.observers.heap.roots import Roots
 from trainkit.units import KiB, MiB
 
 
 def census(**namespace):
-    return Walk(1, Sightings()).holders(Roots(namespace))
+    return Walk(1, EarlierCensuses()).holders(Roots(namespace))
 
 
 @pytest.mark.parametrize("make", [torch.ones, lambda size: np.ones(size, np.float32)])
@@ -77,7 +77,7 @@ def test_a_census_keeps_nothing_alive():
 
 
 def test_a_chain_of_graphs_is_told_from_a_fresh_graph_each_step():
-    weight, ages = torch.ones(1, requires_grad=True), Sightings()
+    weight, ages = torch.ones(1, requires_grad=True), EarlierCensuses()
     namespace = {"total": 0}
     for step in (10, 20, 30):
         namespace |= {"total": namespace["total"] + weight * 2, "loss": weight * 3}

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from trainkit.meters.samples import HostLimits, ProcessSample, TreeSample
-from trainkit.observers.heap.records import Census, Epoch, Gauge, Holder, Loader, Recording, Start
+from trainkit.observers.heap.records import Census, EpochEnd, Gauge, Holder, Loader, Recording, Start
 from trainkit.observers.journal import Journal, JournalReader
 from trainkit.runner.history import MOST_POINTS, keep_sample
 from trainkit.units import GiB, KiB, MiB
@@ -65,7 +65,7 @@ def recording(items, *, kind="sequence", each=64 * KiB, epochs=4, source="", liv
         else:
             record.add(record.main, gauge)
         if step % 100 == 0:
-            record.add(record.main, Epoch(step, step))
+            record.add(record.main, EpochEnd(step, step))
     return record
 
 

@@ -1,5 +1,6 @@
-"""Runs a job with some of its source edited. The files on disk stay as they are."""
+"""Edits source text, and runs a job with some of its source edited. The files on disk stay as they are."""
 
+import ast
 import io
 import os
 import sys
@@ -13,6 +14,30 @@ from trainkit.observers.frames import remember_source
 from trainkit.observers.patches import Patcher
 
 _texts: dict[str, str] = {}  # by a file's real path, or a cell's label
+
+
+def replaced(text: str, replacements: list[tuple[Any, str]]) -> str:
+    """With new text for some nodes of its syntax tree, which do not overlap. The rest stays as it was written."""
+    lines = text.encode().split(b"\n")  # ast counts columns in bytes
+    for node, new in sorted(replacements, key=lambda pair: (pair[0].lineno, pair[0].col_offset), reverse=True):
+        first, last = node.lineno - 1, node.end_lineno - 1
+        lines[first : last + 1] = [lines[first][: node.col_offset] + new.encode() + lines[last][node.end_col_offset :]]
+    return b"\n".join(lines).decode()
+
+
+def followed(text: str, statement: ast.stmt, new: str) -> str:
+    """With `new` on a line of its own after `statement`, and indented as that is."""
+    lines = text.split("\n")
+    line = lines[statement.lineno - 1]
+    lines.insert(statement.end_lineno or statement.lineno, line[: len(line) - len(line.lstrip())] + new)
+    return "\n".join(lines)
+
+
+def parses(text: str) -> bool:
+    try:
+        return bool(ast.parse(text))
+    except SyntaxError:
+        return False
 
 
 def install(edits: Mapping[str, str], patcher: Patcher) -> None:

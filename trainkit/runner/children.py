@@ -45,7 +45,7 @@ def die_with_parent(wanted: bool) -> None:
     _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL if wanted else 0)
 
 
-def fork_rank(orders: rank.Orders) -> Child:
+def fork_rank(assignment: rank.Assignment) -> Child:
     (events, events_end), (output, output_end) = _pipe(), _pipe()
     pid = interpreter.fork()
     if pid == 0:
@@ -57,7 +57,7 @@ def fork_rank(orders: rank.Orders) -> Child:
             os.dup2(output_end, 2)
             for descriptor in (*keeper_descriptors, output_end):
                 os.close(descriptor)
-            rank.serve(orders, events_end)
+            rank.serve(assignment, events_end)
         finally:
             os._exit(1)
     os.close(events_end)
@@ -65,24 +65,24 @@ def fork_rank(orders: rank.Orders) -> Child:
     return Child(psutil.Process(pid), events, [output], lambda: os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
 
 
-def spawn_rank(orders: rank.Orders) -> Child:
+def spawn_rank(assignment: rank.Assignment) -> Child:
     (events, events_end), (output, output_end) = _pipe(), _pipe()
-    orders_end, orders_pipe = os.pipe()
-    keeper_descriptors.add(orders_pipe)
+    assignment_end, assignment_pipe = os.pipe()
+    keeper_descriptors.add(assignment_pipe)
     try:
-        streams = {"stdin": orders_end, "stdout": events_end, "stderr": output_end}
-        process = interpreter.start("rank", env=os.environ | orders.env, **streams)
+        streams = {"stdin": assignment_end, "stdout": events_end, "stderr": output_end}
+        process = interpreter.start("rank", env=os.environ | assignment.env, **streams)
     finally:
-        for descriptor in (orders_end, events_end, output_end):
+        for descriptor in (assignment_end, events_end, output_end):
             os.close(descriptor)
 
-    def send_orders_and_wait() -> int:
+    def send_assignment_and_wait() -> int:
         with suppress(OSError):
-            wire.send(orders_pipe, orders)
-        close(orders_pipe)
+            wire.send(assignment_pipe, assignment)
+        close(assignment_pipe)
         return process.wait()
 
-    return Child(psutil.Process(process.pid), events, [output], send_orders_and_wait)
+    return Child(psutil.Process(process.pid), events, [output], send_assignment_and_wait)
 
 
 def spawn_command(command: tuple[str, ...], env: dict[str, str], console: Console) -> Child:

@@ -28,7 +28,7 @@ LONGEST_SOCKET_FOLDER = 60  # a Unix socket's whole path must fit in about 100 b
 
 
 @dataclass(frozen=True)
-class Setting:
+class KernelState:
     """The kernel as it was at the launch."""
 
     owner: int
@@ -49,10 +49,10 @@ def serve(incoming: int, outgoing: int) -> NoReturn:
     for descriptor in (incoming, outgoing):
         os.set_inheritable(descriptor, False)
         children.keeper_descriptors.add(descriptor)
-    setting = next(wire.messages(incoming), None)
-    if setting is not None:
+    kernel = next(wire.messages(incoming), None)
+    if kernel is not None:
         try:
-            _Keeper(setting, incoming, outgoing).run()
+            _Keeper(kernel, incoming, outgoing).run()
         except RuntimeError as error:  # its own threads were refused
             refuse(outgoing, error)
     os._exit(0)
@@ -65,13 +65,13 @@ def refuse(outgoing: int, error: Exception) -> None:
 
 
 class _Keeper:
-    def __init__(self, setting: Setting, incoming: int, outgoing: int) -> None:
-        self._setting, self._incoming = setting, incoming
+    def __init__(self, kernel: KernelState, incoming: int, outgoing: int) -> None:
+        self._kernel, self._incoming = kernel, incoming
         self._outbox = Outbox(outgoing, children.close)
         self._inbox: queue.SimpleQueue[tuple[Any, ...]] = queue.SimpleQueue()
         self._jobs: dict[int, SupervisedJob] = {}
-        self._wanted: list[imports.Import] = [(module, ()) for module in setting.preload_modules]
-        self._wanted += setting.parcel.imports if setting.preload else []
+        self._wanted: list[imports.Import] = [(module, ()) for module in kernel.preload_modules]
+        self._wanted += kernel.parcel.imports if kernel.preload else []
         self._scratch: Path | None = None
         self._preloading = self._quitting = False
 
@@ -81,9 +81,9 @@ class _Keeper:
         for target in (self._listen, self._watch_owner):
             threading.Thread(target=target, daemon=True).start()
         os.environ.clear()
-        os.environ.update(self._setting.env)
-        os.chdir(self._setting.cwd)
-        sys.path[:] = self._setting.path
+        os.environ.update(self._kernel.env)
+        os.chdir(self._kernel.cwd)
+        sys.path[:] = self._kernel.path
         self._preload()
         try:
             self._scratch = _make_scratch()
@@ -107,7 +107,7 @@ class _Keeper:
         if wanted and "torch" in sys.modules:  # without it, ranks are spawned and inherit nothing
             self._preloading = True
             if not self._quitting:
-                imports.preload_before_fork(wanted, self._setting.parcel.folder)
+                imports.preload_before_fork(wanted, self._kernel.parcel.folder)
             self._preloading = False
 
     def _supervise(self, scratch: Path) -> None:
@@ -125,7 +125,7 @@ class _Keeper:
             for number, job in list(self._jobs.items()):
                 if ending := self._tend(number, job, kind, details):
                     self._jobs.pop(number).end(ending)
-                    if self._setting.preload:  # what the ranks imported late, such as transformers' lazy modules
+                    if self._kernel.preload:  # what the ranks imported late, such as transformers' lazy modules
                         self._wanted += [(module, ()) for module in job.imported]
 
     def _tend(self, number: int, job: SupervisedJob, kind: str, details: list[Any]) -> Ending | None:
@@ -145,7 +145,7 @@ class _Keeper:
         try:
             job = pickle.loads(pickled_job)
             wake = partial(self._inbox.put, ("wake",))
-            self._jobs[number] = SupervisedJob(number, job, self._setting.parcel, scratch, self._outbox, wake)
+            self._jobs[number] = SupervisedJob(number, job, self._kernel.parcel, scratch, self._outbox, wake)
         except Exception as error:
             self._outbox.put(("lost", number, f"{type(error).__name__}: {error}"))
 
@@ -159,7 +159,7 @@ class _Keeper:
     def _watch_owner(self) -> None:
         """End of file is not enough: the kernel's own forked children keep its pipes open."""
         with suppress(psutil.Error):
-            owner = psutil.Process(self._setting.owner)
+            owner = psutil.Process(self._kernel.owner)
             while owner.is_running() and owner.status() != psutil.STATUS_ZOMBIE:
                 time.sleep(0.2)
         self._quit()

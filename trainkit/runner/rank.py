@@ -1,4 +1,4 @@
-"""The life of a rank: join the group, call the function, and report how it ended."""
+"""What a rank does: join the group, call the function, and report how it ended."""
 
 import atexit
 import faulthandler
@@ -30,7 +30,7 @@ LINGER_SECONDS = {"result": 1.0, "crash": 0.25}
 
 
 @dataclass(frozen=True)
-class Orders:
+class Assignment:
     job: Job
     rank: int
     parcel: shipping.Parcel
@@ -48,21 +48,21 @@ def main() -> NoReturn:
     serve(next(wire.messages(incoming)), outgoing)
 
 
-def serve(orders: Orders, events: int) -> NoReturn:
-    inside.link.pid, inside.link.descriptor, inside.link.scratch = os.getpid(), events, orders.scratch
+def serve(assignment: Assignment, events: int) -> NoReturn:
+    inside.link.pid, inside.link.descriptor, inside.link.scratch = os.getpid(), events, assignment.scratch
     inherited_modules = set(sys.modules)
     try:
-        kind, data = "result", _call(orders)
+        kind, data = "result", _call(assignment)
     except BaseException as error:
         if os.getpid() != inside.link.pid:  # the user's code forked, and this is its child
             os._exit(error.code if isinstance(error, SystemExit) and isinstance(error.code, int) else 1)
         if isinstance(error, SystemExit) and not error.code:
-            kind, data = "result", shipping.pack_result(None, [], orders.scratch)
+            kind, data = "result", shipping.pack_result(None, [], assignment.scratch)
         else:
             kind, data = "crash", pickle.dumps(frames.crash_from(error))
     report = partial(_report_and_exit, kind, data, inherited_modules)
     try:
-        if orders.job.exits_as_script:
+        if assignment.job.exits_as_script:
             exiting.as_a_script(give_up=report if kind == "crash" else None)
         elif kind == "result":
             atexit._run_exitfuncs()
@@ -87,29 +87,29 @@ def _report_and_exit(kind: str, data: bytes, inherited_modules: set[str]) -> NoR
         os._exit(0 if kind == "result" else 1)
 
 
-def _call(orders: Orders) -> bytes:
-    _become_new_process(orders)
-    inside.emit("ready", _join_group(orders))
+def _call(assignment: Assignment) -> bytes:
+    _become_new_process(assignment)
+    inside.emit("ready", _join_group(assignment))
     threading.Thread(target=_heartbeat, name="trainkit-heartbeat", daemon=True).start()
-    if orders.job.prepare:
-        orders.job.prepare()
-    shipped, definitions = shipping.unpack(orders.parcel)
-    assert orders.job.fn is not None
-    result = orders.job.fn(shipped, *orders.job.args)
+    if assignment.job.prepare:
+        assignment.job.prepare()
+    shipped, definitions = shipping.unpack(assignment.parcel)
+    assert assignment.job.fn is not None
+    result = assignment.job.fn(shipped, *assignment.job.args)
     if (torch := sys.modules["torch"]).cuda.is_initialized():
         torch.cuda.synchronize()  # NCCL's collectives return at once, and peers still need this rank's part
-    return shipping.pack_result(result, definitions, orders.scratch)
+    return shipping.pack_result(result, definitions, assignment.scratch)
 
 
-def _become_new_process(orders: Orders) -> None:
+def _become_new_process(assignment: Assignment) -> None:
     """Shed what a fork inherits and a fresh `python script.py` would not have."""
-    dump = os.open(orders.dump_file, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+    dump = os.open(assignment.dump_file, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     faulthandler.enable(dump)
     if DUMP_SIGNAL:
         faulthandler.register(DUMP_SIGNAL, dump)
     sys.stdout, sys.stderr = _text_stream(1), _text_stream(2)
-    os.environ.update(orders.env)
-    sys.path[:] = orders.path
+    os.environ.update(assignment.env)
+    sys.path[:] = assignment.path
     sys.argv = [""]
 
     import torch
@@ -117,11 +117,11 @@ def _become_new_process(orders: Orders) -> None:
     torch.default_generator.seed()
     if "numpy.random" in sys.modules:
         sys.modules["numpy.random"].seed()
-    if orders.job.ranks > 1 and "OMP_NUM_THREADS" not in os.environ:
-        torch.set_num_threads(max(1, torch.get_num_threads() // orders.job.ranks))
+    if assignment.job.ranks > 1 and "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(max(1, torch.get_num_threads() // assignment.job.ranks))
     sys.modules["__main__"] = ModuleType("__main__")
     # multiprocessing's sockets then lie in the run's folder, which is removed even after a kill.
-    multiprocessing.current_process()._config["tempdir"] = str(orders.scratch)  # type: ignore[attr-defined]
+    multiprocessing.current_process()._config["tempdir"] = str(assignment.scratch)  # type: ignore[attr-defined]
     atexit._clear()
     imports.distrust_user_bytecode()
     spawned_workers.install()
@@ -131,18 +131,18 @@ def _text_stream(descriptor: int) -> TextIO:
     return open(descriptor, "w", buffering=1, encoding="utf-8", errors="backslashreplace", closefd=False)
 
 
-def _join_group(orders: Orders) -> dict[str, Any]:
+def _join_group(assignment: Assignment) -> dict[str, Any]:
     import torch
     import torch.distributed as dist
 
     from trainkit.runner import devices
 
-    job = orders.job
+    job = assignment.job
     if job.process_group:
-        store = dist.FileStore(str(orders.rendezvous_file), job.ranks)
-        placement = devices.join(store, orders.rank, job.ranks, orders.local_rank, job.ranks, job.device)
+        store = dist.FileStore(str(assignment.rendezvous_file), job.ranks)
+        placement = devices.join(store, assignment.rank, job.ranks, assignment.local_rank, job.ranks, job.device)
     else:
-        placement = devices.alone(job.device, orders.local_rank)
+        placement = devices.alone(job.device, assignment.local_rank)
     environment = {"torch": str(torch.__version__)}
     if placement.device != "cpu":
         environment["CUDA"] = str(torch.version.cuda or torch.version.hip)

@@ -21,7 +21,7 @@ from trainkit.report import Report
 from trainkit.runner import children, shipping, starting
 from trainkit.runner.history import History
 from trainkit.runner.job_handle import JobHandle, OnEvent, OnOutput, OnSample
-from trainkit.runner.keeper import Setting
+from trainkit.runner.keeper import KernelState
 from trainkit.runner.outbox import Outbox
 from trainkit.runner.records import Console, Job, JobRecord
 from trainkit.runner.source import Source
@@ -48,7 +48,7 @@ class Session:
             raise BadInput("The working directory has been deleted. Change to one that exists.") from None
         parcel, self._definitions = shipping.pack(ship)
         path = [entry for entry in sys.path if isinstance(entry, str)]
-        self._setting: Setting | None = Setting(
+        self._kernel: KernelState | None = KernelState(
             os.getpid(), cwd, dict(os.environ), path, parcel, preload, tuple(preload_modules)
         )
         self._warm = warm
@@ -134,7 +134,7 @@ class Session:
     def close(self) -> None:
         """Let the keeper go. If the run was cut short, return only once its processes and files are gone."""
         with self._lock:
-            self._setting, self._unanswered = None, []
+            self._kernel, self._unanswered = None, []
         if self._outbox is not None:
             self._outbox.put(("quit",))
             self._outbox.close()
@@ -156,14 +156,14 @@ class Session:
 
     def _connect(self, first: Job) -> None:
         if self._outbox is None:
-            assert self._setting is not None
-            modules = [getattr(first.fn, "__module__", ""), *self._setting.preload_modules]
+            assert self._kernel is not None
+            modules = [getattr(first.fn, "__module__", ""), *self._kernel.preload_modules]
             ours = [module for module in modules if module.startswith("trainkit.")]
             stdin = first.console.stdin if first.console else None
-            open_keeper = partial(starting.open_keeper, self._setting.env, self._warm, ours, stdin)
+            open_keeper = partial(starting.open_keeper, self._kernel.env, self._warm, ours, stdin)
             self._open(open_keeper, may_retry=True)
-            self._send(self._setting)
-            self._setting = None  # it may hold a whole model
+            self._send(self._kernel)
+            self._kernel = None  # it may hold a whole model
 
     def _open(self, open_keeper: Callable[..., tuple[int, int]], may_retry: bool) -> None:
         outgoing, incoming = open_keeper(afresh=not may_retry)

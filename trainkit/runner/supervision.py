@@ -230,11 +230,13 @@ class SupervisedJob:
                 dump_file = scratch / f"stack-{self._number}-{index}"
                 own = dict.fromkeys(("RANK", "LOCAL_RANK", "ROLE_RANK"), str(index)) if ranked else {}
                 local_rank = _inherited_local_rank() if job.ranks == 1 else index
-                orders = rank.Orders(
+                assignment = rank.Assignment(
                     job, index, parcel, scratch, rendezvous_file, dump_file, own | shared_env, sys.path[:], local_rank
                 )
                 console = job.console or Console()
-                child = children.spawn_command(job.command, orders.env, console) if job.command else start(orders)
+                child = (
+                    children.spawn_command(job.command, assignment.env, console) if job.command else start(assignment)
+                )
                 self._ranks.append(_Rank(child, dump_file))
 
     def _ask_for_stacks(self, running: list[_Rank], patience: float) -> None:

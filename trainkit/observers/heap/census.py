@@ -18,9 +18,8 @@ import torch
 
 from trainkit.observers.frames import is_torch_or_python, is_user_file, label_of
 from trainkit.observers.heap import objects, roots
-from trainkit.observers.heap.graphs import GraphAges
 from trainkit.observers.heap.records import Holder, Kind
-from trainkit.observers.heap.weighing import Scale
+from trainkit.observers.heap.sizing import GraphAges, Sizer
 
 MOST_OBJECTS = 20_000
 MOST_HOLDERS = 1_000
@@ -56,7 +55,7 @@ class _Place(NamedTuple):
 
 
 @dataclass
-class Sightings:
+class EarlierCensuses:
     """What a process's earlier censuses leave for its later ones. It refers to none of the job's objects."""
 
     graph_ages: GraphAges = field(default_factory=GraphAges)
@@ -67,11 +66,11 @@ class Sightings:
 class Walk:
     """One census. `files` holds the source files that it came across."""
 
-    def __init__(self, step: int, sightings: Sightings) -> None:
+    def __init__(self, step: int, earlier: EarlierCensuses) -> None:
         self.numbers: dict[str, int] = {}
         self.files: set[str] = set()
         self._step = step
-        self._sightings = sightings
+        self._earlier = earlier
         self._pending: deque[tuple[Any, _Place]] = deque()
         self._seen: dict[int, object] = {}
         self._named_objects: set[int] = set()
@@ -79,7 +78,7 @@ class Walk:
         self._aliases: defaultdict[int, list[str]] = defaultdict(list)
         self._libraries: dict[str, None] = {}  # the modules that the user's variables come from
         self._holders: list[Holder] = []
-        self._unweighed: list[tuple[Holder, Any]] = []
+        self._unsized: list[tuple[Holder, Any]] = []
 
     def holders(self, start: roots.Roots) -> dict[str, Holder]:
         for path, value in (*start.variables.items(), *roots.registries()):
@@ -95,17 +94,15 @@ class Walk:
             self._threads(threads)
         self._drain()
         self._library_globals()
-        earlier, self._sightings.paths = self._sightings.paths, {}
-        longest_first = sorted(self._unweighed, key=lambda pair: -pair[0].items)
-        for holder, container in (
-            self._unweighed if len(longest_first) <= MOST_HOLDERS else longest_first[:MOST_HOLDERS]
-        ):
+        known_paths, self._earlier.paths = self._earlier.paths, {}
+        longest_first = sorted(self._unsized, key=lambda pair: -pair[0].items)
+        for holder, container in self._unsized if len(longest_first) <= MOST_HOLDERS else longest_first[:MOST_HOLDERS]:
             key = id(container), holder.label
-            self._sightings.paths[key] = path = (
-                earlier.get(key, holder.path) if holder.items > objects.FEW else holder.path
+            self._earlier.paths[key] = path = (
+                known_paths.get(key, holder.path) if holder.items > objects.FEW else holder.path
             )
             with suppress(RuntimeError, IndexError):  # another thread changed it
-                self._holders.append(self._weighed(holder, container, path))
+                self._holders.append(self._sized(holder, container, path))
         return {holder.path: holder for holder in self._holders}
 
     def _drain(self) -> None:
@@ -139,7 +136,7 @@ class Walk:
             self._libraries[name] = None
 
     def _library_globals(self) -> None:
-        """Libraries have many tables and few of them grow, so only those that have grown are weighed."""
+        """Libraries have many tables and few of them grow, so only those that have grown are sized."""
         found = (
             (module, f"{name}.{path}", value)
             for name, module in roots.library_modules(self._libraries)
@@ -148,7 +145,7 @@ class Walk:
         for module, path, value in itertools.islice(found, _MOST_LIBRARY_GLOBALS):
             is_cache = objects.is_a(value, _lru_cache_wrapper)
             length = value.cache_info().currsize if is_cache else objects.length(value)
-            if length > self._sightings.library_lengths.setdefault(path, length) and id(value) not in self._seen:
+            if length > self._earlier.library_lengths.setdefault(path, length) and id(value) not in self._seen:
                 self._seen[id(value)] = value
                 self.files.add(str(module.__file__))
                 place = _Place(path, path, path.rpartition(".")[2], _LIBRARY_DEPTH)
@@ -177,22 +174,22 @@ class Walk:
         if container is None:
             self._holders.append(holder)
         elif items:
-            self._unweighed.append((holder, container))
+            self._unsized.append((holder, container))
 
-    def _weighed(self, holder: Holder, container: Any, path: str) -> Holder:
-        weight = Scale(self._named_objects, self._named_buffers).weigh(container)
+    def _sized(self, holder: Holder, container: Any, path: str) -> Holder:
+        size = Sizer(self._named_objects, self._named_buffers).measure(container)
         if holder.label.endswith("hooks") and holder.name.startswith("_"):
-            weight.traits.update(("hook", "opaque"))
+            size.traits.update(("hook", "opaque"))
         return replace(
             holder,
             path=path,
             aliases=tuple(dict.fromkeys(self._aliases.get(id(container), ()))),
-            item=objects.item_of(container) if holder.kind == "sequence" and "array" in weight.traits else None,
-            bytes=round(weight.bytes),
-            visible_bytes=round(weight.visible_bytes),
-            object_bytes=round(weight.object_bytes),
-            heaviest_item_bytes=round(weight.heaviest_item_bytes),
-            traits=frozenset(weight.traits),
+            item=objects.item_of(container) if holder.kind == "sequence" and "array" in size.traits else None,
+            bytes=round(size.bytes),
+            visible_bytes=round(size.visible_bytes),
+            object_bytes=round(size.object_bytes),
+            heaviest_item_bytes=round(size.heaviest_item_bytes),
+            traits=frozenset(size.traits),
         )
 
     def _visit(self, value: Any, place: _Place) -> None:
@@ -226,7 +223,7 @@ class Walk:
         if not place.in_container:
             self._named_buffers.add(buffer.address)
         if "graph" in buffer.traits:
-            steps = self._sightings.graph_ages.steps_kept(place.path, value.grad_fn, self._step)
+            steps = self._earlier.graph_ages.steps_kept(place.path, value.grad_fn, self._step)
             self._hold(place, "graph", steps, traits=frozenset({"graph", "opaque"}), item=objects.item_of([value]))
         elif buffer.bytes >= _LARGE and not objects.is_a(value, torch.nn.Parameter):
             size = buffer.bytes

@@ -18,7 +18,7 @@ from trainkit.observers.frames import SOURCE_MODULE
 from trainkit.observers.heap import roots
 from trainkit.observers.heap.objects import claimed_length
 from trainkit.observers.heap.recorder import Recorder, write
-from trainkit.observers.heap.records import Birth, Loader, Plan
+from trainkit.observers.heap.records import Loader, Plan, WorkerStart
 from trainkit.observers.heap.remedies import REMEDIES
 from trainkit.observers.patches import Patcher
 
@@ -44,20 +44,20 @@ class LoaderWatch:
 
     def _iterate(self, iterate: Callable[[DataLoader], Any], loader: DataLoader) -> Any:
         try:
-            birth = None if get_worker_info() else self._next_birth(loader)
+            workers = None if get_worker_info() else self._next_workers(loader)
         except Exception:
-            birth = None
+            workers = None
             journal.tell("blind", traceback.format_exc())
-        if birth is None:
+        if workers is None:
             return iterate(loader)
         theirs = loader.worker_init_fn
-        loader.worker_init_fn = _WorkerStart(theirs, self._plan, *birth)
+        loader.worker_init_fn = _WorkerInit(theirs, self._plan, *workers)
         try:
             return iterate(loader)
         finally:
             loader.worker_init_fn = theirs
 
-    def _next_birth(self, loader: DataLoader) -> tuple[int, Loader, int] | None:
+    def _next_workers(self, loader: DataLoader) -> tuple[int, Loader, int] | None:
         """What a set of workers is told, if this pass starts one and it is to be recorded."""
         if loader not in _settings:
             if self._plan.remedy and loader.num_workers:
@@ -104,7 +104,7 @@ def _batches(loader: DataLoader) -> int | None:
 
 
 @dataclass
-class _WorkerStart:
+class _WorkerInit:
     """A `worker_init_fn`. It can be pickled, as spawned workers need."""
 
     theirs: Callable[[int], None] | None
@@ -117,7 +117,7 @@ class _WorkerStart:
         if self.theirs is not None:
             self.theirs(worker)
         if worker < WORKERS_RECORDED:
-            write(Birth(worker, self.generation, self.loader, self.parent))
+            write(WorkerStart(worker, self.generation, self.loader, self.parent))
             _DatasetKind.create_fetcher = _RecordedFetcher(self.plan).create  # type: ignore[method-assign]
 
 

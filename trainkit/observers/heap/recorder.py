@@ -14,8 +14,8 @@ from trainkit.meters.samples import TreeSample
 from trainkit.observers import journal
 from trainkit.observers.frames import label_of
 from trainkit.observers.heap import gauges
-from trainkit.observers.heap.census import Sightings, Walk
-from trainkit.observers.heap.records import Census, Collected, End, Entry, Epoch, Plan, SourceFile, Start
+from trainkit.observers.heap.census import EarlierCensuses, Walk
+from trainkit.observers.heap.records import Census, Collected, End, Entry, EpochEnd, Plan, SourceFile, Start
 from trainkit.observers.heap.roots import Roots
 from trainkit.observers.heap.tracing import LineTracer
 from trainkit.units import MiB
@@ -45,7 +45,7 @@ class Recorder:
         self.tracer = LineTracer(_FIRST_TRACED_STEP, is_trial=True) if plan.traced else None
         self.may_trace = plan.is_real
         self._plan, self._roots, self._tree = plan, roots, tree
-        self._sightings = Sightings()
+        self._earlier = EarlierCensuses()
         self._files: set[str] = set()
         self._next_gauge = 0
         self._next_census = _FIRST_CENSUSES[0]
@@ -107,7 +107,7 @@ class Recorder:
             self.census(ends_epoch=True)
             self._next_gauge = 0  # whatever an epoch clears is at its lowest after the next step
         if is_due or self.epochs <= _EPOCHS_ALL_LISTED:
-            write(Epoch(self.steps, time.time(), self.epochs))
+            write(EpochEnd(self.steps, time.time(), self.epochs))
 
     def census(self, ends_epoch: bool = False) -> None:
         if self.is_stopped or (self.steps == self._last_census and not ends_epoch):
@@ -116,7 +116,7 @@ class Recorder:
         self._next_census = _FIRST_CENSUSES.get(self.steps, 2 * self.steps if self.steps < 64 else 3 * self.steps // 2)
         with self._measuring():
             census = self._measure()
-            walk = Walk(self.steps, self._sightings)
+            walk = Walk(self.steps, self._earlier)
             census = replace(census, holders=walk.holders(self._roots()), ends_epoch=ends_epoch, numbers=walk.numbers)
             write(census)
             self._send_sources(walk.files)

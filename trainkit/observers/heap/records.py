@@ -116,10 +116,10 @@ class Loader:
 
 
 @dataclass(frozen=True)
-class Birth:
+class WorkerStart:
     """A worker's first record. `generation` counts the sets of workers that the job has started."""
 
-    worker: int
+    number: int
     generation: int
     loader: Loader
     parent: int = 0  # the id of the process that draws its batches
@@ -142,7 +142,7 @@ class Start:
 
 
 @dataclass(frozen=True)
-class Epoch:
+class EpochEnd:
     step: int
     time: float
     number: int = 0  # a long run lists only some
@@ -176,14 +176,14 @@ class End:
     reason: Literal["epochs", "steps", "asked", "empty"]
 
 
-Entry = Gauge | Census | Loader | Birth | Rank | Start | Epoch | SourceFile | TracedLine | Collected | End
+Entry = Gauge | Census | Loader | WorkerStart | Rank | Start | EpochEnd | SourceFile | TracedLine | Collected | End
 
 
 @dataclass
-class Life:
-    """The records of one process. `birth` is None for the main one."""
+class ProcessLog:
+    """The records of one process. `worker` is None for the main one."""
 
-    birth: Birth | None = None
+    worker: WorkerStart | None = None
     gauges: list[Gauge] = field(default_factory=list)
     censuses: list[Census] = field(default_factory=list)
     lines: list[TracedLine] = field(default_factory=list)
@@ -199,34 +199,34 @@ class Recording:
 
     pid: int = 0
     rank: int | None = None
-    main: Life = field(default_factory=Life)
-    workers: list[Life] = field(default_factory=list)
+    main: ProcessLog = field(default_factory=ProcessLog)
+    workers: list[ProcessLog] = field(default_factory=list)
     loaders: list[Loader] = field(default_factory=list)
-    epochs: list[Epoch] = field(default_factory=list)
+    epochs: list[EpochEnd] = field(default_factory=list)
     sources: dict[str, str] = field(default_factory=dict)
     start: Start | None = None
     collected_bytes: int = 0
     end: End | None = None
 
-    def add(self, life: Life, entry: Entry) -> None:
+    def add(self, log: ProcessLog, entry: Entry) -> None:
         match entry:
             case Gauge():
-                life.gauges.append(entry)
+                log.gauges.append(entry)
             case Census():
-                life.censuses.append(entry)
-                life.gauges.append(entry.gauge)
+                log.censuses.append(entry)
+                log.gauges.append(entry.gauge)
             case TracedLine():
-                life.lines.append(entry)
-            case Birth():
-                life.birth = entry
-                self.workers.append(life)
+                log.lines.append(entry)
+            case WorkerStart():
+                log.worker = entry
+                self.workers.append(log)
             case Loader():
                 self.loaders.append(entry)
             case Start():
                 self.start = entry
             case Rank():
                 self.rank = entry.number
-            case Epoch() if life is self.main:
+            case EpochEnd() if log is self.main:
                 self.epochs.append(entry)
             case SourceFile():
                 self.sources[entry.name] = entry.text

@@ -11,7 +11,7 @@ from typing import Any, BinaryIO
 from trainkit.meters import host
 from trainkit.meters.samples import HostLimits, TreeSample
 from trainkit.observers.frames import Crash
-from trainkit.observers.heap.records import Birth, Census, Entry, Life, Recording, Start
+from trainkit.observers.heap.records import Census, Entry, ProcessLog, Recording, Start, WorkerStart
 from trainkit.observers.journal import JournalReader
 from trainkit.observers.waiting import Waiting
 from trainkit.runner.records import JobRecord
@@ -100,7 +100,7 @@ class Watched:
 class Follower:
     def __init__(self, folder: Path, watched: Watched) -> None:
         self._reader, self._watched = JournalReader(folder), watched
-        self._workers: dict[int, tuple[Recording, Life]] = {}
+        self._workers: dict[int, tuple[Recording, ProcessLog]] = {}
 
     def read(self) -> None:
         try:
@@ -129,16 +129,16 @@ class Follower:
             watched.note_waiting(pid, payload)
 
     def _add_entry(self, pid: int, entry: Entry) -> None:
-        if isinstance(entry, Birth):
-            self._workers[pid] = self._recording(entry.parent), Life()
-        recording, life = self._workers.get(pid) or (self._recording(pid), self._recording(pid).main)
+        if isinstance(entry, WorkerStart):
+            self._workers[pid] = self._recording(entry.parent), ProcessLog()
+        recording, log = self._workers.get(pid) or (self._recording(pid), self._recording(pid).main)
         if isinstance(entry, Start) and entry.limits is None:
             entry = replace(entry, limits=host.limits(pid))
-        elif isinstance(entry, Census) and entry.tree is None and life is recording.main and self._watched.samples:
+        elif isinstance(entry, Census) and entry.tree is None and log is recording.main and self._watched.samples:
             taken = entry.gauge.time
             nearest = min(self._watched.samples[-20:], key=lambda sample: abs(sample.time - taken))
             entry = replace(entry, tree=_subtree(nearest, pid))
-        recording.add(life, entry)
+        recording.add(log, entry)
 
     def _recording(self, pid: int) -> Recording:
         recordings = self._watched.recordings

@@ -123,7 +123,7 @@ def _resident(watched: Watched, root: Cause, steps: int) -> Trend:
     """Where the cause was, over the first `steps`. malloc may keep what Python has freed."""
     found = [Trend("flat")]
     for process in (each for rank in watched.ranks for each in processes(rank) if each.where == root.where):
-        points = ((g.step, g.resident_bytes) for g in process.life.gauges if g.step * process.copies <= steps)
+        points = ((g.step, g.resident_bytes) for g in process.log.gauges if g.step * process.copies <= steps)
         found.append(trend(points, 8 * MiB, process.warm_up))
     return max(found, key=lambda each: each.gain)
 

@@ -4,8 +4,8 @@ import ast
 import difflib
 import re
 from collections.abc import Callable, Iterable
-from typing import Any
 
+from trainkit.job.edits import parses, replaced
 from trainkit.observers.ddp.records import Region, Setup
 from trainkit.verbs.check.switches import Switch
 
@@ -108,32 +108,20 @@ def _in_call(setup: Setup, pattern: str, name: str, keywords: dict[str, str]) ->
 def _with_keywords(text: str, pattern: str, keywords: dict[str, str]) -> str | None:
     """The text is kept as the user wrote it, since such a call is often many lines long."""
     for name, value in keywords.items():
-        calls = (node for node in ast.walk(ast.parse(text)) if isinstance(node, ast.Call)) if _parses(text) else ()
+        calls = (node for node in ast.walk(ast.parse(text)) if isinstance(node, ast.Call)) if parses(text) else ()
         call = next((node for node in calls if re.search(f"({pattern})$", ast.unparse(node.func))), None)
         if call is None or any(keyword.arg is None for keyword in call.keywords):  # **options may hold it too
             return None
-        lines = text.encode().splitlines(keepends=True)  # ast counts columns in bytes
         old = next((keyword for keyword in call.keywords if keyword.arg == name), None)
-        last = max([*call.args, *call.keywords], key=lambda node: _end(lines, node), default=None)
-        data, new = b"".join(lines), f"{name}={value}".encode()
+        arguments: list[ast.expr | ast.keyword] = [*call.args, *call.keywords]
+        last = max(arguments, key=lambda node: (node.end_lineno, node.end_col_offset), default=None)
         if old:
-            start, end = sum(map(len, lines[: old.lineno - 1])) + old.col_offset, _end(lines, old)
+            text = replaced(text, [(old, f"{name}={value}")])
+        elif last:
+            text = replaced(text, [(last, f"{ast.get_source_segment(text, last)}, {name}={value}")])
         else:
-            start = end = _end(lines, last) if last else _end(lines, call) - 1
-            new = b", " + new if last else new
-        text = (data[:start] + new + data[end:]).decode()
+            text = replaced(text, [(call, f"{ast.get_source_segment(text, call.func)}({name}={value})")])
     return text
-
-
-def _end(lines: list[bytes], node: Any) -> int:
-    return sum(map(len, lines[: (node.end_lineno or 1) - 1])) + (node.end_col_offset or 0)
-
-
-def _parses(text: str) -> bool:
-    try:
-        return bool(ast.parse(text))
-    except SyntaxError:
-        return False
 
 
 def _checkpoint_edits(regions: list[Region], reentrant_off: bool) -> list[str]:
@@ -162,7 +150,7 @@ def _checkpoint_edit(region: Region, reentrant_off: bool) -> str:
 
 def _rewrite(statement: str, change: Callable[[ast.Call], ast.expr | None]) -> str | None:
     """The statement with its checkpoint calls changed, or None if it has none that can be told apart."""
-    if not _parses(statement):
+    if not parses(statement):
         return None
     changed = False
 

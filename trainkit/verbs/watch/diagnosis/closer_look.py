@@ -1,9 +1,9 @@
 """Reads the second pass, which runs with the kernel caches off and a few steps traced line by line."""
 
+import math
 from dataclasses import replace
-from math import log
 
-from trainkit.observers.heap.records import Life, Recording, TracedLine
+from trainkit.observers.heap.records import ProcessLog, Recording, TracedLine
 from trainkit.units import MiB, format_bytes
 from trainkit.verbs.watch.diagnosis.cause import Cause
 from trainkit.verbs.watch.diagnosis.code import Code
@@ -25,27 +25,27 @@ def explain(cause: Cause, process: Process, second: Recording | None) -> Cause |
     """What unnamed growth turns out to be. None if it is only a small kernel cache warming up."""
     alike = (p for p in processes(second or Recording()) if (p.where, p.loader) == (process.where, process.loader))
     again = next(alike, None)
-    if second is None and process.life.lines:
+    if second is None and process.log.lines:
         return _traced_in_passing(cause, process)
-    if second is None or again is None or again.life.steps < 2 * _SKIPPED_STEPS:
+    if second is None or again is None or again.log.steps < 2 * _SKIPPED_STEPS:
         if cause.growth != "leak" or cause.mechanism == "native-leak":
             return cause
         return replace(cause, growth="undecided", reason="a kernel cache, which has a limit, has not been ruled out")
     code = Code(second.sources)
     if cause.mechanism == "native-leak":  # mapped directly, so the heap shows nothing
-        return _with_lines(cause, {line: line.touched_bytes_per_step for line in again.life.lines}, code)
-    steps = min(again.life.steps, process.life.steps)
-    before, after = _gain(process.life, steps), _gain(again.life, steps)
+        return _with_lines(cause, {line: line.touched_bytes_per_step for line in again.log.lines}, code)
+    steps = min(again.log.steps, process.log.steps)
+    before, after = _gain(process.log, steps), _gain(again.log, steps)
     if before >= MiB / 2 and after < before / 3:
-        return _kernel_cache(cause, again.life, code, before, after)
+        return _kernel_cache(cause, again.log, code, before, after)
     if cause.growth == "undecided":
         return cause
-    return _with_lines(cause, {line: line.kept_bytes_per_step for line in again.life.lines}, code)
+    return _with_lines(cause, {line: line.kept_bytes_per_step for line in again.log.lines}, code)
 
 
 def _traced_in_passing(cause: Cause, process: Process) -> Cause:
     """A kernel cache grows only while new shapes come, and a real job shows that without a second run."""
-    lines = process.life.lines
+    lines = process.log.lines
     if any(line.shapes >= _VARIED_SHAPES for line in lines) and cause.growth == "leak":
         reason = "shapes vary, so it may be a kernel cache, which has a limit. `--prove` tells"
         cause = replace(cause, growth="undecided", reason=reason)
@@ -56,7 +56,7 @@ def _with_lines(cause: Cause, sizes: dict[TracedLine, float], code: Code) -> Cau
     """Blames the lines that leave behind about what the process gains in a step."""
     rate = cause.bytes_per_step or 1
     lines = [line for line, size in sizes.items() if rate / 3 <= size <= rate * 3]
-    lines = sorted(lines, key=lambda line: abs(log(sizes[line] / rate)))[:2]
+    lines = sorted(lines, key=lambda line: abs(math.log(sizes[line] / rate)))[:2]
     names = (name for line in lines for name in (line.function, *code.names_on(line.file, line.line)))
     return replace(
         cause,
@@ -66,11 +66,11 @@ def _with_lines(cause: Cause, sizes: dict[TracedLine, float], code: Code) -> Cau
     )
 
 
-def _gain(life: Life, steps: int) -> float:
-    return trend(((g.step, g.live_bytes) for g in life.gauges if g.step <= steps), 1, _SKIPPED_STEPS).gain
+def _gain(log: ProcessLog, steps: int) -> float:
+    return trend(((g.step, g.live_bytes) for g in log.gauges if g.step <= steps), 1, _SKIPPED_STEPS).gain
 
 
-def _kernel_cache(cause: Cause, traced: Life, code: Code, before: float, after: float) -> Cause | None:
+def _kernel_cache(cause: Cause, traced: ProcessLog, code: Code, before: float, after: float) -> Cause | None:
     if (cause.held_bytes or 0) < _LEAST_KERNEL_CACHE:
         return None
     on_gpu = traced.gauges[-1].cuda_reserved_bytes

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from math import floor, log10
 
+from trainkit.job.edits import followed, parses, replaced
 from trainkit.observers.frames import is_user_file
 from trainkit.observers.heap.records import Cap, Holder
 from trainkit.verbs.watch.diagnosis.cause import Cause
@@ -66,14 +67,8 @@ def changes(cause: Cause, code: Code, first: FirstRun) -> list[Change]:
     if cause.mechanism == "heap-fragmentation":
         summary = "Set `MALLOC_MMAP_THRESHOLD_=65536`, so that glibc gives large blocks back at once."
         found.append(Change("malloc-threshold", "the malloc threshold", summary, env=MALLOC_THRESHOLD))
-    return [change for change in found if all(map(_is_editable, change.sources.items()))]
-
-
-def _is_editable(source: tuple[str, str]) -> bool:
-    try:
-        return bool(ast.parse(source[1])) and is_user_file(source[0])
-    except SyntaxError:  # a statement cannot follow `if x: y` on a line of its own
-        return False
+    # A statement cannot follow `if x: y` on a line of its own.
+    return [c for c in found if all(is_user_file(file) and parses(text) for file, text in c.sources.items())]
 
 
 def _without_graph(cause: Cause, holder: Holder, code: Code, first: FirstRun) -> Iterator[Change]:
@@ -241,18 +236,8 @@ def _calling(code: Code, sites: list[Site], method: str) -> dict[str, str]:
 def _replaced(code: Code, replacements: list[tuple[Site, str]]) -> dict[str, str]:
     """The sites are in one file, and do not overlap."""
     file = replacements[0][0].file
-    lines = [line.encode() for line in code.sources[file].split("\n")]  # ast counts columns in bytes
-    for site, text in sorted(replacements, key=lambda pair: (pair[0].node.lineno, pair[0].node.col_offset))[::-1]:
-        first, last = site.node.lineno - 1, site.node.end_lineno - 1
-        lines[first : last + 1] = [
-            lines[first][: site.node.col_offset] + text.encode() + lines[last][site.node.end_col_offset :]
-        ]
-    return {file: b"\n".join(lines).decode()}
+    return {file: replaced(code.sources[file], [(site.node, text) for site, text in replacements])}
 
 
 def _followed(code: Code, site: Site, statement: str) -> dict[str, str]:
-    """With `statement` on a new line, after the statement that the site is in."""
-    anchor, lines = site.statement, code.sources[site.file].split("\n")
-    line = lines[anchor.lineno - 1]
-    lines.insert(anchor.end_lineno or anchor.lineno, line[: len(line) - len(line.lstrip())] + statement)
-    return {site.file: "\n".join(lines)}
+    return {site.file: followed(code.sources[site.file], site.statement, statement)}

@@ -195,7 +195,7 @@ def outlook(suspect: Suspect, process: Process, code: Code) -> tuple[Growth, str
         limits.append((suspect.limit, "new keys are getting rarer, so it levels off"))
     if lifetime is not None:
         reason = "it is dropped when the workers are replaced, after each epoch"
-        limits.append((suspect.peak + suspect.rate * (lifetime - process.life.steps), reason))
+        limits.append((suspect.peak + suspect.rate * (lifetime - process.log.steps), reason))
     batches_left = process.censuses[-1].batches_left
     in_first_epoch = suspect.course == "steady" and not _has_outlived_an_epoch(suspect, process)
     if batches_left is not None and in_first_epoch and (line := code.renewed_each_epoch(holder)):
@@ -216,7 +216,7 @@ def outlook(suspect: Suspect, process: Process, code: Code) -> tuple[Growth, str
         and not _is_keyed_by_step(holder, process)
     ):
         return "undecided", "a cache stops once it has every key, and the data has not been seen twice yet", None
-    if len(process.recording.epochs) < 2 and process.life.steps < _FEWEST_STEPS_WITHOUT_EPOCHS / process.copies:
+    if len(process.recording.epochs) < 2 and process.log.steps < _FEWEST_STEPS_WITHOUT_EPOCHS / process.copies:
         return "undecided", "the run was too short to tell", None
     awaits = process.validations < 2 if suspect.phase == "validation" else process.awaits_epochs
     if awaits and code.may_empty(holder):
@@ -242,7 +242,7 @@ def _latest_pace(suspect: Suspect) -> float:
 
 def _is_keyed_by_step(holder: Holder, process: Process) -> bool:
     """As `history[step] = ...` is."""
-    is_count = holder.largest_index is not None and holder.largest_index <= process.life.steps + 1
+    is_count = holder.largest_index is not None and holder.largest_index <= process.log.steps + 1
     return is_count and holder.kind == "mapping" and not _is_in_dataset(holder, process)
 
 

@@ -1,10 +1,10 @@
-"""One process of a recording, with what the diagnosis needs to know about its life."""
+"""One process of a recording, with what the diagnosis needs to know about it."""
 
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
 
-from trainkit.observers.heap.records import Census, Life, Loader, Recording
+from trainkit.observers.heap.records import Census, Loader, ProcessLog, Recording
 from trainkit.verbs.watch.diagnosis.cause import LEAST_LEAK, Where
 from trainkit.verbs.watch.diagnosis.trend import Trend, trend
 
@@ -13,51 +13,51 @@ WARM_UP_STEPS = 8  # optimizer state, lazy imports and prefetch queues have sett
 
 @dataclass
 class Process:
-    life: Life
+    log: ProcessLog
     recording: Recording
 
     @property
     def loader(self) -> Loader | None:
         """A worker's loader. For the main process, the job's if it has only one."""
-        if self.life.birth:
-            return self.life.birth.loader
+        if self.log.worker:
+            return self.log.worker.loader
         return self.recording.loaders[0] if len(self.recording.loaders) == 1 else None
 
     @property
     def where(self) -> Where:
-        return "workers" if self.life.birth else "main"
+        return "workers" if self.log.worker else "main"
 
     @property
     def copies(self) -> int:
-        return self.life.birth.loader.workers if self.life.birth else 1
+        return self.log.worker.loader.workers if self.log.worker else 1
 
     @property
     def warm_up(self) -> int:
-        return WARM_UP_STEPS if self.life.steps >= 5 * WARM_UP_STEPS else 2
+        return WARM_UP_STEPS if self.log.steps >= 5 * WARM_UP_STEPS else 2
 
     @cached_property
     def censuses(self) -> list[Census]:
         """From the end of warm-up on, one for each step."""
         by_step: dict[int, Census] = {}
-        for census in self.life.censuses:
+        for census in self.log.censuses:
             if census.step >= self.warm_up:
                 by_step[census.step] = census if census.ends_epoch else by_step.get(census.step, census)
         return list(by_step.values())
 
     @cached_property
     def live(self) -> Trend:
-        return trend(((gauge.step, gauge.live_bytes) for gauge in self.life.gauges), LEAST_LEAK / 2, self.warm_up)
+        return trend(((gauge.step, gauge.live_bytes) for gauge in self.log.gauges), LEAST_LEAK / 2, self.warm_up)
 
     @cached_property
     def descriptors(self) -> Trend:
         # Batches in flight hold a few, and so does each set of workers.
-        return trend(((gauge.step, gauge.descriptors) for gauge in self.life.gauges), 12, self.warm_up)
+        return trend(((gauge.step, gauge.descriptors) for gauge in self.log.gauges), 12, self.warm_up)
 
     @property
     def passes(self) -> float:
         """How many times the data has been seen in full."""
         if self.loader and self.loader.batches:
-            return self.life.steps * self.copies / self.loader.batches
+            return self.log.steps * self.copies / self.loader.batches
         return len(self.recording.epochs)
 
     @property
@@ -75,24 +75,24 @@ class Process:
     @cached_property
     def lifetime(self) -> float | None:
         """The batches that a worker fetches before it is replaced, or None if it stays."""
-        birth, gauges = self.life.birth, self.life.gauges
-        if birth is None or birth.loader.persistent or not gauges:
+        worker, gauges = self.log.worker, self.log.gauges
+        if worker is None or worker.loader.persistent or not gauges:
             return None
-        last_fetch = next(gauge.time for gauge in gauges if gauge.step >= 0.9 * self.life.steps)
+        last_fetch = next(gauge.time for gauge in gauges if gauge.step >= 0.9 * self.log.steps)
         if sum(gauges[0].time < epoch.time < last_fetch for epoch in self.recording.epochs) >= 2:
             return None  # the loop keeps one iterator across its epochs
-        births = (life.birth for life in self.recording.workers if life.birth and life.birth.loader == birth.loader)
-        if self.recording.epochs or any(other.generation > birth.generation for other in births):
-            return self.life.steps
-        return max(self.life.steps, birth.loader.batches / self.copies) if birth.loader.batches else None
+        starts = (log.worker for log in self.recording.workers if log.worker and log.worker.loader == worker.loader)
+        if self.recording.epochs or any(other.generation > worker.generation for other in starts):
+            return self.log.steps
+        return max(self.log.steps, worker.loader.batches / self.copies) if worker.loader.batches else None
 
 
 def processes(recording: Recording) -> list[Process]:
     """The main process, and for each loader the worker that grew most among its long-lived ones."""
     chosen = [Process(recording.main, recording)]
     for loader in recording.loaders:
-        lives = [life for life in recording.workers if life.birth and life.birth.loader == loader and life.steps]
-        longest = max((life.steps for life in lives), default=0)
-        candidates = [Process(life, recording) for life in lives if life.steps >= 0.8 * longest]
+        logs = [log for log in recording.workers if log.worker and log.worker.loader == loader and log.steps]
+        longest = max((log.steps for log in logs), default=0)
+        candidates = [Process(log, recording) for log in logs if log.steps >= 0.8 * longest]
         chosen += sorted(candidates, key=lambda process: (len(process.censuses) > 1, process.live.gain))[-1:]
     return chosen

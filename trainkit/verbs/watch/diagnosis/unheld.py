@@ -17,8 +17,8 @@ _EXPLAINED_SHARE = 0.2
 
 def copyable(process: Process, code: Code) -> list[Holder]:
     """The large collections of Python objects that a forked worker starts with, the likeliest to be read first."""
-    first = next((census for census in process.life.censuses if census.holders), None)
-    if first is None or process.life.birth is None or not process.life.birth.loader.forks:
+    first = next((census for census in process.log.censuses if census.holders), None)
+    if first is None or process.log.worker is None or not process.log.worker.loader.forks:
         return []
     large = [holder for holder in first.holders.values() if holder.object_bytes >= LEAST_COPIED]
     large = [h for h in large if not any(other.path.startswith((h.path + "[", h.path + ".")) for other in large)]
@@ -27,11 +27,11 @@ def copyable(process: Process, code: Code) -> list[Holder]:
 
 def copy_on_access(process: Process, code: Code) -> Cause | None:
     """A page that turns private while the worker's RSS stays the same was inherited, and has been copied."""
-    measured = [(c.step, c.private_bytes, c.gauge.resident_bytes) for c in process.life.censuses if c.private_bytes]
+    measured = [(c.step, c.private_bytes, c.gauge.resident_bytes) for c in process.log.censuses if c.private_bytes]
     if len(measured) < 2 or not (holders := copyable(process, code)):
         return None
-    _, private_at_birth, resident_at_birth = measured[0]
-    copied = [(step, private - private_at_birth - max(0, rss - resident_at_birth)) for step, private, rss in measured]
+    _, private_at_start, resident_at_start = measured[0]
+    copied = [(step, private - private_at_start - max(0, rss - resident_at_start)) for step, private, rss in measured]
     most = max(size for _, size in copied)
     if most < LEAST_COPIED:
         return None
@@ -52,13 +52,13 @@ def copy_on_access(process: Process, code: Code) -> Cause | None:
 def unexplained(process: Process, found: list[Suspect]) -> Cause | None:
     """Live memory that the holders leave unaccounted for. A closer look tells a kernel cache from a native leak."""
     counted = [suspect for suspect in found if suspect.course != "sawtooth"]
-    gauges = process.life.gauges
+    gauges = process.log.gauges
     rest = trend(
         ((gauge.step, gauge.live_bytes - sum(s.bytes_at(gauge.step) for s in counted)) for gauge in gauges),
         LEAST_LEAK / 2,
         process.warm_up,
     )
-    steps = process.life.steps - process.warm_up
+    steps = process.log.steps - process.warm_up
     if rest.shape == "levelled":
         is_new = rest.gain >= LEAST_UNNAMED and sum(s.grown_bytes for s in found) < _EXPLAINED_SHARE * rest.gain
     else:
@@ -79,7 +79,7 @@ def unexplained(process: Process, found: list[Suspect]) -> Cause | None:
 
 def beyond_the_heap(process: Process, found: list[Suspect], code: Code) -> Cause | None:
     """Resident memory that grows while live memory does not."""
-    gauges = [gauge for gauge in process.life.gauges if gauge.heap_total_bytes is not None]
+    gauges = [gauge for gauge in process.log.gauges if gauge.heap_total_bytes is not None]
     if not gauges:
         return None
     resident = trend(((gauge.step, gauge.resident_bytes) for gauge in gauges), _LEAST_HOLES, process.warm_up)
@@ -143,12 +143,12 @@ def descriptors(process: Process) -> Cause | None:
 
 def pinned_memory(process: Process) -> Cause | None:
     """PyTorch keeps each pinned block for reuse, so new sizes add up even if no tensor is kept."""
-    pinned = trend(((g.step, g.pinned_bytes) for g in process.life.gauges), 2 * LEAST_UNNAMED, process.warm_up)
+    pinned = trend(((g.step, g.pinned_bytes) for g in process.log.gauges), 2 * LEAST_UNNAMED, process.warm_up)
     return _from_trend("pinned-memory", pinned, process) if pinned.shape not in ("flat", "levelled") else None
 
 
 def gpu_cache(process: Process) -> Cause | None:
-    gauges = process.life.gauges
+    gauges = process.log.gauges
     reserved = trend(((g.step, g.cuda_reserved_bytes) for g in gauges), 2 * LEAST_UNNAMED, process.warm_up)
     allocated = trend(((g.step, g.cuda_allocated_bytes) for g in gauges), LEAST_LEAK, process.warm_up)
     if reserved.shape == "flat" or allocated.gain >= reserved.gain / 4 or allocated.fall >= reserved.gain / 2:
@@ -160,13 +160,13 @@ def gpu_cache(process: Process) -> Cause | None:
 
 
 def _from_trend(mechanism: str, curve: Trend, process: Process) -> Cause:
-    steps = process.life.steps - process.warm_up
+    steps = process.log.steps - process.warm_up
     held = curve.gain if curve.shape == "levelled" else max(curve.gain, curve.rate * steps)
     cause = Cause(mechanism, "undecided", process.where, "", held, curve.rate, processes=process.copies)
     if process.lifetime is not None:
         cause.growth, cause.reason = "bounded", "it is dropped when the workers are replaced, after each epoch"
-        cause.ceiling_bytes = held + curve.rate * (process.lifetime - process.life.steps)
-        cause.projected = process.lifetime > process.life.steps
+        cause.ceiling_bytes = held + curve.rate * (process.lifetime - process.log.steps)
+        cause.projected = process.lifetime > process.log.steps
     elif curve.shape == "levelled":
         cause.growth, cause.reason, cause.ceiling_bytes = "bounded", "it has stopped growing", held
     elif curve.shape == "rising":
@@ -179,6 +179,6 @@ def _from_trend(mechanism: str, curve: Trend, process: Process) -> Cause:
 def _steady_outlook(process: Process) -> tuple[Growth, str]:
     if process.awaits_epochs:
         return "undecided", "whatever fills up in the first epoch looks the same, and the second has not ended"
-    if len(process.recording.epochs) < 2 and process.life.steps * process.copies < 200:
+    if len(process.recording.epochs) < 2 and process.log.steps * process.copies < 200:
         return "undecided", "the run was too short to tell"
     return "leak", "it shows no sign of slowing"

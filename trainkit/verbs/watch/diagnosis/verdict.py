@@ -75,7 +75,7 @@ def diagnose(recording: Recording, second: Recording | None = None, *, is_final:
     code = Code(recording.sources)
     diagnosis = Diagnosis("flat", recording=recording)
     for process in processes(recording):
-        if not process.life.gauges:
+        if not process.log.gauges:
             continue
         found = holders.with_hidden_bytes(holders.without_bystanders(suspects(process), code), process)
         judged = [(suspect, holders.judge(suspect, process, code)) for suspect in found]
@@ -93,7 +93,7 @@ def diagnose(recording: Recording, second: Recording | None = None, *, is_final:
         if is_final:
             others = [closer_look.explain(c, process, second) if c and c.wants_closer_look else c for c in others]
         diagnosis.causes += causes + [cause for cause in others if cause]
-        if process.life.censuses and process.life.censuses[0].private_bytes is None and unheld.copyable(process, code):
+        if process.log.censuses and process.log.censuses[0].private_bytes is None and unheld.copyable(process, code):
             diagnosis.doubt = "forked workers may be copying the dataset, which cannot be seen without PSS"
     diagnosis.causes = _with_the_rest_of_the_tree(
         _one_for_each_metric(diagnosis.causes), Process(recording.main, recording), code

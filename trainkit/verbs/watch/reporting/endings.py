@@ -19,6 +19,7 @@ from trainkit.verbs.watch.following import Watched
 
 # Running out of something is the consequence of growth, and any other failure is its own story.
 _CONSEQUENCES = ("memory-limit", "shm-exhausted", "fd-exhausted", "host-oom-kill")
+_NOT_ITS_OWN_FAILURES = ("timeout", "memory-limit", "machine-limit", "internal-error")
 _ECHOED_LINES = 3
 _GUARDED = "The script ran under the file guard, so it changed none of your files."
 
@@ -112,7 +113,7 @@ def _put_first(report: Report, found: list[Finding], watched: Watched) -> None:
     if "stuck_seconds" in first.facts:
         lead = "No progress" if is_only_slow else "Stuck"
     else:
-        lead = "Ended" if first.id in ("timeout", "memory-limit") else "The job failed"
+        lead = "Ended" if first.id in _NOT_ITS_OWN_FAILURES else "The job failed"
     opening = f"{lead} {when}".strip() + f": {first.headline.removesuffix('.')}."
     report.summary = f"{opening} {report.summary}" if causes else opening
 

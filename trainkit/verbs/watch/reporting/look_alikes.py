@@ -36,14 +36,14 @@ def of_samples(placed: list[Placed]) -> dict[str, Note]:
 def of_recording(recording: Recording, diagnosis: Diagnosis) -> dict[str, Note]:
     main = Process(recording.main, recording)
     notes: dict[str, Note] = {}
-    if diagnosis.growth != "flat" or diagnosis.no_holder or not main.life.gauges:
+    if diagnosis.growth != "flat" or diagnosis.no_holder or not main.log.gauges:
         return notes
     if main.live.fall >= _NOTICEABLE:
         holder = max(diagnosis.harmless, key=lambda suspect: suspect.grown_bytes, default=None)
         where = f" in `{holder.holder.label}`" if holder and holder.grown_bytes >= main.live.fall / 2 else ""
         text = f"{format_bytes(main.live.fall)} builds up{where} and is freed again. The low points do not rise."
         notes["sawtooth"] = Note(text, "A sawtooth is not a leak")
-    residents = [gauge.resident_bytes for gauge in main.life.gauges]
+    residents = [gauge.resident_bytes for gauge in main.log.gauges]
     if "sawtooth" not in notes and (gain := min(residents[len(residents) // 2 :]) - residents[0]) >= _NOTICEABLE:
         text = (
             f"The main process took {format_bytes(gain)} early on and then no more to speak of. Optimizer state, "

@@ -167,6 +167,10 @@ def _headline(cause: Cause) -> str:
     return (template if cause.holder else _WITHOUT_HOLDER.get(cause.mechanism, template)).format(**_parts(cause))
 
 
+def _capitalised(text: str) -> str:
+    return text[:1].upper() + text[1:]
+
+
 def _in_each(cause: Cause) -> str:
     return " in each worker" if cause.where == "workers" else ""
 
@@ -190,14 +194,13 @@ def as_fix(change: edits.Change, code: Code) -> Fix:
         before, after = code.sources.get(file, text).split("\n"), text.split("\n")
         for tag, start, end, new_start, new_end in difflib.SequenceMatcher(None, before, after).get_opcodes():
             if tag != "equal" and "".join(before[start:end] + after[new_start:new_end]).strip():
-                places.append(
-                    f"{'after ' * (tag == 'insert')}line {start + (tag != 'insert')} of {os.path.basename(file)}"
-                )
+                line = f"after line {start}" if tag == "insert" else f"line {start + 1}"
+                places.append(f"{line} of {os.path.basename(file)}")
                 changed = textwrap.dedent("\n".join(before[start:end] + after[new_start:new_end])).split("\n")
                 lines += [f"{'-' if index < end - start else '+'} {line}" for index, line in enumerate(changed)]
     lines += [f"+ {statement}  # after each epoch" for statement in change.after_epoch.splitlines()]
     lines += [f"+ export {name}={value}  # before Python starts" for name, value in change.env.items()]
-    where = f" ({', '.join(places).capitalize()[:1]}{', '.join(places)[1:]}.)" if places else ""
+    where = f" ({_capitalised(', '.join(places))}.)" if places else ""
     return Fix(change.id, summary=change.summary + where, edit="\n".join(lines))
 
 
@@ -259,7 +262,7 @@ def _outlook(cause: Cause, ranks: int) -> str:
         return f"{rate}, and {cause.reason}."
     if cause.growth == "undecided":
         return f"{rate}. Whether it stops is not known: {cause.reason}."
-    reason = cause.reason[0].upper() + cause.reason[1:]
+    reason = _capitalised(cause.reason)
     if cause.ceiling_bytes is None:
         return f"{reason}."
     ranks *= len(cause.ranks)

@@ -4,7 +4,10 @@ Reading every item would cost a forked worker a copy of every page, which is one
 """
 
 import logging
+import weakref
+from collections import defaultdict
 from dataclasses import dataclass, field
+from itertools import takewhile
 from types import FunctionType, MethodType, TracebackType
 from typing import Any
 
@@ -20,7 +23,7 @@ _ARRAY_HEADER = 130
 
 
 @dataclass
-class Weight:
+class HeldSize:
     bytes: float = 0
     visible_bytes: float = 0
     object_bytes: float = 0
@@ -28,22 +31,22 @@ class Weight:
     traits: set[Trait] = field(default_factory=set)
 
 
-class Scale:
-    """Weighs one holder. Objects and buffers that have a variable of their own are not charged to it."""
+class Sizer:
+    """Sizes one holder. Objects and buffers that have a variable of their own are not charged to it."""
 
     def __init__(self, named_objects: set[int], named_buffers: set[int]) -> None:
-        self.weight = Weight()
+        self._size = HeldSize()
         self._named_objects = named_objects
         self._named_buffers = named_buffers
         self._objects: dict[int, object] = {}  # kept alive, so that no id is used twice
         self._buffers: set[int] = set()
         self._allowance = 0
 
-    def weigh(self, container: Any) -> Weight:
+    def measure(self, container: Any) -> HeldSize:
         self._objects[id(container)] = container
         self._add_object(objects.own_size(container), 1)
         self._items(container, 1, top=True)
-        return self.weight
+        return self._size
 
     def _items(self, container: Any, times: float, top: bool = False) -> None:
         count, runs = objects.length(container), objects.sample(container)
@@ -54,12 +57,12 @@ class Scale:
             for position, item in enumerate(run):
                 if top:
                     self._allowance = _OBJECTS_PER_ITEM
-                before = self.weight.bytes
+                before = self._size.bytes
                 for part in item if objects.is_a(container, dict) else (item,):
                     self._visit(part, 0 if sampled and position == 0 else each, sampled)
                 if top:
-                    self.weight.heaviest_item_bytes = max(
-                        self.weight.heaviest_item_bytes, (self.weight.bytes - before) / each
+                    self._size.heaviest_item_bytes = max(
+                        self._size.heaviest_item_bytes, (self._size.bytes - before) / each
                     )
 
     def _visit(self, value: Any, times: float, sampled: bool) -> None:
@@ -73,42 +76,42 @@ class Scale:
             return
         self._allowance -= 1
         if self._allowance < 0:
-            self.weight.traits.add("opaque")
+            self._size.traits.add("opaque")
         elif not objects.is_data(value):
             return
         elif buffer := objects.buffer_of(value):
             self._add_object(_TENSOR_HEADER if objects.is_a(value, torch.Tensor) else _ARRAY_HEADER, times)
             self._add_buffer(buffer, times, sampled)
         elif trait := objects.telling_trait(kind):
-            self.weight.traits.update((trait, "opaque"))
+            self._size.traits.update((trait, "opaque"))
         else:
             self._add_object(objects.own_size(value), times)
             if objects.is_container(value):
                 self._items(value, times)
                 return
             if objects.is_a(value, logging.Handler):
-                self.weight.traits.add("handler")
+                self._size.traits.add("handler")
             if objects.hides_memory(kind):
-                self.weight.traits.add("opaque")
+                self._size.traits.add("opaque")
             for part in _parts(value):
                 self._visit(part, times, sampled)
 
     def _add_object(self, size: int, times: float) -> None:
-        self.weight.bytes += size * times
-        self.weight.visible_bytes += size * times
-        self.weight.object_bytes += min(size, _PAGE) * times
+        self._size.bytes += size * times
+        self._size.visible_bytes += size * times
+        self._size.object_bytes += min(size, _PAGE) * times
 
     def _add_buffer(self, buffer: objects.Buffer, times: float, sampled: bool) -> None:
         if buffer.address in self._named_buffers:
             return
-        self.weight.traits.update(buffer.traits)
-        self.weight.visible_bytes += buffer.visible_bytes * times
+        self._size.traits.update(buffer.traits)
+        self._size.visible_bytes += buffer.visible_bytes * times
         if buffer.address not in self._buffers:
             self._buffers.add(buffer.address)
-            self.weight.bytes += buffer.bytes * times
+            self._size.bytes += buffer.bytes * times
         elif sampled:  # rows of one storage: how many share it is not known
-            self.weight.bytes += buffer.visible_bytes * times
-            self.weight.traits.update(("slice", "opaque"))
+            self._size.bytes += buffer.visible_bytes * times
+            self._size.traits.update(("slice", "opaque"))
 
 
 def _parts(value: Any) -> list[Any]:
@@ -123,3 +126,26 @@ def _parts(value: Any) -> list[Any]:
     if objects.is_a(value, BaseException):
         return [*parts, value.args, value.__traceback__]
     return parts or objects.referents(value)
+
+
+class _Marker:
+    def __init__(self, step: int) -> None:
+        self.step = step
+
+
+class GraphAges:
+    """Finds out how many steps' autograd graphs a tensor keeps, without walking them.
+
+    Each census leaves a marker on the tensor's newest node. A marker that outlives its step shows an old graph alive.
+    """
+
+    def __init__(self) -> None:
+        self._markers: defaultdict[str, list[weakref.ref[_Marker]]] = defaultdict(list)
+
+    def steps_kept(self, path: str, node: Any, step: int) -> int:
+        """The steps that are spanned by `node` and the unbroken run of living graphs that `path` held before it."""
+        newest = node.metadata.setdefault("trainkit", _Marker(step))
+        references = self._markers[path]
+        references.append(weakref.ref(newest))
+        alive = list(takewhile(bool, (reference() for reference in reversed(references))))
+        return 1 + newest.step - min(marker.step for marker in alive if marker)
