@@ -125,7 +125,8 @@ def test_a_missing_process_is_refused():
 def test_a_forbidden_process_is_refused():
     private = "import ctypes, sys; ctypes.CDLL(None).prctl(4, 0, 0, 0, 0); print(flush=True); sys.stdin.read()"
     as_nobody = (
-        "import os, sys, trainkit as tk; tk.watch; os.geteuid() or os.setuid(65534); tk.watch(pid=int(sys.argv[1]))"
+        "import os, sys, trainkit as tk, trainkit.verbs.watch.attaching; tk.watch\n"  # only root may be able to import
+        "os.geteuid() or os.setuid(65534); tk.watch(pid=int(sys.argv[1]))"
     )
     with running("-c", private) as job:
         job.stdout.readline()
