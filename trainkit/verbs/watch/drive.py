@@ -6,7 +6,7 @@ from functools import partial
 from trainkit.observers.heap import remedies
 from trainkit.observers.heap.records import Plan
 from trainkit.report import Report
-from trainkit.report.exhibits import Curves, Note
+from trainkit.report.exhibits import Note
 from trainkit.runner.session import Session
 from trainkit.verbs.watch import proving
 from trainkit.verbs.watch.diagnosis.closer_look import NO_KERNEL_CACHE
@@ -26,8 +26,6 @@ def drive(target: Target, session: Session, started: Started) -> Report:
     first = follow(session, target, started)
     diagnosis = _diagnose(session, target, first)
     report = build(first, diagnosis, target.ranks)
-    if not any(isinstance(exhibit, Curves) for exhibit in report.exhibits):  # it ended before its first steps
-        report.exhibits[:0] = session.history.exhibits()
     session.failed = any("growth" not in finding.facts for finding in report.findings)
     overlaid: dict[str, Report] = {}
     if target.prove and not first.is_blind:

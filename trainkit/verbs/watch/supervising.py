@@ -125,13 +125,13 @@ class _Supervisor:
             self._asked = time.monotonic()
             (folder / STOP).touch()
         waited = time.monotonic() - self._asked if self._asked else 0
+        is_hung = (watched.stall or watched.is_blind) and waited > min(_LONGEST_GRACE, budget)
         if not self._plan.has_own_loop:  # a script goes on after its last census, and under the guard is simply ended
             has_ended = bool(watched.ranks) and all(rank.end for rank in watched.ranks)
             if has_ended or self._is_exhausted or waited > _SCRIPT_END_SECONDS or (self._asked and watched.stall):
                 handle.stop()
-        elif recording.end is None and (watched.stall or watched.is_blind):
-            if self._is_exhausted or waited > min(_LONGEST_GRACE, budget):
-                self._time_out(handle, self._clock.elapsed)
+        elif recording.end is None and (self._is_exhausted or is_hung):
+            self._time_out(handle, self._clock.elapsed)
 
     def _time_out(self, handle: JobHandle, seconds: float) -> None:
         handle.stop()

@@ -52,7 +52,7 @@ def _on_memory(watched: Watched, diagnosis: Diagnosis, ranks: int) -> Report:
         judged, unit = curves.by_step(recording, watched.samples, watched.has_own_loop), "steps"
         marks, seconds = curves.epoch_marks(recording), watched.seconds
     drawn, memory = judged, host_curves(judged, unit, marks)
-    if watched.is_real and watched.samples:  # with its start-up, and as the live view had it
+    if watched.samples and (watched.is_real or not memory):  # with its start-up, as the live view had it
         drawn = curves.by_seconds(watched.samples)
         memory = host_curves(drawn, "seconds", curves.epoch_marks(recording, watched.samples[0].time))
     limits = (recording.start and recording.start.limits) or watched.limits
