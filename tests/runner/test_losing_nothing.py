@@ -163,3 +163,11 @@ def test_a_launched_function_finishes_its_threads_and_files(tmp_path, raises):
     assert (tmp_path / "last.pt").read_text() == "whole"
     assert (tmp_path / "log").read_bytes() == gzip.decompress((tmp_path / "log.gz").read_bytes()) == b"loss"
     assert zipfile.ZipFile(tmp_path / "all.zip").read("entry") == b"loss"
+
+
+@pytest.mark.parametrize("broken", ["supervising.Follower", "running.keep_sample"])
+def test_an_error_in_trainkit_itself_does_not_end_the_job(tmp_path, monkeypatch, broken):
+    monkeypatch.setattr(f"trainkit.verbs.watch.{broken}", None)
+    job = "import sys, time; time.sleep(3); open(sys.argv[1], 'w')"
+    report = tk.watch(command=[sys.executable, "-c", job, tmp_path / "finished"]).wait()
+    assert report.findings[0].id == "internal-error" and (tmp_path / "finished").exists()

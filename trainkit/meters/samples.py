@@ -25,7 +25,6 @@ class TreeSample:
     time: float  # time.time()
     processes: list[ProcessSample]
     method: str  # "pss", or "rss" where the platform has no PSS
-    is_standalone: bool = False
 
     @property
     def shared_bytes(self) -> int | None:
@@ -60,7 +59,7 @@ class TreeSample:
         by_pss = sum(process.own_bytes or 0 for process in self.processes)
         unclaimed = max(0, by_pss - whole - sum(child.private_bytes or 0 for child in children))
         children = [replace(c, own_bytes=(c.private_bytes or 0) + unclaimed // len(children)) for c in children]
-        return replace(self, processes=[replace(main, own_bytes=whole), *children], is_standalone=True)
+        return replace(self, processes=[replace(main, own_bytes=whole), *children])
 
     def with_ranks(self, ranks: dict[int, int]) -> "TreeSample":
         """From outside, the ranks that `mp.spawn` or Lightning start look like workers. `ranks` is by process id."""

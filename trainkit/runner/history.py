@@ -51,7 +51,7 @@ def host_curves(placed: Sequence[Placed], x_label: str, marks: list[Mark]) -> li
     """A line for each process or, where there are many, for each kind of process."""
     if len(placed) < 2:
         return []
-    xs, first = [x for x, _ in placed], placed[0][1]
+    xs = [x for x, _ in placed]
     owned = [{process.label: process.own_bytes for process in sample.processes} for _, sample in placed]
     names = list(dict.fromkeys(name for sizes in owned for name in sizes if "helper" not in name))
     groups = {name: [name] for name in names} if len(names) <= MOST_LINES else _by_role(names)
@@ -60,12 +60,9 @@ def host_curves(placed: Sequence[Placed], x_label: str, marks: list[Mark]) -> li
     if any((size or 0) >= _LEAST_SHARED for size in shared):
         lines.append(Line("shared memory", xs, shared, "brown", dashed=True))
     total = Line(TOTAL, xs, [sample.total_bytes for _, sample in placed], "grey")
-    if first.method != "pss":
+    caption = "Anonymous memory, with each shared page counted once. Mapped files are left out."
+    if placed[0][1].method != "pss":
         caption = "RSS, since this platform has no PSS. The total counts shared pages once for each process."
-    elif first.is_standalone:
-        caption = "The main process's anonymous memory, and what each worker adds to it. Mapped files are left out."
-    else:
-        caption = "Each process's share of anonymous memory (PSS). Mapped files are left out."
     lines = [*lines, total] if len(lines) > 1 else [total]
     return [Curves(HOST_MEMORY, lines, "measured", x_label, marks=marks, caption=caption)]
 

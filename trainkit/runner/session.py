@@ -223,6 +223,7 @@ class Session:
                 handle.receive(kind, *details)
             except Exception as error:
                 self.error = self.error or error
-                self.stop(None)
+                if not handle.record.job.patient:
+                    self.stop(None)
                 if kind == "ended":
                     handle.finish("lost", repr(error))

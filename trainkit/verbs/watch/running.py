@@ -84,7 +84,12 @@ def start(session: Session, target: Target, plan: Plan, edits: Mapping[str, str]
             stack.callback(watched.output.close)
         handle = session.start(job, on_sample=on_sample, on_output=on_output, shown=edits is None)
         watched.record = handle.record
-        yield Started(plan, edits is not None, handle, folder, watched)
+        try:
+            yield Started(plan, edits is not None, handle, folder, watched)
+        except Exception:
+            if plan.is_real:  # an error of trainkit's own is no reason to end someone's job
+                handle.wait()
+            raise
 
 
 def _job(target: Target, plan: Plan, edits: Mapping[str, str] | None, folder: Path) -> Job:
