@@ -70,6 +70,14 @@ def test_no_verb_but_diagnose_imports_another():
         assert [(file, name) for file, name in imports_under("verbs", verb) if starts(name, others)] == []
 
 
+@pytest.mark.parametrize("verb", ["check", "watch", "fit", "replay"])
+def test_the_verbs_have_one_shape(verb):
+    parts = {path.stem for path in (PACKAGE / "verbs" / verb).iterdir()}
+    assert parts >= {"verb", "options", "drive", "diagnosis", "reporting"}
+    starters = ["trainkit.runner.run", "trainkit.runner.session", "subprocess"]
+    assert [(file, name) for file, name in imports_under("verbs", verb, "diagnosis") if starts(name, starters)] == []
+
+
 @pytest.mark.parametrize("layer", ["observers", "job"])
 def test_what_runs_inside_a_job_imports_only_the_standard_library_and_torch(layer):
     allowed = [*sys.stdlib_module_names, "torch", "trainkit"]

@@ -7,6 +7,8 @@ from pathlib import Path
 import pytest
 
 import trainkit as tk
+from tests.gpu.recorded import path_of
+from trainkit.units import format_bytes
 
 JOB = """
 import collections, dataclasses, types
@@ -205,3 +207,8 @@ def test_neither_lets_functions_overwrite_a_file():
     runs = through(["check", "fit"], job() + "torch.save(make_model().state_dict(), 'best.pt')")
     assert_all_say(runs, "finished", "healthy")
     assert Path("best.pt").read_bytes() == b"precious"
+
+
+def test_fit_and_replay_know_the_same_cards():
+    usable = format_bytes(VERBS["fit"](tk.Source(job())).wait().facts["gpu_bytes"])
+    assert f"on a card of {usable}," in tk.replay(path_of("streams"), gpu="T4").summary

@@ -13,6 +13,7 @@ SMALL_SEGMENT = 2 * MiB
 OWN_SEGMENT_FROM = 10 * MiB
 SIZE_RANGES = 16  # `roundup_power2_divisions` has one value for each power of two from 1 MiB up
 
+# max_split_size_mb:128, or roundup_power2_divisions:[256:1,>:4]
 _OPTION = re.compile(r"(\w+):(\[[^\[\]]*\]|[^,:\[\]]+)(?:,|$)")
 _MODELLED = (
     "expandable_segments",

@@ -321,7 +321,6 @@ class Tracer(TorchDispatchMode):
 
     def _allow_for_cudnn(self, operands: list[Tensor], result: Any) -> None:
         """Its usual algorithms copy a convolution's input, weight and output into the layout of the tensor cores."""
-        self.memory.trace.caveats.add("cudnn")
         made = tensors_in(result)
         if made and (allocation := self.memory.allocation_of(made[0])):
             involved = operands[:3] if isinstance(result, tuple) else [*operands[:2], result]

@@ -1,7 +1,6 @@
 """The child processes that `fit` runs, and their order: trace, fall back on real values, measure, and explore."""
 
 import os
-import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -260,7 +259,7 @@ class _Script(_Driver):
     def _with_real_values(self, first: ChildRun) -> ChildRun:
         """Again, with weights, if the script turns out to read them."""
         observed, obstacle, crash = self._observed, first.latest("obstacle"), first.crash
-        reads_weights = crash and not first.latest("trace") and re.search(r"\b[Mm]eta\b", crash.message)
+        reads_weights = crash and not first.latest("trace") and obstacles.is_about_meta(crash)
         if not (_has_host_room(obstacle.host_bytes) if obstacle else reads_weights):
             return first
         observed.tried_on_host = True

@@ -79,7 +79,7 @@ class Largest:
 
 
 @dataclass(frozen=True)
-class Remedy:
+class TriedRemedy:
     """The outcome of tracing again with one change."""
 
     id: str
@@ -147,4 +147,4 @@ class Observations:
     cut_short: str = ""  # why a script's trace ends before it should
     notes: list[str] = field(default_factory=list)
     largest: Largest | None = None
-    remedies: list[Remedy] = field(default_factory=list)
+    remedies: list[TriedRemedy] = field(default_factory=list)

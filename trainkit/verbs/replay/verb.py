@@ -2,9 +2,9 @@
 
 from os import PathLike
 
+from trainkit.allocator.cards import parse_gpu
 from trainkit.allocator.settings import join_conf, parse_conf, split_conf
 from trainkit.report import Report
-from trainkit.units import parse_size
 from trainkit.verbs.replay.drive import choose_device, load_recordings
 from trainkit.verbs.replay.reporting.report import report_on
 
@@ -18,12 +18,13 @@ def replay(
 ) -> Report:
     """Open a file from `torch.cuda.memory._dump_snapshot`. Needs no GPU, and runs nothing that is in the file.
 
-    `conf` takes the place of the job's `PYTORCH_CUDA_ALLOC_CONF`, and `gpu` is a card's size such as "24GiB". With
-    either, the report's `peak_*_bytes` are modelled for that setting. `device` picks one of several in the file.
+    `conf` takes the place of the job's `PYTORCH_CUDA_ALLOC_CONF`, and `gpu` is a card's name or size, as for `fit`.
+    With either, the report's `peak_*_bytes` are modelled for that setting. `device` picks one of several
+    in the file.
     """
     if conf is not None:
         parse_conf(conf)
         conf = join_conf(split_conf(conf))
-    card = None if gpu is None else parse_size(gpu, "gpu")
+    card = None if gpu is None else parse_gpu(gpu).memory
     recordings = load_recordings(snapshot_path)
     return report_on(recordings, choose_device(recordings, device), conf, card)

@@ -6,16 +6,18 @@ from dataclasses import replace
 from trainkit.observers.tracing.records import Trace
 from trainkit.verbs.fit.diagnosis.accounting import fixed_bytes, replay
 from trainkit.verbs.fit.diagnosis.safety import budget_for, fits
-from trainkit.verbs.fit.records import Largest, Remedy, Settings
+from trainkit.verbs.fit.records import Largest, Settings, TriedRemedy
 
 Retrace = Callable[[Settings], Trace | str]
 LARGEST_TRIED = 1 << 20
 _MOST_TRACES = 16
+_LEAP = 16  # how much larger a batch to try, where the peak has not yet risen with it
+_BELOW_FAILING = 0.9  # the share of a failing size to try, where the line through the peaks points above it
 _CLOSE_ENOUGH = 0.01  # the prediction itself is no finer
 EXPANDABLE = "expandable_segments:True"
 
 
-def explore(trace: Trace, settings: Settings, retrace: Retrace) -> Iterator[tuple[str, Largest | Remedy]]:
+def explore(trace: Trace, settings: Settings, retrace: Retrace) -> Iterator[tuple[str, Largest | TriedRemedy]]:
     if settings.capacity is None:
         return
     is_state_too_large = fixed_bytes(trace) + settings.context > settings.capacity
@@ -24,10 +26,11 @@ def explore(trace: Trace, settings: Settings, retrace: Retrace) -> Iterator[tupl
         for name, changed in _remedies(settings, is_state_too_large).items():
             retraced = trace if name == "expandable-segments" else retrace(changed)
             if isinstance(retraced, Trace) and "no-blocks" not in retraced.caveats - trace.caveats:
-                planned, on_card = budget_for(retraced, changed), replay(retraced, changed)
+                budget, on_card = budget_for(retraced, changed), replay(retraced, changed)
                 needed = replay(retraced, replace(changed, capacity=None)) if on_card.failure else on_card
                 peaks = needed.peak_allocated, needed.peak_reserved
-                yield "remedy", Remedy(name, bool(planned.fits), not on_card.failure, *peaks, planned.safe_reserved)
+                tried = TriedRemedy(name, bool(budget.fits), not on_card.failure, *peaks, budget.safe_reserved)
+                yield "remedy", tried
 
 
 def with_expandable_segments(settings: Settings) -> Settings | None:
@@ -94,8 +97,10 @@ def _guess(traces: list[tuple[int, Trace]], settings: Settings, fitting: int, fa
         (0, fixed_bytes(trace)) if first is trace else (first_size, budget_for(first, unlimited).safe_reserved)
     )
     slope = (peak - first_peak) / (size - first_size)
-    guess = int(size + ((settings.capacity or 0) - settings.context - peak) / slope) if slope > 0 else 16 * size
-    return guess if guess < failing or failing > LARGEST_TRIED else max(int(0.9 * failing), (fitting + failing) // 2)
+    guess = int(size + ((settings.capacity or 0) - settings.context - peak) / slope) if slope > 0 else _LEAP * size
+    if guess < failing or failing > LARGEST_TRIED:
+        return guess
+    return max(int(_BELOW_FAILING * failing), (fitting + failing) // 2)
 
 
 def _interpolated(first: Trace, second: Trace, share: float) -> Trace:

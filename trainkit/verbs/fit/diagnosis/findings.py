@@ -1,6 +1,7 @@
 """That a job does not fit, or that it grows, and what to try."""
 
 from trainkit.allocator.shortage import cause_alone, finding_id
+from trainkit.catalog.remedies import remedy
 from trainkit.messages import rules
 from trainkit.observers.frames import Frame
 from trainkit.observers.tracing.records import Trace
@@ -8,34 +9,9 @@ from trainkit.report import Finding, Fix, Location
 from trainkit.report.exhibits import Listing
 from trainkit.units import format_bytes, plural
 from trainkit.verbs.fit.diagnosis.accounting import fixed_bytes, growth_in
-from trainkit.verbs.fit.diagnosis.exploring import EXPANDABLE
 from trainkit.verbs.fit.diagnosis.ledger import Breakdown
 from trainkit.verbs.fit.diagnosis.safety import CAUSES, Budget
 from trainkit.verbs.fit.records import Observations
-
-_REMEDIES = {
-    "expandable-segments": ("Let the allocator's segments grow.", f"export PYTORCH_CUDA_ALLOC_CONF={EXPANDABLE}"),
-    "fused-optimizer": (
-        "Use the fused optimizer, which makes no temporary copy of its state.",
-        "optimizer = torch.optim.AdamW(model.parameters(), fused=True)",
-    ),
-    "checkpoint": (
-        "Checkpoint the repeated blocks, at the cost of a second forward pass.",
-        "x = torch.utils.checkpoint.checkpoint(block, x, use_reentrant=False)",
-    ),
-    "autocast": (
-        "Run the forward pass under bfloat16 autocast, which changes the arithmetic.",
-        'with torch.autocast("cuda", dtype=torch.bfloat16):\n    loss = step(model, batch)',
-    ),
-    "shard-optimizer": (
-        "Divide the optimizer's state among the cards.",
-        "optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.AdamW)",
-    ),
-    "shard-full": (
-        "Divide weights, gradients and optimizer state among the cards, with FSDP2.",
-        "for block in (*model.layers, model):\n    torch.distributed.fsdp.fully_shard(block)",
-    ),
-}
 
 
 def shortage_finding(observed: Observations, breakdown: Breakdown, budget: Budget, reserved: int) -> Finding | None:
@@ -108,7 +84,7 @@ def growth_finding(trace: Trace) -> Finding | None:
         "a longer run will exceed the peak given here.",
         locations=[_location(site, "made here, and still held after the step") for site in list(sites)[:3]],
         facts={"bytes_per_step": growth.per_step},
-        fixes=[Fix("release-tensors", summary="Keep numbers, not tensors: `.item()`, or `.detach().cpu()`.")],
+        fixes=[remedy("release-tensors")],
     )
 
 
@@ -117,13 +93,12 @@ def _fixes(observed: Observations, trace: Trace) -> list[Fix]:
     settings = observed.settings
     helpful: list[Fix] = []
     unhelpful: list[Fix] = []
-    for remedy in observed.remedies:
-        summary, edit = _REMEDIES[remedy.id]
-        peaks = f"{format_bytes(remedy.peak_allocated)} allocated and {format_bytes(remedy.peak_reserved)} reserved"
-        outcome = "it then fits" if remedy.fits else "it is then close" if remedy.runs else "not enough alone"
-        detail = f"Modelled: {outcome}, at {peaks}; plan for {format_bytes(remedy.safe_reserved)}."
-        facts = {"fits": remedy.fits, "peak_allocated_bytes": remedy.peak_allocated}
-        (helpful if remedy.fits else unhelpful).append(Fix(remedy.id, "untested", summary, detail, edit, facts))
+    for tried in observed.remedies:
+        peaks = f"{format_bytes(tried.peak_allocated)} allocated and {format_bytes(tried.peak_reserved)} reserved"
+        outcome = "it then fits" if tried.fits else "it is then close" if tried.runs else "not enough alone"
+        fix = remedy(tried.id, detail=f"Modelled: {outcome}, at {peaks}; plan for {format_bytes(tried.safe_reserved)}.")
+        fix.facts = {"fits": tried.fits, "peak_allocated_bytes": tried.peak_allocated}
+        (helpful if tried.fits else unhelpful).append(fix)
     if size := observed.largest and observed.largest.size:
         summary = f"Use batches of {size:,} at most, and accumulate gradients to make up the rest."
         detail = "Modelled: it then fits."

@@ -94,9 +94,14 @@ def _fails_alike(traced: Crash, real: Crash | None) -> bool:
     return real is not None and (real.message == traced.message or _is_shape_error(real) or real.frames[-1].is_user)
 
 
+def is_about_meta(crash: Crash) -> bool:
+    """Such as "Cannot copy out of meta tensor": the job read something that the trace had left without values."""
+    return re.search(r"\b[Mm]eta\b", crash.message) is not None
+
+
 def _is_shape_error(crash: Crash) -> bool:
     """Shapes are traced exactly, so a mismatch between them is the same on any device."""
-    return bool(_SHAPES_DISAGREE.search(crash.message[:500])) and not re.search(r"\b[Mm]eta\b", crash.message)
+    return bool(_SHAPES_DISAGREE.search(crash.message[:500])) and not is_about_meta(crash)
 
 
 def _is_the_scripts_own(crash: Crash, has_begun: bool) -> bool:

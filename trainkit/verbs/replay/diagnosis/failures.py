@@ -1,6 +1,7 @@
 """Why an allocation failed, in the recording or in a replay on another card."""
 
 import shlex
+from dataclasses import replace
 
 from trainkit.allocator.cards import ASSUMED_CONTEXT
 from trainkit.allocator.model import OutOfMemory
@@ -8,6 +9,7 @@ from trainkit.allocator.segment_map import segment_map
 from trainkit.allocator.segments import Segment, bytes_in
 from trainkit.allocator.settings import LARGEST_SMALL_BLOCK, parse_conf
 from trainkit.allocator.shortage import cause_alone, finding_id
+from trainkit.catalog.remedies import remedy
 from trainkit.report import Finding, Fix
 from trainkit.report.exhibits import Exhibit
 from trainkit.units import GiB, format_bytes, plural
@@ -17,11 +19,8 @@ from trainkit.verbs.replay.snapshot.layout import segments_at
 from trainkit.verbs.replay.snapshot.recording import Failure, Recording
 
 _LOPSIDED, _LEAST_IMBALANCE = 1.5, GiB  # the fullest device over the next, and the least that it holds
-_NEED_LESS = Fix(
-    "use-less-memory",
-    summary="Need less at the peak: a smaller batch, mixed precision, or activation checkpointing.",
-    detail="`tk.fit` predicts what each of these would save.",
-)
+_SHARE_TO_EXPLAIN = 0.75  # of stranded memory
+_NEED_LESS = replace(remedy("need-less"), id="use-less-memory")
 
 
 def recorded_failure(recording: Recording, failure: Failure, alternatives: list[Alternative]) -> Finding:
@@ -111,7 +110,7 @@ def imbalance(recordings: list[Recording]) -> Fix | None:
 def _pinning(recording: Recording, in_use: list[int], segments: list[Segment]) -> list[int]:
     """The blocks in the few segments that strand most of the unusable memory."""
     numbers = {recording.blocks.address[number]: number for number in in_use}
-    pinning, left = [], bytes_in(segments, "stranded") * 3 / 4
+    pinning, left = [], bytes_in(segments, "stranded") * _SHARE_TO_EXPLAIN
     for segment in sorted(segments, key=lambda segment: -bytes_in([segment], "stranded")):
         pinning += [numbers[piece.address] for piece in segment.pieces if piece.state == "used"]
         if (left := left - bytes_in([segment], "stranded")) <= 0:

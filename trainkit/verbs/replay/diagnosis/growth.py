@@ -7,7 +7,8 @@ from enum import IntEnum
 from itertools import pairwise
 
 from trainkit.allocator.growth import growth_over
-from trainkit.report import Finding, Fix
+from trainkit.catalog.remedies import remedy
+from trainkit.report import Finding
 from trainkit.report.exhibits import Table
 from trainkit.units import format_bytes, plural
 from trainkit.verbs.replay.diagnosis.holders import holder_table, holders, in_use_at, locations
@@ -15,6 +16,9 @@ from trainkit.verbs.replay.snapshot.recording import BEFORE, Recording
 from trainkit.verbs.replay.snapshot.stacks import Stack, in_module, in_optimizer, own_line
 
 _FEWEST_REPEATS = 3
+_LEAST_SPAN = 1 / 3  # of the trace, for a loop to be the job's main one
+_OUTLIERS = 0.1  # a validation pass or a checkpoint stretches a few steps
+_MOST_UNEVEN = 3  # the longest of the other steps, over the shortest
 _MOST_ROWS = 10
 
 
@@ -114,11 +118,11 @@ def _ends_of_bursts(occurrences: list[int], passes: list[int]) -> list[int]:
 
 
 def _even(occurrences: list[int], events: int) -> bool:
-    if len(occurrences) < _FEWEST_REPEATS or 3 * (occurrences[-1] - occurrences[0]) < events:
+    if len(occurrences) < _FEWEST_REPEATS or occurrences[-1] - occurrences[0] < _LEAST_SPAN * events:
         return False
     gaps = sorted(after - before for before, after in pairwise(occurrences[1:]))
-    outliers = len(gaps) // 10  # a validation pass or a checkpoint stretches a few steps
-    return gaps[-1 - outliers] <= 3 * gaps[outliers]
+    outliers = int(_OUTLIERS * len(gaps))
+    return gaps[-1 - outliers] <= _MOST_UNEVEN * gaps[outliers]
 
 
 def step_table(recording: Recording, steps: Steps) -> Table:
@@ -152,7 +156,6 @@ def growth_finding(recording: Recording, steps: Steps) -> Finding:
         if steps.by_optimizer
         else "That is a leak if the repeats are batches. It can be normal if they are layers, frames or tokens."
     )
-    advice = "Find what refers to these tensors, and keep `.item()` or `.detach().cpu()` of them instead."
     return Finding(
         "cuda-memory-growth",
         f"Allocated GPU memory grows by {format_bytes(steps.per_step)} every {steps.noun}",
@@ -160,6 +163,6 @@ def growth_finding(recording: Recording, steps: Steps) -> Finding:
         names=[holder.name for holder in named],
         locations=[place for holder in named for place in locations(holder.stack, f"{format_bytes(holder.size)} kept")],
         facts={"growth_bytes_per_step": steps.per_step, "steps": len(steps.ends)},
-        fixes=[Fix("drop-references", summary=advice, detail="No allocator option frees memory that is in use.")],
+        fixes=[replace(remedy("release-tensors"), id="drop-references")],
         exhibits=[holder_table(found, f"What the {steps.noun}s leave behind")],
     )
