@@ -202,9 +202,10 @@ def test_check_and_fit_refuse_the_same_arguments(verb):
         verb(lambda: None, lambda: None, lambda batch: None)
 
 
-def test_neither_lets_functions_overwrite_a_file():
+def test_no_verb_lets_a_loop_beside_the_functions_overwrite_a_file():
     Path("best.pt").write_text("precious")
-    runs = through(["check", "fit"], job() + "torch.save(make_model().state_dict(), 'best.pt')")
+    saves = "torch.save(make_model().state_dict(), 'best.pt')\n"
+    runs = through(VERBS, job() + saves, for_watch=AS_A_LOADER + "for batch in make_loader(): step(batch)")
     assert_all_say(runs, "finished", "healthy")
     assert Path("best.pt").read_bytes() == b"precious"
 

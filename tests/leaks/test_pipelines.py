@@ -94,15 +94,9 @@ def test_a_healthy_pipeline_is_flat_and_its_look_alike_explained(name):
     assert HEALTHY[name] is None or HEALTHY[name] in report.facts["look_alikes"]
 
 
-def test_holes_in_the_heap_are_blamed_on_the_small_tensors_between_them():
-    # Whether holes appear depends on where the heap's free blocks lie, so the tensor's size varies until they do.
-    for rows in range(256, 256 + 16 * 20, 16):
-        report = watched("small_predictions", f"ROWS = {rows}")
-        if report.facts["gained_bytes"] >= 8 * MiB:
-            break
-        assert report.facts["growth"] == "flat"
-    else:
-        pytest.fail("glibc's heap fragmented at no size")
+def test_holes_in_the_heap_are_blamed_on_the_small_arrays_between_them():
+    report = watched("small_predictions")
+    assert report.facts["gained_bytes"] > 100 * MiB
     (finding,) = report.findings
     assert (report.facts["growth"], finding.id, finding.names[0]) == ("leak", "heap-fragmentation", "predictions")
     assert "predictions.append" in finding.locations[0].code

@@ -31,6 +31,7 @@ class Target:
     program: Program | None = None
     relay: Relay | None = None  # for a command: someone's real job, with its own terminal and files
     reruns_source: bool = True  # and is not made of objects that a notebook had already built
+    trains_on_load: bool = False  # the source calls its own `make_loader`, so it may well save a checkpoint
     epochs: int | None = None
     seconds: float | None = None
     remedies: list[str] = field(default_factory=list)
@@ -97,6 +98,7 @@ def _job(target: Target, plan: Plan, edits: Mapping[str, str] | None, folder: Pa
     if target.on_cpu:
         orders = replace(orders, on_cpu="always")
     if target.program is None:
+        orders = replace(orders, guard_files=orders.guard_files or target.trains_on_load)
         prepare = partial(startup.enter_with, startup.issue(orders, folder, {**os.environ, **target.env}))
         return Job(_loop, (plan,), prepare, process_group=False, env=target.env, memory_limit=target.memory_limit)
     if target.is_real:

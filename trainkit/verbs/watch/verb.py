@@ -77,7 +77,8 @@ def watch(
         return watch_trial(program.on_ranks(2) if _expects_torchrun(make_loader) else program, target)
     if make_loader is not None:
         ship = _shipment(make_loader, step)
-        drive_loop = partial(_drive, replace(target, reruns_source=isinstance(ship, Source)))
+        calls_it = isinstance(ship, Source) and re.search(r"(?<!def )\bmake_loader\(", ship.text) is not None
+        drive_loop = partial(_drive, replace(target, reruns_source=isinstance(ship, Source), trains_on_load=calls_it))
         return Run(drive_loop, verb="watch", ship=ship, preload=True, preload_modules=[LOOP_MODULE, *_PRELOADED])
     _refuse(given[0], step=step is not None, epochs=epochs, remedies=remedies, ranks=ranks != 1)
     if pid is not None:
