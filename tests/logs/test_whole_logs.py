@@ -79,6 +79,14 @@ def test_an_older_ipythons_cell_is_the_users():
     assert (facts["file"], facts["line"]) == ("Input In [3]", 2)
 
 
+def test_slurms_closing_count_of_kills_may_be_an_earlier_runs():
+    count = "slurmstepd: error: Detected 1 oom-kill event(s) in StepId=81.batch.\n"
+    killed = steps(3) + "Killed\n"
+    assert tk.explain(killed + fatal(SHAPES) + count).facts["first_exception"] == SHAPES
+    assert tk.explain(fatal(SHAPES) + steps(400) + killed + count).findings[0].facts["confirmed"]
+    assert ids(tk.explain(fatal("RuntimeError: the decoder's process has gone") + count)) == ["host-oom-kill"]
+
+
 def test_a_trackers_closing_summary_is_no_training():
     summary = "".join(f"wandb:   head{number}/loss 0.41\n" for number in range(40))
     assert tk.explain(fatal(OOM) + summary).verdict == "faulty"
@@ -122,9 +130,9 @@ def test_both_ends_of_a_chain_are_shown_and_either_may_give_the_hint():
     assert repr(report).count(last) == 1 and "a name on the Hub" in " ".join(repr(report).split())
 
 
-def test_cythons_frames_are_not_the_users():
-    report = tk.explain(traceback("KeyError: 'depth'", ("h5py/h5o.pyx", "h5py.h5o.open", "")))
-    assert report.facts["file"].endswith(".py")
+@pytest.mark.parametrize("file", ["h5py/h5o.pyx", "/tmp/torchinductor_reef/q2/cq2kernel.py"])
+def test_generated_code_is_not_the_users(file):
+    assert tk.explain(traceback("KeyError: 'depth'", (file, "call", "f()"))).facts["file"] == "/srv/reef/fit.py"
 
 
 @pytest.mark.parametrize(
@@ -271,7 +279,8 @@ def test_a_cancelled_step_ends_the_last_run_unless_a_task_failed_first():
 
 def test_the_summary_says_when_the_output_starts_again():
     opening = "Loading the training data\n"
-    assert "from line 6: a later run" in tk.explain(opening + fatal(OOM) + opening + steps(5)).summary
+    assert "from line 6: a later run" in tk.explain(opening + fatal(OOM) + opening).summary
+    assert "an earlier run's" in tk.explain(opening + fatal(OOM) + opening + steps(3)).summary
 
 
 def test_a_traceback_without_its_end_is_said_to_be_cut_off():

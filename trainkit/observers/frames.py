@@ -24,9 +24,10 @@ _LIBRARIES = tuple(
     os.path.join(folder, "") for folder in (*map(sysconfig.get_path, ("stdlib", "purelib")), site.getusersitepackages())
 )
 # Paths are judged by their shape too, since those in a log or a snapshot come from another machine.
-# Cython's frames have only a relative path, such as h5py/h5f.pyx.
+# Cython's frames have only a relative path, such as h5py/h5f.pyx, and torch.compile writes code of its own.
 _INSTALLED = re.compile(
     r"(?:site|dist)-packages/|/(?:bin|Scripts)/(?:torchrun|accelerate|deepspeed|jupyter)\b|\.(?:pyx|pxi|pxd)$"
+    r"|/torchinductor_"
 )
 # site-packages/torch/storage.py, or a checkout's torch/nn/modules/linear.py and torch/_tensor.py; not ~/torch/train.py
 _TORCH = re.compile(

@@ -12,6 +12,7 @@ FEWEST_LETTERS = 6  # different ones, so that a row of dashes is no opening line
 STEPS_AFTER_CAUGHT = 10  # lines of progress which show that an exception was survived
 STEPS_AFTER_FATAL = 300  # more than a dying process flushes from its buffer, after its traceback
 STEPS_UNBUFFERED = 30  # fewer, where no buffer can have held them, as with a progress bar
+STEPS_AFTER_OPENING = 2  # fewer still, once the opening lines have come again
 
 _HEADER = "Traceback (most recent call last)"
 _FAILURE = re.compile(
@@ -32,7 +33,9 @@ _LAUNCHER_ENDS = re.compile(
 )
 # A Markdown fence counts too, since a thread holds several people's pastes.
 _SEVERAL_PROCESSES = re.compile(r"torch.distributed|(?<!USE_)NCCL|srun: |\[rank|\[launch\.py:\d|```")
-_PROGRESS = re.compile(r"[lL]oss\W{1,4}\d+\.\d|(?:[eE]poch|[sS]tep|[iI]ter)\W{1,3}\d")  # `loss: 0.41`, `Epoch [3`
+_PROGRESS = re.compile(
+    r"[lL]oss\W{1,4}\d+\.\d|(?:[eE]poch|[sS]tep|[iI]ter|[bB]atch)\W{1,3}\d"
+)  # `loss: 0.41`, `Epoch [3`
 # `File "train.py", line 9, in <module>`
 _TOP_FRAME = re.compile(r'File "(?!<string>).*, in (?:<module>|_run_module_as_main)')
 _DID_NOT_COMPILE = re.compile(r' *File "[^"]+\.py", line \d+$')  # a SyntaxError's place, which has no `, in`
@@ -74,7 +77,8 @@ class Runs:
         signs, was_over = {part.sign for part in parts}, parts[0].follows_last_output
         if self._is_long(steps, bars) and (was_over or "opening" in signs) or "banner" in signs:
             return "new run"
-        return "more training" if self._is_long(steps, bars) or (was_over and steps >= STEPS_UNBUFFERED) else "tail"
+        enough = STEPS_AFTER_OPENING if "opening" in signs else STEPS_UNBUFFERED
+        return "more training" if self._is_long(steps, bars) or (was_over and steps - bars >= enough) else "tail"
 
     @property
     def may_be_a_peer(self) -> bool:

@@ -60,7 +60,7 @@ _WORDS = {
 @dataclass(frozen=True)
 class Context:
     torch: Version | None = None
-    clues: frozenset[str] = frozenset()  # keys of CLUES
+    clues: frozenset[str] = frozenset()  # keys of CLUES, "few-words" and "failed-before"
 
     def has(self, release: Version) -> bool:
         """Whether what arrived in `release` may be advised: yes, unless torch is known to be older."""

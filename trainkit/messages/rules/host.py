@@ -34,7 +34,9 @@ def oom_killer(seen: Excerpt, context: Context) -> Judgement | None:
         "host-oom-kill", "The job was killed for using too much host memory", detail, fixes=_memory_fixes()
     )
     finding.facts["confirmed"] = True
-    return Judgement(finding)
+    # Slurm counts the kills as the job ends, and a job may hold many runs.
+    may_be_earlier = "failed-before" in context.clues and seen.after.find("^Detected")
+    return Judgement(finding, Severity.SYMPTOM if may_be_earlier else Severity.ERROR)
 
 
 def _killed(who: str) -> Finding:

@@ -93,7 +93,8 @@ class Matches:
 
     def sequel(self) -> "Matches":
         """For the next part of the same file, with what still holds there."""
-        return Matches(clues=self.clues - OF_ONE_FAILURE, memory=self.memory, torch_version=self.torch_version)
+        clues = self.clues - OF_ONE_FAILURE | {"failed-before"}
+        return Matches(clues=clues, memory=self.memory, torch_version=self.torch_version)
 
     def absorb(self, other: "Matches") -> None:
         for rule, excerpts in other.excerpts.items():
