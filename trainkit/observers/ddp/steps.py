@@ -42,13 +42,13 @@ def describe(step: Step, stepped: list[Any], models: Models, name_of: Callable[[
                 continue
             name = names[id(parameter)] = name_of(parameter) or f"the optimizer's parameter {index + 1}"
             step.weights[name] = fingerprint(parameter)
-            step.unregistered[name] = Unregistered("outside", models.created_at.get(parameter))
+            step.unregistered[name] = Unregistered("outside", models.created_at.get(id(parameter)))
     step.gradients = {names[id(p)]: sketch(p.grad) for p in stepped if id(p) in names and p.grad is not None}
 
 
 def unregistered(models: Models) -> dict[str, Unregistered]:
     return {
-        name: Unregistered("replaced" if name in model.parameters else "late", models.created_at.get(parameter))
+        name: Unregistered("replaced" if name in model.parameters else "late", models.created_at.get(id(parameter)))
         for model in models
         for name, parameter in model.named(model.module.named_parameters()).items()
         if parameter.grad is not None and model.parameters.get(name) is not parameter

@@ -9,14 +9,13 @@ from typing import Any
 import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils.weak import WeakIdKeyDictionary
 
 from trainkit.errors import BadInput
 from trainkit.observers import journal
 from trainkit.observers.ddp.observer import Observer
 from trainkit.observers.ddp.records import DdpFlags, Setup, Statement, Trace, Wrapper
 from trainkit.observers.ddp.statements import calls_on_stack, statement_at
-from trainkit.observers.frames import is_trainkit, is_users, site_of, stack, user_site
+from trainkit.observers.frames import Frame, is_trainkit, is_users, site_of, stack, user_site
 from trainkit.observers.graphs import leaves
 from trainkit.observers.patches import Patcher
 
@@ -65,7 +64,8 @@ class Model:
 class Models(list[Model]):
     def __init__(self, patcher: Patcher, observer: Observer) -> None:
         self.wrapper: Wrapper | None = None  # set it when trainkit does the wrapping
-        self.created_at = WeakIdKeyDictionary()
+        # By id, since `to_empty` refuses to swap a parameter that has a weak reference.
+        self.created_at: dict[int, Frame | None] = {}
         self._observer = observer
         self._setup: Setup | None = None
         if observer.detailed:
@@ -94,8 +94,7 @@ class Models(list[Model]):
 
     def _remember_line(self, new: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         parameter = new(*args, **kwargs)
-        if site := user_site():
-            self.created_at[parameter] = site
+        self.created_at[id(parameter)] = user_site()
         return parameter
 
     def _describe(self, model: Model, keywords: Mapping[str, Any], backend: str) -> None:
@@ -108,7 +107,7 @@ class Models(list[Model]):
         setup.trainable, setup.models = list(parameters), len(self)
         setup.buffers |= {name: tuple(b.shape) for name, b in model.named(model.module.named_buffers()).items()}
         setup.parameter_count = sum(parameter.numel() for each in self for parameter in each.module.parameters())
-        setup.created_at = {name: self.created_at[p] for name, p in parameters.items() if p in self.created_at}
+        setup.created_at = {name: site for name, p in parameters.items() if (site := self.created_at.get(id(p)))}
         setup.configured_by = list(dict.fromkeys(setup.configured_by + statements))
         journal.tell("setup", setup)
 
