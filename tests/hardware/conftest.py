@@ -1,5 +1,6 @@
 """The acceptance run's folder of recordings, and its table."""
 
+import re
 import shutil
 import sys
 import time
@@ -10,7 +11,7 @@ import pytest
 from tests.hardware.machine import Machine
 
 MACHINES = pytest.StashKey[dict]()
-REHEARSAL = "A rehearsal on the mock driver, which computes nothing. This is NOT a run on a GPU."
+REHEARSAL = "A rehearsal on the mock driver, whose gradients are stale bytes. This is NOT a run on a GPU."
 
 
 @pytest.fixture(scope="session")
@@ -36,10 +37,10 @@ def seen(machine, record_property):
 def table(reports):
     rows = [("Test", "Result", "Seconds", "Seen")]
     for report in sorted(reports, key=lambda report: report.start):
-        name = report.nodeid.rpartition("::test_")[2].replace("[mock-", "[").replace("[gpu-", "[")
+        name = re.sub(r".*::test_|\[(gpu|mock)\]|-(gpu|mock)(?=\])", "", report.nodeid)  # a.py::test_fit[vgg-gpu]
         result = "known limit" if hasattr(report, "wasxfail") else report.outcome
         lines = [text for key, text in report.user_properties if key == "seen"] or [""]
-        rows.append((name.removesuffix("[mock]").removesuffix("[gpu]"), result, f"{report.duration:.0f}", lines[0]))
+        rows.append((name, result, f"{report.duration:.0f}", lines[0]))
         rows += [("", "", "", line) for line in lines[1:]]
     rows.append(("All", "", f"{sum(report.duration for report in reports):.0f}", ""))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]

@@ -91,7 +91,8 @@ def test_launch(machine, seen, ranks, cards):
     curves = [exhibit for exhibit in report["exhibits"] if exhibit.get("title") == "GPU memory"]
     assert report["verdict"] == "healthy" and curves, report
     highs = {line["label"]: max(line["y"]) for line in curves[0]["lines"]}
-    seen(f"{plural(ranks, 'rank')} on {report['facts']['backend']}. {report['environment'].get('fell back to', '')}")
+    fallback = report["environment"].get("fell back to", "")
+    seen(f"{plural(ranks, 'rank')} on {report['facts']['backend']}. {fallback:.60}")
     assert report["facts"]["backend"] == ("nccl" if ranks == cards and not machine.is_mock else "gloo")
     total = 0 if machine.is_mock else ranks  # the mock driver's tensors read as zeros
     assert report["results"] == [[f"cuda:{rank % cards}", total, ranks] for rank in range(ranks)]
