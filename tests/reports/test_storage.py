@@ -27,19 +27,19 @@ def saved(tmp_path):
 
 def test_json_reopens_whole(saved):
     assert tk.load(saved) == full_report("数据")
-    assert json.loads(saved.read_text()) == full_report("数据").to_dict()
+    assert json.loads(saved.read_text(encoding="utf-8")) == full_report("数据").to_dict()
 
 
 @pytest.mark.parametrize("verb", ["launch", "check", "watch", "fit", "replay", "explain"])
 def test_a_format_1_file_of_each_verb_opens_whole(verb):
     report = tk.load(RELEASED / f"{verb}.json")
-    assert report.to_dict() == json.loads((RELEASED / f"{verb}.json").read_text())
+    assert report.to_dict() == json.loads((RELEASED / f"{verb}.json").read_text(encoding="utf-8"))
     assert report.verb == verb and "<img" in html.page(report)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_json_that_powershell_wrote_reopens(saved, encoding):
-    saved.write_text(saved.read_text(), encoding=encoding, newline="\r\n")
+    saved.write_text(saved.read_text(encoding="utf-8"), encoding=encoding, newline="\r\n")
     assert tk.load(saved) == full_report("数据")
 
 
@@ -64,7 +64,7 @@ def test_results_that_json_cannot_hold():
     ],
 )
 def test_a_damaged_or_newer_file_is_refused(saved, change, words):
-    saved.write_text(change(saved.read_text()))
+    saved.write_text(change(saved.read_text(encoding="utf-8")), encoding="utf-8")
     with pytest.raises(tk.BadInput, match=words):
         tk.load(saved)
 
@@ -116,7 +116,7 @@ def test_a_bad_destination_is_named(tmp_path, name, words):
 
 def test_the_html_page_needs_no_other_file(tmp_path):
     full_report().save(tmp_path / "report.html")
-    page = (tmp_path / "report.html").read_text()
+    page = (tmp_path / "report.html").read_text(encoding="utf-8")
     assert page.count("src=") == page.count('src="data:image/png') == 2 and "href=" not in page
 
 
@@ -129,7 +129,7 @@ def test_markdown_names_the_versions_but_no_home_or_host(tmp_path, monkeypatch):
     )
     report.environment = {"torch": "2.4.0", "hardware": "8 cores"}
     report.save(tmp_path / "report.md")
-    text = (tmp_path / "report.md").read_text()
+    text = (tmp_path / "report.md").read_text(encoding="utf-8")
     private = ["alpha", "bravo", "charlie", "delta", "echo", "u1234", "desk7", "10.1.2.3", "node-a", "gpu12"]
     assert [word for word in private if word in text] == []
     assert all(word in text for word in ("torch 2.4.0", "8 cores", "~/net.py", "12.1.3.1", "torch/root/x"))
@@ -138,7 +138,7 @@ def test_markdown_names_the_versions_but_no_home_or_host(tmp_path, monkeypatch):
 
 def as_markdown(text, tmp_path):
     full_report(text).save(tmp_path / "report.md")
-    return (tmp_path / "report.md").read_text()
+    return (tmp_path / "report.md").read_text(encoding="utf-8")
 
 
 @pytest.mark.parametrize(
