@@ -96,5 +96,17 @@ def test_under_cuda_malloc_async_memory_is_measured_or_the_limit_is_trainkits(re
     )
     assert launched["results"] == ["cudaMallocAsynccuda:0"]
     assert (watched["facts"]["growth"], watched["facts"]["runs_out"]) == ("leak", "gpu")
-    assert [(report["verdict"], report["basis"]) for report in (fitted, lesson)] == [("healthy", "modelled")] * 2
+    assert (fitted["verdict"], fitted["basis"]) == ("healthy", "modelled")
+    assert (lesson["verdict"], lesson["basis"]) == ("healthy", "measured")  # it sets the allocator's options itself
     assert "only PyTorch's native allocator" in json.dumps(fitted["exhibits"])
+
+
+def test_the_allocators_backend_may_change_between_runs(reports):
+    seen = reports(
+        "tk.launch(backend)",
+        "tk.launch(backend, env=ASYNC)",
+        "(os.environ.update(ASYNC) or tk.launch(backend))",
+        before="import os\nASYNC = {'PYTORCH_CUDA_ALLOC_CONF': 'backend:cudaMallocAsync'}\n"
+        "def backend(): return torch.cuda.get_allocator_backend(), tk.device().type",
+    )
+    assert [report["results"] for report in seen] == [[["native", "cuda"]], *[[["cudaMallocAsync", "cuda"]]] * 2]

@@ -20,7 +20,9 @@ _CREATE_NEW_PROCESS_GROUP = 0x200  # `subprocess` names it only on Windows
 
 
 def start_up_settings(env: Mapping[str, str]) -> dict[str, str]:
-    return {k: v for k, v in env.items() if k.startswith(_START_UP_PREFIXES) and k not in _READ_LATER}
+    """Of the allocator's options, only `backend:cudaMallocAsync` and its like are read when torch is imported."""
+    ours = {name: value for name, value in env.items() if name.startswith(_START_UP_PREFIXES)}
+    return {name: value for name, value in ours.items() if name not in _READ_LATER or "backend:" in value}
 
 
 def can_fork() -> bool:

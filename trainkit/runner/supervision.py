@@ -221,7 +221,7 @@ class SupervisedJob:
             not job.command
             and interpreter.can_fork()
             and _is_clean_to_fork()
-            and not interpreter.start_up_settings(job.env)
+            and interpreter.start_up_settings(os.environ | job.env) == interpreter.start_up_settings(os.environ)
         )
         start = children.fork_rank if forks else children.spawn_rank
         rendezvous_file = scratch / f"rendezvous-{self._number}"
