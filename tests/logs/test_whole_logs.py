@@ -87,6 +87,29 @@ def test_slurms_closing_count_of_kills_may_be_an_earlier_runs():
     assert ids(tk.explain(fatal("RuntimeError: the decoder's process has gone") + count)) == ["host-oom-kill"]
 
 
+def test_ranks_that_print_their_whole_opening_again_are_another_run():
+    settings = "".join(f"setting {letter}: read from the file\n" for letter in "abcdefghij")
+    report = tk.explain(PEERS + settings + fatal(OOM) + settings + fatal(SHAPES))
+    assert (report.facts["first_exception"], report.facts["earlier_failures"]) == (SHAPES, ["cuda-oom-capacity"])
+    slower_rank = tk.explain(PEERS + settings + fatal(OOM) + settings + fatal(TIMED_OUT))
+    assert ids(slower_rank)[0] == "cuda-oom-capacity"
+
+
+def test_old_torch_quotes_a_workers_traceback_as_the_message():
+    worker = traceback("KeyError: 7", (f"{TORCH}/utils/data/dataloader.py", "_worker_loop", "samples = collate_fn("))
+    assert ids(tk.explain(fatal("KeyError: " + worker))) == ["dataset-error"]
+
+
+def test_a_prompt_without_a_terminal_is_the_failure_itself():
+    assert "came first" in tk.explain(fatal("EOFError: EOF when reading a line")).summary
+
+
+def test_the_optimizers_frame_picks_the_fix_where_the_message_has_no_figures():
+    frame = (f"{TORCH}/optim/adamw.py", "_init_group", 'state["exp_avg"] = torch.zeros_like(')
+    report = tk.explain(traceback("torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB. GPU", frame))
+    assert report.findings[0].fixes[0].id == "smaller-optimizer"
+
+
 def test_a_trackers_closing_summary_is_no_training():
     summary = "".join(f"wandb:   head{number}/loss 0.41\n" for number in range(40))
     assert tk.explain(fatal(OOM) + summary).verdict == "faulty"

@@ -7,6 +7,7 @@ from typing import Literal
 
 MOST_PARTS = 8  # of one file, counted from its end
 OPENING_LINES = 40  # a run that starts again prints some of these again
+OPENING_AMONG_PEERS = 8  # that many must come again where a slower rank could print a few
 SHORTEST_OPENING, LONGEST_OPENING = 20, 200  # characters
 FEWEST_LETTERS = 6  # different ones, so that a row of dashes is no opening line
 STEPS_AFTER_CAUGHT = 10  # lines of progress which show that an exception was survived
@@ -69,6 +70,7 @@ class Runs:
     def _begin(self) -> None:
         self._has_failed = self._is_dead = self._launcher_ended = self._was_unparsed = self._may_print_on = False
         self._dead_ranks: set[int] = set()
+        self._repeated: set[str] = set()  # opening lines, since the death
 
     def sequel(self, count: int) -> Literal["new run", "more training", "tail"]:
         """What the last `count` parts are to the failure before them. A tail may be only its buffered output."""
@@ -84,7 +86,7 @@ class Runs:
     def may_be_a_peer(self) -> bool:
         """Whether this part could be another rank, which went on working until it needed the one that had died."""
         last = self._parts[-1]
-        return self._has_peers and last.sign in ("more work", "long output") and not last.follows_launcher
+        return self._has_peers and last.sign in ("more work", "long output", "opening") and not last.follows_launcher
 
     def _is_long(self, steps: int, bars: int) -> bool:
         return steps >= STEPS_AFTER_FATAL or (bars >= STEPS_UNBUFFERED and not self._has_peers)
@@ -115,9 +117,11 @@ class Runs:
             is_over = self._is_dead and (self._launcher_ended or not self._has_peers)
             is_silent = is_over and not self._may_print_on
             was_dead = self._is_dead and not self._has_peers if rank is None else rank in self._dead_ranks
+            if self._is_dead and wording in self._opening and not self._is_in_traceback:
+                self._repeated.add(wording)
             signs = {
                 "banner": not is_failure and _BANNER.search(line),
-                "opening": is_over and wording in self._opening and not self._is_in_traceback,
+                "opening": len(self._repeated) >= (1 if is_over else OPENING_AMONG_PEERS),
                 "progress": not self._is_dead and self._steps >= STEPS_AFTER_CAUGHT,
                 "long output": (self._is_dead and self._is_long(self._steps, self._bars))
                 or (is_silent and self._steps >= STEPS_UNBUFFERED),
@@ -141,6 +145,7 @@ class Runs:
             self._linked.discard(rank)
             self._dead_ranks.update(() if rank is None else (rank,))
         if self._has_failed:
-            self._launcher_ended = self._launcher_ended or bool(_LAUNCHER_ENDS.search(line))
+            if not self._launcher_ended and _LAUNCHER_ENDS.search(line):
+                self._launcher_ended, self._repeated = True, set()
             self._may_print_on = self._may_print_on or bool(_OUT_OF_ORDER.search(line))
             self._linked.update((rank,) if _LINK.search(line) else ())

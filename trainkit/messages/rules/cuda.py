@@ -157,6 +157,8 @@ def _picture(card: Occupancy) -> Lanes:
 
 def _without_cause(seen: Excerpt) -> list[Fix]:
     """A job that got as far as a step had room for its weights, which a card that others had filled seldom leaves."""
+    if seen.above.find(_IN_OPTIMIZER, within=-LAST_FRAME):
+        return [remedy("smaller-optimizer"), remedy("free-the-card")]
     fixes = [remedy("free-the-card"), remedy("need-less")]
     return fixes[::-1] if seen.above.find("in (forward|backward)") else fixes
 

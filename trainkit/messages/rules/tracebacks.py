@@ -49,10 +49,12 @@ _IN_MESSAGE = re.compile(r"(?:[a-z]Error|Exception|signal): .*\Z")  # `RuntimeEr
 # Exceptions that only pass on another process's failure: `ChildFailedError`, `Caught KeyError in replica 0`
 _WRAPPERS = (
     r"^[\w.]{0,80}(ChildFailedError|ProcessRaisedException|ProcessExitedException|CalledProcessError|SignalException"
-    r"|BrokenPipeError|EOFError|Connection(Reset|Refused)Error|KeyboardInterrupt|Empty|Rendezvous\w{0,20}Error"
+    r"|BrokenPipeError|EOFError(?!: EOF when reading)|Connection(Reset|Refused)Error|KeyboardInterrupt|Empty"
+    r"|Rendezvous\w{0,20}Error"
     r"|Dist(Backend|Network|Store)Error|RayTaskError|BrokenProcessPool|(Cell|Papermill)ExecutionError)"
     r"|Connection (reset|closed)|Broken pipe|Socket (closed|timeout)|exited unexpectedly|Caught \w{1,40} in"
-    r"|NCCL communicator (was aborted|encountered)|remote process exit|ncclRemoteError"
+    r"|^\w{1,40}Error: Traceback \(most recent|NCCL communicator (was aborted|encountered)"
+    r"|remote process exit|ncclRemoteError"
     r"|NCCL error|ncclSystemError|failed to recv|^terminate called|^Aborted|killed by signal: Terminated"
     r"|^(watchdog got stuck|failed \(exitcode|(exits|finished|Exited|terminated) with (return |exit )?code)"
     r"|process \d+ terminated with|Process group watchdog|NCCL watchdog|^FileNotFoundError: \[Errno 2\] [a-z]{1,25}$"
