@@ -99,6 +99,14 @@ def test_verdicts(record, growth):
     assert diagnose(record).growth == growth
 
 
+def test_a_holder_that_grows_fast_is_not_called_flat_because_the_run_was_short():
+    record = recording(lambda step: step, epochs=1)
+    record.epochs, record.main.gauges = [], record.main.gauges[:18]
+    record.main.censuses = [census for census in record.main.censuses if census.step <= 18]
+    diagnosis = diagnose(record)
+    assert diagnosis.growth == "undecided" and "`kept`" in diagnosis.doubt
+
+
 def test_a_heap_that_outgrows_what_is_in_use_is_blamed_on_the_small_tensors_kept():
     record = recording(lambda step: step, each=2 * KiB, traits=frozenset({"array"}))
     assert diagnose(record).growth == "flat"

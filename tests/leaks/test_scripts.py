@@ -167,6 +167,23 @@ def test_what_validation_keeps_and_clears_is_flat():
     assert "training and validation" in report.summary
 
 
+@needs_pss
+def test_garbage_in_a_script_is_not_called_a_native_leak():
+    report = script(
+        """
+        import gc
+        gc.disable()  # as between its rare full collections
+        while True:
+            update(torch.ones(8))
+            sample = [torch.ones(10_000)]
+            sample.append(sample)
+            time.sleep(0.002)
+        """,
+        seconds=4,
+    )
+    assert report.findings[0].id == "garbage-cycles", report
+
+
 def test_batches_that_are_drawn_ahead_are_not_taken_for_validation():
     report = script(
         """

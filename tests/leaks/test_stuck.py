@@ -12,9 +12,10 @@ import pytest
 import trainkit as tk
 from harness.kernel import eventually
 from tests.leaks.conftest import posix_only
+from trainkit.meters.samples import TreeSample
 from trainkit.observers.frames import Frame
 from trainkit.observers.waiting import Position, Waiting
-from trainkit.runner.stalls import RankState, Stall, is_deadlock
+from trainkit.runner.stalls import RankState, Stall, StallWatch, is_deadlock
 
 UNEVEN = """
 import torch, torch.distributed as dist
@@ -51,6 +52,7 @@ def test_a_deadlock_is_told_while_the_job_runs_on(tmp_path, capfd):
     first, second = report.findings[0].locations
     assert first.code == "dist.barrier(other)" and "30 batches" in first.note and "collective `barrier`" in first.note
     assert second.code == "model(x).sum().backward()" and second.note.startswith("rank 1 is in backward, after 31")
+    assert "model.join()" in report.findings[0].fixes[0].summary
     assert "It is left running" in capfd.readouterr().err
 
 
@@ -93,3 +95,9 @@ def test_only_ranks_that_all_wait_for_each_other_are_a_deadlock(monkeypatch, pla
     assert not is_deadlock(stall, ranks)
     monkeypatch.setattr("trainkit.runner.stalls.time", SimpleNamespace(monotonic=lambda: start + seconds))
     assert is_deadlock(stall, ranks) == expected
+
+
+@pytest.mark.parametrize(("doing", "expected"), [("is in `all_reduce`", True), ("is in backward", False), ("", False)])
+def test_a_busy_rank_whose_steps_are_not_seen_is_stuck_only_in_a_collective(doing, expected):
+    rank = RankState(2**30, 0, waiting("train()", doing), since=time.monotonic() - 20)
+    assert bool(StallWatch().look([rank], TreeSample(0, [], "pss"))) == expected

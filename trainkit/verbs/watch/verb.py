@@ -109,6 +109,7 @@ def _drive(target: Target, session: Session) -> Report:
 
 
 def _expects_torchrun(source: Source) -> bool:
+    # mp.spawn(train), Process(target=train), init_process_group("gloo", world_size=1)
     starts_its_own = re.search(r"spawn\(|start_processes|Process\(|world_size ?= ?1\b", source.text)
     return "init_process_group" in source.text and not starts_its_own
 

@@ -15,6 +15,7 @@ Phase = Literal["training", "validation"]
 LEAST_LEAK = 4 * MiB
 LEAST_LEAK_PER_STEP = 1 * KiB
 LEAST_BOUNDED = 8 * MiB
+MANY_ITEMS = 20  # a holder that gained fewer may only be warming up
 
 
 @dataclass

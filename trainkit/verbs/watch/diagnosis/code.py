@@ -361,7 +361,7 @@ def _updates(node: ast.AST, metric: str) -> bool:
 
 def _nearest(sites: list[Site], holder: Holder) -> Site | None:
     """Several classes may have an attribute of one name, and one dict several lists."""
-    owner, keys = holder.label.partition(".")[0], re.findall(r"\['[^']*'\]", holder.label)
+    owner, keys = holder.label.partition(".")[0], re.findall(r"\['[^']*'\]", holder.label)  # log['loss']
     return min(
         sites,
         key=lambda site: (

@@ -7,7 +7,14 @@ from itertools import pairwise
 from trainkit.observers.frames import is_user_file
 from trainkit.observers.heap.records import Holder, Trait
 from trainkit.units import KiB, MiB
-from trainkit.verbs.watch.diagnosis.cause import LEAST_BOUNDED, LEAST_LEAK, LEAST_LEAK_PER_STEP, Cause, Growth
+from trainkit.verbs.watch.diagnosis.cause import (
+    LEAST_BOUNDED,
+    LEAST_LEAK,
+    LEAST_LEAK_PER_STEP,
+    MANY_ITEMS,
+    Cause,
+    Growth,
+)
 from trainkit.verbs.watch.diagnosis.code import Code, called_name
 from trainkit.verbs.watch.diagnosis.process import Process
 from trainkit.verbs.watch.diagnosis.suspects import Suspect
@@ -24,13 +31,8 @@ _BY_TRAIT: dict[Trait, str] = {
 }
 # These use up something besides bytes, so this many more of them are a leak whatever they weigh.
 _TOO_MANY = {
-    "abandoned-threads": 2,
-    "abandoned-workers": 2,
-    "open-figures": 2,
-    "piled-up-hooks": 20,
-    "kept-graph": 20,
-    "kept-worker-batches": 20,
-    "open-files": 20,
+    **dict.fromkeys(("abandoned-threads", "abandoned-workers", "open-figures"), 2),
+    **dict.fromkeys(("piled-up-hooks", "kept-graph", "kept-worker-batches", "open-files"), MANY_ITEMS),
 }
 _MADE_BY = {
     "abandoned-threads": r"Thread|.*Executor|BackgroundGenerator",
@@ -41,6 +43,10 @@ _MADE_BY = {
 _OFF_THE_HEAP = ("abandoned-threads", "abandoned-workers", "kept-worker-batches", "pinned-memory")
 _LEAST_GRAPHS_IN_AN_EPOCH = 32 * MiB
 _FEWEST_STEPS_WITHOUT_EPOCHS = 100
+_LEAST_GROWN = MiB / 4
+_FAST_PER_STEP = 16 * KiB  # this matters before it has added up to `LEAST_LEAK`
+_AT_ITS_LIMIT = 1.02  # a limit of no more than this times the peak has been reached
+_PASSES_TO_REPEAT = 1.5  # over the data, before a cache can show that it hits
 
 
 def without_bystanders(found: list[Suspect], code: Code) -> list[Suspect]:
@@ -64,7 +70,7 @@ def with_hidden_bytes(found: list[Suspect], process: Process) -> list[Suspect]:
         totals = ((census.step, census.tree.total_bytes) for census in process.censuses if census.tree)
         live = trend(totals, LEAST_LEAK) if process.where == "main" else live
     if chosen.course == "stopped":
-        gained = live.gain if live.shape == "levelled" and chosen.added >= 20 else 0
+        gained = live.gain if live.shape == "levelled" and chosen.added >= MANY_ITEMS else 0
     else:
         gained = live.rate * steps if live.shape in ("rising", "slowing") or live.rise > live.fall else 0
     others = sum(s.grown_bytes for s in found if s is not chosen and s.course not in ("sawtooth", "stopped"))
@@ -82,7 +88,7 @@ def judge(suspect: Suspect, process: Process, code: Code) -> Cause | None:
         return None
     rate = suspect.rate * suspect.bytes_each
     too_many = suspect.added >= _TOO_MANY.get(mechanism, float("inf"))
-    if suspect.grown_bytes < MiB / 4 and not too_many:
+    if suspect.grown_bytes < _LEAST_GROWN and not too_many:
         return None
     growth, reason, limit = outlook(suspect, process, code)
     held = suspect.peak * suspect.bytes_each
@@ -102,12 +108,23 @@ def judge(suspect: Suspect, process: Process, code: Code) -> Cause | None:
     if suspect.holder.kind != "cycle" and not suspect.in_bytes:
         cause.cap = suspect.holder.cap or code.cap(suspect.holder, cause.numbers)
     if limit is not None:
-        cause.ceiling_bytes, cause.projected = max(held, limit * suspect.bytes_each), limit > 1.02 * suspect.peak
+        cause.ceiling_bytes, cause.projected = (
+            max(held, limit * suspect.bytes_each),
+            limit > _AT_ITS_LIMIT * suspect.peak,
+        )
         matters = (limit - suspect.amounts[0][1]) * suspect.bytes_each * process.copies >= LEAST_BOUNDED
     else:
-        is_large = suspect.grown_bytes * process.copies >= LEAST_LEAK or (rate >= 16 * KiB and suspect.added >= 20)
+        is_large = suspect.grown_bytes * process.copies >= LEAST_LEAK or (
+            rate >= _FAST_PER_STEP and suspect.added >= MANY_ITEMS
+        )
         matters = (is_large and rate >= LEAST_LEAK_PER_STEP) or (too_many and suspect.course == "steady")
     return locate(cause, suspect.holder, code) if matters else None
+
+
+def is_too_early_for(suspect: Suspect, process: Process) -> bool:
+    """Whether a holder that does not matter yet would, at its pace, in a run of ordinary length."""
+    is_fast = suspect.course == "steady" and suspect.rate * suspect.bytes_each >= _FAST_PER_STEP
+    return is_fast and suspect.added < MANY_ITEMS and process.log.steps * process.copies < _FEWEST_STEPS_WITHOUT_EPOCHS
 
 
 def _graphs_kept_for_a_while(suspect: Suspect, process: Process, code: Code) -> Cause | None:
@@ -139,13 +156,8 @@ def locate(cause: Cause, holder: Holder, code: Code) -> Cause:
         if caller := code.caller(holder, site):
             place = code.location(caller.file, caller.node.lineno, "called here")
             cause.locations.insert(1 if is_user_file(site.file) else 0, place)
-    if (
-        site
-        and site.in_loop
-        and holder.kind != "lru_cache"
-        and site.function != "step"
-        and not re.search(r"__\w+__|<", site.function)
-    ):
+    is_generic = site is None or re.search(r"^step$|__\w+__|<", site.function)  # Pool.__call__, <lambda>
+    if site and site.in_loop and holder.kind != "lru_cache" and not is_generic:
         cause.names.append(site.function)
     cause.names = list(dict.fromkeys(cause.names))
     return cause
@@ -189,7 +201,7 @@ def outlook(suspect: Suspect, process: Process, code: Code) -> tuple[Growth, str
     holder, lifetime = suspect.holder, process.lifetime
     limits = _caps(suspect, process, code)
     if suspect.course == "stopped":
-        at_cap = [(amount, reason) for amount, reason in limits if amount <= 1.02 * suspect.peak + 1]
+        at_cap = [(amount, reason) for amount, reason in limits if amount <= _AT_ITS_LIMIT * suspect.peak + 1]
         limits = at_cap or [(suspect.peak, "it has stopped growing")]
     elif suspect.limit is not None and not limits:
         limits.append((suspect.limit, "new keys are getting rarer, so it levels off"))
@@ -212,7 +224,7 @@ def outlook(suspect: Suspect, process: Process, code: Code) -> tuple[Growth, str
     if (
         (has_slots or holder.kind in ("mapping", "lru_cache"))
         and not holder.float_keys
-        and process.passes < 1.5
+        and process.passes < _PASSES_TO_REPEAT
         and not _is_keyed_by_step(holder, process)
     ):
         return "undecided", "a cache stops once it has every key, and the data has not been seen twice yet", None
@@ -271,7 +283,7 @@ def _caps(suspect: Suspect, process: Process, code: Code) -> list[tuple[float, s
         return []
     # Whole-number keys may be a sample's index or a running count. A count has no gaps, and outlasts a pass.
     in_dataset = _is_in_dataset(holder, process) or holder.kind == "lru_cache"
-    is_index = in_dataset and (process.passes < 1.5 or holder.largest_index > 1.1 * holder.items)
+    is_index = in_dataset and (process.passes < _PASSES_TO_REPEAT or holder.largest_index > 1.1 * holder.items)
     if is_index or suspect.course in ("saturating", "stopped"):
         return [(samples, f"it stops when it holds all {samples:,} samples")]
     return []

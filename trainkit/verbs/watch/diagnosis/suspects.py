@@ -8,12 +8,14 @@ from typing import Literal
 from trainkit.observers.heap.records import Census, Holder
 from trainkit.verbs.watch.diagnosis.cause import LEAST_LEAK, Phase
 from trainkit.verbs.watch.diagnosis.process import Process
-from trainkit.verbs.watch.diagnosis.trend import EARLY, MIDDLE, Point, interpolate, trend
+from trainkit.verbs.watch.diagnosis.trend import EARLY, MIDDLE, STEADY, Point, interpolate, trend
 
 Course = Literal["steady", "stopped", "saturating", "sawtooth", "irregular"]
 
 _QUIET_SHARE = 0.2  # of the run without growth, to count as having stopped
 _MUCH, _HARDLY_ANY = 0.4, 0.1  # shares of a holder's growth
+_EMPTIED = 0.9  # a fall to this share is more than turnover
+_SLOWER = 0.93  # the later pace of a cache over its earlier, once new keys get rarer
 _PREFETCH_QUEUE = 64  # a queue capped at this or less holds batches in flight
 
 
@@ -131,7 +133,7 @@ def _course(amounts: list[Point], epoch_ends: list[Point], is_keyed: bool) -> tu
         return "sawtooth", 0.0, None
     reached = next(step for step, amount in amounts if amount >= peak - 0.002 * (peak - first))
     overall = (peak - first) / (reached - start)
-    if any(b < 0.9 * a for (_, a), (_, b) in pairwise(amounts)):
+    if any(b < _EMPTIED * a for (_, a), (_, b) in pairwise(amounts)):
         floor = trend(amounts, 1)
         return ("steady", floor.rate, None) if floor.shape == "rising" and last == peak else ("sawtooth", overall, None)
     per_epoch = len(epoch_ends) >= 3 and epoch_ends[-1][1] > epoch_ends[-2][1] > epoch_ends[-3][1]
@@ -147,10 +149,10 @@ def _course(amounts: list[Point], epoch_ends: list[Point], is_keyed: bool) -> tu
     before, after = (middle[1] - early[1]) / (middle[0] - early[0]), (final[1] - middle[1]) / (final[0] - middle[0])
     opening = (middle[1] - first) / (middle[0] - start)
     shortfall = (opening - after) * (final[0] - middle[0])  # against chance, which gives about its square root
-    if is_keyed and after < 0.93 * before and shortfall > 3 * sqrt(max(1, final[1] - middle[1])):
+    if is_keyed and after < _SLOWER * before and shortfall > 3 * sqrt(max(1, final[1] - middle[1])):
         # New keys come in proportion to those not yet seen, which gives the number that there are.
         held_before, held_after = (early[1] + middle[1]) / 2, (middle[1] + final[1]) / 2
         return "saturating", after, max(peak, (before * held_after - after * held_before) / (before - after))
-    if before > 0 and after >= 0.45 * before:
+    if before > 0 and after >= STEADY * before:
         return "steady", (final[1] - early[1]) / (final[0] - early[0]), None
     return "irregular", overall, None

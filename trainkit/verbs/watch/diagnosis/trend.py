@@ -13,7 +13,7 @@ Shape = Literal["rising", "slowing", "levelled", "flat", "unclear"]
 Point = tuple[float, float]
 
 EARLY, MIDDLE, LATE = 0.2, 0.5, 0.8  # shares of the run. The last fifth may not have had its trough yet
-_STEADY = 0.45  # the later rise over the earlier. A step at each epoch's end can make it a half
+STEADY = 0.45  # the later rise over the earlier. A step at each epoch's end can make it a half
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ def trend(points: Iterable[tuple[float, float | None]], least: float, warm_up: f
         shape = "levelled" if lasting >= max(least, fall / 2) else "flat"
     elif first < second / 4:
         shape = "unclear"
-    elif second < _STEADY * first:
+    elif second < STEADY * first:
         shape = "slowing"
     else:
         shape = "rising" if rise >= least else "flat"

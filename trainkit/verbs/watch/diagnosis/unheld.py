@@ -2,7 +2,14 @@
 
 from trainkit.observers.heap.records import Holder
 from trainkit.units import MiB, format_bytes
-from trainkit.verbs.watch.diagnosis.cause import LEAST_BOUNDED, LEAST_LEAK, LEAST_LEAK_PER_STEP, Cause, Growth
+from trainkit.verbs.watch.diagnosis.cause import (
+    LEAST_BOUNDED,
+    LEAST_LEAK,
+    LEAST_LEAK_PER_STEP,
+    MANY_ITEMS,
+    Cause,
+    Growth,
+)
 from trainkit.verbs.watch.diagnosis.code import Code
 from trainkit.verbs.watch.diagnosis.holders import locate, outlook
 from trainkit.verbs.watch.diagnosis.process import Process
@@ -13,6 +20,8 @@ LEAST_COPIED = 10 * MiB  # any forked worker copies a few MiB of the interpreter
 LEAST_UNNAMED = 32 * MiB  # a plateau lower than this, with no holder, is warm-up
 _LEAST_HOLES = 12 * MiB
 _EXPLAINED_SHARE = 0.2
+_GARBAGE_SHARE = 0.6  # of the growth, that a collection has to free
+_FEWEST_STEPS_WITHOUT_EPOCHS = 200
 
 
 def copyable(process: Process, code: Code) -> list[Holder]:
@@ -70,7 +79,7 @@ def unexplained(process: Process, found: list[Suspect]) -> Cause | None:
     cause = _from_trend("unnamed-growth", rest, process)
     if cause.ceiling_bytes is not None and cause.ceiling_bytes * process.copies < 2 * LEAST_BOUNDED:
         return None
-    if process.where == "main" and process.recording.collected_bytes >= 0.6 * (cause.held_bytes or 0):
+    if process.where == "main" and process.recording.collected_bytes >= _GARBAGE_SHARE * (cause.held_bytes or 0):
         reason = "the garbage collector frees it, but only in its rare full collections"
         return Cause("garbage-cycles", "bounded", "main", reason, process.recording.collected_bytes, rest.rate)
     cause.wants_closer_look = True
@@ -94,7 +103,7 @@ def beyond_the_heap(process: Process, found: list[Suspect], code: Code) -> Cause
     pins = [
         s
         for s in found
-        if s.course in ("steady", "saturating") and s.holder.traits & {"array", "opaque"} and s.added >= 20
+        if s.course in ("steady", "saturating") and s.holder.traits & {"array", "opaque"} and s.added >= MANY_ITEMS
     ]
     cause = _from_trend("heap-fragmentation", resident, process)
     if pins:
@@ -179,6 +188,6 @@ def _from_trend(mechanism: str, curve: Trend, process: Process) -> Cause:
 def _steady_outlook(process: Process) -> tuple[Growth, str]:
     if process.awaits_epochs:
         return "undecided", "whatever fills up in the first epoch looks the same, and the second has not ended"
-    if len(process.recording.epochs) < 2 and process.log.steps * process.copies < 200:
+    if len(process.recording.epochs) < 2 and process.log.steps * process.copies < _FEWEST_STEPS_WITHOUT_EPOCHS:
         return "undecided", "the run was too short to tell"
     return "leak", "it shows no sign of slowing"

@@ -81,6 +81,8 @@ def diagnose(recording: Recording, second: Recording | None = None, *, is_final:
         judged = [(suspect, holders.judge(suspect, process, code)) for suspect in found]
         causes = [cause for _, cause in judged if cause]
         diagnosis.harmless += [suspect for suspect, cause in judged if cause is None]
+        if early := [s for s, cause in judged if cause is None and holders.is_too_early_for(s, process)]:
+            diagnosis.doubt = f"`{early[0].holder.label}` is growing, and there were too few steps to judge it"
         unnamed = unheld.unexplained(process, found)
         others = [unnamed, unheld.copy_on_access(process, code), unheld.gpu_cache(process)]
         if not any(cause.mechanism == "pinned-memory" for cause in causes):

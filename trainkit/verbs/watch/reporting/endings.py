@@ -10,7 +10,7 @@ import trainkit
 from trainkit.errors import BadInput
 from trainkit.messages import crashes, rules
 from trainkit.observers.waiting import Waiting
-from trainkit.report import Finding, Location, Report
+from trainkit.report import Finding, Fix, Location, Report
 from trainkit.report.exhibits import Listing, Note
 from trainkit.runner.records import JobRecord, RankRecord
 from trainkit.runner.stalls import NoProgress
@@ -21,6 +21,7 @@ from trainkit.verbs.watch.following import Watched
 _CONSEQUENCES = ("memory-limit", "shm-exhausted", "fd-exhausted", "host-oom-kill")
 _NOT_ITS_OWN_FAILURES = ("timeout", "memory-limit", "machine-limit", "internal-error")
 _ECHOED_LINES = 3
+_EVEN_BATCHES = "Give every rank as many batches, as `DistributedSampler` does, or run the loop under `model.join()`."
 _GUARDED = "The script ran under the file guard, so it changed none of your files."
 
 
@@ -127,6 +128,7 @@ def stuck(stall: NoProgress) -> Finding:
         finding = Finding("ddp-rank-mismatch", f"The ranks have waited for each other for {waited}")
         if len({place.position.batches for _, place in stall.places}) > 1:
             finding.detail = "They have drawn different numbers of batches, so one may be in a step that another skips."
+            finding.fixes = [Fix("even-batches", summary=_EVEN_BATCHES)]
     else:
         finding = Finding("stuck", f"The job has {'done nothing' if stall.is_idle else 'taken no step'} for {waited}")
         finding.detail = (

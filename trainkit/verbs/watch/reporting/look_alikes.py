@@ -5,6 +5,7 @@ from trainkit.observers.heap.records import Recording
 from trainkit.report.exhibits import Note
 from trainkit.runner.history import Placed
 from trainkit.units import GiB, MiB, format_bytes
+from trainkit.verbs.watch.diagnosis.cause import MANY_ITEMS
 from trainkit.verbs.watch.diagnosis.process import Process
 from trainkit.verbs.watch.diagnosis.suspects import Suspect
 from trainkit.verbs.watch.diagnosis.verdict import Diagnosis
@@ -50,7 +51,7 @@ def of_recording(recording: Recording, diagnosis: Diagnosis) -> dict[str, Note]:
             "lazy imports and the allocator's own pools all arrive in the first steps."
         )
         notes["warm-up"] = Note(text, "Warm-up is not a leak")
-    if slow := [s for s in diagnosis.harmless if s.course == "steady" and s.added >= 20 and s.bytes_each]:
+    if slow := [s for s in diagnosis.harmless if s.course == "steady" and s.added >= MANY_ITEMS and s.bytes_each]:
         notes["slow-growth"] = _slow_growth(max(slow, key=lambda suspect: suspect.rate * suspect.bytes_each))
     return notes
 
