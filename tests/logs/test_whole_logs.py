@@ -110,6 +110,13 @@ def test_the_optimizers_frame_picks_the_fix_where_the_message_has_no_figures():
     assert report.findings[0].fixes[0].id == "smaller-optimizer"
 
 
+def test_the_users_line_is_found_above_a_replicas_traceback():
+    frame = f'  File "{TORCH}/nn/parallel/parallel_apply.py", line 85, in _worker\n    output = module(x)\n'
+    caught = "RuntimeError: Caught RuntimeError in replica 0 on device 0.\nOriginal Traceback (most recent call last):"
+    facts = tk.explain(fatal(caught) + frame + SHAPES).facts
+    assert (facts["first_exception"], facts["file"]) == (SHAPES, "/srv/reef/fit.py")
+
+
 def test_a_trackers_closing_summary_is_no_training():
     summary = "".join(f"wandb:   head{number}/loss 0.41\n" for number in range(40))
     assert tk.explain(fatal(OOM) + summary).verdict == "faulty"

@@ -7,7 +7,7 @@ from trainkit.messages.rules.excerpts import LONGEST_LINE, Excerpt, Raised
 from trainkit.messages.rules.ranking import Conclusion, who
 from trainkit.messages.rules.simple import hint_for
 from trainkit.messages.rules.tracebacks import user_location
-from trainkit.report import Report
+from trainkit.report import Location, Report
 from trainkit.report.exhibits import Exhibit, Listing, Note, Table
 from trainkit.units import plural
 from trainkit.verbs.explain.diagnosis import next_command, symptom_in
@@ -90,9 +90,7 @@ def _describe_unknown(error: Raised, conclusion: Conclusion, report: Report) -> 
     frames = list(lines)[-MOST_TRACEBACK_LINES:]
     report.exhibits.append(Listing("\n".join(frames) + first.message, f"The exception {first.place}{ranks}"))
     report.facts = {"first_exception": first.message, "last_exception": last.message, "ranks": sorted(error.ranks)}
-    # The first exception of a chain has only the frames below the library that caught it.
-    outer = [*user_location(last.traceback), *(at for aside in conclusion.set_aside for at in aside.locations)]
-    for at in user_location(first.traceback) or (outer[:1] if first.link else []):
+    for at in _users_line(first, conclusion):
         report.facts |= {"file": at.file, "line": at.line}
         report.exhibits.append(Listing(f"{at.file}, line {at.line}\n    {at.code}", "The innermost line of your code"))
     hint, verb = hint_for([first.message, last.message] if first.link else [first.message], conclusion.context)
@@ -107,6 +105,18 @@ def _describe_unknown(error: Raised, conclusion: Conclusion, report: Report) -> 
         Note(f"To find out more, add your own arguments to this. It {_FINDS_OUT[verb]}."),
         Listing(command),
     ]
+
+
+def _users_line(first: Excerpt, conclusion: Conclusion) -> list[Location]:
+    """An exception that a library caught has only the frames below that library. The rest are in the one it raised."""
+    found = user_location(first.traceback)
+    if first.link:
+        found += user_location(conclusion.last_exception.traceback)
+        found += [at for aside in conclusion.set_aside for at in aside.locations]
+    for wrapper in conclusion.wrappers:
+        if wrapper.first.says(r"Caught \w{1,40} in replica"):
+            found += user_location(wrapper.first.traceback)
+    return found[:1]
 
 
 def _other_errors(conclusion: Conclusion, shown: list[Excerpt]) -> list[Exhibit]:

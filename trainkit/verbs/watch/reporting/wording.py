@@ -4,6 +4,7 @@ import difflib
 import os
 import textwrap
 
+from trainkit.catalog.remedies import remedy
 from trainkit.report import Finding, Fix
 from trainkit.units import format_bytes, name_ranks, plural
 from trainkit.verbs.watch.diagnosis import edits
@@ -12,6 +13,7 @@ from trainkit.verbs.watch.diagnosis.closer_look import NO_KERNEL_CACHE
 from trainkit.verbs.watch.diagnosis.code import Code
 from trainkit.verbs.watch.diagnosis.verdict import Diagnosis
 
+_EXPAND = remedy("expandable-segments")
 # By finding id: what is going on, then the fix's id and what to do where no edit fits.
 _WORDS = {
     "copy-on-access": (
@@ -107,7 +109,7 @@ _WORDS = {
     "gpu-cache-growth": (
         "PyTorch's GPU cache grew to {held}, and no tensors are being kept",
         "expandable-segments",
-        "Set `PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True`, or round input sizes to a few buckets.",
+        f"{_EXPAND.summary} Use `{_EXPAND.edit}`, or round input sizes to a few buckets.",
     ),
     "unnamed-growth": (
         "Memory grew by {held}, and no holder was found",
