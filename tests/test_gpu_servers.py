@@ -85,6 +85,11 @@ def test_a_spare_card_is_of_no_use_to_code_that_picks_its_own(reports):
     assert watched["facts"]["growth"] == "leak" and "GPU 0 is busy" in fallback(watched)
 
 
+def test_two_ranks_sent_to_the_cpu_beside_one_card_are_still_watched_from_inside(reports):
+    (watched,) = reports(f"tk.watch(tk.Source.from_file({str(ROOT / 'tests/hardware/train.py')!r}), prove=False)")
+    assert "stood down" not in json.dumps(watched) and watched["facts"]["steps"] > 16
+
+
 def test_under_cuda_malloc_async_memory_is_measured_or_the_limit_is_trainkits(reports):
     launched, watched, fitted, lesson = reports(
         "tk.launch(lambda: torch.cuda.get_allocator_backend() + str(tk.device()))",

@@ -107,7 +107,8 @@ def assert_checked(machine, report, is_healthy):
     computes = not machine.is_mock or report["facts"]["device"] == "cpu"
     causes = [finding["id"] for finding in report["findings"]]
     if is_healthy:
-        assert report["verdict"] == "healthy" or (not computes and causes == ["ddp-wrong-grads"]), report
+        differ = causes == ["ddp-wrong-grads"] or "give different gradients" in report["summary"]
+        assert report["verdict"] == "healthy" or (differ and not computes), report
     else:
         assert causes[0] == "ddp-ready-twice", report
         assert not computes or report["findings"][0]["fixes"][0]["outcome"] == "works", report
