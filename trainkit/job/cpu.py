@@ -11,6 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed import device_mesh
 from torch.jit._builtins import _find_builtin, _register_builtin
 from torch.utils._device import DeviceContext, _device_constructors
 
@@ -215,4 +216,4 @@ def _use_gloo(patcher: Patcher) -> None:
     patcher.wrap(dist, "init_process_group", init)
     patcher.wrap(dist, "new_group", new_group)
     patcher.wrap(dist, "barrier", lambda barrier, *args, device_ids=None, **kwargs: barrier(*args[:2], **kwargs))
-    patcher.wrap(dist.device_mesh, "init_device_mesh", mesh)
+    patcher.wrap(device_mesh, "init_device_mesh", mesh)
