@@ -156,7 +156,10 @@ def test_fit_a_script(machine, seen):
 def test_diagnose_a_script(machine, seen):
     report = machine.trainkit("diagnose", "diagnose", TRAIN)
     seen(report["summary"].replace("`", ""))
-    assert report["verdict"] == "healthy", report
+    check, fit, watch = (report["facts"][verb] for verb in ("check", "fit", "watch"))
+    assert check["verdict"] == fit["verdict"] == "healthy", report
+    # Two ranks beside one card go to the CPU, whose heap may still be filling when this short script ends.
+    assert watch["verdict"] != "faulty" and watch["facts"]["steps"] >= 16, report
 
 
 def test_explain_and_replay_a_script_that_ran_out(machine, seen):
