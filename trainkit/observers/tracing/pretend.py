@@ -156,6 +156,7 @@ def showing_a_card(
     def type_as(self: Tensor, other: Tensor) -> Tensor:
         return self.to(other)
 
+    grad_scaler = getattr(torch.amp, "grad_scaler", None) or torch.cuda.amp.grad_scaler  # it moved in torch 2.3
     with (
         replaced(
             Tensor,
@@ -169,7 +170,7 @@ def showing_a_card(
         replaced(torch.cuda, is_bf16_supported=lambda including_emulation=True: including_emulation or major >= 8),
         replaced(torch.cuda, **{f"{name}Tensor": typed(name) for name in _TYPED_TENSORS}),
         replaced(torch.cuda.amp.common, amp_definitely_not_available=_always(False)),
-        replaced(torch.amp.grad_scaler, amp_definitely_not_available=_always(False)),
+        replaced(grad_scaler, amp_definitely_not_available=_always(False)),
         replaced(torch.backends.cudnn, is_acceptable=_always(False)),  # RNNs ask before flattening their weights
         replaced(accelerator, current_accelerator=_outside_torch(torch.device("cuda"), None)),
         replaced(accelerator, is_available=_outside_torch(True, False), device_count=count),
