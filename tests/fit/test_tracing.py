@@ -98,6 +98,19 @@ def test_a_constructor_that_reads_its_weights_gets_real_ones():
     assert peak(make_model=rescaled) == peak()
 
 
+def test_a_torch_that_cannot_swap_tensors_gives_the_same_peak_and_keeps_ties(monkeypatch):
+    def tied():
+        first, second = (nn.Linear(WIDTH, WIDTH) for _ in range(2))
+        second.weight = first.weight
+        return nn.Sequential(first, nn.LayerNorm(WIDTH), second)
+
+    options = {"make_model": tied, "real_values": True, "weights": "bfloat16", "steps": 2}
+    options["make_batch"] = lambda: torch.zeros(2, WIDTH)
+    expected = peak(**options)
+    monkeypatch.delattr(torch._C, "_swap_tensor_impl", raising=False)
+    assert peak(**options) == expected
+
+
 def test_lazy_modules_count_as_parameters():
     traced = trace(make_model=lambda: nn.LazyLinear(WIDTH))
     assert 4 * WIDTH * WIDTH in [item.size for item in traced.allocations if item.kind == "parameters"]

@@ -57,6 +57,25 @@ def to_host(tensor: Tensor, device: torch.device, call: Callable[..., Tensor]) -
     return call(META if tensor.is_meta or device == META else HOST)
 
 
+def can_swap_tensors() -> bool:
+    return hasattr(torch._C, "_swap_tensor_impl")
+
+
+def move_by_new_parameters(patcher: Patcher) -> None:
+    """For a torch that cannot swap tensors. Ties are kept, but an optimizer made earlier would be left behind."""
+    moved: dict[Tensor, torch.nn.Parameter] = {}
+
+    def apply(original: Callable[..., Any], module: Any, convert: Any, *args: Any, **kwargs: Any) -> Any:
+        for name, old in module.named_parameters(recurse=False, remove_duplicate=False):
+            if old not in moved:
+                moved[old] = torch.nn.Parameter(convert(old.data), old.requires_grad)
+                moved[old].__class__ = type(old)  # a lazy one stays lazy
+            module._parameters[name] = moved[old]
+        return original(module, convert, *args, **kwargs)
+
+    patcher.wrap(torch.nn.Module, "_apply", apply)
+
+
 @contextmanager
 def moving(move: Move) -> Iterator[None]:
     """Have `move` carry out whatever sends a tensor to a device."""
@@ -102,8 +121,10 @@ def moving(move: Move) -> Iterator[None]:
     def set_data(self: Tensor, data: Tensor) -> None:
         if self.is_meta == data.is_meta:
             _native.data.__set__(self, data)
-        else:  # torch refuses this, where between the host and a real card it keeps the Parameter, and so its ties
+        elif can_swap_tensors():  # torch refuses this, where with a real card it keeps the Parameter, and so its ties
             torch._C._swap_tensor_impl(self, data.detach().requires_grad_(self.requires_grad))
+        else:
+            raise NotImplementedError("trainkit needs torch 2.3 or later to trace this move between devices")
 
     move_module: Any = torch.nn.Module.to
     with (

@@ -17,7 +17,7 @@ from trainkit.observers import inside, journal
 from trainkit.observers.containers import map_tensors
 from trainkit.observers.patches import Patcher
 from trainkit.observers.tracing.libraries import load_no_weights
-from trainkit.observers.tracing.pretend import HOST, META
+from trainkit.observers.tracing.pretend import HOST, META, can_swap_tensors, move_by_new_parameters
 from trainkit.observers.tracing.records import Trace
 from trainkit.observers.tracing.values import NeedsValues, worth_keeping
 from trainkit.verbs.fit.diagnosis.accounting import growth_in, may_grow
@@ -112,6 +112,8 @@ class TracedJob:
                 recorder.tracer.memory.put(tensor, HOST)
         with Patcher() as patcher, recorder.tracer.tracing():
             patcher.replace(inside.link, "device", "cuda")
+            if not can_swap_tensors():
+                move_by_new_parameters(patcher)
             try:
                 train(model, batch, self._shipped.get("step"), settings, recorder)
             except NeedsValues:
