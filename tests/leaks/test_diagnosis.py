@@ -14,7 +14,8 @@ from trainkit.verbs.watch.diagnosis import from_outside
 from trainkit.verbs.watch.diagnosis.code import Code
 from trainkit.verbs.watch.diagnosis.runway import Rates, runway
 from trainkit.verbs.watch.diagnosis.trend import trend
-from trainkit.verbs.watch.diagnosis.verdict import diagnose
+from trainkit.verbs.watch.diagnosis.verdict import Diagnosis, diagnose
+from trainkit.verbs.watch.following import Watched
 
 pytestmark = pytest.mark.quick
 
@@ -170,6 +171,16 @@ def tree(second, main=0, worker=0, copied=0, worker_pid=2):
 def test_verdicts_from_outside(sample, growth, where):
     seen = from_outside.diagnose([sample(second) for second in range(100)], saw_start=False, saw_end=False)
     assert (seen.growth, seen.causes[0].where if seen.causes else None) == (growth, where)
+
+
+@pytest.mark.parametrize("steps", [1, 40])
+@pytest.mark.parametrize(("seconds", "growth"), [(18, "undecided"), (100, "leak")])
+def test_a_job_whose_observer_failed_is_given_time_to_start(steps, seconds, growth):
+    recording = Recording(1)
+    recording.main.gauges += [Gauge(step, 0.0, GiB) for step in range(steps + 1)]
+    samples = [tree(second, main=second * 20 * MiB) for second in range(seconds)]
+    watched = Watched(recordings={1: recording}, samples=samples, errors=["TypeError"], torch_version="2.13.0")
+    assert from_outside.where_unseen(Diagnosis("flat", recording=recording), watched).growth == growth
 
 
 def test_forking_a_worker_that_copies_nothing_adds_nothing_to_the_total():

@@ -36,7 +36,7 @@ def where_unseen(inside: Diagnosis, watched: Watched) -> Diagnosis:
     if not watched.torch_version:
         return replace(outside, no_holder="no process that imports torch could be looked into")
     outside.no_holder = f"it takes {FEWEST_STEPS} batches from a DataLoader, or backward passes, to look for it"
-    may_be_starting = seconds < _START_UP_SECONDS and not watched.ranks
+    may_be_starting = seconds < _START_UP_SECONDS and (watched.is_blind or not watched.ranks)
     looks_healthy = outside.growth in ("flat", "bounded") and all(
         c.mechanism == "unnamed-growth" for c in outside.causes
     )
@@ -50,7 +50,8 @@ def _overlooked(outside: Diagnosis, seconds: float, is_blind: bool) -> Diagnosis
     """A process that takes no steps has no observer, and neither has one whose observer has failed."""
     if outside.growth != "leak" or (outside.causes[0].bytes_per_second or 0) * seconds < _LEAST_UNSEEN:
         return None
-    if not is_blind:  # between the low points that the observers see, a sawtooth rises too
+    # Between the low points that the observers see, a sawtooth rises too. So does a job that is warming up.
+    if not is_blind or seconds < _START_UP_SECONDS:
         outside.growth = outside.causes[0].growth = "undecided"
     return replace(outside, no_holder="nothing grew in the processes and objects that were looked into")
 
