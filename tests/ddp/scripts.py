@@ -167,7 +167,15 @@ FAULTY = {
         "ddp-unused-params",
         works={"find-unused-on", "static-graph"},
     ),
-    "no sampler": Variant({LOADER: "DataLoader(data, 8, shuffle=True)"}, "ddp-same-data", at="DataLoader(data"),
+    "no sampler": Variant(
+        {LOADER: "DataLoader(data, 8, shuffle=True)"},
+        "ddp-same-data",
+        at="DataLoader(data",
+        works={"distributed-sampler"},
+    ),
+    "a dataset that ignores its index": Variant(
+        {LOADER: "DataLoader([data[0]] * 64, 8)"}, "ddp-same-data", at="DataLoader([data"
+    ),
     "one seed, and no loader": Variant(
         {"enumerate(loader)": "enumerate((torch.randn(8, 8), torch.randn(8, 4)) for _ in range(9))"}, "ddp-same-data"
     ),

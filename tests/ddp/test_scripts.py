@@ -79,8 +79,9 @@ def test_a_script_without_ddp_is_wrapped_and_its_edit_works():
     assert (cured.verdict, cured.facts["ddp"]["find_unused_parameters"]) == ("healthy", True), cured
 
 
-def test_the_edit_to_the_users_own_ddp_call_works():
-    text = FAULTY["validation on one rank, through the wrapper"].text
+@pytest.mark.parametrize("name", ["validation on one rank, through the wrapper", "no sampler"])
+def test_the_edit_to_the_users_own_call_works(name):
+    text = FAULTY[name].text
     assert check(apply(check(text).findings[0].fixes[0].edit, text)).verdict == "healthy"
 
 

@@ -8,14 +8,14 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from torch.utils.data import DataLoader, DistributedSampler
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 from torch.utils.weak import WeakIdKeyDictionary
 
 from trainkit.observers import journal
 from trainkit.observers.clock import Epoch
 from trainkit.observers.ddp.records import Loader, Plan, Stop
 from trainkit.observers.ddp.side_group import SideGroup
-from trainkit.observers.ddp.statements import counted_loop
+from trainkit.observers.ddp.statements import counted_loop, statement_at
 from trainkit.observers.frames import stack, user_site, user_stack
 from trainkit.observers.patches import Patcher
 
@@ -38,6 +38,7 @@ class Epochs:
         self._first_passes: dict[object, int] = {}
         self._out_of_step = self._suspect = False
         self._created_at, self._shuffled_for, self._plain_loops = (WeakIdKeyDictionary() for _ in range(3))
+        self._without_sampler = WeakIdKeyDictionary()
         patcher.wrap(DataLoader, "__init__", self._create)
         patcher.wrap(DataLoader, "__len__", self._length)
 
@@ -56,8 +57,8 @@ class Epochs:
         if previous:
             journal.tell("epoch_ended", True)
         else:
-            is_plain = self._plain_loops[epoch]
-            journal.tell("loader", Loader(epoch.length, self._created_at.get(loader), epoch.site, is_plain))
+            is_plain, statement = self._plain_loops[epoch], self._without_sampler.get(loader, "")
+            journal.tell("loader", Loader(epoch.length, self._created_at.get(loader), epoch.site, is_plain, statement))
         sampler = getattr(loader.batch_sampler, "sampler", loader.sampler)
         if isinstance(sampler, DistributedSampler) and sampler.shuffle and type(sampler).__iter__ is _PLAIN_ORDER:
             if self._shuffled_for.get(sampler) == (sampler.epoch, sampler.seed):
@@ -125,5 +126,12 @@ class Epochs:
         return length(loader) - (self._skipped if is_running else 0)
 
     def _create(self, init: Callable[..., None], loader: DataLoader[Any], /, *args: Any, **kwargs: Any) -> None:
+        site, caller = user_site(), next(user_stack(), None)
+        dataset: Any = args[0] if args else kwargs.get("dataset")
+        has_sampler = len(args) > 2 or any(kwargs.get(name) is not None for name in ("sampler", "batch_sampler"))
+        if caller and not has_sampler and not isinstance(dataset, IterableDataset):
+            self._without_sampler[loader] = statement_at(caller.f_code.co_filename, caller.f_lineno)
+            if site == self._plan.split_loader:
+                kwargs["sampler"] = DistributedSampler(dataset, shuffle=bool(kwargs.pop("shuffle", False)))
         init(loader, *args, **kwargs)
-        self._created_at[loader] = user_site()
+        self._created_at[loader] = site

@@ -37,6 +37,7 @@ class Plan:
     ddp: tuple[tuple[str, bool], ...] = ()  # overrides of the user's keywords; see `DdpFlags` for the names
     join: bool = False  # run each training epoch under DDP's Join
     exact_gathers: bool = False  # send gradients back through the collectives that drop them
+    split_loader: Frame | None = None  # give the DataLoader that is made there a DistributedSampler
     accumulate: bool = False  # two batches a step, the first under no_sync()
     wrap: bool = False  # put the models of a script that has no DDP into it
     nudge: bool = False  # add a number of the rank's own to every gradient, since zeros would match anything
@@ -211,6 +212,7 @@ class Loader:
     created_at: Frame | None
     site: Frame | None
     ends_the_epoch: bool  # a plain `for` loop runs over it, and no generator starts it again
+    without_sampler: str = ""  # the statement that makes it, if that could pass it a sampler and does not
 
 
 @dataclass(frozen=True)

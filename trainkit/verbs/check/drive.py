@@ -83,14 +83,14 @@ class Investigation:
         return other if other.steps_done and not self._compare(other, self.reference).doubt else None
 
     def _reference_for(self, plan: Plan) -> Trial:
-        """Of the switches, only those for buffers and gathers change what the right gradients are."""
+        """Of the switches, only those for buffers, gathers and samplers change what the right gradients are."""
         buffers = tuple(setting for setting in plan.ddp if setting[0] == "sync_buffers")
         if self.reference.complete and not any(trace.buffers_differ for trace in self.reference.traces()):
             buffers = tuple(setting for setting in buffers if setting[1])
-        if not (buffers or plan.accumulate or plan.exact_gathers):
+        if not (buffers or plan.accumulate or plan.exact_gathers or plan.split_loader):
             return self.reference
-        changes = {"accumulate": plan.accumulate, "exact_gathers": plan.exact_gathers}
-        return self._once(replace(self.plan, reference=True, ddp=buffers, steps=plan.steps, **changes))  # type: ignore[arg-type]
+        changes = {name: getattr(plan, name) for name in ("accumulate", "exact_gathers", "split_loader")}
+        return self._once(replace(self.plan, reference=True, ddp=buffers, steps=plan.steps, **changes))
 
     def _compare(self, trial: Trial, reference: Trial) -> Comparison:
         """Before a difference counts against a trial, the reference has to agree with itself."""

@@ -5,10 +5,11 @@ from itertools import combinations
 from statistics import median
 
 from trainkit.catalog.remedies import advice, remedy
-from trainkit.observers.ddp.records import Checkpointing, Plan
+from trainkit.observers.ddp.records import Checkpointing, Loader, Plan
 from trainkit.report import Finding, Outcome
 from trainkit.verbs.check.diagnosis.comparison import Comparison
 from trainkit.verbs.check.diagnosis.evidence import Evidence, counted, format_error
+from trainkit.verbs.check.diagnosis.rank_causes import same_data
 from trainkit.verbs.check.trial import Trial
 
 
@@ -20,8 +21,11 @@ class Switch:
     ddp: tuple[tuple[str, bool], ...] = ()
     join: bool = False
     exact_gathers: bool = False
+    loader: Loader | None = None  # to be given a DistributedSampler
 
     def applied_to(self, plan: Plan) -> Plan:
+        if self.loader:  # observed, to see whether the batches now differ
+            plan = replace(plan, split_loader=self.loader.created_at, observe=True)
         return replace(
             plan, checkpointing=self.checkpointing, ddp=self.ddp, join=self.join, exact_gathers=self.exact_gathers
         )
@@ -48,6 +52,9 @@ JOIN = Switch(
 )
 GATHER_WITH_GRAD = Switch(
     "gather-with-grad", "Give the collective a backward that sums the gradient over all ranks.", exact_gathers=True
+)
+DISTRIBUTED_SAMPLER = Switch(
+    "distributed-sampler", "Give the loader a `DistributedSampler`, and call its `set_epoch` before each epoch."
 )
 WORKAROUNDS = (STATIC_GRAPH, NO_CHECKPOINT, FIND_UNUSED_ON, JOIN, BUFFER_SYNC)  # these leave the cause in place
 # By a finding's id, or by its route.
@@ -87,8 +94,11 @@ def likely_cures(evidence: Evidence, faults: list[Finding]) -> list[Attempt]:
 def candidates(evidence: Evidence, fault: Finding) -> list[Switch]:
     """The switches that would change something, least invasive first."""
     flags, setup = evidence.flags, evidence.trial.setup
-    if setup is None or fault.id == "ddp-same-data":
+    if setup is None:
         return []
+    if fault.id == "ddp-same-data":
+        loader = evidence.trial.logs[0].loader
+        return [replace(DISTRIBUTED_SAMPLER, loader=loader)] if loader and loader.without_sampler else []
     if fault.id == "ddp-state-drift":
         return [BUFFER_SYNC] if fault.facts["route"] == "buffers" else []
     if fault.id == "ddp-rank-mismatch":
@@ -155,6 +165,8 @@ def judge(switch: Switch, trial: Trial, comparison: Comparison) -> Attempt:
             "wrong-gradients",
             f"off by up to {format_error(max(comparison.wrong.values()))}",
         )
+    elif switch.loader and same_data(Evidence(trial)):
+        attempt.outcome, attempt.seen = "fails", "the ranks still get the same batches"
     elif doubt := comparison.doubt or trial.unsettled:
         attempt.seen = f"ran, but {doubt}"
     else:

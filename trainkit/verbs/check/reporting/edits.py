@@ -4,9 +4,10 @@ import ast
 import difflib
 import re
 from collections.abc import Callable, Iterable
+from functools import partial
 
 from trainkit.job.edits import parses, replaced
-from trainkit.observers.ddp.records import Region, Setup
+from trainkit.observers.ddp.records import Loader, Region, Setup, Statement
 from trainkit.verbs.check.switches import Switch
 
 _MOST_STATEMENTS = 3
@@ -32,6 +33,8 @@ _JOIN = "+ with model.join():\n+     for batch in loader:  # the loop over one e
 
 
 def edit_for(switch: Switch, setup: Setup, regions: Iterable[Region]) -> str:
+    if switch.loader:
+        return _sampler_edit(switch.loader)
     regions = [region for region in regions if region.kind != "function"]
     lines = [_GATHER] if switch.exact_gathers else [_JOIN] if switch.join else []
     trainer: dict[str, str] = {}
@@ -49,7 +52,7 @@ def edit_for(switch: Switch, setup: Setup, regions: Iterable[Region]) -> str:
     settings = {"broadcast_buffers" if name == "sync_buffers" else name: str(value) for name, value in switch.ddp}
     trainer |= {f"ddp_{name}": value for name, value in settings.items()}
     if setup.wrapper == "trainer" and trainer:
-        lines.append(_in_call(setup, "TrainingArguments|Config", "TrainingArguments", trainer))
+        lines.append(_in_call(setup.configured_by, "TrainingArguments|Config", "TrainingArguments", trainer))
     elif settings:
         lines.append(_ddp_edit(setup, settings))
     if setup.wrapper in ("source", "call") and trainer:  # the real job may well use one of these
@@ -62,29 +65,42 @@ def edit_for(switch: Switch, setup: Setup, regions: Iterable[Region]) -> str:
 
 def _ddp_edit(setup: Setup, settings: dict[str, str]) -> str:
     called = " ".join(statement.text for statement in setup.configured_by)
+    in_call = partial(_in_call, setup.configured_by)
     if setup.wrapper == "accelerate":
         if "DistributedDataParallelKwargs" in called:
-            return _in_call(setup, "DistributedDataParallelKwargs", "DistributedDataParallelKwargs", settings)
-        edit = _in_call(setup, "Accelerator", "Accelerator", {"kwargs_handlers": _handlers(settings)})
+            return in_call("DistributedDataParallelKwargs", "DistributedDataParallelKwargs", settings)
+        edit = in_call("Accelerator", "Accelerator", {"kwargs_handlers": _handlers(settings)})
         return f"+ from accelerate import DistributedDataParallelKwargs\n{edit}"
     if setup.wrapper == "lightning":
         if "DDPStrategy" in called:
-            return _in_call(setup, "DDPStrategy", "DDPStrategy", settings)
+            return in_call("DDPStrategy", "DDPStrategy", settings)
         if list(settings) == ["find_unused_parameters"] and "Fabric" not in called:
             name = f'"ddp_find_unused_parameters_{settings["find_unused_parameters"].lower()}"'
-            return _in_call(setup, "Trainer", "Trainer", {"strategy": name})
-        edit = _in_call(setup, "Trainer|Fabric", "Trainer", {"strategy": f"DDPStrategy({_listed(settings)})"})
+            return in_call("Trainer", "Trainer", {"strategy": name})
+        edit = in_call("Trainer|Fabric", "Trainer", {"strategy": f"DDPStrategy({_listed(settings)})"})
         return f"+ from lightning.{'fabric' if 'Fabric' in called else 'pytorch'}.strategies import DDPStrategy\n{edit}"
     if "broadcast_buffers" in settings and "broadcast_buffers" not in setup.keywords:
         settings = {setup.buffer_keyword if name == "broadcast_buffers" else name: v for name, v in settings.items()}
     if setup.wrapper in ("user", "library"):
-        return _in_call(setup, "DDP|DataParallel|ddp", "DistributedDataParallel", settings)
+        return in_call("DDP|DataParallel|ddp", "DistributedDataParallel", settings)
     keywords = _listed({name: str(value) for name, value in setup.keywords.items()} | settings)
     own = f"+ tk.check(..., ddp=dict({keywords}))" if setup.wrapper == "call" else f"+ DDP = dict({keywords})"
     where = " above the loop" if setup.wrapper == "script" else ""
     return (
         f"{own}\n# check reads this{where}. In your real job: DistributedDataParallel(model, ..., {_listed(settings)})"
     )
+
+
+def _sampler_edit(loader: Loader) -> str:
+    text, given = loader.without_sampler, {"dataset": "dataset", "shuffle": "False"}
+    if call := _call_to("DataLoader", text):
+        given |= {str(keyword.arg): ast.unparse(keyword.value) for keyword in call.keywords}
+        given |= {"dataset": ast.unparse(call.args[0])} if call.args else {}
+    keywords = {"shuffle": "False", "sampler": f"DistributedSampler({given['dataset']}, shuffle={given['shuffle']})"}
+    statements = [Statement(loader.created_at, text)] if loader.created_at else []
+    edit = _in_call(statements, "DataLoader", "DataLoader", keywords)
+    reminder = "# Before each epoch: loader.sampler.set_epoch(epoch)"
+    return f"+ from torch.utils.data import DistributedSampler\n{edit}\n{reminder}"
 
 
 def _listed(keywords: dict[str, str]) -> str:
@@ -95,21 +111,25 @@ def _handlers(settings: dict[str, str]) -> str:
     return f"[DistributedDataParallelKwargs({_listed(settings)})]"
 
 
-def _in_call(setup: Setup, pattern: str, name: str, keywords: dict[str, str]) -> str:
+def _in_call(statements: Iterable[Statement], pattern: str, name: str, keywords: dict[str, str]) -> str:
     """The user's own calls of something that matches `pattern`, with `keywords` set."""
     edits = []
-    for statement in setup.configured_by:
+    for statement in statements:
         if (changed := _with_keywords(statement.text, pattern, keywords)) not in (None, statement.text):
             diff = difflib.ndiff(statement.text.splitlines(), str(changed).splitlines())
             edits += [f"# {statement.site.file}, line {statement.site.line}", *(d for d in diff if d[0] in "+-")]
     return "\n".join(edits) or f"+ {name}(..., {_listed(keywords)})"
 
 
+def _call_to(pattern: str, text: str) -> ast.Call | None:
+    calls = (node for node in ast.walk(ast.parse(text)) if isinstance(node, ast.Call)) if parses(text) else ()
+    return next((node for node in calls if re.search(f"({pattern})$", ast.unparse(node.func))), None)
+
+
 def _with_keywords(text: str, pattern: str, keywords: dict[str, str]) -> str | None:
     """The text is kept as the user wrote it, since such a call is often many lines long."""
     for name, value in keywords.items():
-        calls = (node for node in ast.walk(ast.parse(text)) if isinstance(node, ast.Call)) if parses(text) else ()
-        call = next((node for node in calls if re.search(f"({pattern})$", ast.unparse(node.func))), None)
+        call = _call_to(pattern, text)
         if call is None or any(keyword.arg is None for keyword in call.keywords):  # **options may hold it too
             return None
         old = next((keyword for keyword in call.keywords if keyword.arg == name), None)
