@@ -1,4 +1,4 @@
-"""How a report or a run shows itself without knowing the views. `trainkit/__init__` fills this in."""
+"""How a report or a run shows itself without knowing the views. `_FORMS` in `trainkit/__init__` says who draws each."""
 
 from collections.abc import Callable
 from typing import Any

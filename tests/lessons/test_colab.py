@@ -65,3 +65,15 @@ def test_lesson_2_runs_its_checks_and_its_panel_answers(run_all):
     assert "healthy" in choose(output("tk.panel"), reentrant=False)
     assert "ddp-ready-twice" in choose(output("tk.panel"), reentrant=True)
     assert not visible(output("tk.panel"), "not live").count()
+
+
+@pytest.mark.browser
+@pytest.mark.portable
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize("name", [lesson.name for lesson in lab.lessons()])
+def test_every_lesson_runs_to_its_end(run_all, name):
+    page = run_all(name)("").page
+    code_cells = "Jupyter.notebook.get_cells().filter(cell => cell.cell_type === 'code')"
+    page.wait_for_function(f"{code_cells}.every(cell => cell.input_prompt_number !== '*')", timeout=800_000)
+    assert page.locator(".output_error").all_inner_texts() == []
+    assert page.locator(".output .jupyter-widgets").count() and not page.locator(".tk-live, .tk-stale").count()

@@ -32,6 +32,7 @@ RANK_MODULES = [
     "trainkit.job.cpu",
     "trainkit.job.shell",
 ]
+_BUILT_IN_SCRIPT = "training:run_trial"  # in in_job/; it runs only where the user gave no program
 OUTSIDE_SECONDS = 60.0  # for a job that can only be watched from outside
 _POLL_SECONDS = 0.05
 _PEERS_SECONDS = 0.3  # after a crash, for the other ranks to tell their side
@@ -62,9 +63,9 @@ class Trials:
 
     def run(self, plan: Plan) -> Trial:
         if self.cluster is None:
-            return self._run("training:run_trial", plan, self.resources.ranks)
+            return self._run(_BUILT_IN_SCRIPT, plan, self.resources.ranks)
         # Each of torchrun's workers runs one rank, and then all read the same records and decide alike.
-        own = self._run("training:run_trial", replace(plan, rendezvous=self.cluster.next_rendezvous()), 1)
+        own = self._run(_BUILT_IN_SCRIPT, replace(plan, rendezvous=self.cluster.next_rendezvous()), 1)
         return _merge(plan, self.cluster.exchange(own))
 
     def run_alone(self, function: str, plan: Plan) -> Trial:
@@ -117,10 +118,8 @@ class Trials:
         if self.program:
             return replace(self.program, env={**self.program.env, **env}).job(orders, folder, **limits)
         enter = partial(startup.enter_with, startup.issue(orders, folder, os.environ))
-        grouped = plan.rendezvous is None
-        return Job(
-            _call, (function, plan), enter, ranks=ranks, device=plan.device, process_group=grouped, env=env, **limits
-        )
+        job = Job(fn=_call, args=(function, plan), prepare=enter, ranks=ranks, device=plan.device, env=env, **limits)
+        return replace(job, process_group=plan.rendezvous is None)
 
 
 class _Monitor:
