@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
-from functools import update_wrapper
+from functools import lru_cache, update_wrapper
+from itertools import compress, repeat
+from operator import contains
 from types import ModuleType
 from typing import Any
 
@@ -17,8 +19,6 @@ class Patcher:
     def __init__(self) -> None:
         self.missing: list[str] = []
         self._replaced: list[tuple[Any, str, Any]] = []
-        self._modules: list[tuple[Any, dict[str, Any]]] = []
-        self._module_count = 0
 
     def __enter__(self) -> Patcher:
         return self
@@ -46,16 +46,10 @@ class Patcher:
         original = getattr(owner, name)
         self._set(owner, name, value)
         if isinstance(owner, ModuleType):
-            for module in [each for each, namespace in self._plain_modules() if namespace.get(name) is original]:
-                self._set(module, name, value)
-
-    def _plain_modules(self) -> list[tuple[Any, dict[str, Any]]]:
-        """Lazy modules are of other types, and would answer by importing. `posix` is the interpreter's own."""
-        if self._module_count != len(sys.modules):
-            plain = [each for each in list(sys.modules.values()) if type(each) is ModuleType]
-            self._modules = [(each, vars(each)) for each in plain if "__file__" in vars(each)]
-            self._module_count = len(sys.modules)
-        return self._modules
+            modules, namespaces = _plain_modules(len(sys.modules))
+            for module in compress(modules, map(contains, namespaces, repeat(name))):
+                if vars(module)[name] is original:
+                    self._set(module, name, value)
 
     def undo(self) -> None:
         while self._replaced:
@@ -74,6 +68,13 @@ class Patcher:
     def _set(self, owner: Any, name: str, value: Any) -> None:
         self._replaced.append((owner, name, vars(owner).get(name, _ABSENT)))
         setattr(owner, name, value)
+
+
+@lru_cache(maxsize=1)
+def _plain_modules(_count: int) -> tuple[list[Any], list[dict[str, Any]]]:
+    """Lazy modules are of other types, and would answer by importing. `posix` is the interpreter's own."""
+    plain = [each for each in list(sys.modules.values()) if type(each) is ModuleType and "__file__" in vars(each)]
+    return plain, [*map(vars, plain)]
 
 
 def stand_in(real: Any, make: Callable[..., Any]) -> type:
