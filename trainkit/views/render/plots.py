@@ -16,8 +16,9 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.collections import PolyCollection
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
+from matplotlib.text import Text
 from matplotlib.ticker import MaxNLocator
-from PIL import Image
+from PIL import Image, ImageDraw, ImageFont
 
 from trainkit.report.exhibits import Curves, Lanes, Line, Mark, Unit
 from trainkit.units import byte_unit
@@ -50,6 +51,8 @@ NARROWEST_RANGE = 0.2  # of the highest value: zooming in any further would make
 # Users' text is never TeX or mathtext, whatever it holds and whatever their matplotlibrc says.
 _TEXT: dict[str, Any] = {"color": INK, "fontsize": 8.5, "family": "DejaVu Sans", "parse_math": False, "usetex": False}
 _SMALL_TEXT: dict[str, Any] = _TEXT | {"fontsize": 7.5}
+_ACROSS = {"left": "l", "center": "m", "right": "r"}  # matplotlib's alignments, as Pillow's anchors
+_DOWN = {"top": "a", "center": "m", "center_baseline": "m", "baseline": "s", "bottom": "d"}
 
 _NOT_ASCII = re.compile(r"[^\x00-\x7f]+")
 
@@ -82,11 +85,29 @@ def _draw(picture: Curves | Lanes) -> Image.Image:
     picture = _with_stand_ins(picture)
     figure = _curves(picture) if isinstance(picture, Curves) else _lanes(picture)
     canvas = FigureCanvasAgg(figure)
+    texts = [*figure.texts, *figure.axes[0].texts]
+    for text in texts:
+        text.set_visible(False)
     canvas.draw()
     image = Image.frombytes("RGBA", canvas.get_width_height(), bytes(canvas.buffer_rgba()))
     # A figure is a web of cycles, and its pixels would otherwise wait for a full collection.
     del canvas.renderer
+    for text in texts:
+        _write(image, text)
     return image
+
+
+def _write(image: Image.Image, text: Text) -> None:
+    """With Pillow, since matplotlib would spend two fifths of a frame's time on its words."""
+    x, y = text.get_transform().transform(text.get_unitless_position())
+    anchor = _ACROSS[text.get_horizontalalignment()] + _DOWN[text.get_verticalalignment()]
+    place = round(x), round(image.height - y)
+    ImageDraw.Draw(image).text(place, text.get_text(), str(text.get_color()), _font(text.get_fontsize()), anchor)
+
+
+@cache
+def _font(points: float) -> ImageFont.FreeTypeFont:
+    return ImageFont.truetype(font_manager.findfont("DejaVu Sans"), round(points * DPI / 72))
 
 
 def _curves(curves: Curves) -> Figure:
