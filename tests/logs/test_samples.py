@@ -8,6 +8,8 @@ import trainkit as tk
 from tests.logs.disguises import DISGUISES
 from tests.logs.messages import CASES, TRUTH, case, essence
 from trainkit import catalog
+from trainkit.messages.rules.matches import RULES
+from trainkit.messages.rules.squeezed import Squeezed, phrase
 
 # Already wrapped, escaped or full of terminal codes, which a second disguise would tear apart.
 DISGUISED = {"04", "07", "10", "23", "31", "35"}
@@ -70,3 +72,15 @@ def test_a_file_saved_another_way_gives_the_same_result(form, tmp_path):
 def test_every_id_in_the_samples_has_a_whole_catalog_entry():
     for id in {id for truth in TRUTH.values() for id in truth["ids"]} | {"ddp-unsynced-grads"}:
         assert len(catalog.entries()[id].sections()) == 6
+
+
+@pytest.mark.quick
+def test_the_shortcut_past_a_rule_never_hides_a_match():
+    odd = ["errors? here", "a(b)|failed", r"x\|y|[|(]z|(p|q(r))s", "lo*ss", r"\[rank\d\]"]
+    patterns = [*odd, *(rule.phrase for rule in RULES)]
+    logs = [path.read_text(errors="replace") for path in CASES.glob("*.log")]
+    texts = [*map(Squeezed, [*logs, "error here", "qrs", "lss"])]
+    matches = [(text, pattern) for text in texts for pattern in patterns if phrase(pattern).search(text.text)]
+    assert set(odd) <= {pattern for _, pattern in matches}
+    assert [pattern for text, pattern in matches if not text.may_hold(pattern)] == []
+    assert sum(map(Squeezed("step 1, loss 0.5").may_hold, patterns)) < len(patterns) / 4

@@ -110,6 +110,8 @@ class Matches:
             self.first_failed_rank = other.first_failed_rank
 
     def _collect(self, rule: Rule, passage: Passage, text: Squeezed) -> None:
+        if not text.may_hold(rule.phrase):
+            return
         pattern = phrase(rule.phrase)
         starts = [match.start() for match in pattern.finditer(text.text) if text.origin(match.start()) in passage.owned]
         if not starts:

@@ -17,12 +17,26 @@ IGNORED = bytes(range(33)) + b"\x7f_`*\\|<>\"'?"
 LOWER_CASE = bytes.maketrans(string.ascii_uppercase.encode(), string.ascii_lowercase.encode())
 SAMPLED_LINES = 40  # to find the width of the terminal
 _KEPT = bytes(code not in IGNORED for code in range(256))
+_PLAIN_WORDS = re.compile(r"^[a-z0-9]*(?![?*{])|^")  # "error" in "errors?"
 
 
 @cache
 def phrase(pattern: str) -> re.Pattern[str]:
     """Compile a pattern that is written as the message reads. Case, spaces and underscores in it don't count."""
-    return re.compile(pattern.lower().replace(" ", "").replace("_", ""))
+    return re.compile(_squeezed(pattern))
+
+
+def _squeezed(pattern: str) -> str:
+    return pattern.lower().replace(" ", "").replace("_", "")
+
+
+@cache
+def _openings(pattern: str) -> list[str]:
+    """Plain words, one of which every match holds: "nccl (error|timeout)" has "nccl", and "a|b" has both."""
+    outside = re.sub(r"\\.|\[[^]]*]", ".", _squeezed(pattern))  # without escapes and classes
+    for _ in range(outside.count("(")):
+        outside = re.sub(r"\([^()]*\)", ".", outside)  # and without groups, innermost first
+    return [_PLAIN_WORDS.findall(choice)[0] for choice in outside.split("|")]
 
 
 class Squeezed:
@@ -50,8 +64,14 @@ class Squeezed:
         """The place in `raw` just past the first `index` characters of `text`."""
         return self._origins[index - 1] + 1 if index else 0
 
+    def may_hold(self, pattern: str) -> bool:
+        """Without compiling it, which for all the rules would take a third of the command's time."""
+        return any(words in self.text for words in _openings(pattern))
+
     def find(self, pattern: str, within: int | None = None) -> re.Match[str] | None:
         """The first match, looking only at the first `within` characters, or the last ones if it is negative."""
+        if not self.may_hold(pattern):
+            return None
         if within is not None and within < 0:
             return phrase(pattern).search(self.text, max(0, len(self.text) + within))
         return phrase(pattern).search(self.text, 0, len(self.text) if within is None else within)
