@@ -91,7 +91,8 @@ class Panel:
             self._follow()
 
     def _on_arrival(self) -> None:
-        if front_end.threads_can_paint():
+        is_dragged = self.shows_every_result and not self._idle.is_set()  # fading at each move would cost frames
+        if front_end.threads_can_paint() and not is_dragged:
             self._is_queued = True
             self._paint_status()
 
