@@ -58,7 +58,7 @@ _NOT_ASCII = re.compile(r"[^\x00-\x7f]+")
 
 Key = tuple[str, dict[str, Any]]  # a legend's label, and the style of its sample
 
-_lock = threading.Lock()  # matplotlib's font cache is not thread-safe
+_lock = threading.Lock()  # all pictures are drawn on one figure
 _drawn: OrderedDict[str, bytes] = OrderedDict()
 
 
@@ -90,8 +90,6 @@ def _draw(picture: Curves | Lanes) -> Image.Image:
         text.set_visible(False)
     canvas.draw()
     image = Image.frombytes("RGBA", canvas.get_width_height(), bytes(canvas.buffer_rgba()))
-    # A figure is a web of cycles, and its pixels would otherwise wait for a full collection.
-    del canvas.renderer
     for text in texts:
         _write(image, text)
     return image
@@ -211,10 +209,11 @@ def _frame(height: float, left: float, keys: list[Key], x_label: str, headroom: 
     top = 0.1 + headroom + LEGEND_ROW * len(rows)
     bottom = 0.42 if x_label else 0.25
     total = top + height + bottom
-    figure = Figure((WIDTH, total), dpi=DPI, facecolor="none")
-    figure.set_layout_engine("none")
-    axes = figure.add_axes((left / WIDTH, bottom / total, 1 - (left + 0.3) / WIDTH, height / total))
-    axes.set_axis_off()
+    figure, axes = _shared_figure()
+    for drawn in (*figure.texts, *figure.artists, *axes.texts, *axes.lines, *axes.collections):
+        drawn.remove()
+    figure.set_size_inches(WIDTH, total)
+    axes.set_position((left / WIDTH, bottom / total, 1 - (left + 0.3) / WIDTH, height / total))
     inches = figure.dpi_scale_trans
     figure.text((WIDTH + left - 0.3) / 2, 0.06, _label(x_label, 100), ha="center", transform=inches, **_TEXT)
     for number, row in enumerate(rows):
@@ -222,6 +221,16 @@ def _frame(height: float, left: float, keys: list[Key], x_label: str, headroom: 
         for x, label, style in row:
             figure.add_artist(Line2D([x, x + 0.1, x + 0.2], [y] * 3, markevery=[1], transform=inches, **style))
             figure.text(x + 0.26, y, label, va="center_baseline", transform=inches, **_TEXT)
+    return figure, axes
+
+
+@cache
+def _shared_figure() -> tuple[Figure, Axes]:
+    """Making new axes would take a third of a frame's time."""
+    figure = Figure(dpi=DPI, facecolor="none")
+    figure.set_layout_engine("none")
+    axes = figure.add_axes((0, 0, 1, 1), autoscale_on=False)
+    axes.set_axis_off()
     return figure, axes
 
 
