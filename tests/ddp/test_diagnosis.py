@@ -1,6 +1,7 @@
 """The diagnosis on saved journals. No process is started."""
 
 import json
+from dataclasses import replace
 
 import pytest
 
@@ -31,6 +32,22 @@ def test_a_script(name):
     report, case = replay(name), (scripts.HEALTHY | scripts.FAULTY)[name]
     assert [finding.id for finding in report.findings[:1]] == ([case.cause] if case.cause else [])
     assert (report.verdict == "healthy", working(report)) == (not case.cause, case.works)
+
+
+@pytest.mark.parametrize("name", ["late_branch", "frozen_embedding_default_ddp"])
+def test_lightnings_rewording_of_ddps_error_hides_no_cause(name):
+    reworded = []
+
+    def reword(trial):
+        for rank in trial.record.ranks:
+            if rank.crash and "finished reduction" in rank.crash.message:
+                message = "It looks like your LightningModule has parameters that were not used in producing the loss"
+                rank.crash = replace(rank.crash, message=message)
+                reworded.append(rank)
+
+    plain, cause = replay(name, fixes=False).findings[0], replay(name, reword, fixes=False).findings[0]
+    assert reworded and plain.names
+    assert (cause.id, cause.names, cause.detail) == (plain.id, plain.names, plain.detail)
 
 
 def blind(trial):

@@ -1,5 +1,6 @@
 """The fixes that can be tried without editing the model, and what came of trying one."""
 
+import re
 from dataclasses import dataclass, replace
 from itertools import combinations
 from statistics import median
@@ -8,7 +9,7 @@ from trainkit.catalog.remedies import advice, remedy
 from trainkit.observers.ddp.records import Checkpointing, Loader, Plan
 from trainkit.report import Finding, Outcome
 from trainkit.verbs.check.diagnosis.comparison import Comparison
-from trainkit.verbs.check.diagnosis.evidence import Evidence, counted, format_error
+from trainkit.verbs.check.diagnosis.evidence import UNFINISHED_REDUCTION, Evidence, counted, format_error
 from trainkit.verbs.check.diagnosis.rank_causes import same_data
 from trainkit.verbs.check.trial import Trial
 
@@ -182,9 +183,9 @@ def _gist(message: str) -> str:
     gists = {
         "ready only once": "marked ready twice",
         "graph has changed": "the graph changed",
-        "finished reduction": "DDP waits for a gradient",
+        UNFINISHED_REDUCTION: "DDP waits for a gradient",
         "Recomputed values": "the recomputation differs",
     }
     first_line = message.strip().partition("\n")[0].replace("`", "'")
     shortened = first_line if len(first_line) <= 60 else first_line[:59] + "…"
-    return next((gist for words, gist in gists.items() if words in message), shortened)
+    return next((gist for words, gist in gists.items() if re.search(words, message)), shortened)

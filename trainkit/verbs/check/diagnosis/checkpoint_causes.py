@@ -2,7 +2,14 @@
 
 from trainkit.observers.ddp.records import Region
 from trainkit.report import Finding, Fix
-from trainkit.verbs.check.diagnosis.evidence import Evidence, describe, firing_counts, locate_regions, named
+from trainkit.verbs.check.diagnosis.evidence import (
+    UNFINISHED_REDUCTION,
+    Evidence,
+    describe,
+    firing_counts,
+    locate_regions,
+    named,
+)
 
 
 def keyword(evidence: Evidence) -> Finding | None:
@@ -35,7 +42,7 @@ def no_gradient(evidence: Evidence) -> Finding | None:
         if not evidence.crash and evidence.comparison:  # a tied weight gets part of its gradient elsewhere
             names += [name for name in inside if name in evidence.comparison.wrong and name not in names]
         stops_here = evidence.says(
-            "finished reduction|does not require grad|none of output has requires_grad|undefined"
+            f"{UNFINISHED_REDUCTION}|does not require grad|none of output has requires_grad|undefined"
         )
         if not names or (evidence.crash and not stops_here):
             continue
@@ -48,7 +55,7 @@ def no_gradient(evidence: Evidence) -> Finding | None:
             why = "It returns its tensors inside a list, dict or object, where autograd does not look"
             advice = "Return the tensors bare, or as a flat tuple."
         detail = f"{why}, so backward never enters it. {evidence.consequence()}"
-        if evidence.says("finished reduction"):
+        if evidence.says(UNFINISHED_REDUCTION):
             detail += " PyTorch calls these parameters unused, but they are used."
         return Finding(
             "checkpoint-no-grad",
@@ -119,7 +126,7 @@ def other_code(evidence: Evidence) -> Finding | None:
 def recompute_mismatch(evidence: Evidence) -> Finding | None:
     regions = [region for region in evidence.trial.regions() if region.unstable][:1]
     crash, trace = evidence.crash, evidence.trace
-    if evidence.says("finished reduction") and not regions:  # the second run took another branch
+    if evidence.says(UNFINISHED_REDUCTION) and not regions:  # the second run took another branch
         lost = set(evidence.lost_gradients(trace))
         regions = [r for r in trace.regions.values() if r.kind == "reentrant" and lost & set(r.parameters)][-1:]
     elif crash and not regions:

@@ -14,6 +14,8 @@ from trainkit.verbs.check.diagnosis.comparison import Comparison
 from trainkit.verbs.check.trial import Trial
 
 MOST_LOCATIONS = 6
+# "Expected to have finished reduction in the prior iteration", which Lightning replaces with words of its own
+UNFINISHED_REDUCTION = "finished reduction|LightningModule has parameters that were not used"
 
 
 @dataclass
@@ -73,8 +75,9 @@ class Evidence:
     @property
     def waits_for_a_gradient(self) -> bool:
         """DDP says so at its next chance, unless the ranks hang before they get there."""
+        said = self.says(f"{UNFINISHED_REDUCTION}|undefined, but still allreduced")
         hangs = bool(self.trial.stalled or self.trial.mismatch)
-        return self.says("finished reduction|undefined, but still allreduced") or (hangs and self.trace.unfinished)
+        return said or (hangs and self.trace.unfinished)
 
     def lost_gradients(self, trace: Trace) -> list[str]:
         """Parameters whose hook never fired in `trace`, though plain autograd reaches them in that round."""
