@@ -111,6 +111,11 @@ def test_a_ceiling_is_multiplied_by_workers_and_ranks_and_one_that_cannot_fit_is
     assert "10,000 ranks" in crowded.findings[0].detail
 
 
+def test_a_few_mib_of_garbage_are_no_leak():
+    report = watched("linked_samples", "\ndef step(batch):\n    Sample().pixels = torch.rand(9_000)\n")
+    assert (report.facts["growth"], report.findings[0].id) == ("bounded", "garbage-cycles"), report
+
+
 def test_state_in_an_imported_module_is_named_with_its_own_file(tmp_path):
     (tmp_path / "bookkeeping.py").write_text("SEEN = []\n\n\ndef note(value):\n    SEEN.append(value)\n")
     script = tmp_path / "train.py"

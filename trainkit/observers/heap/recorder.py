@@ -27,7 +27,7 @@ _EPOCHS_ALL_LISTED = 200
 # A real job gives this much processor time to being measured, and then this share of its time.
 _ALLOWANCE_SECONDS, _TIME_SHARE = 0.25, 0.008
 _WORTH_TRACING = 48 * MiB  # of growth that no holder accounts for
-_WORTH_COLLECTING = 8 * MiB
+_WORTH_COLLECTING = 2 * MiB  # under the least growth that is called a leak
 _GLANCE_SECONDS = 0.05  # between looks for the stop file
 
 

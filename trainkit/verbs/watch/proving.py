@@ -115,6 +115,8 @@ def _judge(fix: Fix, trial: Watched, after: Diagnosis, root: Cause, first: Watch
 
 
 def _has_levelled_lower(cause: Cause, root: Cause) -> bool:
+    if cause.mechanism == "garbage-cycles":  # such as closed figures, until the next collection
+        return (cause.held_bytes or 0) < LEAST_BOUNDED
     before = root.ceiling_bytes or root.held_bytes or 0
     return cause.growth == "bounded" and not cause.projected and (cause.ceiling_bytes or before) <= before / 2
 

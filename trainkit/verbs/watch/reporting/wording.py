@@ -216,6 +216,8 @@ def what_is_left(cause: Cause) -> str:
 
 def what_remains(after: Diagnosis) -> str:
     """Of a run in which the growth is gone."""
+    if after.causes and after.causes[0].mechanism == "garbage-cycles":
+        return f"only {format_bytes(after.causes[0].held_bytes)} was left, for the garbage collector."
     if after.causes:
         return f"it stopped at {format_bytes(after.causes[0].ceiling_bytes)}{_in_each(after.causes[0])}."
     rates = [(s.rate * s.bytes_each, s.holder.label) for s in after.harmless if s.course == "steady"]
