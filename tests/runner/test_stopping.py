@@ -57,6 +57,7 @@ def test_many_launches_leave_no_descriptors_threads_or_widgets(kernel):
     kernel.run("""
 import gc, threading
 from ipywidgets.widgets.widget import _instances
+from trainkit.views.widgets.view import MOST_ENDED
 def census():
     gc.collect()
     return psutil.Process().num_fds(), sum("trainkit" in t.name for t in threading.enumerate()), len(_instances)
@@ -64,7 +65,8 @@ def show_and_wait():
     run = tk.launch(print)
     display(run)
     run.wait()
-show_and_wait()
+for _ in range(MOST_ENDED):  # so many stay, for a page that was reloaded
+    show_and_wait()
 until(lambda: census()[1] == 0)
 before = census()
 for _ in range(8):

@@ -4,6 +4,7 @@ Each covers for the other. A reloaded page gets its widgets back from the kernel
 A saved notebook keeps static output, but no widgets. The copy is hidden for as long as the widget is on the page.
 """
 
+from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,8 +12,12 @@ import ipywidgets as widgets
 from IPython.display import DisplayHandle
 
 from trainkit.views.render import html
+from trainkit.views.widgets import front_end
 
 Bundle = dict[str, Any]
+
+MOST_ENDED = 20  # each holds a whole report
+_ended: deque[widgets.Widget] = deque()
 
 NOTHING: Bundle = {"text/plain": "", "text/html": ""}
 # ipywidgets gives a widget the class `jupyter-widgets-disconnected` when its kernel goes.
@@ -64,7 +69,11 @@ class View:
             copy.update(self._copy, raw=True)
 
     def end(self, shown: Bundle) -> None:
-        """Become static output. A page that was reloaded misses that, and sees the same in the widget."""
+        """Become static output. A page that was reloaded misses that, so the latest widgets stay and show the same."""
+        if self.box not in _ended and self.box.comm is not None:
+            _ended.append(self.box)
+        if len(_ended) > MOST_ENDED:
+            front_end.close(_ended.popleft())
         self._head.value = self._style + shown["text/html"]
         self.fill([])
         for widget, copy in self._handles:
