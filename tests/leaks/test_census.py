@@ -8,9 +8,16 @@ import numpy as np
 import pytest
 import torch
 
+from trainkit.observers.heap import roots
 from trainkit.observers.heap.census import EarlierCensuses, Walk
 from trainkit.observers.heap.roots import Roots
 from trainkit.units import KiB, MiB
+
+
+@pytest.fixture(autouse=True)
+def without_the_other_test_modules(monkeypatch):
+    """They count as the user's, and together have more holders than a census lists."""
+    monkeypatch.setattr(roots, "user_modules", list)
 
 
 def census(**namespace):
