@@ -2,6 +2,9 @@
 
 The job takes a fixed number of steps, about a minute's worth, and times its own loop. Start-up is the time from
 launching the command to its first step. The watcher's memory is the USS of trainkit's two processes.
+
+A shared machine's speed drifts by far more than the cost, so the bare job runs at the same time as the watched one.
+Each has one core, which the tool has to share. It needs Linux.
 """
 
 import json
@@ -11,6 +14,8 @@ import sys
 import sysconfig
 import tempfile
 import time
+from collections import namedtuple
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
@@ -21,6 +26,8 @@ import psutil
 from trainkit.report.exhibits import Table
 from trainkit.units import MiB
 from trainkit.views.render.text import render_exhibit
+
+Timing = namedtuple("Timing", "start_up seconds sizes")
 
 LOOP_SECONDS = 65
 JOB = """
@@ -40,7 +47,7 @@ def main(epochs):
     data = TensorDataset(torch.rand(1600, 3, 24, 24), torch.randint(10, (1600,)))
     training = DataLoader(data, 16, shuffle=True, num_workers=1, persistent_workers=True)
     validation = DataLoader(data, 16, sampler=range(320))
-    started, used = time.time(), time.process_time()
+    started = time.time()
     for epoch in range(epochs):
         for images, labels in training:
             optimizer.zero_grad()
@@ -48,7 +55,7 @@ def main(epochs):
             optimizer.step()
         with torch.no_grad():
             print(epoch, sum(model(images).sum().item() for images, _ in validation))
-    json.dump([started, time.time() - started, time.process_time() - used], open("times.json", "w"))
+    json.dump([started, time.time() - started], open("times.json", "w"))
 
 main(int(sys.argv[1]))
 """
@@ -56,7 +63,7 @@ main(int(sys.argv[1]))
 
 def _tools():
     py_spy = shutil.which("py-spy", path=sysconfig.get_path("scripts"))
-    tools = {"none": [sys.executable], "watch": [sys.executable, "-m", "trainkit", "watch", "--", sys.executable]}
+    tools = {"watch": [sys.executable, "-m", "trainkit", "watch", "--", sys.executable]}
     if find_spec("memray"):
         tools["memray"] = [sys.executable, "-m", "memray", "run", "--follow-fork", "--aggregate", "-f", "-o", "trace"]
     if py_spy:
@@ -64,45 +71,46 @@ def _tools():
     return tools
 
 
-def _once(prefix, epochs):
-    """Seconds to the first step, in the loop and on the processor there, and the watcher's bytes at each second."""
+def _once(prefix, epochs, core):
+    """Seconds to the first step and in the loop, and the watcher's bytes at each second."""
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "job.py").write_text(JOB)
         launched, sizes = time.time(), []
         quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-        with subprocess.Popen([*prefix, "job.py", str(epochs)], cwd=folder, **quiet) as process:
+        command = ["taskset", "-c", str(core), *prefix, "job.py", str(epochs)]
+        with subprocess.Popen(command, cwd=folder, **quiet) as process:
             while process.poll() is None:
                 time.sleep(1)
                 with suppress(psutil.Error):
                     watcher = [psutil.Process(process.pid), *psutil.Process(process.pid).children()]
                     sizes += [sum(each.memory_full_info().uss for each in watcher)] if "trainkit" in prefix else []
-        started, seconds, used = json.loads(Path(folder, "times.json").read_text())
-        return started - launched, seconds, used, sizes
+        started, seconds = json.loads(Path(folder, "times.json").read_text())
+        return Timing(started - launched, seconds, sizes)
 
 
-def measure(rounds=3) -> Table:
-    tools = _tools()
-    epochs = round(2 * LOOP_SECONDS / _once(tools["none"], 2)[1]) + 1
-    starts, loops = ({tool: [] for tool in tools} for _ in range(2))
-    for taken, count, length in ((starts, 3 * rounds, 0), (loops, rounds, epochs)):
-        for _ in range(count):
-            for tool, prefix in tools.items():
-                taken[tool].append(_once(prefix, length))
-    start = {tool: median(run[0] for run in runs) for tool, runs in starts.items()}
-    wall, used = ({tool: median(run[column] for run in runs) for tool, runs in loops.items()} for column in (1, 2))
-    rows = [
-        [tool, f"{wall[tool] / wall['none'] - 1:+.1%}", f"{used[tool] / used['none'] - 1:+.1%}"]
-        + [f"{start[tool] - start['none']:+.2f} s"]
-        for tool in list(tools)[1:]
-    ]
-    sizes = loops["watch"][-1][3]
+def _beside_the_bare_job(prefix, epochs, turn):
+    """The runs without the tool and with it, at the same time. They change cores at each turn."""
+    cores = psutil.Process().cpu_affinity()[:2][:: -1 if turn % 2 else 1]
+    with ThreadPoolExecutor() as pool:
+        return [*pool.map(_once, ([sys.executable], prefix), (epochs, epochs), cores)]
+
+
+def measure(rounds=4) -> Table:
+    epochs = round(2 * LOOP_SECONDS / _beside_the_bare_job([sys.executable], 2, 0)[0].seconds) + 1
+    rows, sizes = [], []
+    for tool, prefix in _tools().items():
+        count = rounds if tool == "watch" else 2
+        starts = [_beside_the_bare_job(prefix, 0, turn) for turn in range(3 * count)]
+        loops = [_beside_the_bare_job(prefix, epochs, turn) for turn in range(count)]
+        costs = [watched.seconds / bare.seconds - 1 for bare, watched in loops]
+        start_up = median(watched.start_up - bare.start_up for bare, watched in starts)
+        length = median(bare.seconds for bare, _ in loops)
+        each = ", ".join(f"{cost:+.1%}" for cost in costs)
+        rows.append([tool, f"{length:.0f} s", f"{median(costs):+.1%}", each, f"{start_up:+.2f} s"])
+        sizes += loops[-1][1].sizes
     early, late = (sizes[len(sizes) * fifth // 5] / MiB for fifth in (1, 4))
-    spread = [run[1] for run in loops["none"]]
-    caption = (
-        f"Medians of {rounds} interleaved runs. Unwatched, the loop takes {min(spread):.1f} to {max(spread):.1f} s. "
-        f"The watcher holds {early:.1f} MiB after a fifth of it, and {late:.1f} MiB after four fifths."
-    )
-    columns = ["Tool", "Loop's time", "Its processor time", "Start-up"]
+    caption = f"The watcher holds {early:.1f} MiB after a fifth of the loop, and {late:.1f} MiB after four fifths."
+    columns = ["Tool", "Bare loop", "Median cost", "Each pair", "Start-up"]
     return Table("What watching a command costs", columns, rows, "measured", caption=caption)
 
 
