@@ -65,7 +65,7 @@ class Squeezed:
         return self._origins[index - 1] + 1 if index else 0
 
     def may_hold(self, pattern: str) -> bool:
-        """Without compiling it, which for all the rules would take a third of the command's time."""
+        """Without compiling it, since compiling every rule would slow the command on a short log."""
         return any(words in self.text for words in _openings(pattern))
 
     def find(self, pattern: str, within: int | None = None) -> re.Match[str] | None:

@@ -226,7 +226,7 @@ def _frame(height: float, left: float, keys: list[Key], x_label: str, headroom: 
 
 @cache
 def _shared_figure() -> tuple[Figure, Axes]:
-    """Making new axes would take a third of a frame's time."""
+    """Making new axes would take a fifth of a frame's time."""
     figure = Figure(dpi=DPI, facecolor="none")
     figure.set_layout_engine("none")
     axes = figure.add_axes((0, 0, 1, 1), autoscale_on=False)
