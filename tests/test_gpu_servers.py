@@ -77,7 +77,7 @@ def test_code_that_names_a_busy_card_goes_to_the_cpu(reports):
     checked, watched = reports("tk.check(functions, fixes=False)", "tk.watch(keeps, prove=False)", before=FILL_CARD_0)
     assert (checked["verdict"], checked["basis"]) == ("healthy", "measured")
     assert (watched["facts"]["growth"], watched["findings"][0]["names"][0]) == ("leak", "kept")
-    assert fallback(checked).startswith("the CPU, since GPU 0") and fallback(watched) == fallback(checked)
+    assert fallback(checked) == fallback(watched) == "the CPU, since GPU 0 is full"
 
 
 def test_a_spare_card_is_of_no_use_to_code_that_picks_its_own(reports):

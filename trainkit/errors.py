@@ -1,6 +1,7 @@
-"""The error for input that trainkit cannot use, and the argument checks that verbs share."""
+"""The error for input that trainkit cannot use, the argument checks that verbs share, and how errors are quoted."""
 
 import math
+import textwrap
 from collections.abc import Collection, Mapping
 from numbers import Integral, Real
 
@@ -13,6 +14,10 @@ class BadInput(ValueError):
     def _render_traceback_(self) -> list[str]:
         # IPython's hook: the message is the whole story, and trainkit's own frames would bury it.
         return [f"BadInput: {self}"]
+
+
+def first_line(message: str) -> str:
+    return textwrap.shorten(message.strip().partition("\n")[0], 200, placeholder=" …")
 
 
 def require_count(name: str, value: object, least: int = 1, most: int | None = None) -> int:

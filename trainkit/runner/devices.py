@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 import torch.distributed as dist
 
-from trainkit.errors import BadInput
+from trainkit.errors import BadInput, first_line
 from trainkit.observers import inside
 from trainkit.units import MiB, format_bytes
 
@@ -64,8 +64,11 @@ def _free_card(cards: int, local_rank: int, local_ranks: int) -> tuple[int | Non
         try:
             free = torch.cuda.mem_get_info(card)[0]
             torch.zeros(1, device=card)
+        except torch.cuda.OutOfMemoryError:  # its text lists whoever is on the card just now, our other ranks too
+            problems.append(f"GPU {card} is full")
+            continue
         except RuntimeError as error:  # too full for a context, in exclusive-process mode, or too old for this torch
-            problems.append(f"GPU {card} cannot be used ({_first_line(error)})")
+            problems.append(f"GPU {card} cannot be used ({_quoted(error)})")
             continue
         if free >= LEAST_FREE_BYTES:
             return card, ""
@@ -80,7 +83,7 @@ def _try_nccl(store: dist.Store, rank: int, ranks: int) -> str:
         dist.all_reduce(torch.empty(1, device="cuda"))
         torch.cuda.synchronize()
     except Exception as error:
-        return _first_line(error)
+        return _quoted(error)
     return ""
 
 
@@ -103,5 +106,5 @@ def _taken(placement: Placement) -> Placement:
     return placement
 
 
-def _first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0][:200] or type(error).__name__
+def _quoted(error: Exception) -> str:
+    return first_line(str(error)) or type(error).__name__

@@ -1,6 +1,5 @@
 """What goes to `fit`'s child processes and what comes back."""
 
-import textwrap
 from dataclasses import dataclass, field
 from pathlib import PureWindowsPath
 from typing import Any
@@ -13,10 +12,6 @@ from trainkit.runner.records import JobRecord
 SHARDINGS = {"optimizer": "ZeroRedundancyOptimizer", "full": "FSDP2"}
 MOST_STEPS_TO_JUDGE = 48  # for telling a leak from a queue that is filling
 FIGURES = ("peak_allocated_bytes", "peak_reserved_bytes", "safe_reserved_bytes", "largest_batch")
-
-
-def first_line(message: str) -> str:
-    return textwrap.shorten(message.strip().partition("\n")[0], 200, placeholder=" …")
 
 
 def file_and_line(frame: Frame) -> str:

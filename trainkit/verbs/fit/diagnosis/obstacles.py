@@ -3,13 +3,14 @@
 import re
 from dataclasses import replace
 
+from trainkit.errors import first_line
 from trainkit.messages import crashes
 from trainkit.observers.frames import Crash, Frame
 from trainkit.observers.tracing.records import Trace
 from trainkit.report import Finding, Location, Report
 from trainkit.report.exhibits import Listing
 from trainkit.units import format_bytes
-from trainkit.verbs.fit.records import FIGURES, ChildRun, Observations, file_and_line, first_line
+from trainkit.verbs.fit.records import FIGURES, ChildRun, Observations, file_and_line
 
 # "a and b must have same reduction dim", "shape '[2, 3]' is invalid for input of size 8", "to have 3 channels"
 _SHAPES_DISAGREE = re.compile(

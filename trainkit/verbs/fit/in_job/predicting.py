@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import _disable_current_modes
 
 from trainkit.allocator.growth import FEWEST_STEPS
+from trainkit.errors import first_line
 from trainkit.job.building import bare_model
 from trainkit.job.cpu import send_cuda_to_cpu
 from trainkit.job.weightless import build
@@ -25,7 +26,7 @@ from trainkit.verbs.fit.diagnosis.exploring import explore
 from trainkit.verbs.fit.in_job.batches import drawing, resized
 from trainkit.verbs.fit.in_job.recorder import TraceRecorder
 from trainkit.verbs.fit.in_job.training import loss_of, train
-from trainkit.verbs.fit.records import MOST_STEPS_TO_JUDGE, Obstacle, Settings, first_line
+from trainkit.verbs.fit.records import MOST_STEPS_TO_JUDGE, Obstacle, Settings
 
 _WORTH_SHOWING_EARLY = 1.0  # seconds a trace, of which the search takes several
 _SECONDS_TO_JUDGE = 10
