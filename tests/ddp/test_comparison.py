@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from trainkit.observers.ddp.records import Plan, RankLog, Step, Trace
+from trainkit.observers.ddp.records import Plan, RankLog, Round, Step
 from trainkit.observers.ddp.sketches import sketch
 from trainkit.runner.records import Job, JobRecord
 from trainkit.verbs.check.diagnosis.comparison import compare, repeats
@@ -19,7 +19,7 @@ MEAN = (FIRST + SECOND) / 2
 
 
 def trial(*ranks, low_precision=False):
-    steps = [Step(Trace(low_precision=low_precision), {k: sketch(v) for k, v in rank.items()}) for rank in ranks]
+    steps = [Step(Round(low_precision=low_precision), {k: sketch(v) for k, v in rank.items()}) for rank in ranks]
     return Trial(Plan(1), [RankLog(steps=[step]) for step in steps], JobRecord(Job(), []))
 
 

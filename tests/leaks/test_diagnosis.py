@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from trainkit.meters.samples import HostLimits, ProcessSample, TreeSample
-from trainkit.observers.heap.records import Census, EpochEnd, Gauge, Holder, Loader, Recording, Start
+from trainkit.observers.heap.records import Census, EpochEnd, Gauge, HeapRecording, Holder, Loader, Start
 from trainkit.observers.journal import Journal, JournalReader
 from trainkit.runner.history import MOST_POINTS, keep_sample
 from trainkit.units import GiB, KiB, MiB
@@ -54,7 +54,7 @@ def test_no_sawtooth_or_noise_is_rising_however_it_is_sampled():
 
 def recording(items, *, kind="sequence", each=64 * KiB, epochs=4, source="", live=None, **fields):
     """A main process with 100 steps to an epoch, whose `kept` has `items(step)` items."""
-    record = Recording(start=Start(100, epochs, LIMITS), sources={"train.py": source})
+    record = HeapRecording(start=Start(100, epochs, LIMITS), sources={"train.py": source})
     record.loaders.append(Loader(0, False, True, None, 100, 800))
     for step in range(1, 100 * epochs + 1):
         count = items(step)
@@ -176,7 +176,7 @@ def test_verdicts_from_outside(sample, growth, where):
 @pytest.mark.parametrize("steps", [1, 40])
 @pytest.mark.parametrize(("seconds", "growth"), [(18, "undecided"), (100, "leak")])
 def test_a_job_whose_observer_failed_is_given_time_to_start(steps, seconds, growth):
-    recording = Recording(1)
+    recording = HeapRecording(1)
     recording.main.gauges += [Gauge(step, 0.0, GiB) for step in range(steps + 1)]
     samples = [tree(second, main=second * 20 * MiB) for second in range(seconds)]
     watched = Watched(recordings={1: recording}, samples=samples, errors=["TypeError"], torch_version="2.13.0")

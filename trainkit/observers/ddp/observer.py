@@ -19,7 +19,7 @@ from torch.nn.parallel.distributed import _find_tensors
 from torch.utils._pytree import tree_flatten
 
 from trainkit.observers.containers import tensors_in
-from trainkit.observers.ddp.records import Firing, Region, Trace, Use
+from trainkit.observers.ddp.records import Firing, Region, Round, Use
 from trainkit.observers.ddp.sketches import sketch
 from trainkit.observers.ddp.statements import statement_at
 from trainkit.observers.frames import Frame, is_trainkit, is_users, site_of, stack, user_site, user_stack
@@ -41,7 +41,7 @@ def keep_functions_observable() -> None:
 
 
 class Observer:
-    """Fills in a `Trace` for each round. Unless it is `detailed`, it notes only checkpoints and gradients."""
+    """Fills in a `Round` for each round. Unless it is `detailed`, it notes only checkpoints and gradients."""
 
     def __init__(self, patcher: Patcher, detailed: bool) -> None:
         self.detailed = detailed
@@ -54,17 +54,17 @@ class Observer:
         self._watched: list[Any] = []  # kept, so that their ids stay their own
         self._regions: dict[int, Region] = {}  # a backward may reach one from an earlier round
         self._active: list[tuple[int, bool]] = []
-        self.trace = Trace()
+        self.trace = Round()
         self.begin()
         self._watch_functions()
         if detailed:
             patcher.wrap(nn.Module, "__getattr__", self._read)
             nn.modules.module.register_module_forward_hook(self._module_ran)
 
-    def begin(self) -> Trace:
+    def begin(self) -> Round:
         # Under Lightning, backward and the optimizer's step happen inside DDP's forward.
         open_forward = [] if self.forward is None else self.trace.forwards[-1:]
-        self.trace = Trace(next(self.numbers), forwards=open_forward)
+        self.trace = Round(next(self.numbers), forwards=open_forward)
         self.forward = 0 if open_forward else None
         self._uses: set[Use] = set()
         self._settled: tuple[int, set[int]] = 0, set()  # the uses and regions up to the latest backward

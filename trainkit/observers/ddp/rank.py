@@ -24,7 +24,7 @@ from trainkit.observers.ddp.epochs import Epochs
 from trainkit.observers.ddp.gathers import Gathers
 from trainkit.observers.ddp.observer import LOW_PRECISION, Observer, keep_functions_observable
 from trainkit.observers.ddp.outermost import OutermostCalls
-from trainkit.observers.ddp.records import Plan, Step, Trace
+from trainkit.observers.ddp.records import Plan, Round, Step
 from trainkit.observers.ddp.side_group import BUFFER_BROADCAST, SideGroup, wait_to_be_ended
 from trainkit.observers.ddp.sketches import fingerprints
 from trainkit.observers.ddp.wrappers import BUFFER_KEYWORD, SIGNATURE, Model, Models
@@ -37,7 +37,7 @@ _NUDGE = 1e-3
 
 
 def prepare(plan: Plan, patcher: Patcher) -> None:
-    """Runs in every process of a trial, before the user's code. The built-in script starts its own `Rank` later."""
+    """Runs in every process of a trial, before the user's code. The built-in script starts its own observer later."""
     keep_functions_observable()
     # A compiled graph would hide its checkpoints, and take longer to build than the whole check.
     patcher.wrap(torch, "compile", _compiling_is_off)
@@ -45,7 +45,7 @@ def prepare(plan: Plan, patcher: Patcher) -> None:
     torch.backends.cudnn.benchmark = False
     torch.backends.cudnn.deterministic = True
     if plan.script:
-        Rank(plan, patcher)
+        RankObserver(plan, patcher)
 
 
 def _compiling_is_off(compile: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -57,7 +57,7 @@ def _compiling_is_off(compile: Callable[..., Any], *args: Any, **kwargs: Any) ->
     return compile(*args, **kwargs)
 
 
-class Rank(Listener):
+class RankObserver(Listener):
     def __init__(self, plan: Plan, patcher: Patcher) -> None:
         self.plan, self.steps = plan, 0
         self.observer = Observer(patcher, plan.observe)
@@ -66,7 +66,7 @@ class Rank(Listener):
         self.clock = Clock(patcher, self)
         self.epochs = Epochs(patcher, plan, self.side_group)
         self._calls = OutermostCalls(patcher, self.observer, self.models, plan.wrap)
-        self._step = Step(Trace(), None)
+        self._step = Step(Round(), None)
         self._began: float | None = None
         self._exchanges = self._reporting_for = 0
         self._has_comm_hook, self.is_recording, self._in_training = False, True, True
@@ -264,7 +264,7 @@ class Rank(Listener):
             parameter is other for model in self.models for other in model.module.parameters()
         )
 
-    def _account(self, trace: Trace, fired: set[str], listening: list[Model]) -> list[Model]:
+    def _account(self, trace: Round, fired: set[str], listening: list[Model]) -> list[Model]:
         """Note what DDP expected of this backward, and return the models that it reached."""
         for model in self.models:
             model.used |= trace.used & model.parameters.keys()
@@ -322,7 +322,7 @@ class Rank(Listener):
         self._count_step()
 
     def _record(self, parameters: list[Any]) -> None:
-        step, self._step = self._step, Step(Trace(), None)
+        step, self._step = self._step, Step(Round(), None)
         if torch.cuda.is_initialized():
             torch.cuda.synchronize()
         step.seconds, self._began = time.perf_counter() - (self._began or time.perf_counter()), None

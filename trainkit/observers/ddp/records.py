@@ -140,7 +140,7 @@ class Gather(NamedTuple):
 
 
 @dataclass
-class Trace:
+class Round:
     """One round on one rank: some forward passes, and the backward that follows them."""
 
     number: int = 0
@@ -187,10 +187,10 @@ class Fingerprint(NamedTuple):
 class Step:
     """One call of an optimizer's `step`, and the rounds that led to it."""
 
-    trace: Trace
+    trace: Round
     gradients: dict[str, Sketch] | None  # None if the step did not end
     seconds: float = 0.0
-    earlier: list[Trace] = field(default_factory=list)
+    earlier: list[Round] = field(default_factory=list)
     site: Frame | None = None
     exchanges: int = 0  # backward passes so far that were averaged
     weights: dict[str, Fingerprint] = field(default_factory=dict)
@@ -200,7 +200,7 @@ class Step:
     batches: list[Fingerprint] = field(default_factory=list)
 
     @property
-    def rounds(self) -> list[Trace]:
+    def rounds(self) -> list[Round]:
         return [*self.earlier, self.trace]
 
 
@@ -264,10 +264,10 @@ class RankLog:
         elif kind in self.__dataclass_fields__:
             setattr(self, kind, payload)
 
-    def traces(self) -> Iterator[Trace]:
+    def traces(self) -> Iterator[Round]:
         return (trace for step in self.steps for trace in step.rounds)
 
-    def _add_trace(self, trace: Trace) -> None:
+    def _add_trace(self, trace: Round) -> None:
         if not self.steps or self.steps[-1].gradients is not None:
             self.steps.append(Step(trace, None))
         step = self.steps[-1]

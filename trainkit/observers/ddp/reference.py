@@ -3,7 +3,7 @@
 import torch
 from torch import nn
 
-from trainkit.observers.ddp.records import Trace
+from trainkit.observers.ddp.records import Round
 from trainkit.observers.ddp.side_group import SideGroup
 from trainkit.observers.ddp.wrappers import Model
 from trainkit.observers.graphs import saved_storages
@@ -36,7 +36,7 @@ def _dense_copy(gradient: torch.Tensor) -> torch.Tensor:
     return gradient.to_dense().to("cpu", dtype, copy=True).contiguous()
 
 
-def take_first_ranks_buffers(model: Model, outputs: list[torch.Tensor], trace: Trace, side_group: SideGroup) -> None:
+def take_first_ranks_buffers(model: Model, outputs: list[torch.Tensor], trace: Round, side_group: SideGroup) -> None:
     """As DDP does, except that a buffer which the graph of `outputs` still needs is replaced and not overwritten."""
     needed = saved_storages(outputs)
     for name, buffer in model.named(model.module.named_buffers()).items():

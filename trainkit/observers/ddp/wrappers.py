@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 from trainkit.errors import BadInput
 from trainkit.observers import journal
 from trainkit.observers.ddp.observer import Observer
-from trainkit.observers.ddp.records import DdpFlags, Setup, Statement, Trace, Wrapper
+from trainkit.observers.ddp.records import DdpFlags, Round, Setup, Statement, Wrapper
 from trainkit.observers.ddp.statements import calls_on_stack, statement_at
 from trainkit.observers.frames import Frame, is_trainkit, is_users, site_of, stack, user_site
 from trainkit.observers.graphs import leaves
@@ -55,7 +55,7 @@ class Model:
         self.listening = True
         self.unreachable = [name for name, parameter in self.parameters.items() if id(parameter) not in reached]
 
-    def note_expectation(self, trace: Trace) -> None:
+    def note_expectation(self, trace: Round) -> None:
         """A later forward of the same model replaces what an earlier one had prepared."""
         trace.expected, trace.flags = list(dict.fromkeys([*trace.expected, *self.parameters])), self.flags
         trace.unreachable = [name for name in trace.unreachable if name not in self.parameters] + self.unreachable

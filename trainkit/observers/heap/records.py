@@ -194,7 +194,7 @@ class ProcessLog:
 
 
 @dataclass
-class Recording:
+class HeapRecording:
     """Everything that one main process and its workers wrote down."""
 
     pid: int = 0

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from trainkit.observers.ddp.records import Plan, RankLog, Region, Setup, Stop, Trace
+from trainkit.observers.ddp.records import Plan, RankLog, Region, Round, Setup, Stop
 from trainkit.observers.frames import Crash
 from trainkit.observers.waiting import Position
 from trainkit.runner.records import JobRecord, RankRecord
@@ -89,7 +89,7 @@ class Trial:
         message = self.failure[1].message if self.failure else ""
         return self.record.ending == "memory-limit" or "CUDA out of memory" in message
 
-    def traces(self) -> Iterator[Trace]:
+    def traces(self) -> Iterator[Round]:
         return (trace for log in self.logs for trace in log.traces())
 
     def regions(self) -> Iterator[Region]:

@@ -11,7 +11,7 @@ from typing import Any, BinaryIO
 from trainkit.meters import host
 from trainkit.meters.samples import HostLimits, TreeSample
 from trainkit.observers.frames import Crash
-from trainkit.observers.heap.records import Census, Entry, ProcessLog, Recording, Start, WorkerStart
+from trainkit.observers.heap.records import Census, Entry, HeapRecording, ProcessLog, Start, WorkerStart
 from trainkit.observers.journal import JournalReader
 from trainkit.observers.waiting import Waiting
 from trainkit.runner.records import JobRecord
@@ -30,7 +30,7 @@ class Watched:
     is_real: bool = False
     was_echoed: bool = False  # its output went to the terminal
     reruns_source: bool = True
-    recordings: dict[int, Recording] = field(default_factory=dict)
+    recordings: dict[int, HeapRecording] = field(default_factory=dict)
     samples: list[TreeSample] = field(default_factory=list)
     limits: HostLimits = field(default_factory=host.limits)  # before it started
     record: JobRecord | None = None
@@ -47,16 +47,16 @@ class Watched:
     output: "Output | None" = None
 
     @property
-    def ranks(self) -> list[Recording]:
+    def ranks(self) -> list[HeapRecording]:
         """The processes that took steps."""
         stepping = (recording for recording in self.recordings.values() if recording.main.steps)
         return sorted(stepping, key=lambda recording: recording.rank or 0)
 
     @property
-    def recording(self) -> Recording:
+    def recording(self) -> HeapRecording:
         """The first rank's, or with several jobs in a row the longest one's."""
         order = sorted(self.recordings.values(), key=lambda r: (r.start is None, r.rank or 0, -r.main.steps))
-        return order[0] if order else Recording()
+        return order[0] if order else HeapRecording()
 
     @property
     def rank_numbers(self) -> dict[int, int]:
@@ -90,7 +90,7 @@ class Watched:
         living = {process.pid for sample in self.samples[-1:] for process in sample.processes}
         known = [recording for pid, recording in self.recordings.items() if pid in living]
         states = []
-        for each in known or [Recording(pid) for pid in self.waiting if pid in living]:
+        for each in known or [HeapRecording(pid) for pid in self.waiting if pid in living]:
             since, waiting = self.waiting.get(each.pid, (0.0, None))
             steps = [(gauge.time, gauge.step) for gauge in each.main.gauges] if each.end is None else []
             states.append(RankState(each.pid, each.rank, waiting, since, steps))
@@ -100,7 +100,7 @@ class Watched:
 class Follower:
     def __init__(self, folder: Path, watched: Watched) -> None:
         self._reader, self._watched = JournalReader(folder), watched
-        self._workers: dict[int, tuple[Recording, ProcessLog]] = {}
+        self._workers: dict[int, tuple[HeapRecording, ProcessLog]] = {}
 
     def read(self) -> None:
         try:
@@ -140,12 +140,12 @@ class Follower:
             entry = replace(entry, tree=_subtree(nearest, pid))
         recording.add(log, entry)
 
-    def _recording(self, pid: int) -> Recording:
+    def _recording(self, pid: int) -> HeapRecording:
         recordings = self._watched.recordings
         if pid not in recordings and len(recordings) >= MOST_RECORDINGS:
             oldest = recordings.pop(next(iter(recordings)))
             self._workers = {worker: pair for worker, pair in self._workers.items() if pair[0] is not oldest}
-        return recordings.setdefault(pid, Recording(pid))
+        return recordings.setdefault(pid, HeapRecording(pid))
 
 
 def _subtree(sample: TreeSample, root: int) -> TreeSample | None:

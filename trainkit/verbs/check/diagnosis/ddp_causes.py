@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from trainkit.observers.ddp.records import Step, Trace, Unregistered
+from trainkit.observers.ddp.records import Round, Step, Unregistered
 from trainkit.report import Finding, Fix, Location
 from trainkit.verbs.check.diagnosis.evidence import Evidence, counted, firing_counts, locate, locate_uses, named
 
@@ -43,7 +43,7 @@ def ready_twice(evidence: Evidence) -> Finding | None:
     return None
 
 
-def _repeated_route(trace: Trace, name: str) -> tuple[str, str, str]:
+def _repeated_route(trace: Round, name: str) -> tuple[str, str, str]:
     inner = [firing.region for firing in trace.firings if firing.parameter == name and firing.region is not None]
     if not inner:
         why = "The step runs backward more than once after one forward, and DDP accepts one gradient for each."
@@ -73,7 +73,7 @@ def _repeated_route(trace: Trace, name: str) -> tuple[str, str, str]:
     return "repeated-checkpoint", why, advice
 
 
-def _hidden_route(trace: Trace, name: str) -> tuple[str, str, str]:
+def _hidden_route(trace: Round, name: str) -> tuple[str, str, str]:
     search = "`find_unused_parameters=True` marks as ready whatever the output of `forward` does not lead to. "
     uses = [use for use in trace.uses if use.parameter == name]
     last = len(trace.forwards) - 1
@@ -117,7 +117,7 @@ def static_graph_changed(evidence: Evidence) -> Finding | None:
     )
 
 
-def _inner_backwards(trace: Trace, name: str) -> int:
+def _inner_backwards(trace: Round, name: str) -> int:
     return sum(name in region.parameters for region in trace.regions.values() if region.kind != "non-reentrant")
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
-from trainkit.observers.ddp.records import DdpFlags, Region, Trace
+from trainkit.observers.ddp.records import DdpFlags, Region, Round
 from trainkit.observers.frames import Crash, Frame
 from trainkit.report import Location
 from trainkit.units import plural
@@ -55,21 +55,21 @@ class Evidence:
             return next((index for index, step in enumerate(self.trial.logs[0].steps) if self._uneven(step.trace)), 0)
         return 0 if self.trial.complete else self.trial.steps_done
 
-    def _uneven(self, trace: Trace) -> bool:
+    def _uneven(self, trace: Round) -> bool:
         counts = firing_counts(trace)
         least = 0 if trace.flags and trace.flags.find_unused_parameters else 1
         return any(not least <= counts[name] <= 1 for name in self.trainable)
 
     @cached_property
-    def traces(self) -> list[Trace]:
+    def traces(self) -> list[Round]:
         """That step on each rank, beginning with the one that raised."""
         waits = (rank for rank, log in enumerate(self.trial.logs) if log.steps and log.steps[-1].trace.unfinished)
         first = self.trial.failure[0] if self.trial.failure else next(waits, 0)
         logs = [self.trial.logs[first], *self.trial.logs[:first], *self.trial.logs[first + 1 :]]
-        return [log.steps[self.step].trace for log in logs if len(log.steps) > self.step] or [Trace()]
+        return [log.steps[self.step].trace for log in logs if len(log.steps) > self.step] or [Round()]
 
     @property
-    def trace(self) -> Trace:
+    def trace(self) -> Round:
         return self.traces[0]
 
     @property
@@ -79,7 +79,7 @@ class Evidence:
         hangs = bool(self.trial.stalled or self.trial.mismatch)
         return said or (hangs and self.trace.unfinished)
 
-    def lost_gradients(self, trace: Trace) -> list[str]:
+    def lost_gradients(self, trace: Round) -> list[str]:
         """Parameters whose hook never fired in `trace`, though plain autograd reaches them in that round."""
         if not self.reference or not self.reference_got_further:
             return []
@@ -101,7 +101,7 @@ class Evidence:
         return any(name in trace.used for log in logs for trace in log.steps[self.step].rounds)
 
     @cached_property
-    def _usage_by_rank(self) -> list[list[Trace]]:
+    def _usage_by_rank(self) -> list[list[Round]]:
         """The averaged rounds of the reference, and those of the trial beyond it."""
         if self.reference is None:
             return []
@@ -112,7 +112,7 @@ class Evidence:
         )
         return [[trace for step in each for trace in step.rounds if trace.expected] for each in steps]
 
-    def _varying(self, traces: list[Trace]) -> list[str]:
+    def _varying(self, traces: list[Round]) -> list[str]:
         seen = {(name, name in trace.used) for trace in traces for name in trace.expected}
         return [name for name in self.trainable if (name, True) in seen and (name, False) in seen]
 
@@ -145,7 +145,7 @@ class Evidence:
         return "Nothing raises."
 
 
-def firing_counts(trace: Trace) -> Counter[str]:
+def firing_counts(trace: Round) -> Counter[str]:
     return Counter(firing.parameter for firing in trace.firings)
 
 
@@ -180,7 +180,7 @@ def locate_regions(regions: Iterable[Region]) -> list[Location]:
     return locate((region.site, describe(region)) for region in regions)
 
 
-def locate_uses(trace: Trace, names: list[str]) -> list[Location]:
+def locate_uses(trace: Round, names: list[str]) -> list[Location]:
     """Each line that uses the first of `names`, or opens a checkpoint that does."""
     module = names[0].rpartition(".")[0] or names[0]
     uses = [use for use in trace.uses if use.parameter == names[0]]

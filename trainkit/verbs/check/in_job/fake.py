@@ -17,7 +17,7 @@ from trainkit.job.seeds import seed_everything
 from trainkit.observers import inside, journal
 from trainkit.observers.ddp import checkpoints
 from trainkit.observers.ddp.observer import Observer
-from trainkit.observers.ddp.records import ModelSize, Plan, Step, Trace
+from trainkit.observers.ddp.records import ModelSize, Plan, Round, Step
 from trainkit.observers.ddp.wrappers import Model, Models, given_keywords, keywords_in
 from trainkit.observers.patches import Patcher
 from trainkit.verbs.check.in_job.training import loss_function
@@ -82,7 +82,7 @@ def trace_on_fake_tensors(shipped: dict[str, Any], plan: Plan) -> None:
                     loss.backward()
         finally:
             journal.tell("trace", trace)
-        journal.tell("step", Step(Trace(), {}))
+        journal.tell("step", Step(Round(), {}))
         module.zero_grad()
         if time.process_time() - start > _ENOUGH_SECONDS:
             break

@@ -13,7 +13,7 @@ from trainkit.errors import BadInput, require_callable, require_dtype
 from trainkit.job import building
 from trainkit.job.losses import is_lightning, lightning_loss, loss_of
 from trainkit.observers import inside, journal
-from trainkit.observers.ddp.rank import Rank
+from trainkit.observers.ddp.rank import RankObserver
 from trainkit.observers.ddp.records import Plan, Rendezvous
 from trainkit.observers.ddp.rendezvous import store_at
 from trainkit.observers.ddp.wrappers import given_keywords, keywords_in
@@ -26,7 +26,7 @@ from trainkit.verbs.check.in_job.batches import Batches
 def run_trial(shipped: dict[str, Any], plan: Plan) -> None:
     device = _join(plan.rendezvous, plan.device) if plan.rendezvous else inside.device()
     patcher = Patcher()
-    rank = Rank(plan, patcher)
+    rank = RankObserver(plan, patcher)
     if patcher.missing:
         journal.tell("blind", f"torch {torch.__version__} has no {', '.join(patcher.missing)}")
     rank.joined()
@@ -71,7 +71,7 @@ def _route_training_step(model: Any) -> None:
 
 
 class _Training:
-    def __init__(self, shipped: dict[str, Any], rank: Rank, device: torch.device) -> None:
+    def __init__(self, shipped: dict[str, Any], rank: RankObserver, device: torch.device) -> None:
         self.rank, self.plan = rank, rank.plan
         keywords = given_keywords(keywords_in(shipped), device)
         module = (building.build_if_small if self.plan.size_guard else building.build)(shipped["make_model"])

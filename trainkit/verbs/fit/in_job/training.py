@@ -22,7 +22,7 @@ from trainkit.verbs.fit.in_job.variants import checkpointed, make_optimizer, on_
 from trainkit.verbs.fit.records import Settings
 
 
-class Recorder(Protocol):
+class DeviceRecorder(Protocol):
     """Whatever is recording the device's memory."""
 
     trace: Trace
@@ -39,7 +39,9 @@ def dtype_for(tensor: Tensor, weights: str | None) -> torch.dtype:
     return getattr(torch, weights) if weights and tensor.is_floating_point() else tensor.dtype
 
 
-def train(model: nn.Module, batches: Callable[[int], Any], step: Any, settings: Settings, recorder: Recorder) -> None:
+def train(
+    model: nn.Module, batches: Callable[[int], Any], step: Any, settings: Settings, recorder: DeviceRecorder
+) -> None:
     """Move the model to the device, and run the steps."""
     trace, dtype = recorder.trace, settings.autocast and getattr(torch, settings.autocast)
     trace.settings = describe(model) | {"autocast": settings.autocast, "ddp": settings.ddp is not None}

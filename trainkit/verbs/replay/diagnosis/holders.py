@@ -16,7 +16,7 @@ _MODULE_CALLS = ("_call_impl", "_wrapped_call_impl")
 
 
 @dataclass(frozen=True)
-class Holder:
+class AllocationSite:
     name: str
     size: int
     blocks: int
@@ -27,7 +27,7 @@ def in_use_at(recording: Recording, event: int) -> list[int]:
     return [number for number in recording.blocks.held_at(event) if recording.blocks.freed[number] > event]
 
 
-def holders(recording: Recording, numbers: Iterable[int]) -> list[Holder]:
+def holders(recording: Recording, numbers: Iterable[int]) -> list[AllocationSite]:
     """The blocks grouped by the line that allocated them, the largest group first."""
     blocks, names = recording.blocks, {}
     sizes: dict[str, Counter[int]] = defaultdict(Counter)
@@ -41,13 +41,13 @@ def holders(recording: Recording, numbers: Iterable[int]) -> list[Holder]:
         sizes[names[key]][stack] += blocks.size[number]
         counts[names[key]] += 1
     found = (
-        Holder(name, by_stack.total(), counts[name], recording.stacks[by_stack.most_common(1)[0][0]])
+        AllocationSite(name, by_stack.total(), counts[name], recording.stacks[by_stack.most_common(1)[0][0]])
         for name, by_stack in sizes.items()
     )
     return sorted(found, key=lambda holder: -holder.size)
 
 
-def holder_table(found: list[Holder], title: str, folded: bool = False) -> Table:
+def holder_table(found: list[AllocationSite], title: str, folded: bool = False) -> Table:
     total, rest = sum(holder.size for holder in found), found[MOST_HOLDERS:]
     rows = [(_described(holder), holder.size, holder.blocks) for holder in found[:MOST_HOLDERS]]
     if rest:
@@ -59,7 +59,7 @@ def holder_table(found: list[Holder], title: str, folded: bool = False) -> Table
     return Table(title, ["Allocated at", "Size", "Share", "Blocks"], cells, "recorded", caption=caption, folded=folded)
 
 
-def stack_listing(found: list[Holder], title: str) -> Listing:
+def stack_listing(found: list[AllocationSite], title: str) -> Listing:
     paragraphs = []
     for holder in [holder for holder in found[:MOST_HOLDERS] if holder.stack]:
         frames = [f"  {name_of(frame)}" for frame in holder.stack if frame.function not in _MODULE_CALLS]
@@ -74,7 +74,7 @@ def locations(stack: Stack, note: str) -> list[Location]:
     return [Location(frame.file, frame.line, note=note)] if frame and frame.file else []
 
 
-def _described(holder: Holder) -> str:
+def _described(holder: AllocationSite) -> str:
     if not holder.stack:
         return holder.name
     caller = own_line(holder.stack)

@@ -3,7 +3,7 @@
 import math
 from dataclasses import replace
 
-from trainkit.observers.heap.records import ProcessLog, Recording, TracedLine
+from trainkit.observers.heap.records import HeapRecording, ProcessLog, TracedLine
 from trainkit.units import MiB, format_bytes
 from trainkit.verbs.watch.diagnosis.cause import Cause
 from trainkit.verbs.watch.diagnosis.code import Code
@@ -21,9 +21,9 @@ _SKIPPED_STEPS = 12  # those that were traced
 _LEAST_KERNEL_CACHE = 16 * MiB  # any model with a few input shapes has a smaller one
 
 
-def explain(cause: Cause, process: Process, second: Recording | None) -> Cause | None:
+def explain(cause: Cause, process: Process, second: HeapRecording | None) -> Cause | None:
     """What unnamed growth turns out to be. None if it is only a small kernel cache warming up."""
-    alike = (p for p in processes(second or Recording()) if (p.where, p.loader) == (process.where, process.loader))
+    alike = (p for p in processes(second or HeapRecording()) if (p.where, p.loader) == (process.where, process.loader))
     again = next(alike, None)
     if second is None and process.log.lines:
         return _traced_in_passing(cause, process)

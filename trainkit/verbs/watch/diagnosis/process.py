@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
 
-from trainkit.observers.heap.records import Census, Loader, ProcessLog, Recording
+from trainkit.observers.heap.records import Census, HeapRecording, Loader, ProcessLog
 from trainkit.verbs.watch.diagnosis.cause import LEAST_LEAK, Where
 from trainkit.verbs.watch.diagnosis.trend import Trend, trend
 
@@ -14,7 +14,7 @@ WARM_UP_STEPS = 8  # optimizer state, lazy imports and prefetch queues have sett
 @dataclass
 class Process:
     log: ProcessLog
-    recording: Recording
+    recording: HeapRecording
 
     @property
     def loader(self) -> Loader | None:
@@ -87,7 +87,7 @@ class Process:
         return max(self.log.steps, worker.loader.batches / self.copies) if worker.loader.batches else None
 
 
-def processes(recording: Recording) -> list[Process]:
+def processes(recording: HeapRecording) -> list[Process]:
     """The main process, and for each loader the worker that grew most among its long-lived ones."""
     chosen = [Process(recording.main, recording)]
     for loader in recording.loaders:

@@ -3,7 +3,7 @@
 import ast
 from dataclasses import dataclass, field, replace
 
-from trainkit.observers.heap.records import Recording
+from trainkit.observers.heap.records import HeapRecording
 from trainkit.verbs.watch.diagnosis import closer_look, holders, unheld
 from trainkit.verbs.watch.diagnosis.cause import LEAST_LEAK_PER_STEP, Cause, Growth
 from trainkit.verbs.watch.diagnosis.code import Code, called_name
@@ -32,7 +32,7 @@ class Diagnosis:
     causes: list[Cause] = field(default_factory=list)  # the worst first
     harmless: list[Suspect] = field(default_factory=list)  # holders that grew without mattering
     doubt: str = ""  # why the verdict is `undecided` when there is no cause to say so
-    recording: Recording = field(default_factory=Recording)  # of the rank that has the worst cause
+    recording: HeapRecording = field(default_factory=HeapRecording)  # of the rank that has the worst cause
     no_holder: str = ""  # for a verdict from outside, by the clock: why nothing could be named
 
     @property
@@ -56,10 +56,12 @@ class Diagnosis:
         return any(cause.wants_closer_look for cause in self.causes)
 
 
-def diagnose_ranks(ranks: list[Recording], second: Recording | None = None, *, is_final: bool = True) -> Diagnosis:
+def diagnose_ranks(
+    ranks: list[HeapRecording], second: HeapRecording | None = None, *, is_final: bool = True
+) -> Diagnosis:
     """With each cause once, at its worst, however many ranks have it."""
     enough = min(FEWEST_STEPS, max((rank.main.steps for rank in ranks), default=0))
-    each = [diagnose(r, second, is_final=is_final) for r in ranks or [Recording()] if r.main.steps >= enough]
+    each = [diagnose(r, second, is_final=is_final) for r in ranks or [HeapRecording()] if r.main.steps >= enough]
     each.sort(key=lambda one: (one.growth == "flat", not one.causes, [_severity(c) for c in one.causes[:1]]))
     merged: dict[object, Cause] = {}
     for diagnosis in each:
@@ -70,7 +72,7 @@ def diagnose_ranks(ranks: list[Recording], second: Recording | None = None, *, i
     return replace(each[0], causes=sorted(merged.values(), key=_severity))
 
 
-def diagnose(recording: Recording, second: Recording | None = None, *, is_final: bool = True) -> Diagnosis:
+def diagnose(recording: HeapRecording, second: HeapRecording | None = None, *, is_final: bool = True) -> Diagnosis:
     """`second` is the closer look, if one was taken. A diagnosis that is not final assumes that it will be."""
     code = Code(recording.sources)
     diagnosis = Diagnosis("flat", recording=recording)
@@ -111,7 +113,7 @@ def diagnose(recording: Recording, second: Recording | None = None, *, is_final:
     return diagnosis
 
 
-def is_settled(diagnosis: Diagnosis, recording: Recording) -> bool:
+def is_settled(diagnosis: Diagnosis, recording: HeapRecording) -> bool:
     """Whether more steps are unlikely to change the verdict."""
     if diagnosis.growth == "undecided" or recording.main.steps < _ENOUGH_STEPS:
         return False

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from trainkit.meters.samples import TreeSample
-from trainkit.observers.heap.records import Recording
+from trainkit.observers.heap.records import HeapRecording
 from trainkit.report.exhibits import Curves, Line, Mark
 from trainkit.runner.history import Placed
 from trainkit.verbs.watch.diagnosis.trend import interpolate
@@ -15,7 +15,7 @@ def by_seconds(samples: Sequence[TreeSample]) -> list[Placed]:
     return [(round(sample.time - samples[0].time, 2), sample) for sample in samples]
 
 
-def by_step(recording: Recording, outside: Sequence[TreeSample], has_own_loop: bool) -> list[Placed]:
+def by_step(recording: HeapRecording, outside: Sequence[TreeSample], has_own_loop: bool) -> list[Placed]:
     """Samples from outside, placed by their time. trainkit's own loop adds one at each census."""
     placed: list[Placed] = [(c.step, c.tree) for c in recording.main.censuses if c.tree and has_own_loop]
     clock = [(gauge.time, float(gauge.step)) for gauge in recording.main.gauges]
@@ -25,7 +25,7 @@ def by_step(recording: Recording, outside: Sequence[TreeSample], has_own_loop: b
     return sorted(placed, key=lambda pair: pair[1].time)
 
 
-def epoch_marks(recording: Recording, origin: float | None = None) -> list[Mark]:
+def epoch_marks(recording: HeapRecording, origin: float | None = None) -> list[Mark]:
     """At their steps, or with an `origin` at their seconds since then."""
     marks = [
         Mark(e.step if origin is None else round(e.time - origin, 2), f"end of epoch {e.number}")
@@ -52,7 +52,7 @@ def counts(placed: list[Placed], x_label: str, marks: list[Mark]) -> list[Curves
     return [Curves("Also growing", lines, "measured", x_label, "count", marks, caption=caption)] if lines else []
 
 
-def gpu(recording: Recording) -> list[Curves]:
+def gpu(recording: HeapRecording) -> list[Curves]:
     gauges = [gauge for gauge in recording.main.gauges if gauge.cuda_reserved_bytes]
     if len(gauges) < 2:
         return []

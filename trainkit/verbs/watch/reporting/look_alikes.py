@@ -1,7 +1,7 @@
 """Things that look like a leak in `top` and are not one, explained when they were seen."""
 
 from trainkit.meters.samples import TreeSample
-from trainkit.observers.heap.records import Recording
+from trainkit.observers.heap.records import HeapRecording
 from trainkit.report.exhibits import Note
 from trainkit.runner.history import Placed
 from trainkit.units import GiB, MiB, format_bytes
@@ -34,7 +34,7 @@ def of_samples(placed: list[Placed]) -> dict[str, Note]:
     return notes
 
 
-def of_recording(recording: Recording, diagnosis: Diagnosis) -> dict[str, Note]:
+def of_recording(recording: HeapRecording, diagnosis: Diagnosis) -> dict[str, Note]:
     main = Process(recording.main, recording)
     notes: dict[str, Note] = {}
     if diagnosis.growth != "flat" or diagnosis.no_holder or not main.log.gauges:

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from trainkit.observers.heap.records import Recording
+from trainkit.observers.heap.records import HeapRecording
 from trainkit.report import Fix, Report, Verdict
 from trainkit.report.exhibits import Note
 from trainkit.runner.history import Placed, host_curves
@@ -136,7 +136,7 @@ def _verdict_line(diagnosis: Diagnosis, ceiling: float | None, too_little: int |
     return f"{line}." if too_little is None else f"{line}, and only {format_bytes(too_little)} is free."
 
 
-def _counts(recording: Recording) -> tuple[int, int]:
+def _counts(recording: HeapRecording) -> tuple[int, int]:
     """Its epochs, and those of its steps that were validation."""
     censuses = recording.main.censuses
     return recording.epochs[-1].number if recording.epochs else 0, censuses[-1].validation_steps if censuses else 0
