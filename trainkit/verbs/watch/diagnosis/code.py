@@ -1,9 +1,8 @@
 """Reads the user's source for the line that fills a holder, and for any sign that it is capped or emptied."""
 
 import ast
-import operator
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import Any
@@ -11,29 +10,24 @@ from typing import Any
 from trainkit.observers.frames import is_user_file
 from trainkit.observers.heap.records import Holder
 from trainkit.report import Location
+from trainkit.verbs.watch.diagnosis.syntax import (
+    adds_to,
+    calls_method,
+    compared_with_length,
+    is_item_assignment,
+    last_name,
+    named_values,
+    number_of,
+    refers_to,
+    takes_from,
+    tests_for_none,
+    updates_metric,
+    uses_name,
+)
 
-_ADDS = {
-    "append",
-    "appendleft",
-    "extend",
-    "insert",
-    "add",
-    "update",
-    "setdefault",
-    "put",
-    "put_nowait",
-    "write",
-    "heappush",
-}
-_REMOVES = {"clear", "pop", "popleft", "popitem", "remove", "discard", "heappop", "heappushpop", "reset", "cache_clear"}
 _SET_UP = ("__init__", "__post_init__", "__len__", "make_loader", "setup", "<module>")
 _PERIODIC = re.compile(r"%|rank|main|master")  # if step % 10 == 0; if rank == 0
 _END_OF_EPOCH = re.compile(r"(epoch|validation|evaluation|test)_end$|^on_evaluate$")  # on_validation_epoch_end
-_ARITHMETIC: dict[type, Callable[[int, int], int]] = {
-    ast.Add: operator.add,
-    ast.Sub: operator.sub,
-    ast.Mult: operator.mul,
-}
 
 
 @dataclass(frozen=True)
@@ -87,12 +81,14 @@ class Code:
             found = [s for s in self._sites if isinstance(s.node, ast.FunctionDef) and s.node.name == holder.name]
         else:
             names = (holder.name, *holder.aliases)
-            found = [site for site in self._sites if any(_adds_to(site.node, name) for name in names)]
-            found = found or [site for site in self._sites if holder.metric and _updates(site.node, holder.metric)]
+            found = [site for site in self._sites if any(adds_to(site.node, name) for name in names)]
+            found = found or [
+                site for site in self._sites if holder.metric and updates_metric(site.node, holder.metric)
+            ]
         return _nearest([site for site in found if site.in_loop] or found, holder) or self.reading(holder)
 
     def reading(self, holder: Holder) -> Site | None:
-        return _nearest([site for site in self._sites if site.in_loop and _is(site.node, holder.name)], holder)
+        return _nearest([site for site in self._sites if site.in_loop and refers_to(site.node, holder.name)], holder)
 
     def builds_on_itself(self, holder: Holder) -> bool:
         """As in `total += loss` and `output, state = cell(x, state)`. `loss = loss / steps` starts afresh each time."""
@@ -100,16 +96,16 @@ class Code:
         for site in self._sites:
             node = site.node
             is_here = site.in_loop and holder.local_to in ("", site.function.rpartition(".")[2])
-            if is_here and isinstance(node, ast.Assign) and any(_mentions(each, holder.name) for each in node.targets):
-                updates |= _mentions(node.value, holder.name)
+            if is_here and isinstance(node, ast.Assign) and any(uses_name(each, holder.name) for each in node.targets):
+                updates |= uses_name(node.value, holder.name)
                 is_computed = any(isinstance(part, ast.Call) for part in ast.walk(node.value))
-                fresh |= bool(site.loops) and is_computed and not _mentions(node.value, holder.name)
-            updates |= is_here and isinstance(node, ast.AugAssign) and _is(node.target, holder.name)
+                fresh |= bool(site.loops) and is_computed and not uses_name(node.value, holder.name)
+            updates |= is_here and isinstance(node, ast.AugAssign) and refers_to(node.target, holder.name)
         return updates and not fresh
 
     def subject(self, holder: Holder) -> Site | None:
         """The holder, or the metric that it belongs to, as the loop writes it."""
-        updates = (site for site in self._sites if holder.metric and _updates(site.node, holder.metric))
+        updates = (site for site in self._sites if holder.metric and updates_metric(site.node, holder.metric))
         if site := next(updates, None) if holder.metric else self.filling(holder):
             names = (holder.metric,) if holder.metric else (holder.name, *holder.aliases)
             node = next((node for node in ast.walk(site.node) if last_name(node) in names), None)
@@ -132,7 +128,7 @@ class Code:
     def kept_value(self, holder: Holder) -> Site | None:
         """The expression that is stored in the holder. In a meter's method, the argument that is passed for it."""
         site = self.filling(holder)
-        if site is None or not any(_adds_to(site.node, name) for name in (holder.name, *holder.aliases)):
+        if site is None or not any(adds_to(site.node, name) for name in (holder.name, *holder.aliases)):
             return None
         if not isinstance(site.node, ast.Call):
             value = site.node.value
@@ -144,23 +140,29 @@ class Code:
         if caller and isinstance(definition, ast.FunctionDef) and not isinstance(value, ast.Subscript | ast.Call):
             parameters = [parameter.arg for parameter in definition.args.args if parameter.arg != "self"]
             for parameter, argument in zip(parameters, caller.node.args, strict=False):
-                if _mentions(value, parameter):
+                if uses_name(value, parameter):
                     return replace(caller, node=argument)
         return replace(site, node=value)
 
     def is_slice(self, site: Site) -> bool:
         """Whether this is `x[a:b]`, or a variable that its function sets to one."""
         assignments = (s.node for s in self._beside(site) if isinstance(s.node, ast.Assign))
-        values = [a.value for a in assignments if isinstance(site.node, ast.Name) and _is(a.targets[0], site.node.id)]
+        values = [
+            a.value for a in assignments if isinstance(site.node, ast.Name) and refers_to(a.targets[0], site.node.id)
+        ]
         return any(isinstance(part, ast.Slice) for node in (site.node, *values) for part in ast.walk(node))
 
     def record_written_to(self, holder: Holder) -> Site | None:
         """`self.records[i]` in `record = self.records[i]`, where `record[key] = ...` follows."""
         for site in self._sites:
             node = site.node
-            if isinstance(node, ast.Assign) and isinstance(node.value, ast.Subscript) and _is(node.value, holder.name):
+            if (
+                isinstance(node, ast.Assign)
+                and isinstance(node.value, ast.Subscript)
+                and refers_to(node.value, holder.name)
+            ):
                 name = last_name(node.targets[0])
-                if name and any(_adds_to(other.node, name) for other in self._beside(site)):
+                if name and any(adds_to(other.node, name) for other in self._beside(site)):
                     return replace(site, node=node.value)
         return None
 
@@ -180,11 +182,11 @@ class Code:
         name, owner = self.text(subject), subject.function.rpartition(".")[0]
         for site in self._sites:
             is_hook = isinstance(site.node, ast.FunctionDef) and _END_OF_EPOCH.search(site.node.name)
-            if is_hook and site.function == owner and _mentions(site.node, last_name(subject.node)):
+            if is_hook and site.function == owner and uses_name(site.node, last_name(subject.node)):
                 last = site.node.body[-1]
                 return None if isinstance(last, ast.Return) else (replace(site, node=last), name)
         for site in self._sites:
-            is_read = holder.metric and _calls_method(site.node, holder.metric, {"compute"})
+            is_read = holder.metric and calls_method(site.node, holder.metric, {"compute"})
             if is_read and isinstance(site.statement, ast.Assign | ast.Expr) and site.loops[-1:] != subject.loops[-1:]:
                 return site, ast.unparse(site.node.func.value)
         if len(subject.loops) >= 2:
@@ -207,13 +209,15 @@ class Code:
         for site in self._beside(at):
             is_outside = at.loops[-1] not in site.loops and set(site.loops) <= set(at.loops)
             comes_again = site.loops or (holder.local_to and self._call_in_loop(at.function))
-            if is_outside and comes_again and _takes_from(site.node, holder.name):
+            if is_outside and comes_again and takes_from(site.node, holder.name):
                 return site.node.lineno
         return None
 
     def writing_into(self, holder: Holder) -> Site | None:
         sites = (site for site in self._sites if site.in_loop and isinstance(site.node, ast.Subscript))
-        return _nearest([s for s in sites if isinstance(s.node.ctx, ast.Store) and _is(s.node, holder.name)], holder)
+        return _nearest(
+            [s for s in sites if isinstance(s.node.ctx, ast.Store) and refers_to(s.node, holder.name)], holder
+        )
 
     def calling(self, pattern: str) -> Site | None:
         """A call to a function whose name matches, one made in the loop if there is any."""
@@ -234,8 +238,8 @@ class Code:
         """
         at = self.filling(holder)
         sites = [site for site in self._beside(at) if at and (site.loops or not at.loops)]
-        first_time = {node for s in sites if _tests_for_none(s.node) for part in s.node.body for node in ast.walk(part)}
-        return next((s for s in sites if s.node not in first_time and _takes_from(s.node, holder.name)), None)
+        first_time = {node for s in sites if tests_for_none(s.node) for part in s.node.body for node in ast.walk(part)}
+        return next((s for s in sites if s.node not in first_time and takes_from(s.node, holder.name)), None)
 
     def fills_conditionally(self, holder: Holder) -> bool:
         """Whether there is a condition such as "not cached yet". In a loop, only those around the filling count."""
@@ -253,19 +257,19 @@ class Code:
     def may_empty(self, holder: Holder) -> bool:
         """Whether any function that could run in the loop takes things out of the holder."""
         sites = [site for site in self._sites if site.in_loop and (site.loops or not self._runs_once(site, holder))]
-        return any(_takes_from(site.node, name) for site in sites for name in (holder.name, holder.metric) if name)
+        return any(takes_from(site.node, name) for site in sites for name in (holder.name, holder.metric) if name)
 
     def _runs_once(self, site: Site, holder: Holder) -> bool:
         return site.function.rpartition(".")[2] == holder.local_to and not self._call_in_loop(site.function)
 
     def _length_tests(self, holder: Holder) -> list[Site]:
         """Whatever the holder's length is compared with."""
-        limits = ((site, _compared_with_length(site.node, holder.name)) for site in self._sites if site.in_loop)
+        limits = ((site, compared_with_length(site.node, holder.name)) for site in self._sites if site.in_loop)
         return [replace(site, node=limit) for site, limit in limits if limit is not None]
 
     def least_length(self, holder: Holder, numbers: dict[str, int], cap: int) -> int:
         """How full a pool has to be before the code uses it."""
-        values = (_number(site.node, site.function.partition(".")[0], numbers) for site in self._length_tests(holder))
+        values = (number_of(site.node, site.function.partition(".")[0], numbers) for site in self._length_tests(holder))
         return max((value for value in values if value and value < cap), default=0)
 
     def _cap_expression(self, holder: Holder) -> Site | None:
@@ -290,7 +294,7 @@ class Code:
         written = [
             replace(site, node=value)
             for site in self._sites
-            for key, value in _named_values(site.node, owner)
+            for key, value in named_values(site.node, owner)
             if name and key in (name, owner) and isinstance(value, ast.Constant) and value.value == cap
         ]
         return written[0] if len(written) == 1 else used
@@ -300,14 +304,14 @@ class Code:
         for site in self._sites:
             if not (site.in_loop and isinstance(site.node, ast.If | ast.While)):
                 continue
-            limits = (_compared_with_length(node, holder.name) for node in ast.walk(site.node.test))
+            limits = (compared_with_length(node, holder.name) for node in ast.walk(site.node.test))
             if (limit := next(filter(None, limits), None)) is None:
                 continue
             inside = [node for statement in (*site.node.body, *site.node.orelse) for node in ast.walk(statement)]
-            removes = any(_takes_from(node, holder.name) for node in inside)
-            adds = [other.node for other in self._sites if other.in_loop and _adds_to(other.node, holder.name)]
-            adds = [node for node in adds if not _is_item_assignment(node, holder)]
-            value = _number(limit, site.function.partition(".")[0], numbers)
+            removes = any(takes_from(node, holder.name) for node in inside)
+            adds = [other.node for other in self._sites if other.in_loop and adds_to(other.node, holder.name)]
+            adds = [node for node in adds if not is_item_assignment(node, holder)]
+            value = number_of(limit, site.function.partition(".")[0], numbers)
             tops_up = any(node in inside for node in adds) and self.emptying(holder)  # the rest take turns
             if (
                 (removes or tops_up or (adds and all(node in inside for node in adds)))
@@ -341,24 +345,6 @@ def _walk(node: ast.AST, file: str, function: str, parents: tuple[ast.AST, ...])
             yield from _walk(child, file, function, (*parents, child))
 
 
-def _named_values(node: ast.AST, owner: str) -> list[tuple[str, ast.AST]]:
-    """`size = 5`, `f(size=5)` and `def f(size=5)`. What is passed to `owner` by position goes by its name."""
-    if isinstance(node, ast.Assign):
-        return [(last_name(node.targets[0]), node.value)]
-    if isinstance(node, ast.FunctionDef):
-        return [
-            (a.arg, value) for a, value in zip(reversed(node.args.args), reversed(node.args.defaults), strict=False)
-        ]
-    if isinstance(node, ast.Call):
-        by_position = [(owner, value) for value in node.args if last_name(node.func) == owner]
-        return [*by_position, *((keyword.arg or "", keyword.value) for keyword in node.keywords)]
-    return []
-
-
-def _updates(node: ast.AST, metric: str) -> bool:
-    return _calls_method(node, metric, {"update"}) or (isinstance(node, ast.Call) and _is(node.func, metric))
-
-
 def _nearest(sites: list[Site], holder: Holder) -> Site | None:
     """Several classes may have an attribute of one name, and one dict several lists."""
     owner, keys = holder.label.partition(".")[0], re.findall(r"\['[^']*'\]", holder.label)  # log['loss']
@@ -370,73 +356,3 @@ def _nearest(sites: list[Site], holder: Holder) -> Site | None:
         ),
         default=None,
     )
-
-
-def last_name(node: ast.AST) -> str:
-    return node.id if isinstance(node, ast.Name) else node.attr if isinstance(node, ast.Attribute) else ""
-
-
-def _is(node: ast.AST, name: str) -> bool:
-    """Whether this is `name`, `x.name`, or an item of one."""
-    while isinstance(node, ast.Subscript):
-        node = node.value
-    return last_name(node) == name
-
-
-def _mentions(node: ast.AST, name: str) -> bool:
-    return any(last_name(part) == name for part in ast.walk(node))
-
-
-def _calls_method(node: ast.AST, name: str, methods: set[str]) -> bool:
-    if not (isinstance(node, ast.Call) and last_name(node.func) in methods):
-        return False
-    subject = node.args[:1] if last_name(node.func).startswith("heap") else [getattr(node.func, "value", node.func)]
-    return any(_is(part, name) for part in subject)
-
-
-def _adds_to(node: ast.AST, name: str) -> bool:
-    if isinstance(node, ast.AugAssign):
-        return _is(node.target, name)
-    if isinstance(node, ast.Assign):
-        targets = [target for target in node.targets if _is(target, name)]
-        grows = _mentions(node.value, name) and not _is(node.value, name)
-        return any(grows or isinstance(target, ast.Subscript) for target in targets)
-    return _calls_method(node, name, _ADDS)
-
-
-def _is_item_assignment(node: ast.AST, holder: Holder) -> bool:
-    """`pool[i] = x` overwrites in a list, as a ring buffer does, but adds to a dict."""
-    return holder.kind == "sequence" and isinstance(node, ast.Assign) and isinstance(node.targets[0], ast.Subscript)
-
-
-def _takes_from(node: ast.AST, name: str) -> bool:
-    if isinstance(node, ast.Delete):
-        return any(_is(target, name) for target in node.targets)
-    if isinstance(node, ast.Assign) and any(last_name(target) == name for target in node.targets):
-        value = node.value
-        is_fresh = isinstance(value, ast.List | ast.Dict | ast.Constant) and not _mentions(value, name)
-        return is_fresh or (isinstance(value, ast.Subscript) and isinstance(value.slice, ast.Slice))
-    return _calls_method(node, name, _REMOVES)
-
-
-def _tests_for_none(node: ast.AST) -> bool:
-    return isinstance(node, ast.If) and bool(re.search(r"is None$|^not hasattr", ast.unparse(node.test)))
-
-
-def _compared_with_length(node: ast.AST, name: str) -> ast.AST | None:
-    if isinstance(node, ast.Compare) and len(node.comparators) == 1:
-        for one, other in ((node.left, node.comparators[0]), (node.comparators[0], node.left)):
-            if isinstance(one, ast.Call) and last_name(one.func) == "len" and one.args and _is(one.args[0], name):
-                return other
-    return None
-
-
-def _number(node: ast.AST, owner: str, numbers: dict[str, int]) -> int | None:
-    if isinstance(node, ast.Constant):
-        return node.value if type(node.value) is int else None
-    if isinstance(node, ast.BinOp) and type(node.op) in _ARITHMETIC:
-        left, right = _number(node.left, owner, numbers), _number(node.right, owner, numbers)
-        return None if left is None or right is None else _ARITHMETIC[type(node.op)](left, right)
-    name = last_name(node)
-    matches = {value for label, value in numbers.items() if name and label.rpartition(".")[2] == name}
-    return numbers.get(f"{owner}.{name}", matches.pop() if len(matches) == 1 else None)

@@ -9,7 +9,8 @@ from trainkit.job.edits import followed, parses, replaced
 from trainkit.observers.frames import is_user_file
 from trainkit.observers.heap.records import Cap, Holder
 from trainkit.verbs.watch.diagnosis.cause import Cause
-from trainkit.verbs.watch.diagnosis.code import Code, Site, last_name
+from trainkit.verbs.watch.diagnosis.code import Code, Site
+from trainkit.verbs.watch.diagnosis.syntax import last_name
 from trainkit.verbs.watch.following import Watched
 
 MALLOC_THRESHOLD = {"MALLOC_MMAP_THRESHOLD_": "65536"}
