@@ -100,6 +100,14 @@ def keyword_for_the_function():
     checkpoint(torch.softmax, torch.ones(2, requires_grad=True), dim=0, use_reentrant=True)
 
 
+def wrapper_takes_no_keywords():
+    checkpoint(lambda *inputs: torch.softmax(*inputs), torch.ones(2), dim=0, use_reentrant=False)
+
+
+def wrong_keyword_inside_the_block():
+    checkpoint(lambda x: nn.Linear(2, 2)(x, mask=None), torch.ones(2), use_reentrant=False)
+
+
 def no_keyword():
     checkpoint(torch.sin, torch.ones(2, requires_grad=True))
 
@@ -175,6 +183,7 @@ SCENARIOS = [
     (other_shapes, 2, "ddp-rank-mismatch", {"parameter_index": 4, "rank": 1}),
     (other_layers, 2, "ddp-rank-mismatch", {}),
     (keyword_for_the_function, 1, KEYWORD, {}),
+    (wrapper_takes_no_keywords, 1, KEYWORD, {}),
     (no_keyword, 1, "checkpoint-implicit-reentrant", {}),
     (frozen_input, 1, "checkpoint-no-grad", {}),
     (other_shape_again, 1, AGAIN, {}),
@@ -219,6 +228,11 @@ def test_the_installed_torchs_message(fn, ranks, id, facts):
         assert {key: report.findings[0].facts[key] for key in facts} == facts, log
     else:
         assert report.facts["last_exception"].startswith("RuntimeError")
+
+
+def test_a_wrong_keyword_inside_a_block_is_not_checkpoints():
+    report = tk.explain(log_of(wrong_keyword_inside_the_block, 1))
+    assert ids(report) == [] and "keyword argument 'mask'" in report.facts["first_exception"]
 
 
 def test_a_real_message_names_the_parameters():

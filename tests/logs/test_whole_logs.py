@@ -297,6 +297,21 @@ def test_an_exception_that_a_handler_printed_is_not_said_to_have_ended_the_job()
         assert "came first" in tk.explain(text + "\n" + steps(5)).summary
 
 
+@pytest.mark.parametrize("message", [OOM, SHAPES])
+def test_a_traceback_that_is_printed_twice_is_one_failure(message):
+    once, twice = (tk.explain(steps(3) + fatal(message) * copies) for copies in (1, 2))
+    assert (ids(twice), twice.facts) == (ids(once), once.facts)
+    assert len(tk.explain(fatal(message) + steps(3) + fatal(message)).facts["earlier_failures"]) == 1
+    assert len(tk.explain(fatal("KeyError: 'x'") + fatal(message)).facts["earlier_failures"]) == 1
+
+
+def test_ctrl_c_is_no_fault_but_a_failure_before_it_is():
+    report = tk.explain(steps(3) + fatal("KeyboardInterrupt"))
+    assert (ids(report), report.verdict) == (["stopped-from-outside"], "inconclusive")
+    report = tk.explain(PEERS + fatal(OOM) + fatal("KeyboardInterrupt"))
+    assert (ids(report)[0], report.verdict) == ("cuda-oom-capacity", "faulty")
+
+
 def test_deepspeeds_ranks_are_not_taken_for_runs():
     assert "earlier_failures" not in tk.explain("[launch.py:164:main] dist_world_size=2\n" + fatal(SHAPES) * 2).facts
 

@@ -55,6 +55,10 @@ class LogReader:
                     current = part
                 parts[-1].read(passage)
             self._position += 2 * CORE  # more than a window has lines
+        for index in range(1, len(parts)):  # wandb, for one, prints a fatal traceback before Python does
+            if runs.follows_at_once(len(parts) - index) and parts[index].repeats(parts[index - 1]):
+                parts[index].absorb(parts[index - 1])
+                parts[index - 1] = Matches()
         last = parts.pop()
         conclusions = (conclude(part, self.torch_version) for part in parts)
         failures = [(index, found) for index, found in enumerate(conclusions) if _has_failure(found)]

@@ -88,6 +88,10 @@ class Runs:
         last = self._parts[-1]
         return self._has_peers and last.sign in ("more work", "long output", "opening") and not last.follows_launcher
 
+    def follows_at_once(self, count: int) -> bool:
+        """Whether the `count`th part from the end begins with a traceback, and no sign of a new run before it."""
+        return self._parts[-count].sign == "at once"
+
     def _is_long(self, steps: int, bars: int) -> bool:
         return steps >= STEPS_AFTER_FATAL or (bars >= STEPS_UNBUFFERED and not self._has_peers)
 
@@ -117,6 +121,7 @@ class Runs:
             is_over = self._is_dead and (self._launcher_ended or not self._has_peers)
             is_silent = is_over and not self._may_print_on
             was_dead = self._is_dead and not self._has_peers if rank is None else rank in self._dead_ranks
+            dies_again = is_fatal and was_dead and rank not in self._linked
             if self._is_dead and wording in self._opening and not self._is_in_traceback:
                 self._repeated.add(wording)
             signs = {
@@ -125,7 +130,8 @@ class Runs:
                 "progress": not self._is_dead and self._steps >= STEPS_AFTER_CAUGHT,
                 "long output": (self._is_dead and self._is_long(self._steps, self._bars))
                 or (is_silent and self._steps >= STEPS_UNBUFFERED),
-                "second death": is_fatal and was_dead and rank not in self._linked,
+                "at once": dies_again and not self._steps,
+                "second death": dies_again,
                 "syntax error": is_unparsed and self._is_dead and not self._was_unparsed,
                 "more work": is_fatal and rank is None and self._is_dead and self._steps >= STEPS_AFTER_CAUGHT,
             }

@@ -31,6 +31,8 @@ _LAYER_KEYWORDS = "attention|attn|mask|position|cache|hidden|past_key"
 _LIBRARY_FUNCTIONS = (
     r"(_set_(gradient|activation)_checkpointing|(gradient|activation)_checkpointing_enable)\(\) got an$"
 )
+# The last frame is `File ".../utils/checkpoint.py", line 495, in checkpoint`, at `ret = function(*args, **kwargs)`
+_CALLED_BY_CHECKPOINT = r"utils/?checkpoint\.py, line \d+, in checkpoint(?!.*, line \d)"
 
 
 def rejected_keywords(seen: Excerpt, context: Context) -> Judgement | None:
@@ -92,12 +94,14 @@ def unknown_keyword(seen: Excerpt, context: Context) -> Judgement | None:
     if keyword and written and len(written[1]) > len(keyword):
         return None  # a longer name that only starts alike
     function = re.search(r"([\w.]{1,100})\(\)\s+got\s+an\s*$", seen.before.raw[-SENTENCE:])
+    callee = f"`{function[1].rpartition('>.')[2]}`" if function else "The function that was called"
+    if keyword is None and written and seen.above.find(_CALLED_BY_CHECKPOINT, within=-LAST_FRAME):
+        return _not_passed_on(callee, written[1])
     if keyword is None:
         is_checkpoint = function and re.search(r"(^|\.)checkpoint(_sequential)?$", function[1])
         if not written or not (is_checkpoint or seen.before.find(_LIBRARY_FUNCTIONS)):
             return None
         keyword = written[1]
-    callee = f"`{function[1]}`" if function else "The function that was called"
     if seen.before.find(r"_set_gradient_checkpointing\(\) got an$"):
         detail = (
             "transformers 4.35 and diffusers 0.33 changed this method's signature, and the model's code was written "
@@ -122,6 +126,17 @@ def unknown_keyword(seen: Excerpt, context: Context) -> Judgement | None:
     return Judgement(
         Finding("checkpoint-kwarg", headline, detail, [keyword], fixes=[Fix("match-versions", summary=summary)])
     )
+
+
+def _not_passed_on(callee: str, keyword: str) -> Judgement:
+    headline = f"{callee} does not take `{keyword}`, which `checkpoint` passed on to it"
+    detail = "With `use_reentrant=False`, every keyword that is not `checkpoint`'s own goes to the function."
+    fix = Fix(
+        "accept-keywords",
+        summary=f"Let the function take `{keyword}`, or take it out of the call. A wrapper must hand keywords on.",
+        edit="def wrapper(*args, **kwargs):\n    return block(*args, **kwargs)",
+    )
+    return Judgement(Finding("checkpoint-kwarg", headline, detail, [keyword], fixes=[fix]))
 
 
 def unknown_flag(seen: Excerpt, context: Context) -> Judgement:

@@ -40,6 +40,8 @@ def _judge(section: SectionProxy, position: int, seen: Excerpt, context: Context
         finding.headline += f": {cause[1][:LONGEST_LINE]}"
     if "limit" in traits:
         finding.facts["machine_limit"] = True
+    if "interrupt" in traits:
+        finding.facts["interrupted"] = True
     return Judgement(finding, Severity.SYMPTOM if "symptom" in traits else Severity.ERROR, precedence=-position)
 
 

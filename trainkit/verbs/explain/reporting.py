@@ -30,7 +30,9 @@ def build_report(conclusion: Conclusion, reader: LogReader, notes: list[str]) ->
     findings = conclusion.findings
     report = Report("explain", "inconclusive", "", "recorded", findings)
     error = None if findings else conclusion.first_exception
-    if conclusion.causes:
+    if conclusion.causes and findings[0].facts.get("interrupted"):
+        report.summary = "The job was interrupted, which says nothing of its code."
+    elif conclusion.causes:
         report.verdict = "faulty"
         report.summary = (
             f"{len(findings)} findings, the root cause first." if findings[1:] else "The failure is recognised."
