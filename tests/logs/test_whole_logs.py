@@ -128,6 +128,20 @@ def test_a_later_run_stays_one_when_it_warns_of_an_error():
     assert (ids(report), report.facts["earlier_failures"]) == ([], ["cuda-oom-capacity"])
 
 
+def test_a_banner_that_comes_out_of_the_launchers_buffer_is_no_later_run():
+    launcher = fatal("subprocess.CalledProcessError: Command '['python']' returned non-zero exit status 1.")
+    banner = f"{'*' * 41}\nSetting OMP_NUM_THREADS environment variable for each process to be 1\n{'*' * 41}\n"
+    log = PEERS + fatal(OOM) + launcher + banner + "Killing subprocess 41\nKilling subprocess 42\n"
+    assert (ids(tk.explain(log)), tk.explain(log).verdict) == (["cuda-oom-capacity"], "faulty")
+    assert tk.explain(log + "Loading the data\n").facts == {"earlier_failures": ["cuda-oom-capacity"]}
+
+
+def test_the_import_that_failed_in_a_ray_worker_is_shown():
+    actor = traceback("RuntimeError: The actor with name Trainer failed to import on the worker. This may be because")
+    missing = "ModuleNotFoundError: No module named 'flash_attn'"
+    assert tk.explain(f"{actor}\n{traceback(missing)}").facts["first_exception"] == missing
+
+
 def test_a_metric_called_error_is_no_exception():
     report = tk.explain(fatal(OOM) + (steps(20) + "valError: 0.12\nMean Error: 0.3\n") * 20)
     assert (ids(report), report.facts) == ([], {"earlier_failures": ["cuda-oom-capacity"]})

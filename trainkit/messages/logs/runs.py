@@ -28,6 +28,8 @@ _BANNER = re.compile(
     r"Setting OMP.{1,8}THREADS environment|runner\.py:\d+:main\] cmd = |values were not passed to .accelerate launch"
     r"|Started a local Ray instance|nohup: "
 )
+# Up to torch 1.8, these and the banner go to standard output, and so reach a file after the launcher's traceback.
+_BESIDE_BANNER = re.compile(r"\**|Killing subprocess \d+")
 _LAUNCHER_ENDS = re.compile(
     r"Root Cause|exits with return code|returned non-zero exit status|got signal|CANCELLED AT"
     r"|spawn\.Process\w+Exception"
@@ -51,6 +53,7 @@ class _Part:
     follows_last_output: bool = False  # the job before had ended, with nothing left to print
     steps: int = 0
     bars: int = 0
+    has_output: bool = False  # other than a launcher's
 
 
 class Runs:
@@ -77,7 +80,8 @@ class Runs:
         parts = list(self._parts)[-count:]
         steps, bars = sum(part.steps for part in parts), sum(part.bars for part in parts)
         signs, was_over = {part.sign for part in parts}, parts[0].follows_last_output
-        if self._is_long(steps, bars) and (was_over or "opening" in signs) or "banner" in signs:
+        was_launched = any(part.sign == "banner" and (part.has_output or part.steps) for part in parts)
+        if was_launched or (self._is_long(steps, bars) and (was_over or "opening" in signs)):
             return "new run"
         enough = STEPS_AFTER_OPENING if "opening" in signs else STEPS_UNBUFFERED
         return "more training" if self._is_long(steps, bars) or (was_over and steps - bars >= enough) else "tail"
@@ -139,6 +143,8 @@ class Runs:
                 self.part += 1
                 self._parts.append(_Part(sign, self._launcher_ended, is_silent, self._steps, self._bars))
                 self._begin()
+        if not self._parts[-1].has_output:
+            self._parts[-1].has_output = not (_BANNER.search(line) or _BESIDE_BANNER.fullmatch(line.strip()))
         if is_failure:
             self._has_failed, self._is_dead, self._is_opening = True, self._is_dead or is_death, False
             self._steps = self._bars = 0

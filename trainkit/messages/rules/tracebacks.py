@@ -54,7 +54,7 @@ _WRAPPERS = (
     r"|Dist(Backend|Network|Store)Error|RayTaskError|BrokenProcessPool|(Cell|Papermill)ExecutionError)"
     r"|Connection (reset|closed)|Broken pipe|Socket (closed|timeout)|exited unexpectedly|Caught \w{1,40} in"
     r"|^\w{1,40}Error: Traceback \(most recent|NCCL communicator (was aborted|encountered)"
-    r"|remote process exit|ncclRemoteError"
+    r"|remote process exit|ncclRemoteError|The actor with name \w{1,80} failed to import"
     r"|NCCL error|ncclSystemError|failed to recv|^terminate called|^Aborted|killed by signal: Terminated"
     r"|^(watchdog got stuck|failed \(exitcode|(exits|finished|Exited|terminated) with (return |exit )?code)"
     r"|process \d+ terminated with|Process group watchdog|NCCL watchdog|^FileNotFoundError: \[Errno 2\] [a-z]{1,25}$"
