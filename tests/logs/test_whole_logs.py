@@ -142,6 +142,23 @@ def test_the_import_that_failed_in_a_ray_worker_is_shown():
     assert tk.explain(f"{actor}\n{traceback(missing)}").facts["first_exception"] == missing
 
 
+def test_what_mp_spawn_reports_leads_over_threads_that_died_as_the_rank_ended():
+    start = "Traceback (most recent call last):\n"
+    thread = f'Exception in thread Thread-1:\n{start}  File "/env/threading.py", line 9, in _bootstrap_inner\n'
+    spawn = fatal("torch.multiprocessing.spawn.ProcessRaisedException: ")
+    rank = f"\n-- Process 0 terminated with the following error:\n{start}"
+    rank += f'  File "{TORCH}/multiprocessing/spawn.py", line 69, in _wrap\n    fn(i, *args)\n'
+    report = tk.explain(f"{thread}    self.run()\nOSError: handle is closed\n{spawn}{rank}{SHAPES}\n")
+    assert report.facts["first_exception"] == SHAPES and "came first" in report.summary
+
+
+@pytest.mark.parametrize("flag", ["--local-rank=0", "--local_rank=0"])
+def test_a_script_that_refuses_the_launchers_flag_is_told_so(flag):
+    refusal = f"usage: train.py [-h]\ntrain.py: error: unrecognized arguments: {flag}\n"
+    report = tk.explain(PEERS + refusal * 2 + torchrun_summary((0, 2)))
+    assert (ids(report), report.findings[0].fixes[0].id) == (["process-group-setup"], "read-local-rank")
+
+
 def test_a_metric_called_error_is_no_exception():
     report = tk.explain(fatal(OOM) + (steps(20) + "valError: 0.12\nMean Error: 0.3\n") * 20)
     assert (ids(report), report.facts) == ([], {"earlier_failures": ["cuda-oom-capacity"]})

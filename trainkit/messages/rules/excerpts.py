@@ -21,7 +21,8 @@ _WARNING = re.compile(r"(?:Warning: |\bWARNING\b|\[W\d{0,4} )(?!.*(?:Traceback|F
 _IGNORED = r"Exception ignored|--- Logging error|Error in atexit"
 # The first frame is `File "train.py", line 9, in <module>`, or where `python -m` or a child process begins.
 _FROM_THE_TOP = (
-    rf"^{tracebacks.HEADER}:? File [^,]{{1,300}}, line \d+, in (module|_run_module_as_main|_bootstrap(?!_inner))"
+    rf"^{tracebacks.HEADER}:? File [^,]{{1,300}}"
+    r"(, line \d+, in (module|_run_module_as_main|_bootstrap(?!_inner))|spawn\.py, line \d+, in _wrap)"
 )
 # Libraries raise and catch these to try one thing after another.
 _LOOKUP = re.compile(r"(?:Key|Attribute|Import|ModuleNotFound|FileNotFound)Error|StopIteration|Empty")
