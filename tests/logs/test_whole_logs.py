@@ -159,6 +159,41 @@ def test_a_script_that_refuses_the_launchers_flag_is_told_so(flag):
     assert (ids(report), report.findings[0].fixes[0].id) == (["process-group-setup"], "read-local-rank")
 
 
+def test_a_taken_port_that_the_script_caught_is_why_it_has_no_group():
+    caught = "INFO:root:no distributed training: The server socket has failed to listen on any local network address.\n"
+    no_group = fatal("ValueError: Default process group has not been initialized, please make sure to call it.")
+    assert tk.explain(caught + no_group).findings[0].fixes[0].id == "another-port"
+    later_run = caught + fatal(OOM) + "nohup: ignoring input\n" + no_group
+    assert tk.explain(later_run).findings[0].fixes[0].id == "init-the-group"
+
+
+@pytest.mark.parametrize(
+    ("input", "weight", "differ"),
+    [
+        ("torch.cuda.FloatTensor", "torch.FloatTensor", ["device"]),
+        ("CPUBFloat16Type", "CUDABFloat16Type", ["device"]),
+        ("CUDABFloat16Type", "torch.FloatTensor", ["device", "dtype"]),
+        ("CUDABFloat16Type", "torch.cuda.FloatTensor", ["dtype"]),
+        ("CPUBFloat16Type", "torch.FloatTensor", ["dtype"]),
+    ],
+)
+def test_a_tensor_types_name_tells_its_device_from_its_dtype(input, weight, differ):
+    message = f"RuntimeError: Input type ({input}) and weight type ({weight}) should be the same"
+    assert ids(tk.explain(fatal(message))) == [f"{what}-mismatch" for what in differ]
+
+
+def test_an_exception_that_was_printed_and_then_ended_hydra_was_not_survived():
+    log = traceback(SHAPES) + "Error executing job with overrides: []\n" + traceback(SHAPES)
+    assert "came first" in tk.explain(log).summary
+
+
+def test_lightnings_notice_of_sigterm_counts_unless_a_rank_had_failed():
+    notice = "[rank: 1] Received SIGTERM: 15\n"
+    worker = fatal("RuntimeError: DataLoader worker (pid 41) is killed by signal: Terminated.")
+    assert ids(tk.explain(steps(3) + notice + worker)) == ["stopped-from-outside"]
+    assert tk.explain(PEERS + fatal(SHAPES) + notice + worker).facts["first_exception"] == SHAPES
+
+
 def test_a_metric_called_error_is_no_exception():
     report = tk.explain(fatal(OOM) + (steps(20) + "valError: 0.12\nMean Error: 0.3\n") * 20)
     assert (ids(report), report.facts) == ([], {"earlier_failures": ["cuda-oom-capacity"]})

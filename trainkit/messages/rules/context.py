@@ -37,6 +37,7 @@ CLUES = {
     "nccl-failed": ("NCCL error", "nccl(System|Remote|Internal|UnhandledCuda)Error"),
     "no-grad-warning": ("None of the inputs have requires_grad",),
     "no-expandable": ("expandable_segments not supported on this platform", "Lib site-packages", ":Users"),
+    "port-taken": ("server socket has failed to listen on any local network address",),
     "stopped-on-purpose": (
         "DUE TO (TIME LIMIT|PREEMPTION|JOB REQUEUE)",
         "TERM_RUNLIMIT",
@@ -49,7 +50,7 @@ CLUES = {
     "training-began": (r"loss[:=]? \d+\.\d",),
     "zero3": ("ZeRO-?3", "ZeRO stage 3", r"zero/?(stage3|partition_parameters|parameter_offload)\.py", r"stage: 3[,}]"),
 }
-OF_ONE_FAILURE = {"nccl-failed", "stopped-on-purpose"}  # these say nothing about a later run
+OF_ONE_FAILURE = {"nccl-failed", "port-taken", "stopped-on-purpose"}  # these say nothing about a later run
 # Too short to look for without spaces and case: "add parameters" holds "ddp", and "colorama" holds "lora".
 _WORDS = {
     "distributed": re.compile("DDP"),

@@ -152,7 +152,8 @@ class Excerpt:
 
     @property
     def may_be_survived(self) -> bool:
-        goes_on = self.after.raw[len(self.message) :].strip().count("\n") >= LINES_THAT_GO_ON
+        rest = self.after.raw[len(self.message) :].strip()
+        goes_on = rest.count("\n") >= LINES_THAT_GO_ON and not rest.startswith("Error executing job")
         return self.is_in_thread or (self.was_caught and goes_on and not self.link)
 
     @cached_property

@@ -66,7 +66,7 @@ STARTS_AFRESH = re.compile(
     r"|\[?[EWIF]\d{3,4} \d\d:|\[[EW] \w+\.cpp|(?:[\w.]{1,40} - |\[)?(?:ERROR|WARNING|INFO)\b"
     r"|Killed\b|(?:srun|slurmstepd|wandb|nohup|usage): |={10}|-{10}|```|Set the environment variable HYDRA"
     r"|During handling of|The above exception|Exception (?:in|raised|ignored)|terminate called|-- Process \d"
-    r"|(?:[eE]poch|[sS]tep|[iI]ter)\W{1,3}\d"
+    r"|Error executing job|(?:[eE]poch|[sS]tep|[iI]ter)\W{1,3}\d"
 )
 # How the later lines of PyTorch's and NCCL's longer messages begin.
 _GOES_ON = re.compile(
