@@ -3,7 +3,8 @@
 import dataclasses
 import math
 import types
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from copy import copy
 from functools import cache
 from numbers import Integral, Real
 from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
@@ -15,6 +16,7 @@ FORMAT = 1
 LARGEST_ARRAY = 10_000
 DEEPEST = 50
 _KINDS = {kind.__name__.lower(): kind for kind in get_args(Exhibit)}
+_FIXED_FIELDS = {"id", "verb", "verdict", "outcome", "basis", "unit", "color", "tone", "tones", "x", "y", "results"}
 
 
 class Damaged(ValueError):
@@ -27,6 +29,30 @@ def to_dict(report: Report) -> dict[str, Any]:
 
 def from_dict(data: dict[str, Any]) -> Report:
     return _build(Report, {"verb": "report", "summary": ""} | data, "report")
+
+
+def map_text(value: Any, change: Callable[[str], str]) -> Any:
+    """A report, or a part of one, with `change` applied to its free text. The original is not changed.
+
+    The user's `results` stay as they are. So do words from a fixed set, even on a host that is called "blue".
+    """
+    if isinstance(value, str):
+        return change(value)
+    if isinstance(value, list | tuple):
+        return [map_text(item, change) for item in value]
+    if isinstance(value, dict):
+        return {map_text(key, change): map_text(item, change) for key, item in value.items()}
+    if not dataclasses.is_dataclass(value) or isinstance(value, type):
+        return value
+    changed: dict[str, Any] = {}
+    for name, item in vars(value).items():
+        if name in ("legend", "basis_of"):
+            changed[name] = {change(key): word for key, word in item.items()}
+        elif name not in _FIXED_FIELDS and not isinstance(item, int | float):
+            changed[name] = map_text(_plain(item, ()) if name == "facts" else item, change)  # a fact may be any object
+    copied = copy(value)
+    vars(copied).update(changed)
+    return copied
 
 
 def _plain(value: Any, parents: tuple[int, ...]) -> Any:

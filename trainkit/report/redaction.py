@@ -3,15 +3,12 @@
 import os
 import re
 import socket
-from collections.abc import Callable
 from ipaddress import IPv6Address
-from typing import Any
 
 from trainkit.report import Report
-from trainkit.report import format as report_format
+from trainkit.report.format import map_text
 
 HOST = "<host>"
-_FIXED_FIELDS = ("id", "verb", "verdict", "outcome", "basis", "basis_of", "unit", "color", "legend", "tones")
 _FOLDER = r"/[\w.-]{1,40}"
 _HOME = re.compile(
     # /mnt/nfs/home/NAME, /global/homes/a/NAME, /home1/01234/NAME, /users/NAME, /afs/site/user/a/NAME, C:\Users\NAME
@@ -49,14 +46,13 @@ _IPV6 = re.compile(r"(?<![\w:])[0-9a-fA-F]{4}(?::[0-9a-fA-F]{0,4}){2,7}(?![\w:])
 
 
 def redact(report: Report) -> Report:
-    data = report_format.to_dict(report)
     hosts = {socket.gethostname(), socket.gethostname().partition(".")[0]}
 
     def collect(text: str) -> str:
         hosts.update(name.rstrip(".") for pattern in _HOST_MENTIONS for name in pattern.findall(text))
         return text
 
-    _map_text(data, collect)
+    map_text(report, collect)
     names = sorted(hosts - {"", "localhost"}, key=len, reverse=True)
     host = re.compile(rf"(?<![^\W_])(?:{'|'.join(map(re.escape, names)) or '(?!)'})(?![^\W_])")
     home = os.path.expanduser("~")
@@ -67,7 +63,7 @@ def redact(report: Report) -> Report:
         text = host.sub(HOST, _NODE_LIST.sub(rf"\1{HOST}", text))
         return _IPV4.sub(HOST, _IPV6.sub(lambda found: HOST if _is_ipv6(found[0]) else found[0], text))
 
-    return report_format.from_dict(_map_text(data, clean))
+    return map_text(report, clean)
 
 
 def _is_ipv6(text: str) -> bool:
@@ -76,13 +72,3 @@ def _is_ipv6(text: str) -> bool:
     except ValueError:
         return False
     return not address.is_reserved  # `x[1000::2]` parses too
-
-
-def _map_text(value: Any, change: Callable[[str], str]) -> Any:
-    """Words from a fixed set stay as they are, even on a host that happens to be called "blue"."""
-    if isinstance(value, dict):
-        fixed = (*_FIXED_FIELDS, "kind") if "title" in value else _FIXED_FIELDS  # a span's kind is free text
-        return {key: item if key in fixed else _map_text(item, change) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_map_text(item, change) for item in value]
-    return change(value) if isinstance(value, str) else value

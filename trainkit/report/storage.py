@@ -18,7 +18,13 @@ SUFFIXES = (".json", ".html", ".md")
 
 
 def to_json(report: Report) -> str:
-    return json.dumps(report.to_dict(), allow_nan=False)
+    return json.dumps(_masked(report).to_dict(), allow_nan=False)
+
+
+def _masked(report: Report) -> Report:
+    from trainkit.report.masking import mask  # here, since its patterns would slow every command's start
+
+    return mask(report)
 
 
 def require_destination(path: str | os.PathLike[str], inputs: Iterable[str | int] = ()) -> Path:
@@ -71,7 +77,7 @@ def save(report: Report, path: str | os.PathLike[str]) -> None:
     else:
         from trainkit.report.redaction import redact  # here, since its patterns would slow every command's start
 
-        text = display.forms["markdown"](redact(report))
+        text = display.forms["markdown"](redact(_masked(report)))
     try:
         _write_atomically(target.resolve(), text)
     except OSError as error:

@@ -2,6 +2,8 @@
 
 Styles are inline and colours translucent, because JupyterLab drops style sheets from a notebook that it does
 not yet trust, and one page has to suit the light theme and the dark one.
+
+A notebook stores this HTML and may be shared, so `render`, `page`, `bundle` and `blocks` mask secrets.
 """
 
 import os
@@ -16,6 +18,7 @@ from urllib.parse import quote
 
 from trainkit.report import Location, Report
 from trainkit.report.exhibits import Curves, Exhibit, Lanes, Listing, Note, Table, Tone
+from trainkit.report.masking import mask
 from trainkit.views.render import outline, text
 from trainkit.views.render.outline import Badged, Block, Folded, Headline, Lesson, SmallPrint, printable
 
@@ -41,22 +44,27 @@ Shown = Report | list[Exhibit]
 
 
 def render(shown: Shown, picture_first: bool = False) -> str:
+    return _render(mask(shown), picture_first)
+
+
+def _render(shown: Shown, picture_first: bool) -> str:
     if not isinstance(shown, Report):
-        return card(blocks(outline.exhibits(shown)), None)
+        return card(_blocks(outline.exhibits(shown)), None)
     found = [block for block in outline.outline(shown, picture_first=picture_first) if block != _open_lesson()]
     # The versions go into the last fold, so that they add no line to every run of a notebook.
     if folds := [block for block in found if isinstance(block, Folded)]:
         folds[-1].blocks.append(outline.provenance(shown))
-    return card(blocks(found), outline.verdict(shown).tone)
+    return card(_blocks(found), outline.verdict(shown).tone)
 
 
 def page(report: Report) -> str:
     """A whole document, which has no lessons beside it to link to."""
+    report = mask(report)
     places = (PurePath(place.file).name for finding in report.findings for place in finding.locations)
     job = report.environment.get("job") or next(places, "")
     heading = f"trainkit {report.verb}{f' of {job}' if job else ''}: {outline.verdict(report).badge}"
     found = [_named(block) if isinstance(block, Lesson) else block for block in outline.outline(report)]
-    body = card(blocks([*found, outline.provenance(report)]), outline.verdict(report).tone)
+    body = card(_blocks([*found, outline.provenance(report)]), outline.verdict(report).tone)
     return _PAGE.format(
         title=_plain(heading), body=small(f"Saved {datetime.now().astimezone():%Y-%m-%d %H:%M %Z}") + body
     )
@@ -64,6 +72,7 @@ def page(report: Report) -> str:
 
 def bundle(shown: Shown, picture_first: bool = False) -> dict[str, Any]:
     """HTML, the first picture, and plain text, of which a front end shows the richest that it can."""
+    shown = mask(shown)
     if isinstance(shown, Report):
         found = [*(each for finding in shown.findings for each in finding.exhibits), *shown.exhibits]
         data = {"text/plain": text.render(shown)}
@@ -71,7 +80,7 @@ def bundle(shown: Shown, picture_first: bool = False) -> dict[str, Any]:
         found, data = shown, {"text/plain": "\n\n".join(map(text.render_exhibit, shown))}
     if pictures := [each for each in found if isinstance(each, Curves | Lanes) and not each.folded]:
         data["image/png"] = b64encode(_plots().png(pictures[0])).decode()
-    return data | {"text/html": render(shown, picture_first)}
+    return data | {"text/html": _render(shown, picture_first)}
 
 
 def _open_lesson() -> Lesson:
@@ -101,6 +110,10 @@ def prose(words: str) -> str:
 
 
 def blocks(found: list[Block]) -> str:
+    return _blocks(mask(found))
+
+
+def _blocks(found: list[Block]) -> str:
     return "".join(map(_block, found))
 
 
@@ -118,7 +131,7 @@ def _block(block: Block) -> str:
             return _paragraph(place, "font-size:12px;opacity:0.8;margin-bottom:0") + code
         case Folded():
             summary = f'<summary style="display:list-item;cursor:pointer;font-size:13px">{prose(block.title)}</summary>'
-            inner = f'<div style="margin-left:14px">{blocks(block.blocks)}</div>'
+            inner = f'<div style="margin-left:14px">{_blocks(block.blocks)}</div>'
             return f'<details style="margin:4px 0">{summary}{inner}</details>'
         case Lesson() if not os.path.exists(f"{block.name}.ipynb"):
             return _block(_named(block))
