@@ -34,6 +34,11 @@ def require_seconds(name: str, value: object) -> float:
     return float(value)
 
 
+def require_flag(name: str, value: object) -> None:
+    if not isinstance(value, bool):
+        raise BadInput(f"{name} must be True or False, not {value!r:.80}")
+
+
 def require_callable(name: str, value: object) -> None:
     if not callable(value):
         raise BadInput(f"{name} must be a function, not {type(value).__name__}. Pass it without calling it.")

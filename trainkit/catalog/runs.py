@@ -60,6 +60,29 @@ ENTRIES = [
         lesson="04_dataloader_leak",
     ),
     Entry(
+        id="sandbox-refused-write",
+        title="trainkit stopped a write outside the job's copy",
+        symptom="Under trainkit only, native code or a shell says `Permission denied`, or cannot find a new folder.",
+        cause="A trial runs in a temporary copy of its folder, and the kernel refuses writes anywhere else. "
+        "trainkit redirects Python's writes, but not those of native code or of other programs. "
+        "Large files are linked and not copied, so native code cannot change them in place either.",
+        confirm="The same job runs without trainkit.",
+        fix="Give the job a new output folder, as a relative path or as an argument of its command.",
+        cost="",
+        bad_advice="Changing the folder's permissions has no effect.",
+    ),
+    Entry(
+        id="sandbox-refused-network",
+        title="trainkit stopped a connection",
+        symptom="Under trainkit only, the job fails with `trainkit refused this connection`.",
+        cause="A trial may download before training begins, and may send nothing. From the first backward pass on, "
+        "it cannot reach any server.",
+        confirm="The same job runs without trainkit.",
+        fix="If the job streams its data, pass `--allow-network`. If this is an upload, turn it off for the test.",
+        cost="With `--allow-network`, anything that the job uploads is really sent, once for each trial.",
+        bad_advice="",
+    ),
+    Entry(
         id="bad-input",
         title="An argument could not be used",
         symptom="The run ends early with a message about what it was given.",

@@ -5,7 +5,7 @@ from importlib import import_module
 from typing import NoReturn
 
 from trainkit.errors import BadInput
-from trainkit.verbs import VERBS
+from trainkit.verbs import JOB_VERBS, VERBS
 
 
 class Parser(argparse.ArgumentParser):
@@ -22,4 +22,7 @@ def parser_for(verb: str, door: str) -> Parser:
     description = VERBS[verb].description
     parser = Parser(f"{door} {verb}", f"{description[0].upper()}{description[1:]}.")
     getattr(import_module(f"trainkit.verbs.{verb}.options"), f"add_{verb}_options")(parser)
+    if verb in JOB_VERBS:
+        streaming = "let a trial use the network while it trains, for a job that streams its data"
+        parser.add_argument("--allow-network", action="store_true", help=streaming)
     return parser

@@ -10,6 +10,7 @@ from importlib.machinery import SourceFileLoader
 from types import CodeType
 from typing import Any
 
+from trainkit.observers import user_paths
 from trainkit.observers.frames import remember_source
 from trainkit.observers.patches import Patcher
 
@@ -65,7 +66,7 @@ def function_code(code: CodeType, label: str, lines: list[str]) -> CodeType:
 
 
 def _key(name: str) -> str:
-    return os.path.realpath(name) if os.path.isabs(name) or os.path.exists(name) else name
+    return user_paths.in_text(os.path.realpath(name)) if os.path.isabs(name) or os.path.exists(name) else name
 
 
 def _compile(text: str, filename: str) -> CodeType:

@@ -18,6 +18,7 @@ from trainkit.observers.frames import crash_from
 from trainkit.observers.patches import Patcher, after_import
 
 HOOK = str(Path(__file__).with_name("hook"))
+HOOK_FILE = Path(HOOK, "sitecustomize.py")
 OLDEST_TORCH = (2, 2)
 _TOO_OLD = "too-old"  # sitecustomize writes it too
 _entered: list["Orders"] = []
@@ -27,7 +28,6 @@ _entered: list["Orders"] = []
 class Orders:
     observer: str = ""  # "module:function", which is called with `plan` and a Patcher once torch has been imported
     plan: Any = None
-    guard_files: bool = False
     seed: bool = False  # make an unseeded script repeat, each rank in its own way
     on_cpu: Literal["never", "no-accelerator", "if-needed", "always"] = "if-needed"  # when CUDA code goes there
     gpus: int = 1  # how many the job needs
@@ -39,8 +39,6 @@ def issue(orders: Orders, folder: Path, env: Mapping[str, str]) -> dict[str, str
     """The variables to add to `env` so that the job follows `orders`, and keeps its journals in `folder`."""
     (folder / "orders").write_bytes(pickle.dumps(orders, protocol=4))
     added = {"TRAINKIT_JOB": str(folder), "PYTHONPATH": os.pathsep.join(filter(None, (HOOK, env.get("PYTHONPATH"))))}
-    if orders.guard_files:
-        added["TRAINKIT_GUARD"] = "1"
     if orders.seed:
         added["PYTHONHASHSEED"] = env.get("PYTHONHASHSEED", "0")
     return added
@@ -64,9 +62,10 @@ def enter(folder: str) -> None:
     _entered.append(orders)
     journal.keep_in(Path(folder))
     patcher = Patcher()
-    if orders.guard_files:
-        import_module("trainkit.job.file_guard").FileGuard(folder).install()
-        import_module("trainkit.job.shell").guard_commands(patcher, Path(folder))
+    if "TRAINKIT_SANDBOX" in os.environ:
+        from trainkit.job import sandbox  # a real job does not wait for this import
+
+        sandbox.guard_python()
     if orders.edits:
         import_module("trainkit.job.edits").install(orders.edits, patcher)
     patcher.wrap(sys, "excepthook", _record_uncaught)

@@ -1,4 +1,7 @@
-"""Keeps a trial from starting a run in an experiment tracker, or pushing to a hub. It runs on Python 3.7."""
+"""Turns off experiment trackers and uploads to the Hugging Face Hub. It runs on Python 3.7.
+
+The network guard would refuse them, and end the job. Turned off, they let it run on.
+"""
 
 from __future__ import annotations
 
@@ -17,6 +20,7 @@ _SWITCHED_OFF = {
     "COMET_START_ONLINE": "0",
     "CLEARML_OFFLINE_MODE": "1",
 }
+_HUB_UPLOADS = ("create_commit", "upload_folder", "upload_large_folder", "create_tag", "create_branch")
 
 
 def disable(patcher: Patcher, scratch: str) -> None:
@@ -24,7 +28,10 @@ def disable(patcher: Patcher, scratch: str) -> None:
     os.environ.update(_SWITCHED_OFF, MLFLOW_TRACKING_URI=local, MLFLOW_ALLOW_FILE_STORE="true")
 
     def disabled(init: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        return init(*args, **{**kwargs, "mode": "disabled"})  # an argument would override the variable
+        run = init(*args, **{**kwargs, "mode": "disabled"})  # an argument would override the variable
+        if isinstance(getattr(run, "dir", None), str):  # jobs save there, and this mode does not make it
+            os.makedirs(run.dir, exist_ok=True)
+        return run
 
     def keep_local(hub: Any) -> None:
         def create_repo(repo_id: str, **_: Any) -> Any:
@@ -32,13 +39,18 @@ def disable(patcher: Patcher, scratch: str) -> None:
 
         patcher.replace_everywhere(hub, "create_repo", create_repo)
         patcher.replace(hub.HfApi, "create_repo", staticmethod(create_repo))
-        patcher.replace_everywhere(hub, "create_commit", _nothing)
-        patcher.replace(hub.HfApi, "create_commit", _nothing)
+        for name in (name for name in _HUB_UPLOADS if hasattr(hub, name)):
+            patcher.replace_everywhere(hub, name, _nothing)
+            patcher.replace(hub.HfApi, name, _nothing)
+
+    def local_client(init: Callable[..., None], client: Any, *_: Any, **__: Any) -> None:
+        init(client, local, local)
 
     for name in ("wandb", "swanlab"):
         after_import(name, lambda module: patcher.wrap(module, "init", disabled))
         after_import(name, lambda module: patcher.replace(module, "login", _nothing))
     after_import("mlflow", lambda mlflow: patcher.wrap(mlflow, "set_tracking_uri", lambda use, *_, **__: use(local)))
+    after_import("mlflow", lambda mlflow: patcher.wrap(mlflow.MlflowClient, "__init__", local_client))
     after_import("huggingface_hub.hf_api", keep_local)
 
 

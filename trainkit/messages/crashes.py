@@ -5,7 +5,7 @@ import signal
 from collections.abc import Callable, Hashable, Iterable
 from contextlib import suppress
 
-from trainkit.messages import rules
+from trainkit.messages import refusals, rules
 from trainkit.messages.logs.sources import Log
 from trainkit.messages.reading import LogReader
 from trainkit.messages.rules.excerpts import LONGEST_LINE
@@ -17,7 +17,7 @@ from trainkit.report.exhibits import Exhibit, Listing
 from trainkit.runner.records import JobRecord, RankRecord
 from trainkit.units import format_bytes, format_seconds, name_ranks
 
-_SAYS_NOTHING_OF_THE_CODE = {"bad-input", "internal-error", "timeout", "stopped-from-outside"}
+_SAYS_NOTHING_OF_THE_CODE = {"bad-input", "internal-error", "timeout", "stopped-from-outside", *refusals.IDS}
 # Signals by which the machine enforces a limit, in the words that a shell prints for them.
 _LIMIT_NOTICES = {
     "SIGBUS": "Bus error (core dumped) python train.py",
@@ -33,6 +33,10 @@ def diagnose(record: JobRecord) -> list[Finding]:
     if record.ending == "lost":
         limit = _limit_in(f"OSError: {record.problem}")
         return [limit or Finding("internal-error", f"The job could not be run: {record.problem}")]
+    failed = [rank for rank in record.ranks if rank.state == "failed"]
+    if record.job.sandbox and record.job.command and failed and not record.protection:
+        problem = failed[0].output.strip().rpartition("\n")[2]
+        return [_limit_in(problem) or Finding("internal-error", f"The job's sandbox could not be set up: {problem}")]
     crashes = sorted(((rank, rank.crash) for rank in record.ranks if rank.crash), key=lambda pair: pair[1].time)
     own = [rank for rank, crash in crashes if not crash.lost_peer]
     died = [rank for rank in record.ranks if rank.state == "failed" and not rank.crash]
@@ -86,7 +90,8 @@ def _explain_crash(record: JobRecord, ranks: list[RankRecord]) -> list[Finding]:
         # OpenBLAS answers a refused thread by printing that, and interrupting its own process.
         limit = _limit_in(ranks[0].output[-LAST_WORDS:]) if crash.type == "KeyboardInterrupt" else None
         known = rules.recognise(crash.traceback, torch_version=record.torch_version)
-        findings = [limit or next(iter(known), None) or _user_error(crash, ranks[0].output)]
+        refused = refusals.recognise(ranks[0], record.protection)
+        findings = [limit or refused or next(iter(known), None) or _user_error(crash, ranks[0].output)]
         if record.device is None and findings[0].id == "user-error":  # none of the user's code had run yet
             findings[0].id = "internal-error"
         title = f"Traceback of {_who(ranks)}" if len(record.ranks) > 1 else "Traceback"
@@ -124,7 +129,7 @@ def _explain_death(record: JobRecord, ranks: list[RankRecord]) -> Finding:
             how = f"was killed by {name} ({signal.strsignal(-code)})"
     # What it printed last may be the cause, where a native library gave up or a command raised.
     if code > 0 or name == "SIGABRT":
-        said = _last_words(ranks[0].output, record)
+        said = refusals.recognise(ranks[0], record.protection) or _last_words(ranks[0].output, record)
     elif name in _LIMIT_NOTICES:
         said = _limit_in(_LIMIT_NOTICES[name])
         if said:

@@ -4,6 +4,7 @@ Files work from spawned workers too, never block the writer, and keep what a kil
 """
 
 import errno
+import io
 import os
 import pickle
 from collections.abc import Iterator
@@ -12,7 +13,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from trainkit.observers import inside
+from trainkit.observers import inside, user_paths
 
 STOP = "stop"  # the kernel creates this file when it has seen enough
 _FULL = "full"  # a writer creates this when an entry was lost. An empty file needs no room
@@ -73,9 +74,12 @@ class JournalReader:
             raise OSError(errno.ENOSPC, "The folder in `TMPDIR` that holds trainkit's records is full")
         for path in sorted(self.folder.glob("*.journal")):
             if os.path.getsize(path) > self._offsets.get(path.stem, 0):
-                with path.open("rb") as file, suppress(EOFError, pickle.UnpicklingError):  # the last may be partial
-                    file.seek(self._offsets.get(path.stem, 0))
+                with path.open("rb") as file:
+                    start = file.seek(self._offsets.get(path.stem, 0))
+                    unread = io.BytesIO(data := file.read())
+                names_a_copy = user_paths.STORE.encode() in data
+                with suppress(EOFError, pickle.UnpicklingError):  # the last may be partial
                     while True:
-                        entry = pickle.load(file)
-                        self._offsets[path.stem] = file.tell()
-                        yield path.stem, entry
+                        entry = pickle.load(unread)
+                        self._offsets[path.stem] = start + unread.tell()
+                        yield path.stem, user_paths.in_record(entry) if names_a_copy else entry

@@ -1,4 +1,4 @@
-"""The one way that trainkit changes other people's code. The file guard needs it, so it runs on Python 3.7."""
+"""The one way that trainkit changes other people's code. The sandbox needs it, so it runs on Python 3.7."""
 
 from __future__ import annotations
 

@@ -17,6 +17,7 @@ _READ_LATER = (
     *("TORCHINDUCTOR_CACHE_DIR", "TORCH_CUDNN_V8_API_LRU_CACHE_LIMIT"),
     *("TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT"),
 )
+_HOME = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
 _CREATE_NEW_PROCESS_GROUP = 0x200  # `subprocess` names it only on Windows
 
 
@@ -38,16 +39,17 @@ def fork() -> int:
         return os.fork()
 
 
+def importing_trainkit() -> str:
+    """A line of Python that imports this very trainkit, also where there are two."""
+    return f"import sys; sys.path.insert(0, {_HOME!r}); import trainkit; del sys.path[0]"
+
+
 def start(module: str, *args: str, **options: Any) -> "subprocess.Popen[bytes]":
     """Call `main()` of a runner module in a new session, out of reach of the signals that Jupyter sends."""
-    home = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
     # Without the working directory, a user's `random.py` cannot shadow what torch imports.
     path = [entry for entry in sys.path if isinstance(entry, str) and entry not in ("", os.getcwd())]
-    code = (
-        f"import sys; sys.path[:] = {[*path, home]!r}; "
-        f"sys.path.insert(0, {home!r}); import trainkit; del sys.path[0]; "  # this very copy, if there are two
-        f"from trainkit.runner.{module} import main; main()"
-    )
+    set_path = f"import sys; sys.path[:] = {[*path, _HOME]!r}"
+    code = f"{set_path}; {importing_trainkit()}; from trainkit.runner.{module} import main; main()"
     executable = sys.executable
     if sys.platform == "win32":
         # A venv's python.exe only launches the real one, and would be measured in its place.

@@ -10,14 +10,15 @@ import psutil
 
 from trainkit.errors import BadInput
 from trainkit.meters.samples import TreeSample
-from trainkit.observers import frames
-from trainkit.runner import shipping
+from trainkit.observers import frames, user_paths
+from trainkit.runner import shipping, trial_copies
 from trainkit.runner.history import History
 from trainkit.runner.records import KEPT_OUTPUT_BYTES, Ending, Job, JobRecord, RankRecord
 
 OnEvent = Callable[[int, str, Any], None]
 OnSample = Callable[[TreeSample], TreeSample]  # it returns the sample as it is to be drawn
 OnOutput = Callable[[int, bytes], None]  # the place of the stream in `Console.outputs`, and what was written
+_ESCAPE_POLL_SECONDS = 0.1  # importing torch takes ten times as long
 
 
 class JobHandle:
@@ -38,12 +39,20 @@ class JobHandle:
         self._on_event, self._on_sample, self._on_output = on_event, on_sample, on_output
         self.asked_to_end: Ending | None = None  # why a patient command has been asked to end
         self.processes: list[psutil.Process] = []  # they know if their ids are given to others
+        self.has_escaped = False
         self._outputs = [b""] * job.ranks
         self._ended = threading.Event()
 
     def wait(self, timeout: float | None = None) -> JobRecord | None:
         """The finished record, or None if `timeout` passes first."""
         return self.record if self._ended.wait(timeout) else None
+
+    def end_if_unguarded(self) -> None:
+        """Until the job ends, look for a Python process that the hook has not reached."""
+        while not self._ended.wait(_ESCAPE_POLL_SECONDS):
+            if trial_copies.has_python_without_hook([process.pid for process in self.processes]):
+                self.has_escaped = True
+                return self.stop()
 
     def receive(self, kind: str, *details: Any) -> None:
         getattr(self, f"_receive_{kind}")(*details)
@@ -52,6 +61,8 @@ class JobHandle:
         for rank in self.record.ranks:
             if rank.state in ("starting", "running"):
                 rank.state = "stopped"
+        if sandbox := self.record.job.sandbox:
+            self.record.protection = trial_copies.protection_of(sandbox, self.has_escaped)
         self.record.ending, self.record.problem = ending, problem
         self._on_event = self._on_sample = self._on_output = None
         self._ended.set()
@@ -72,6 +83,8 @@ class JobHandle:
         if kind == "result":
             return self._receive_result(rank, data)
         payload = pickle.loads(data)
+        if user_paths.STORE.encode() in data:
+            payload = user_paths.in_record(payload)
         if kind == "ready":
             rank.state = "running"
             self.record.backend, self.record.device = payload["backend"], payload["device"]
@@ -109,7 +122,7 @@ class JobHandle:
     def _receive_output(self, index: int, output: bytes, total: int) -> None:
         self._outputs[index] = (self._outputs[index] + output)[-KEPT_OUTPUT_BYTES:]
         rank = self.record.ranks[index]
-        rank.output, rank.output_bytes = self._outputs[index].decode(errors="replace"), total
+        rank.output, rank.output_bytes = user_paths.in_text(self._outputs[index].decode(errors="replace")), total
 
     def _receive_echo(self, stream: int, output: bytes) -> None:
         if self._on_output:
@@ -133,7 +146,7 @@ class JobHandle:
             if rank.state in ("finished", "failed"):
                 rank.exit_code = int(rank.state == "failed")
                 continue
-            rank.exit_code, rank.stack = exit_code, frames.parse_dump(dump)
+            rank.exit_code, rank.stack = exit_code, frames.parse_dump(user_paths.in_text(dump))
             if (
                 exit_code is not None and not self.asked_to_end
             ):  # a function that returns always reports; a command only exits

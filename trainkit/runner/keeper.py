@@ -3,7 +3,6 @@
 import os
 import pickle
 import queue
-import shutil
 import signal
 import sys
 import tempfile
@@ -17,8 +16,9 @@ from typing import Any, NoReturn
 
 import psutil
 
-from trainkit.observers import wire
-from trainkit.runner import children, imports
+from trainkit.job import downloads
+from trainkit.observers import user_paths, wire
+from trainkit.runner import children, imports, trial_copies
 from trainkit.runner.outbox import Outbox
 from trainkit.runner.records import Ending
 from trainkit.runner.shipping import Parcel
@@ -38,6 +38,7 @@ class KernelState:
     parcel: Parcel
     preload: bool
     preload_modules: tuple[str, ...]
+    store: str | None  # for the trials' copies, if an outer run has one
 
 
 def main() -> NoReturn:
@@ -84,9 +85,13 @@ class _Keeper:
         os.environ.update(self._kernel.env)
         os.chdir(self._kernel.cwd)
         sys.path[:] = self._kernel.path
-        self._preload()
         try:
             self._scratch = _make_scratch()
+            if self._kernel.preload:  # a library reads where its cache is as it loads
+                os.makedirs(store := self._kernel.store or str(self._scratch / user_paths.STORE), exist_ok=True)
+                user_paths.register(store)
+                os.environ.update(downloads.cache_variables(store, os.environ))
+            self._preload()
             self._outbox.put(("ready", str(self._scratch), os.getpid()))
             self._supervise(self._scratch)
         except Exception as error:
@@ -98,7 +103,7 @@ class _Keeper:
         children.end_all(children.family)
         children.reap_orphans()
         if self._scratch is not None:
-            shutil.rmtree(self._scratch, ignore_errors=True)
+            trial_copies.remove_tree(self._scratch)
         self._outbox.put(("closed",))  # sooner than end of file, which waits for this process to be torn down
         self._outbox.close(wait=0.2)
 
@@ -183,4 +188,4 @@ def _make_scratch() -> Path:
     is_short = len(tempfile.gettempdir()) <= LONGEST_SOCKET_FOLDER or not os.access("/tmp", os.W_OK)
     scratch = tempfile.mkdtemp(prefix="trainkit-", dir=None if is_short else "/tmp")
     tempfile.tempdir = None  # a job may have a TMPDIR of its own
-    return Path(scratch)
+    return Path(scratch).resolve()

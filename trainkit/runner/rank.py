@@ -17,6 +17,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, NoReturn, TextIO
 
+from trainkit.job import sandbox
 from trainkit.meters import cuda
 from trainkit.observers import frames, inside, wire
 from trainkit.runner import exiting, imports, shipping, spawned_workers
@@ -89,6 +90,8 @@ def _report_and_exit(kind: str, data: bytes, inherited_modules: set[str]) -> NoR
 
 def _call(assignment: Assignment) -> bytes:
     _become_new_process(assignment)
+    if assignment.job.sandbox:  # before any thread starts, since the kernel's rules hold for a thread
+        sandbox.enter(assignment.job.sandbox)
     inside.emit("ready", _join_group(assignment))
     threading.Thread(target=_heartbeat, name="trainkit-heartbeat", daemon=True).start()
     if assignment.job.prepare:

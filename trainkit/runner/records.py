@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from trainkit.job.sandbox_settings import Sandbox
 from trainkit.observers.frames import Crash, Frame
 
 Ending = Literal["exited", "timeout", "memory-limit", "stopped", "lost"]
@@ -36,6 +37,7 @@ class Job:
     process_group: bool = True
     like_torchrun: bool = False  # set torchrun's variables, and leave it to the job to join a group
     env: dict[str, str] = field(default_factory=dict)
+    sandbox: Sandbox | None = None  # `Session.sandboxed` sets it
     timeout: float | None = None
     memory_limit: int | None = None  # None: a little below what the machine or the cgroup has left
     sample_seconds: float | None = 0.1  # the shortest interval between memory samples; None takes none
@@ -43,6 +45,18 @@ class Job:
     exits_as_script: bool = False  # a function's threads and child processes are waited for, and its files closed
     patient: bool = False
     console: Console | None = None  # with one, all of a command's output goes to `on_output`
+
+
+@dataclass(frozen=True)
+class Protection:
+    """What a trial's sandbox really did."""
+
+    enforced_by: str  # the kernel's mechanism, if it was seen to refuse a write
+    allows_network: bool = False
+    has_escaped: bool = False  # a Python process ran without the hook, so the trial was ended
+    kept_downloads: bool = False  # later trials find files that this one had to make
+    refused_servers: tuple[str, ...] = ()
+    redirected_folders: tuple[str, ...] = ()  # absolute paths that the job made, which exist only in its copy
 
 
 @dataclass
@@ -71,6 +85,7 @@ class JobRecord:
     torch_version: str | None = None
     memory_limit: int | None = None
     peak_host_bytes: int | None = None
+    protection: Protection | None = None  # known once a sandboxed job has ended
     was_forced: bool = False  # a patient command was killed before it had ended itself
     problem: str = ""  # why it was lost, or why a command could not start
 

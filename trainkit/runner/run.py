@@ -11,12 +11,13 @@ from os import PathLike
 from typing import TYPE_CHECKING, Any, Literal
 
 from trainkit import display
-from trainkit.errors import BadInput
+from trainkit.errors import BadInput, require_flag
 from trainkit.meters import machine
 from trainkit.report import Finding, Report, storage
 from trainkit.report.exhibits import Listing, Note
+from trainkit.runner.protection import state_protection
 from trainkit.runner.records import THREAD_REFUSED
-from trainkit.runner.session import Session
+from trainkit.runner.session import Session, outer_session
 from trainkit.runner.source import Source
 from trainkit.units import format_seconds
 
@@ -41,11 +42,15 @@ class Run:
         warm: bool = True,
         preload: bool = False,
         preload_modules: Sequence[str] = (),
+        allow_network: bool = False,
     ) -> None:
         self.verb = verb
         self.state: State = "running"
         self.report: Report | None = None
-        self.session = Session(ship or {}, warm=warm, preload=preload, preload_modules=preload_modules)
+        require_flag("allow_network", allow_network)
+        self.session = Session(
+            ship or {}, warm=warm, preload=preload, preload_modules=preload_modules, allow_network=allow_network
+        )
         self._started = time.monotonic()
         self.done = threading.Event()
         self.views: list[Any] = []
@@ -127,6 +132,7 @@ class Run:
         return nullcontext()
 
     def _work(self, drive: Callable[[Session], Report]) -> None:
+        outer_session.set(self.session)
         try:
             report = drive(self.session)
             if self.session.error:
@@ -154,6 +160,8 @@ class Run:
         if warning := machine.untested_torch(report.environment.get("torch", "")):
             others = [exhibit for exhibit in report.exhibits if exhibit != Note(warning)]  # a joined report has several
             report.exhibits = [Note(warning), *others]
+        if session.protections:
+            state_protection(report, session.protections)
         self.report = report
         self.state = "failed" if session.failed else "stopped" if stopped else "finished"
         self.done.set()

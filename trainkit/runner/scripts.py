@@ -15,9 +15,11 @@ from types import ModuleType
 from typing import Any
 
 from trainkit.errors import BadInput
-from trainkit.job import shell, startup
+from trainkit.job import sandbox, startup
+from trainkit.job.sandbox_settings import Sharing
 from trainkit.runner import spawned_workers
 from trainkit.runner.records import Job
+from trainkit.runner.session import Session
 from trainkit.runner.source import Source
 
 _LOCAL_TORCHRUN_FLAGS = ("master-port", "master-addr", "rdzv-backend", "rdzv-endpoint", "rdzv-id", "max-restarts")
@@ -32,10 +34,10 @@ class Script(Source):
     def load(self) -> dict[str, Any]:
         module = sys.modules["__main__"] = ModuleType("__main__")
         vars(module).update(self.inherited)
-        sys.argv = [self.filename, *self.arguments]
+        sys.argv = sandbox.in_copy([self.filename, *self.arguments])
         if self.folder is not None:
-            module.__file__ = self.filename
-            sys.path.insert(0, self.folder)
+            module.__file__ = sys.argv[0]
+            sys.path.insert(0, os.path.dirname(sys.argv[0]))
             reduction.dump = spawned_workers._plain_dump  # a spawned process imports the file, as it would alone
         self.run_in(vars(module))
         return {}
@@ -49,6 +51,7 @@ class Program:
     command: tuple[str, ...] = ()
     ranks: int | None = None  # copies to start with torchrun's variables; None for one plain process
     env: Mapping[str, str] = field(default_factory=dict)
+    sharing: Sharing = Sharing.ONE_COPY
 
     @classmethod
     def of_source(cls, source: Source) -> "Program":
@@ -68,21 +71,19 @@ class Program:
         """For the `Run` that starts it."""
         return {"ship": self.script, "preload": True} if self.script else {"warm": False}
 
-    def on_ranks(self, ranks: int) -> "Program":
-        return replace(self, ranks=ranks)
+    def on_ranks(self, ranks: int, sharing: Sharing = Sharing.ONE_COPY) -> "Program":
+        return replace(self, ranks=ranks, sharing=sharing)
 
-    def job(self, orders: startup.Orders, folder: Path, **options: Any) -> Job:
-        """`folder` is from `Session.new_folder`, and receives the journals. `options` are `Job`'s."""
-        env = {**os.environ, **self.env}
-        added = startup.issue(orders, folder, env)
-        if orders.guard_files:
-            added["PATH"] = shell.guarded_path(folder, env.get("PATH", os.defpath))
+    def trial(self, session: Session, orders: startup.Orders, folder: Path, **options: Any) -> Job:
+        """A sandboxed job. `folder`, from `Session.new_folder`, receives the journals. `options` are `Job`'s."""
+        added = startup.issue(orders, folder, {**os.environ, **self.env})
         job = Job(ranks=self.ranks or 1, process_group=False, like_torchrun=bool(self.ranks), **options)
         if self.script:
             prepare = partial(startup.enter_with, added)
-            return replace(job, fn=_has_run, prepare=prepare, device="cpu", env=dict(self.env))
-        command = shell.observable(self.command, orders.guard_files)
-        return replace(job, command=command, env={**self.env, **added})
+            job = replace(job, fn=_has_run, prepare=prepare, device="cpu", env=dict(self.env))
+            return session.sandboxed(job, folder, (self.script.filename, *self.script.arguments), self.sharing)
+        job = replace(job, command=self.command, env={**self.env, **added})
+        return session.sandboxed(job, folder, self.command, self.sharing)
 
 
 def is_script(source: Source, *functions: str) -> bool:

@@ -2,12 +2,12 @@
 
 import os
 import pickle
-import shutil
 import signal
 import sys
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from contextvars import ContextVar
 from functools import partial
 from itertools import count
 from pathlib import Path
@@ -16,22 +16,31 @@ from typing import Any
 import psutil
 
 from trainkit.errors import BadInput
-from trainkit.observers import wire
+from trainkit.job.sandbox_settings import Sandbox, Sharing
+from trainkit.observers import user_paths, wire
 from trainkit.report import Report
-from trainkit.runner import children, shipping, starting
+from trainkit.runner import children, shipping, starting, trial_copies
 from trainkit.runner.history import History
 from trainkit.runner.job_handle import JobHandle, OnEvent, OnOutput, OnSample
 from trainkit.runner.keeper import KernelState
 from trainkit.runner.outbox import Outbox
-from trainkit.runner.records import Console, Job, JobRecord
+from trainkit.runner.records import Console, Job, JobRecord, Protection
 from trainkit.runner.source import Source
 
 CLOSING_SECONDS = 15.0
+# A run that another run starts shares its downloads, and its permission to use the network.
+outer_session: ContextVar["Session | None"] = ContextVar("outer_session", default=None)
 
 
 class Session:
     def __init__(
-        self, ship: dict[str, Any] | Source, *, warm: bool, preload: bool, preload_modules: Sequence[str]
+        self,
+        ship: dict[str, Any] | Source,
+        *,
+        warm: bool,
+        preload: bool,
+        preload_modules: Sequence[str],
+        allow_network: bool = False,
     ) -> None:
         self.stopping = threading.Event()
         self.history = History()
@@ -48,8 +57,13 @@ class Session:
             raise BadInput("The working directory has been deleted. Change to one that exists.") from None
         parcel, self._definitions = shipping.pack(ship)
         path = [entry for entry in sys.path if isinstance(entry, str)]
+        self._outer, self._cwd = outer_session.get(), cwd
+        self._allow_network: bool = allow_network or bool(self._outer and self._outer._allow_network)
+        self._copies: trial_copies.TrialCopies = self._outer._copies if self._outer else trial_copies.TrialCopies()
+        self._trials: list[JobRecord] = []
+        store = self._outer._store() if self._outer and preload else None
         self._kernel: KernelState | None = KernelState(
-            os.getpid(), cwd, dict(os.environ), path, parcel, preload, tuple(preload_modules)
+            os.getpid(), cwd, dict(os.environ), path, parcel, preload, tuple(preload_modules), store
         )
         self._warm = warm
         self._lock = threading.RLock()
@@ -87,7 +101,35 @@ class Session:
                 self._send(("start", number, pickled))
             if shown:
                 self.shown = handle.record
+        if job.sandbox:
+            self._trials.append(handle.record)
+            if job.command:
+                threading.Thread(target=handle.end_if_unguarded, name="trainkit-guard", daemon=True).start()
         return handle
+
+    def sandboxed(self, job: Job, folder: Path, words: Sequence[str] = (), sharing: Sharing = Sharing.ONE_COPY) -> Job:
+        """`job` as a trial, in a new copy of the working folder. The run's earlier trials must have ended.
+
+        `folder` is from `new_folder`. `words` are the job's command, or its script and arguments.
+        """
+        sandbox = Sandbox(str(folder), self._store() or "", self._cwd, sharing, self._allow_network)
+        if not sandbox.store:
+            self.stop(None)  # the outer run has ended, and the job must not start without its sandbox
+            return job
+        return self._copies.sandboxed(job, sandbox, words)
+
+    @property
+    def protections(self) -> list[Protection]:
+        return [record.protection for record in self._trials if record.protection]
+
+    def _store(self) -> str | None:
+        if self._outer:
+            return self._outer._store()
+        if (folder := self.new_folder()) is None:
+            return None
+        os.makedirs(store := str(folder.with_name(user_paths.STORE)), exist_ok=True)
+        user_paths.register(store)
+        return store
 
     def run(self, job: Job, **options: Any) -> JobRecord:
         handle = self.start(job, **options)
@@ -207,7 +249,7 @@ class Session:
             leaders = [each for job in self._jobs.values() if not job.record.job.patient for each in job.processes]
         children.end_all(partial(children.left_behind, leaders))
         if self._scratch is not None:
-            shutil.rmtree(self._scratch, ignore_errors=True)
+            trial_copies.remove_tree(self._scratch)
         with self._lock:
             self._problem = problem
             while self._jobs:

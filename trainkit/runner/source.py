@@ -13,7 +13,7 @@ from types import ModuleType
 from typing import Any
 
 from trainkit.errors import BadInput
-from trainkit.job import edits
+from trainkit.job import edits, sandbox
 from trainkit.observers import frames
 from trainkit.units import MiB, format_bytes
 
@@ -81,9 +81,9 @@ class Source:
         module = sys.modules[frames.SOURCE_MODULE] = ModuleType(frames.SOURCE_MODULE)
         vars(module).update(self.inherited, __source__=self)
         if self.folder is not None:
-            module.__file__ = self.filename
-            sys.argv = [self.filename]
-            sys.path.insert(0, self.folder)
+            sys.argv = sandbox.in_copy([self.filename])
+            module.__file__ = sys.argv[0]
+            sys.path.insert(0, os.path.dirname(sys.argv[0]))
         self.run_in(vars(module))
         return vars(module)
 

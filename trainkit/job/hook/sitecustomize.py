@@ -8,13 +8,16 @@ import importlib.util
 import os
 import sys
 
-HERE = os.path.dirname(os.path.abspath(__file__))
+HERE = os.path.dirname(os.path.realpath(__file__))  # a trial's copy has links to this file
 PACKAGE = os.path.dirname(os.path.dirname(HERE))
+NAME = os.path.basename(__file__)
 OLDEST_GUARDED, OLDEST_OBSERVED = (3, 7), (3, 10)
 
 
 def start():  # type: () -> None
-    folder, guarded = os.environ["TRAINKIT_JOB"], "TRAINKIT_GUARD" in os.environ
+    folder, guarded = os.environ["TRAINKIT_JOB"], "TRAINKIT_SANDBOX" in os.environ
+    if os.path.islink(__file__):  # its children may start in another folder
+        os.environ["PYTHONPATH"] = HERE + os.pathsep + os.environ.get("PYTHONPATH", "")
     version = "Python " + ".".join(map(str, sys.version_info[:2]))
     if sys.version_info < OLDEST_GUARDED:
         stand_down(folder, version)
@@ -31,7 +34,7 @@ def start():  # type: () -> None
         importlib.import_module("trainkit.job.startup").enter(folder)
         return
     if guarded:
-        importlib.import_module("trainkit.job.file_guard").FileGuard(folder).install()
+        importlib.import_module("trainkit.job.sandbox").guard_python()
     importlib.import_module("trainkit.observers.patches").after_import("torch", lambda _: stand_down(folder, version))
 
 
@@ -40,20 +43,20 @@ def stand_down(folder, version):  # type: (str, str) -> None
         file.write(version)
 
 
-def run_the_one_that_this_hides():  # type: () -> None
-    path = [entry for entry in sys.path if os.path.abspath(entry) != HERE]
+def run_the_one_that_this_hides(path):  # type: (list[str]) -> None
     spec = importlib.machinery.PathFinder.find_spec("sitecustomize", path)
     if spec and spec.loader:
         spec.loader.exec_module(importlib.util.module_from_spec(spec))
 
 
 if __name__ == "sitecustomize":
+    HIDDEN = [entry for entry in sys.path if os.path.dirname(os.path.realpath(os.path.join(entry, NAME))) != HERE]
     if os.path.isdir(os.environ.get("TRAINKIT_JOB", "")):
         try:
             start()
         except Exception:  # Python would carry on, which a trial must not do without its guard
-            if "TRAINKIT_GUARD" not in os.environ:
+            if "TRAINKIT_SANDBOX" not in os.environ:
                 raise
             sys.excepthook(*sys.exc_info())
             os._exit(1)
-    run_the_one_that_this_hides()
+    run_the_one_that_this_hides(HIDDEN)

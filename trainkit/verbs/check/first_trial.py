@@ -3,6 +3,7 @@
 import math
 from dataclasses import replace
 
+from trainkit.job.sandbox_settings import Sharing
 from trainkit.meters.host import limits
 from trainkit.observers.ddp.records import ModelSize, Plan
 from trainkit.units import format_bytes, plural
@@ -18,7 +19,16 @@ def first_trial(trials: Trials, plan: Plan, may_fake: bool) -> Trial | str:
 
     Its plan, and the program that `trials` is left with, are those for every later trial.
     """
-    return _of_script(trials, plan) if plan.script else _of_functions(trials, plan, may_fake)
+    trial = _of_script(trials, plan) if plan.script else _of_functions(trials, plan, may_fake)
+    if isinstance(trial, Trial) and trials.agreed(_why_it_differs(trial)):
+        trials.session.status("running again, with the files that it downloaded")
+        return trials.run(trial.plan)
+    return trial
+
+
+def _why_it_differs(trial: Trial) -> str:
+    """Later trials skip the preparation of data that this one did, and so would draw other random numbers."""
+    return "downloads" if trial.record.protection and trial.record.protection.kept_downloads else ""
 
 
 def _of_script(trials: Trials, plan: Plan) -> Trial:
@@ -48,15 +58,17 @@ def _on_several_ranks(trials: Trials, plan: Plan) -> Trial:
     program, ranks = trials.program, trials.resources.ranks
     # Lightning would start the other ranks from the script's file, which a cell does not have.
     if program.script and not program.script.folder and "lightning" in program.script.text and not trials.cluster:
-        trials.program = program.on_ranks(ranks)
+        trials.program = program.on_ranks(ranks, Sharing.UNTIL_JOINED)
     trial = trials.run(plan)
     if _needs_ranks(trial) and (trials.program.ranks or 1) == 1 and not trials.cluster and not _starts_ranks(trials):
         trials.session.status(f"running on {ranks} ranks")
-        trials.program = program.on_ranks(ranks)
+        sharing = Sharing.UNTIL_JOINED if trial.loaded else Sharing.ONE_COPY  # alone, it got as far as its model
+        trials.program = program.on_ranks(ranks, sharing)
         trial = trials.run(plan)
     on_ranks = (trials.program.ranks or 1) > 1 or trials.cluster
     if on_ranks and _needs_ranks(trial) and trial.loaded:
         trials.session.status(f"running on {ranks} ranks, with its models wrapped in DDP")
+        trials.program = replace(trials.program, sharing=Sharing.OWN_COPIES)
         trial = trials.run(replace(plan, wrap=True))
     return trial
 

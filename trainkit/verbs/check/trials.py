@@ -1,7 +1,6 @@
 """Runs one trial as a job, follows its journals, and ends it once there is nothing more to see."""
 
 import os
-import re
 import time
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -13,6 +12,7 @@ from typing import Any
 import psutil
 
 from trainkit.job import startup
+from trainkit.job.sandbox_settings import Sharing
 from trainkit.meters import tree
 from trainkit.meters.activity import IdleClock
 from trainkit.observers.ddp.records import Plan, RankLog
@@ -30,7 +30,6 @@ RANK_MODULES = [
     "trainkit.verbs.check.in_job.training",
     "trainkit.verbs.check.in_job.fake",
     "trainkit.job.cpu",
-    "trainkit.job.shell",
 ]
 _BUILT_IN_SCRIPT = "training:run_trial"  # in in_job/; it runs only where the user gave no program
 OUTSIDE_SECONDS = 60.0  # for a job that can only be watched from outside
@@ -106,7 +105,6 @@ class Trials:
         orders = startup.Orders(
             "trainkit.observers.ddp.rank:prepare",
             plan,
-            guard_files=True,
             seed=True,
             on_cpu={"cpu": "always", "cuda": "never"}.get(plan.device, "if-needed"),  # type: ignore[arg-type]
             gpus=(self.program.ranks or self.resources.ranks) if self.program else 1,
@@ -116,10 +114,11 @@ class Trials:
         limits: dict[str, Any] = {"timeout": self.resources.timeout, "memory_limit": self.resources.memory_limit}
         limits |= {"sample_seconds": 0.25, "grace_seconds": _PEERS_SECONDS}
         if self.program:
-            return replace(self.program, env={**self.program.env, **env}).job(orders, folder, **limits)
+            return replace(self.program, env={**self.program.env, **env}).trial(self.session, orders, folder, **limits)
         enter = partial(startup.enter_with, startup.issue(orders, folder, os.environ))
         job = Job(fn=_call, args=(function, plan), prepare=enter, ranks=ranks, device=plan.device, env=env, **limits)
-        return replace(job, process_group=plan.rendezvous is None)
+        job = replace(job, process_group=plan.rendezvous is None)
+        return self.session.sandboxed(job, folder, sharing=Sharing.OWN_COPIES)
 
 
 class _Monitor:
@@ -149,7 +148,9 @@ class _Monitor:
             self._journals.read(reader.news())
         if self._cluster:
             self._cluster.all_wait(True)
-        if release := startup.too_old(self._folder):
+        if self._handle.has_escaped:
+            self.ended_it, self.unobserved = True, "its Python ignores or replaces `PYTHONPATH`, which trainkit needs"
+        elif release := startup.too_old(self._folder):
             self.unobserved = f"{release} is too old to observe"
 
     def _for(self, what: str, holds: object, seconds: float) -> bool:
@@ -190,9 +191,6 @@ class _Monitor:
             return True
         started = [rank.pid for rank in self._handle.record.ranks if rank.pid]
         processes = _processes([*started, *(pid for pid, _ in tree.walk(started))])
-        if self._handle.record.job.command and any(map(_escapes_the_hook, processes)):
-            self.unobserved = "its Python ignores or replaces `PYTHONPATH`, so your files could not be guarded"
-            return True
         joining = any(log.waiting and "init_process_group" in log.waiting.doing for log in logs)
         if self._cluster:
             return self._for("left alone", self._cluster.all_wait(joining), _ALONE_SECONDS)
@@ -214,16 +212,6 @@ def _processes(pids: list[int]) -> list[psutil.Process]:
 
 def _is_alive(pid: int) -> bool:
     return any(map(is_alive, _processes([pid])))
-
-
-def _escapes_the_hook(process: psutil.Process) -> bool:
-    with suppress(psutil.Error):
-        program, *words = process.cmdline() or [""]
-        script = next((index for index, word in enumerate(words) if word.endswith(".py")), None)
-        if Path(program).name.startswith("python") and script is not None and (env := process.environ()):
-            ignores_path = any(re.fullmatch(r"-[a-zB-Z]*[IES][a-zB-Z]*", word) for word in words[:script])  # -uI
-            return ignores_path or startup.HOOK not in env.get("PYTHONPATH", "") or "TRAINKIT_JOB" not in env
-    return False
 
 
 def _merge(plan: Plan, parts: list[Trial]) -> Trial:

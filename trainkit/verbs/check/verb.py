@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from trainkit.errors import BadInput, require_choice, require_count, require_seconds
+from trainkit.errors import BadInput, require_choice, require_count, require_flag, require_seconds
 from trainkit.observers.ddp.records import Plan
 from trainkit.report import Report
 from trainkit.runner import gpu_probe
@@ -38,11 +38,12 @@ def check(
     device: str = "auto",
     timeout: float | None = 600,
     memory_limit: int | str | None = None,
+    allow_network: bool = False,
 ) -> Run:
     """Compare every rank's gradients under DDP, at every step, with plain autograd's without checkpointing.
 
     The job is a `command`, a `Source` that holds a script, or three functions. A script or command runs as it is,
-    for `steps` optimizer steps and on to the end of its epoch, and can change none of your files.
+    for `steps` optimizer steps and on to the end of its epoch, in a temporary copy of its folder.
 
     `make_model` and `make_batch` are functions, or a module and a batch, which are copied and never changed.
     `step(model, batch)` gets the DDP wrapper, returns the loss and does not call backward; without it, a loss is
@@ -50,11 +51,10 @@ def check(
 
     `fixes=False` stops at the diagnosis. `fake=True` traces three functions on fake tensors, which by default happens
     only to a model that is too large for the machine. `timeout` is in seconds for each trial. `ranks` is ignored
-    where the job starts its own, and under torchrun.
+    where the job starts its own, and under torchrun. `allow_network` is for a job that streams its data.
     """
-    for name, flag in (("fixes", fixes), ("fake", bool(fake) if fake is None else fake)):
-        if not isinstance(flag, bool):
-            raise BadInput(f"{name} must be True or False, not {flag!r:.80}")
+    require_flag("fixes", fixes)
+    require_flag("fake", False if fake is None else fake)
     require_choice("device", device, ("auto", "cpu", "cuda"))
     plan = Plan(require_count("steps", steps, least=2, most=MOST_STEPS), device=device)
     launched = torchrun.torchrun_ranks()
@@ -73,8 +73,10 @@ def check(
         session.failed = has_failed(report)
         return gpu_probe.with_fallback(report, obstacle)
 
+    start = partial(Run, verb="check", preload_modules=RANK_MODULES, allow_network=allow_network)
+
     def run_program(program: Program) -> Run:
-        return Run(partial(investigate, program), verb="check", preload_modules=RANK_MODULES, **program.run_options)
+        return start(partial(investigate, program), **program.run_options)
 
     def call_functions(session: Session) -> Report:
         report = investigate(None, session)
@@ -96,4 +98,4 @@ def check(
     if isinstance(make_model, Source) and ddp is not None:
         raise BadInput("A file or cell defines DDP itself")
     ship = functions_in("check", make_model, make_batch, step, DDP=dict(ddp or {}))
-    return Run(call_functions, verb="check", ship=ship, preload=True, preload_modules=RANK_MODULES)
+    return start(call_functions, ship=ship, preload=True)

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from trainkit.report import Finding, Report
-from trainkit.report.exhibits import Listing, Table, Tone
+from trainkit.report.exhibits import Listing, Note, Table, Tone
 
 # In order of harm: a job that trains wrongly, one that cannot start, and one that dies later.
 QUESTIONS = {"check": "Right under DDP?", "fit": "Fits on the GPU?", "watch": "RAM steady?"}
@@ -54,6 +54,7 @@ def _add(report: Report, joined: Report) -> None:
     shown = [*joined.exhibits, *(each for finding in joined.findings for each in finding.exhibits)]
     printed = {each.text for each in shown if isinstance(each, Listing)}
     evidence = [each for each in report.exhibits if not (isinstance(each, Listing) and each.text in printed)]
+    evidence = [each for each in evidence if not (isinstance(each, Note) and each in shown)]
     if findings and report.verdict != "healthy":
         findings[0], evidence = replace(findings[0], exhibits=[*findings[0].exhibits, *evidence]), []
     joined.findings += findings

@@ -21,18 +21,20 @@ def diagnose(
     gpu: int | str | None = None,
     *,
     command: Sequence[str] | str | None = None,
+    allow_network: bool = False,
 ) -> Run:
     """Run `check`, `fit` and `watch` on one job, and report the most serious finding first.
 
-    The job is a `Source`, the path of a script, or a command. A script or a command runs only for a while, under
-    the file guard. `gpu` is the card for `fit`: a name such as "T4", or a size.
+    The job is a `Source`, the path of a script, or a command. A script or a command runs only for a while, in
+    a temporary copy of its folder. `gpu` is the card for `fit`: a name such as "T4", or a size. `allow_network` is for
+    a job that streams its data.
     """
     if (source_or_command is None) == (command is None):
         raise BadInput("diagnose takes one job: a script, or a command after --")
     if gpu is not None:
         parse_gpu(gpu)
     job = _job(command if source_or_command is None else source_or_command)
-    run = Run(partial(drive, parts_for(job, gpu)), verb="diagnose", warm=False)
+    run = Run(partial(drive, parts_for(job, gpu)), verb="diagnose", warm=False, allow_network=allow_network)
     run.source = job
     return run
 
@@ -51,7 +53,7 @@ def _job(given: object) -> Source | tuple[str, ...]:
 
 
 def _as_it_runs(source: Source) -> Source:
-    """A program that calls its own `make_model` is a script. As a module, its loop would run without the guard."""
+    """A program that calls its own `make_model` is a script."""
     called = {ast.unparse(node.func) for node in ast.walk(ast.parse(source.text)) if isinstance(node, ast.Call)}
     offered = {name for name in _FUNCTIONS if source.binds(name)}
     if is_script(source) and (offered & called or not offered & {"make_batch", "make_loader"}):

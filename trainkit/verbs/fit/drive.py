@@ -190,8 +190,8 @@ class _Functions(_Driver):
         env = dict.fromkeys(("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"), settings.conf) if on_cuda else {}
 
         def job_in(folder: Path) -> Job:
-            orders = startup.Orders(guard_files=True, on_cpu="never")
-            return Job(
+            orders = startup.Orders(on_cpu="never")
+            job = Job(
                 fn=entry.run,
                 args=(task, settings, *args),
                 prepare=partial(startup.enter_with, startup.issue(orders, folder, os.environ)),
@@ -201,6 +201,7 @@ class _Functions(_Driver):
                 timeout=timeout or self._effort.timeout,
                 sample_seconds=0.1 if on_cuda else None,
             )
+            return self._session.sandboxed(job, folder)
 
         return self._run(job_in, self._hear, shown=on_cuda)
 
@@ -292,11 +293,11 @@ class _Script(_Driver):
             return kind in _LAST_WORDS
 
         observer, plan = "trainkit.verbs.fit.in_job.following:observe", replace(self._plan, settings=settings)
-        orders = startup.Orders(observer, plan, guard_files=True, seed=True, on_cpu="never")
+        orders = startup.Orders(observer, plan, seed=True, on_cpu="never")
         ranks = torchrun_variables(self._program.ranks) if self._program.ranks else {}
         program = replace(self._program, ranks=None, env={**self._program.env, **ranks, "CUDA_VISIBLE_DEVICES": ""})
-        job_in = partial(program.job, orders, timeout=self._effort.timeout, sample_seconds=None, exits_as_script=True)
-        return self._run(job_in, hear)
+        trial = partial(program.trial, self._session, orders, timeout=self._effort.timeout)
+        return self._run(partial(trial, sample_seconds=None, exits_as_script=True), hear)
 
 
 def _survey(outer: Session) -> Device | None:

@@ -46,11 +46,13 @@ def fit(
     measure: bool = True,
     search: bool = True,
     timeout: float | None = 600,
+    allow_network: bool = False,
 ) -> Run:
     """Account for the GPU memory of a few training steps, and find the largest batch that fits on `gpu`.
 
     `gpu` is a card's name, such as "T4", or a size. The job is a `command`, a `Source`, or three functions.
-    A command, or a source that is a script, is traced as it is written. Every job runs under the file guard.
+    A command, or a source that is a script, is traced as it is written. Every job runs in a temporary copy of its
+    folder. `allow_network` is for a job that streams its data.
 
     `make_model` and `make_batch` are functions without arguments, or a module and a batch. `step(model, batch)`
     returns the loss. With a CUDA device that has room, and `measure`, the steps are measured; otherwise they are
@@ -113,18 +115,20 @@ def fit(
         )
     effort = Effort(bool(measure), bool(search), None if timeout is None else require_seconds("timeout", timeout))
     if program:
-        return _run_script(program, settings, effort)
+        return _run_script(program, settings, effort, allow_network)
     ship = functions_in("fit", make_model, make_batch, step, optimizer=optimizer, random_state=random.getstate())
     as_script = None
     if is_source and is_script(make_model) and not given:
-        as_script = partial(_run_script, _script(make_model, cards), settings, effort)
+        as_script = partial(_run_script, _script(make_model, cards), settings, effort, allow_network)
     work = partial(drive_functions, settings, effort, as_script)
-    return Run(work, verb="fit", ship=ship, preload=True, preload_modules=["trainkit.verbs.fit.in_job.predicting"])
+    modules = ["trainkit.verbs.fit.in_job.predicting"]
+    return Run(work, verb="fit", ship=ship, preload=True, preload_modules=modules, allow_network=allow_network)
 
 
-def _run_script(program: Program, settings: Settings, effort: Effort) -> Run:
+def _run_script(program: Program, settings: Settings, effort: Effort, allow_network: bool) -> Run:
     work = partial(drive_script, program, replace(settings, own_loop=True), effort)
-    return Run(work, verb="fit", preload_modules=["trainkit.verbs.fit.in_job.following"], **program.run_options)
+    modules = ["trainkit.verbs.fit.in_job.following"]
+    return Run(work, verb="fit", preload_modules=modules, allow_network=allow_network, **program.run_options)
 
 
 def _program(job: Any, make_batch: Any, step: Any, command: Any, cards: int) -> Program | None:

@@ -9,7 +9,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from trainkit.job import shell, startup
+from trainkit.job import startup
 from trainkit.meters.samples import TreeSample
 from trainkit.observers.heap.records import Plan
 from trainkit.runner.history import keep_sample
@@ -81,7 +81,7 @@ def start(session: Session, target: Target, plan: Plan, edits: Mapping[str, str]
         console = stack.enter_context(relay.console()) if relay else None
         job = Job()  # which a session that has ended refuses, and says why
         if folder := session.new_folder(console):
-            job, watched.output = replace(_job(target, plan, edits, folder), console=console), Output(folder)
+            job, watched.output = replace(_job(session, target, plan, edits, folder), console=console), Output(folder)
             stack.callback(watched.output.close)
         handle = session.start(job, on_sample=on_sample, on_output=on_output, shown=edits is None)
         watched.record = handle.record
@@ -93,19 +93,19 @@ def start(session: Session, target: Target, plan: Plan, edits: Mapping[str, str]
             raise
 
 
-def _job(target: Target, plan: Plan, edits: Mapping[str, str] | None, folder: Path) -> Job:
-    orders = startup.Orders(f"{OBSERVER_MODULE}:observe", plan, edits is not None, claim_gpus=False, edits=edits or {})
+def _job(session: Session, target: Target, plan: Plan, edits: Mapping[str, str] | None, folder: Path) -> Job:
+    orders = startup.Orders(f"{OBSERVER_MODULE}:observe", plan, claim_gpus=False, edits=edits or {})
     if target.on_cpu:
         orders = replace(orders, on_cpu="always")
     if target.program is None:
-        orders = replace(orders, guard_files=orders.guard_files or target.trains_on_load)
         prepare = partial(startup.enter_with, startup.issue(orders, folder, {**os.environ, **target.env}))
-        return Job(_loop, (plan,), prepare, process_group=False, env=target.env, memory_limit=target.memory_limit)
+        job = Job(_loop, (plan,), prepare, process_group=False, env=target.env, memory_limit=target.memory_limit)
+        return session.sandboxed(job, folder)
     if target.is_real:
         orders = replace(orders, on_cpu="no-accelerator")
     else:
-        orders = replace(orders, guard_files=True, claim_gpus=True, gpus=target.program.ranks or 1)
-    job = replace(target.program, env=target.env).job(orders, folder, memory_limit=target.memory_limit)
+        orders = replace(orders, claim_gpus=True, gpus=target.program.ranks or 1)
+    job = replace(target.program, env=target.env).trial(session, orders, folder, memory_limit=target.memory_limit)
     if not plan.is_real:
         return job
     return replace(job, command=shell.as_typed(target.command, job.command), timeout=target.seconds, patient=True)

@@ -7,6 +7,7 @@ from html import escape
 import ipywidgets as widgets
 
 from trainkit.report.exhibits import Note
+from trainkit.report.masking import mask
 from trainkit.units import MiB, format_bytes
 from trainkit.verbs.explain.verb import explain
 from trainkit.views.widgets.panel import Panel, Result
@@ -32,7 +33,7 @@ class PasteBox(Panel):
         super().__init__([self._box, clear, guard], self._explain)
 
     def settings(self) -> str:
-        last_line = self._box.value.strip().rpartition("\n")[2][:1000]
+        last_line = mask(self._box.value.strip().rpartition("\n")[2][:1000])
         return last_line and f"For the text that ends: {textwrap.shorten(last_line, 120, placeholder='…')}"
 
     def _explain(self) -> Result:

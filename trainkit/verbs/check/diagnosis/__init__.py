@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from trainkit.messages import crashes
+from trainkit.messages import crashes, refusals
 from trainkit.observers.frames import Crash, is_trainkit
 from trainkit.report import Finding
 from trainkit.report.exhibits import Listing
@@ -136,7 +136,7 @@ def mixes_devices(trial: Trial) -> bool:
 
 def own_errors(trial: Trial) -> list[Finding]:
     findings = crashes.diagnose(trial.record)
-    if findings and findings[0].id != "bad-input" and needs_gpu(trial):
+    if findings and findings[0].id not in ("bad-input", *refusals.IDS) and needs_gpu(trial):
         detail = f"The CPU could not stand in for it here: {findings[0].headline}"
         findings[0].id, findings[0].detail, findings[0].fixes = "needs-gpu", detail, []
         if trial.plan.device == "cuda":  # too few cards, a busy one, or an NCCL that does not start

@@ -4,7 +4,7 @@ import re
 from dataclasses import replace
 
 from trainkit.errors import first_line
-from trainkit.messages import crashes
+from trainkit.messages import crashes, refusals
 from trainkit.observers.frames import Crash, Frame
 from trainkit.observers.tracing.records import Trace
 from trainkit.report import Finding, Location, Report
@@ -152,6 +152,8 @@ def without_figures(findings: list[Finding], is_ours: bool = False) -> Report:
 
 
 def _untraceable(cause: Finding, on_real_tensors: str) -> Report:
+    if cause.id in refusals.IDS:
+        return without_figures([cause])
     detail = f"Under the trace it raised: {cause.headline.removesuffix('.')}. {on_real_tensors}"
     headline = "The job could not be traced, and the fault may be in the tracing"
     return without_figures([replace(cause, id="fit-untraceable", headline=headline, detail=detail, fixes=[])], True)

@@ -1,0 +1,363 @@
+"""Sends Python's file functions to the trial's copy when they are given a path outside it. It runs on Python 3.7."""
+
+from __future__ import annotations
+
+import builtins
+import errno
+import io
+import os
+import shutil
+import stat
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial, update_wrapper
+from importlib import import_module
+from typing import Any
+
+from trainkit.job import copies
+from trainkit.job.copies import Copy
+from trainkit.observers import user_paths
+from trainkit.observers.patches import Patcher, after_import
+
+_WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
+_SEEN, _MADE = "=", "+"  # in the list of redirected paths: any path, and a folder that the job called `mkdir` for
+_thread = threading.local()
+
+
+@contextmanager
+def suspended() -> Iterator[None]:
+    """trainkit's own file operations are on real paths."""
+    before, _thread.is_suspended = getattr(_thread, "is_suspended", False), True
+    try:
+        yield
+    finally:
+        _thread.is_suspended = before
+
+
+class RedirectedPaths:
+    """The absolute paths whose current version is in a copy. They are listed in a file, which all processes follow."""
+
+    def __init__(self, copy: Copy) -> None:
+        self.made: set[str] = set()
+        self._file, self._size = f"{copy.root}.redirected", 0
+        self._paths: set[str] = set()
+        self._parents: set[str] = set()
+
+    def add(self, path: str, is_made: bool = False) -> None:
+        self.refresh()
+        if not is_under(path, self.made if is_made else self._paths):
+            with open(self._file, "ab") as file:
+                file.write(os.fsencode(f"{_MADE if is_made else _SEEN}{path}\0"))
+            self.refresh()
+
+    def __contains__(self, path: str) -> bool:
+        return path in self._parents or is_under(path, self._paths)
+
+    def refresh(self) -> None:
+        with suppress(OSError):
+            if os.stat(self._file).st_size > self._size:
+                with open(self._file, "rb") as file:
+                    file.seek(self._size)
+                    for line in file.read().split(b"\0")[:-1]:
+                        self._size += len(line) + 1
+                        path = os.fsdecode(line[1:])
+                        self._paths.add(path)
+                        self._parents.add(os.path.dirname(path))
+                        self.made |= {path} if line.startswith(_MADE.encode()) else set()
+
+
+def is_under(path: str, folders: set[str]) -> bool:
+    while folders and path and path not in folders:
+        path = path.rpartition(os.sep)[0]
+    return path in folders
+
+
+class Redirect:
+    def __init__(self, copy: Copy, caches: Copy, own_folders: list[str]) -> None:
+        """Paths in `own_folders` are trainkit's, and are left as they are."""
+        self._caches, self._own = caches, {*own_folders}
+        self._patcher = Patcher()
+        self._replaced: dict[int, Any] = {}
+        self._follows_joins = False
+        self.use(copy)
+
+    def use(self, copy: Copy) -> None:
+        self.copy, self.paths = copy, RedirectedPaths(copy)
+
+    def install(self) -> None:
+        reading, changing = self._mapping(self.readable), self._mapping(self.writable)
+        arounds: dict[str, Any] = {
+            **dict.fromkeys(("access", "readlink", "listdir", "statvfs", "listxattr", "getxattr"), reading),
+            **dict.fromkeys(("truncate", "chmod", "chown", "utime", "setxattr", "removexattr", "rmdir"), changing),
+            **dict.fromkeys(("remove", "unlink", "mkfifo"), self._mapping(partial(self.writable, follow=False))),
+            **dict.fromkeys(("rename", "replace"), self._rename),
+            **dict.fromkeys(("stat", "lstat"), self._stat),
+            **dict.fromkeys(("link", "symlink"), self._link),
+            "chdir": self._mapping(self.folder),
+            "mkdir": self._mkdir,
+            "open": self._os_open,
+            "scandir": self._scandir,
+        }
+        for name, around in arounds.items():
+            self._wrap(os, name, around)
+        self._wrap(shutil, "rmtree", self._rmtree)
+        self._wrap(io, "open", self._open)
+        self._patcher.replace(builtins, "open", io.open)
+        for module in ("pathlib", "glob", "tarfile", "bz2"):  # these keep the functions under names of their own
+            self._rebind(sys.modules.get(module))
+        after_import("torch", self._wrap_torch)
+        after_import("safetensors", self._wrap_safetensors)
+
+    def refuse_other_writes(self) -> None:
+        """Where the kernel will not, for what Python opens without the functions above, such as `io.FileIO`."""
+
+        def check(event: str, args: tuple[Any, ...]) -> None:
+            path = self._locate(args[0]) if event == "open" and args[2] & _WRITING else None
+            if path:
+                with suspended():
+                    real = os.path.realpath(path)
+                    is_users = not (is_under(real, self._own) or copies.is_system(real))
+                    if is_users and (os.path.isfile(real) or not os.path.exists(real)):
+                        raise PermissionError(errno.EACCES, copies.REFUSED, args[0])
+
+        getattr(sys, "addaudithook", id)(check)
+
+    def readable(self, path: str) -> str:
+        if user_paths.STORE in path:
+            return path
+        self.paths.refresh()
+        return self.copy.place_of(path) if os.path.normpath(path) in self.paths else path
+
+    def writable(self, path: str, follow: bool = True, keep: bool = True) -> str:
+        place = self._copy_of(path).writable(path, follow, keep)
+        if user_paths.STORE not in path and user_paths.STORE in place:
+            for name in {os.path.normpath(path), user_paths.in_text(place)}:
+                self.paths.add(name)
+        return place + os.sep if path.endswith(os.sep) else place
+
+    def folder(self, path: str) -> str:
+        """For a folder that the job will work in. Its files are copied, so that native code can change them too."""
+        copy = self._copy_of(path)
+        original = copy.original_of(copy.writable(path, follow=False))
+        if original and os.path.isdir(original):
+            copy.add(original)
+        return self.writable(path)
+
+    def _copy_of(self, path: str) -> Copy:
+        return self._caches if path.startswith(self._caches.root + os.sep) else self.copy
+
+    def _locate(self, path: Any, dir_fd: int | None = None) -> str | None:
+        """The absolute path, or None if it is not to be redirected."""
+        if getattr(_thread, "is_suspended", False) or not isinstance(path, (str, bytes, os.PathLike)):
+            return None
+        name = os.fsdecode(path)
+        if not name or "\0" in name:
+            return None
+        if not os.path.isabs(name):
+            with suspended():
+                name = os.path.join(os.getcwd() if dir_fd is None else os.path.realpath(f"/dev/fd/{dir_fd}"), name)
+        is_own = is_under(name, self._own) and user_paths.in_text(name) == name
+        return None if is_own or copies.is_system(name) else name
+
+    def mapped(self, where: Callable[[str], str], path: Any, dir_fd: int | None = None) -> Any:
+        located = self._locate(path, dir_fd)
+        if located is None:
+            return path
+        with suspended():
+            place = where(located)
+        if place == located:
+            return path
+        return os.fsencode(place) if isinstance(path, bytes) else place
+
+    def _mapping(self, where: Callable[[str], str], position: int = 0, keyword: str = "path") -> Callable[..., Any]:
+        def around(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            given = list(args)
+            if len(given) > position:
+                given[position] = self.mapped(where, given[position], kwargs.get("dir_fd"))
+            elif keyword in kwargs:
+                kwargs[keyword] = self.mapped(where, kwargs[keyword], kwargs.get("dir_fd"))
+            return original(*given, **kwargs)
+
+        return around
+
+    def _wrap(self, owner: Any, name: str, around: Callable[..., Any]) -> None:
+        if hasattr(owner, name):
+            original = getattr(owner, name)
+            self._replaced[id(original)] = wrapper = _Unbound(around, original)
+            self._patcher.replace_everywhere(owner, name, wrapper)
+            for abilities in (os.supports_follow_symlinks, os.supports_fd, os.supports_dir_fd):
+                if original in abilities:
+                    abilities.add(wrapper)
+
+    def _rebind(self, module: Any) -> None:
+        classes = [each for each in getattr(module, "__dict__", {}).values() if isinstance(each, type)]
+        for owner in [module, *(each for each in classes if each.__module__ == module.__name__)] if module else ():
+            for name, value in list(vars(owner).items()):
+                wrapper = self._replaced.get(id(value.__func__ if isinstance(value, staticmethod) else value))
+                if wrapper:
+                    self._patcher.replace(owner, name, wrapper)
+
+    def _wrap_torch(self, torch: Any) -> None:
+        overwriting = partial(self.writable, keep=False)
+        self._wrap(torch._C, "PyTorchFileWriter", self._mapping(overwriting))
+        self._wrap(torch.jit, "load", self._mapping(self.readable, 0, "f"))
+        self._wrap(getattr(torch, "UntypedStorage", None), "from_file", self._mapping(self.readable, 0, "filename"))
+        for name in ("RecursiveScriptModule", "TopLevelTracedModule", "ScriptFunction"):
+            owner = getattr(torch.jit, name, None)
+            if "save" in getattr(owner, "__dict__", ()):
+                self._patcher.wrap(owner, "save", self._mapping(overwriting, 1, "f"))
+        # For `init_method="file:///tmp/rendezvous"`.
+        rendezvous = sys.modules.get("torch.distributed.rendezvous")
+        if hasattr(rendezvous, "FileStore"):
+            store = _Unbound(self._mapping(self.writable), vars(rendezvous)["FileStore"])
+            self._patcher.replace(rendezvous, "FileStore", store)
+
+    def _wrap_safetensors(self, module: Any) -> None:
+        self._wrap(module, "serialize_file", self._mapping(partial(self.writable, keep=False), 1, "filename"))
+        self._wrap(module, "safe_open", self._mapping(self.readable, 0, "filename"))
+
+    def _open(self, original: Callable[..., Any], file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
+        flags = os.O_EXCL if "x" in mode else os.O_TRUNC if "w" in mode else os.O_RDWR if {*mode} & {*"a+"} else 0
+        return original(self.mapped(self._for_flags(flags), file), mode, *args, **kwargs)
+
+    def _os_open(self, original: Callable[..., Any], path: Any, flags: int, *args: Any, **kwargs: Any) -> Any:
+        return original(self.mapped(self._for_flags(flags), path, kwargs.get("dir_fd")), flags, *args, **kwargs)
+
+    def _for_flags(self, flags: int) -> Callable[[str], str]:
+        if not flags & (_WRITING | os.O_EXCL):
+            return self.readable
+        return partial(self.writable, follow=not flags & os.O_EXCL, keep=not flags & os.O_TRUNC)
+
+    def _mkdir(self, original: Callable[..., Any], path: Any, *args: Any, **kwargs: Any) -> None:
+        def announce(located: str) -> str:
+            place = self.folder(located)
+            if user_paths.STORE not in located and user_paths.STORE in place:
+                self.paths.add(os.path.normpath(located), is_made=True)
+                self._follow_joins()
+            return place
+
+        original(self.mapped(announce, path, kwargs.get("dir_fd")), *args, **kwargs)
+
+    def _follow_joins(self) -> None:
+        """A library builds a path in its output folder with `join` or pathlib, and may hand it to native code."""
+
+        def inside(path: Any) -> Any:
+            is_output = type(path) is str and is_under(path, self.paths.made) and self._locate(path) is not None
+            return self.copy.place_of(path) if is_output else path
+
+        def join(original: Callable[..., Any], *parts: Any) -> Any:
+            path, caller = original(*parts), sys._getframe(2).f_code.co_filename
+            place = inside(path)
+            if place is path or "-packages" in caller:
+                return place
+            with suspended():  # the user's own code may parse the paths of its data, so those keep their form
+                return path if "path" in os.path.basename(caller) or os.path.lexists(path) else place
+
+        if not self._follows_joins:
+            self._follows_joins = True
+            self._wrap(os.path, "join", join)
+            self._patcher.wrap(import_module("pathlib").PurePath, "__fspath__", lambda get, path: inside(get(path)))
+
+    def _rename(self, original: Callable[..., Any], src: Any, dst: Any, **folders: Any) -> None:
+        where = partial(self.writable, follow=False)
+        old, new = (
+            self.mapped(where, src, folders.get("src_dir_fd")),
+            self.mapped(where, dst, folders.get("dst_dir_fd")),
+        )
+        try:
+            original(old, new, **folders)
+        except OSError as error:
+            if error.errno not in (errno.EXDEV, errno.ENOTDIR) or self._locate(src) is None:
+                raise
+            old, new = os.fsdecode(old), os.fsdecode(self.mapped(self.writable, dst) if os.path.isdir(dst) else new)
+            with suspended():
+                copies.move(old, new)
+
+    def _link(self, original: Callable[..., Any], src: Any, dst: Any, *args: Any, **kwargs: Any) -> None:
+        if original.__name__ == "link":
+            src = self.mapped(self.writable, src, kwargs.get("src_dir_fd"))
+        elif os.path.isabs(src):
+            src = self.mapped(lambda path: self._copy_of(path).place_of(path), src)
+        folder = kwargs.get("dir_fd", kwargs.get("dst_dir_fd"))
+        original(src, self.mapped(partial(self.writable, follow=False), dst, folder), *args, **kwargs)
+
+    def _rmtree(self, original: Callable[..., Any], path: Any, *args: Any, **kwargs: Any) -> None:
+        place = self.mapped(partial(self.writable, follow=False), path, kwargs.get("dir_fd"))
+        is_redirected = self._locate(path) is not None
+        with suspended():  # links are removed as links, so a large folder costs nothing
+            if is_redirected and self.copy.original_of(os.fsdecode(place).rstrip(os.sep)):
+                return os.unlink(os.fsdecode(place).rstrip(os.sep))
+            return original(place, *args, **kwargs)
+
+    def _stat(self, original: Callable[..., Any], path: Any, **kwargs: Any) -> Any:
+        """A link that stands for the user's file looks like that file, or `os.walk` would not enter linked data."""
+        place = self.mapped(self.readable, path, kwargs.get("dir_fd"))
+        status = original(place, **kwargs)
+        target = stat.S_ISLNK(status.st_mode) and self._original_of(place, kwargs.get("dir_fd"))
+        return original(target) if target else status
+
+    def _original_of(self, path: Any, dir_fd: int | None = None) -> str | None:
+        located = self._locate(path, dir_fd)
+        with suspended():
+            return self.copy.original_of(located) if located and user_paths.STORE in located else None
+
+    def _scandir(self, original: Callable[..., Any], path: Any = None) -> Any:
+        place = self.mapped(self.readable, path)
+        listing = original(place)
+        is_in_copy = user_paths.STORE in (self._locate("." if place is None else place) or "")
+        return _Listing(listing, self._original_of) if is_in_copy else listing
+
+
+class _Unbound:
+    """Like a built-in function, and unlike one in Python, it does not become a method when a class stores it."""
+
+    def __init__(self, around: Callable[..., Any], original: Callable[..., Any]) -> None:
+        update_wrapper(self, original, updated=())
+        self._call = partial(around, original)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._call(*args, **kwargs)
+
+    def __reduce__(self) -> Any:
+        return getattr, (_Module(self.__module__), self.__name__)  # type: ignore[attr-defined]
+
+
+class _Module(str):
+    def __reduce__(self) -> Any:
+        return import_module, (str(self),)
+
+
+class _Listing:
+    """What `os.scandir` returns, with each link that stands for the user's file shown as that file."""
+
+    def __init__(self, listing: Any, original_of: Callable[[str], str | None]) -> None:
+        self._listing, self._original_of, self.close = listing, original_of, listing.close
+
+    def __next__(self) -> Any:
+        entry = next(self._listing)
+        return _Followed(entry) if entry.is_symlink() and self._original_of(entry.path) else entry
+
+    def __iter__(self) -> _Listing:
+        return self
+
+    __enter__ = __iter__
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class _Followed:
+    def __init__(self, entry: os.DirEntry[str]) -> None:
+        self._entry = entry
+
+    def __getattr__(self, name: str) -> Any:
+        found = getattr(self._entry, name)
+        return (lambda follow_symlinks=True: found()) if name in ("is_dir", "is_file", "stat") else found
+
+    def __fspath__(self) -> str:
+        return self._entry.path
+
+    def is_symlink(self) -> bool:
+        return False
