@@ -20,14 +20,31 @@ _LIGHTNING_CLASSES = {
 def run_on_cpu(patcher: Patcher, gpus: int) -> None:
     """`gpus` is how many processes stand for "all GPUs"."""
     os.environ["ACCELERATE_USE_CPU"] = "true"
-
-    def wrap(module: str, owner: str, method: str, around: Callable[..., Any]) -> None:
-        after_import(module, lambda found: patcher.wrap(getattr(found, owner, None), method, around, optional=True))
-
-    wrap("transformers.training_args", "TrainingArguments", "__post_init__", _training_arguments)
-    wrap("torch.distributed.fsdp", "FullyShardedDataParallel", "__init__", _fsdp)
+    _wrap(patcher, "transformers.training_args", "TrainingArguments", "__post_init__", _training_arguments)
+    run_fsdp_on_cpu(patcher)
     for module, owner in _LIGHTNING_CLASSES.items():
-        wrap(module, owner, "__init__", partial(_lightning, gpus))
+        _wrap(patcher, module, owner, "__init__", partial(_lightning, gpus))
+
+
+def run_fsdp_on_cpu(patcher: Patcher) -> None:
+    _wrap(patcher, "torch.distributed.fsdp", "FullyShardedDataParallel", "__init__", _fsdp)
+
+
+def run_on_cpu_when_asked(patcher: Patcher, on_request: Callable[[], None]) -> None:
+    """Only Lightning can be told to use a GPU. Trainer and Accelerate choose their own device, and are left alone."""
+
+    def lightning(init: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        if kwargs.get("accelerator") not in ("gpu", "cuda"):
+            return init(*args, **kwargs)
+        on_request()
+        _lightning(0, init, *args, **kwargs)
+
+    for module, owner in _LIGHTNING_CLASSES.items():
+        _wrap(patcher, module, owner, "__init__", lightning)
+
+
+def _wrap(patcher: Patcher, module: str, owner: str, method: str, around: Callable[..., Any]) -> None:
+    after_import(module, lambda found: patcher.wrap(getattr(found, owner, None), method, around, optional=True))
 
 
 def _training_arguments(post_init: Callable[..., None], arguments: Any) -> None:

@@ -6,6 +6,7 @@ import re
 import sys
 import traceback
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from importlib import import_module
@@ -20,6 +21,7 @@ from trainkit.observers.patches import Patcher, after_import
 HOOK = str(Path(__file__).with_name("hook"))
 OLDEST_TORCH = (2, 2)
 _TOO_OLD = "too-old"  # sitecustomize writes it too
+_GPU_DEVICES = ("/dev/nvidiactl", "/dev/kfd")  # NVIDIA's driver, and AMD's
 _entered: list["Orders"] = []
 
 
@@ -29,7 +31,8 @@ class Orders:
     plan: Any = None
     guard_files: bool = False
     seed: bool = False  # make an unseeded script repeat, each rank in its own way
-    on_cpu: Literal["never", "no-accelerator", "if-needed", "always"] = "if-needed"  # when CUDA code goes there
+    # When CUDA code goes to the CPU. "when-asked" is "no-accelerator", but changes nothing until the job asks for CUDA.
+    on_cpu: Literal["never", "when-asked", "no-accelerator", "if-needed", "always"] = "if-needed"
     gpus: int = 1  # how many the job needs
     claim_gpus: bool = True  # on the CPU, the user's own code is told that it has them, and takes its usual path
     edits: Mapping[str, str] = field(default_factory=dict)  # the text to run in place of some files
@@ -62,6 +65,7 @@ def enter(folder: str) -> None:
         return
     orders: Orders = pickle.loads(Path(folder, "orders").read_bytes())
     _entered.append(orders)
+    sys.path[:] = [entry for entry in sys.path if entry != HOOK]  # Ray and multiprocessing copy it to other jobs
     journal.keep_in(Path(folder))
     patcher = Patcher()
     if orders.guard_files:
@@ -76,13 +80,17 @@ def enter(folder: str) -> None:
 
 def _observe(orders: Orders, folder: Path, patcher: Patcher, torch: Any) -> None:
     if tuple(map(int, re.findall(r"\d+", torch.__version__)[:2])) < OLDEST_TORCH:
-        (folder / _TOO_OLD).write_text(f"torch {torch.__version__}")
+        with suppress(OSError):  # a real job may outlive the folder
+            (folder / _TOO_OLD).write_text(f"torch {torch.__version__}")
         return
     try:
         journal.tell("torch", str(torch.__version__))
         if _goes_to_cpu(orders, torch):
             cpu, redirects = import_module("trainkit.job.cpu"), Patcher()
-            cpu.send_cuda_to_cpu(redirects, orders.gpus if orders.claim_gpus else 0)
+            if orders.on_cpu == "when-asked":
+                cpu.send_cuda_to_cpu_when_asked(redirects)
+            else:
+                cpu.send_cuda_to_cpu(redirects, orders.gpus if orders.claim_gpus else 0)
             patcher.wrap(torch, "compile", partial(cpu.make_way_for_compile, redirects, orders.claim_gpus))
             patcher.missing += redirects.missing
         if orders.seed:
@@ -100,7 +108,9 @@ def _observe(orders: Orders, folder: Path, patcher: Patcher, torch: Any) -> None
 def _goes_to_cpu(orders: Orders, torch: Any) -> bool:
     if orders.on_cpu in ("never", "always"):
         return orders.on_cpu == "always"
-    if orders.on_cpu == "no-accelerator":  # a real job keeps whatever it would have used
+    if orders.on_cpu == "when-asked" and any(map(os.path.exists, _GPU_DEVICES)) and torch.backends.cuda.is_built():
+        return False  # counting may start the driver before the job has set CUDA_VISIBLE_DEVICES
+    if orders.on_cpu in ("when-asked", "no-accelerator"):  # a real job keeps whatever it would have used
         is_built_for_another = torch.backends.mps.is_available() or getattr(torch.version, "xpu", None)
         if is_built_for_another or any(map(find_spec, ("torch_xla", "torch_npu", "habana_frameworks"))):
             return False
