@@ -9,12 +9,14 @@ import psutil
 
 IDLE_CORE_SHARE = 0.03  # polling threads and heartbeats use less than this
 _SHORTEST_WINDOW = 1.0  # CPU time is counted in hundredths of a second
+# Elsewhere, psutil calls every living process "running".
+_AT_WORK = (psutil.STATUS_DISK_SLEEP, psutil.STATUS_RUNNING) if psutil.LINUX else (psutil.STATUS_DISK_SLEEP,)
 # last.pt, model-00001-of-00002.safetensors, checkpoint.tmp
 _CHECKPOINT = re.compile(r"\.(pt|pth|ckpt|safetensors|bin|tar|pkl|npz|npy|distcp|tmp)$|(checkpoint|ckpt)[^/\\.]*$")
 
 
 class IdleClock:
-    """How long some processes have neither computed nor waited for a disk."""
+    """How long some processes have neither computed nor waited for a core or a disk."""
 
     def __init__(self) -> None:
         self._cpu_seconds: dict[psutil.Process, float] = {}
@@ -27,7 +29,7 @@ class IdleClock:
             for process in processes:
                 with suppress(psutil.Error):
                     self._cpu_seconds[process] = sum(process.cpu_times()[:2])
-                    if process.status() == psutil.STATUS_DISK_SLEEP:
+                    if process.status() in _AT_WORK:
                         self._busy = now
             used = sum(seconds - before.get(process, 0) for process, seconds in self._cpu_seconds.items())
             if used > IDLE_CORE_SHARE * (now - self._looked):

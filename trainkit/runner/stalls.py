@@ -3,7 +3,7 @@
 import time
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
 import psutil
@@ -20,6 +20,7 @@ SHORTEST_SECONDS = 5.0  # of any stall that is reported
 PATIENT_SECONDS = 60.0  # a job may wait for a download
 _IN_COLLECTIVE_SECONDS = 15.0  # for busy ranks whose steps cannot be seen
 _USUAL_PAUSES = 3
+_SUSPENDED_SECONDS = 20.0  # a longer gap between two looks means that Ctrl-Z stopped trainkit, and the job with it
 _DYING_SECONDS = 20.0  # from a collective's timeout to the launcher's exit
 
 
@@ -83,6 +84,7 @@ class StallWatch:
     def __init__(self) -> None:
         self._idle, self._stall = IdleClock(), Stall()
         self._signs, self._changed = (0, 0), time.monotonic()  # bytes printed and bytes held
+        self._looked, self._resumed = time.monotonic(), float("-inf")
         self._latest: NoProgress | None = None
         self._deadlock: tuple[float, NoProgress] | None = None  # the last time that every rank waited for the others
 
@@ -103,6 +105,9 @@ class StallWatch:
             self._latest = NoProgress(quiet, places, is_idle=True)
         elif heard is None and still >= _IN_COLLECTIVE_SECONDS and any(_in_collective(place) for _, place in places):
             self._latest = NoProgress(still, places, is_idle=False)
+        self._resumed, self._looked = now if now - self._looked > _SUSPENDED_SECONDS else self._resumed, now
+        if self._latest and (awake := now - self._resumed) < self._latest.seconds:
+            self._latest = replace(self._latest, seconds=awake) if awake >= SHORTEST_SECONDS else None
         return self._latest
 
     def at_the_end(self, record: JobRecord) -> NoProgress | None:
