@@ -1,7 +1,7 @@
 """Following a running job by its pid, and a command that `watch` starts."""
 
 import json
-import os
+import signal
 import subprocess
 import sys
 import time
@@ -139,20 +139,17 @@ def test_commands_are_judged_without_their_start_up():
     steady = tk.watch(command=[sys.executable, "-c", STEADY])
     done = subprocess.run(command, capture_output=True, text=True)
     facts = json.loads(done.stdout)["facts"]
-    assert (done.returncode, facts["growth"], facts["where"], facts["exit_code"]) == (1, "leak", "main", 0)
+    assert (done.returncode, facts["growth"], facts["where"], facts["exit_code"]) == (0, "leak", "main", 0)
     assert (steady.wait().verdict, steady.wait().facts["growth"]) == ("healthy", "flat")
 
 
-def test_a_failing_command_shows_its_output():
+def test_a_failing_command_shows_the_output_that_went_to_a_file(capfd):
     report = tk.watch(command=[sys.executable, "-c", "raise SystemExit('no data found')"]).wait()
     assert (report.verdict, report.facts["exit_code"]) == ("faulty", 1)
     assert "no data found" in report.exhibits[-1].text
 
 
 @posix_only
-def test_a_command_is_ended_when_its_time_is_up(tmp_path):
-    script = "import os, sys, time; open(sys.argv[1], 'w').write(str(os.getpid())); time.sleep(600)"
-    report = tk.watch(command=[sys.executable, "-c", script, tmp_path / "pid"], seconds=2).wait()
-    assert "then ended" in report.summary and report.findings == []
-    with pytest.raises(ProcessLookupError):
-        os.getpgid(int((tmp_path / "pid").read_text()))
+def test_a_command_is_ended_when_its_time_is_up():
+    report = tk.watch(command=["sleep", "600"], seconds=0.2).wait()
+    assert "then ended" in report.summary and report.findings == [] and report.facts["exit_code"] == -signal.SIGTERM

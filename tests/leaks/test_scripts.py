@@ -367,14 +367,14 @@ def test_an_old_torch_is_watched_from_outside_and_that_is_said(tmp_path):
     assert report.facts["exit_code"] == 0 and "torch 1.9.1 is too old" in notes(report)
 
 
-def test_a_death_is_read_from_the_whole_output():
+def test_a_death_is_read_from_the_whole_output(capfd):
     error = "RuntimeError: Expected to mark a variable ready only once. This error is caused by one of two reasons"
     body = f"print({error!r}); print('File \"launcher.py\", line 1, in wait\\n' * 3000); raise SystemExit(1)"
     report = tk.watch(command=[sys.executable, "-c", body]).wait()
     assert report.findings[0].id == "ddp-ready-twice" and report.summary.startswith("The job failed")
 
 
-def test_a_warning_is_not_blamed_for_an_exit():
+def test_a_warning_is_not_blamed_for_an_exit(capfd):
     warning = "UserWarning: torch.utils.checkpoint: the use_reentrant parameter should be passed explicitly."
     report = tk.watch(command=[sys.executable, "-c", f"print({warning!r}); raise SystemExit(2)"]).wait()
     assert report.findings[0].id == "process-died" and "status 2" in report.summary

@@ -1,21 +1,26 @@
 """A job that makes no progress is never healthy, and is left running."""
 
 import shutil
+import signal
 import subprocess
 import sys
 import sysconfig
 import time
 from types import SimpleNamespace
+from unittest.mock import Mock
 
+import psutil
 import pytest
 
 import trainkit as tk
 from harness.kernel import eventually
 from tests.leaks.conftest import posix_only
+from trainkit.meters.activity import IdleClock
 from trainkit.meters.samples import TreeSample
 from trainkit.observers.frames import Frame
 from trainkit.observers.waiting import Position, Waiting
 from trainkit.runner.stalls import RankState, Stall, StallWatch, is_deadlock
+from trainkit.verbs.watch.following import Follower, Watched
 
 UNEVEN = """
 import torch, torch.distributed as dist
@@ -46,7 +51,7 @@ def test_a_deadlock_is_told_while_the_job_runs_on(tmp_path, capfd):
         eventually(lambda: run.partial and run.partial.findings, 120)
         assert run.state == "running" and not run.session.stopping.is_set()
     finally:
-        run.session.stop(15)
+        run.session.real_job.pass_on(signal.SIGTERM)
     report = run.wait()
     assert (report.verdict, report.findings[0].id) == ("faulty", "ddp-rank-mismatch") and "Stuck" in report.summary
     first, second = report.findings[0].locations
@@ -101,3 +106,43 @@ def test_only_ranks_that_all_wait_for_each_other_are_a_deadlock(monkeypatch, pla
 def test_a_busy_rank_whose_steps_are_not_seen_is_stuck_only_in_a_collective(doing, expected):
     rank = RankState(2**30, 0, waiting("train()", doing), since=time.monotonic() - 20)
     assert bool(StallWatch().look([rank], TreeSample(0, [], "pss"))) == expected
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """Set `clock.now` to move the time."""
+    fake = SimpleNamespace(now=1000.0)
+    fake.time = fake.monotonic = lambda: fake.now
+    monkeypatch.setattr("trainkit.runner.stalls.time", fake)
+    monkeypatch.setattr("trainkit.meters.activity.time", fake)
+    return fake
+
+
+@pytest.mark.skipif(not psutil.LINUX, reason="only Linux tells that a process waits for a core")
+@pytest.mark.parametrize(("status", "seconds"), [(psutil.STATUS_RUNNING, 0), (psutil.STATUS_SLEEPING, 10)])
+def test_a_job_that_waits_for_a_core_is_not_idle(clock, status, seconds):
+    idle, process = IdleClock(), Mock(cpu_times=lambda: (0.0, 0.0), status=lambda: status)
+    clock.now += 10
+    assert idle.seconds([process]) == seconds
+
+
+def test_the_time_that_a_job_was_suspended_is_no_stall(clock):
+    stalls, rank = StallWatch(), RankState(2**30, steps=[(999.0, 1), (1000.0, 2)])
+    clock.now += 3600
+    assert stalls.look([rank], TreeSample(0, [], "pss")) is None
+    clock.now += 10
+    assert stalls.look([rank], TreeSample(0, [], "pss")).seconds == 10
+
+
+@posix_only
+@pytest.mark.parametrize("is_blind", [False, True])
+def test_an_idle_real_job_is_not_called_stuck_once_its_steps_cannot_be_seen(monkeypatch, is_blind):
+    looks = []
+    monkeypatch.setattr(StallWatch, "_idle_seconds", lambda *_: 600.0)
+    monkeypatch.setattr(Follower, "read", lambda self: looks.append(self._watched.samples[:]))
+    monkeypatch.setattr(Watched, "is_blind", is_blind)
+    monkeypatch.setattr("trainkit.verbs.watch.supervising._REAL_POLL_SECONDS", 0.05)
+    run = tk.watch(command=["sleep", "600"])
+    eventually(lambda: sum(map(bool, looks)) > 1)
+    run.stop()
+    assert run.report.facts["stuck"] != is_blind

@@ -1,8 +1,7 @@
-"""A real job gets its signals, its time and its terminal, and a launched function ends as a script would."""
+"""A real job gets its signals and its time, and a launched function ends as a script would."""
 
 import gzip
 import json
-import os
 import signal
 import subprocess
 import sys
@@ -10,11 +9,10 @@ import time
 import zipfile
 from contextlib import contextmanager
 
-import psutil
 import pytest
 
 import trainkit as tk
-from harness.kernel import eventually, is_alive
+from harness.kernel import eventually
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="uses signals")
 
@@ -24,7 +22,7 @@ def save(number, _):
     with open("last.pt", "a") as file:
         file.write(signal.Signals(number).name)
         file.flush()
-        time.sleep(float(os.environ.get("SAVE_SECONDS", 1.5)))
+        time.sleep(0.5)
         file.write(" whole")
     sys.exit(0)
 for name in sys.argv[1:]:
@@ -60,56 +58,11 @@ def test_the_job_gets_the_signal_and_its_time_and_the_report_is_saved(tmp_path, 
     assert tk.load(tmp_path / "report.json").findings == []
 
 
-def test_a_signal_sent_to_every_process_reaches_the_job_once(tmp_path):
-    with trainkit(tmp_path, "watch", "--json", "--", *JOB) as process:
-        for each in [psutil.Process(process.pid), *psutil.Process(process.pid).children(recursive=True)]:
-            each.terminate()
-        assert json.load(process.stdout)["findings"] == []
-    assert (tmp_path / "last.pt").read_text() == "SIGTERM whole"
-
-
-def test_a_second_ctrl_c_forces_the_end(tmp_path):
-    with trainkit(tmp_path, "watch", "--", *JOB, env=os.environ | {"SAVE_SECONDS": "600"}) as process:
-        process.send_signal(signal.SIGINT)
-        eventually((tmp_path / "last.pt").exists)
-        time.sleep(0.4)
-        process.send_signal(signal.SIGINT)
-        assert "INCONCLUSIVE" in process.stdout.read()
-    assert not psutil.pid_exists(int((tmp_path / "ready").read_text()))
-
-
-def test_the_job_still_saves_when_trainkit_is_killed(tmp_path):
-    with trainkit(tmp_path, "watch", "--", *JOB) as process:
-        job = psutil.Process(int((tmp_path / "ready").read_text()))
-        keeper = job.parent()
-        process.kill()
-    eventually(lambda: not is_alive(job) and not is_alive(keeper))
-    assert (tmp_path / "last.pt").read_text() == "SIGTERM whole"
-
-
 def test_a_schedulers_warning_is_passed_on(tmp_path):
     with trainkit(tmp_path, "watch", "--", *JOB, "SIGUSR1") as process:
         process.send_signal(signal.SIGUSR1)
         process.stdout.read()
     assert (tmp_path / "last.pt").read_text() == "SIGUSR1 whole"
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="reads the job's handlers from /proc")
-@pytest.mark.parametrize("handled", ["SIGTERM", "SIGINT"])
-def test_the_time_limit_uses_the_signal_that_the_job_handles(tmp_path, handled):
-    with trainkit(tmp_path, "watch", "--seconds", "2", "--", sys.executable, "job.py", handled) as process:
-        process.stdout.read()
-    assert (tmp_path / "last.pt").read_text() == f"{handled} whole"
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells how a file was opened")
-def test_the_time_limit_waits_for_a_checkpoint_that_is_being_written(tmp_path):
-    script = (
-        "import time\nwith open('last.pt', 'w') as f:\n open('ready', 'w').write('1'); time.sleep(3); f.write('whole')"
-    )
-    with trainkit(tmp_path, "watch", "--seconds", "1.5", "--", *JOB, script=f"{script}\ntime.sleep(600)") as process:
-        process.stdout.read()
-    assert (tmp_path / "last.pt").read_text() == "whole"
 
 
 def test_all_output_and_input_pass_through_on_their_own_streams():
@@ -119,21 +72,6 @@ def test_all_output_and_input_pass_through_on_their_own_streams():
     assert done.stdout.startswith("ab" * 500_000 + "\n") and done.stderr == "warned\n"
     done = subprocess.run([*command[:4], "--json", *command[4:]], input="ab\n", capture_output=True, text=True)
     assert json.loads(done.stdout)["verb"] == "watch" and "ab" * 500_000 in done.stderr
-
-
-def test_on_a_terminal_the_job_has_a_terminal(tmp_path):
-    ours, theirs = os.openpty()
-    script = "import sys; open('ready', 'w').write(str(sys.stdout.isatty()))"
-    with trainkit(tmp_path, "watch", "--", *JOB, script=script, stdout=theirs, stderr=theirs):
-        os.close(theirs)
-        assert os.read(ours, 1 << 16)
-    os.close(ours)
-    assert (tmp_path / "ready").read_text() == "True"
-
-
-def test_what_a_job_leaves_running_is_not_killed(tmp_path):
-    tk.watch(command=["sh", "-c", f"(sleep 4; touch {tmp_path}/uploaded) >/dev/null 2>&1 &"]).wait()
-    eventually((tmp_path / "uploaded").exists)
 
 
 def test_sigterm_to_a_watch_of_functions_saves_the_report_so_far(tmp_path):

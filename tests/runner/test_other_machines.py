@@ -51,6 +51,13 @@ for step in range(4000):
     optimizer.step()
     time.sleep(0.03)
 """
+FILLS_THE_FOLDER = """
+import os, torch
+weight, steps_after = torch.ones(1, requires_grad=True), 0
+while steps_after < 100:
+    weight.sum().backward()
+    steps_after += os.path.exists(os.environ["TRAINKIT_JOB"] + "/full")
+"""
 
 
 def launched(mock_cuda, body, *arguments, **options):
@@ -269,25 +276,25 @@ def test_a_temporary_folder_that_fills_midway_is_named(with_little_room, tmp_pat
 
 
 @linux_only
-def test_a_real_job_outlives_a_full_temporary_folder_and_is_neither_healthy_nor_stuck(with_little_room, tmp_path):
-    (tmp_path / "train.py").write_text(LONG_LOOP)
-    report = with_little_room("watch", "--json", "--seconds=30", "--", sys.executable, tmp_path / "train.py")
-    assert (report["verdict"], report["findings"]) == ("inconclusive", [])
+def test_a_real_job_outlives_a_full_temporary_folder_and_is_not_called_healthy(with_little_room, tmp_path):
+    (tmp_path / "train.py").write_text(FILLS_THE_FOLDER)
+    report = with_little_room("watch", "--json", "--", sys.executable, tmp_path / "train.py")
+    assert (report["verdict"], report["findings"], report["facts"]["exit_code"]) == ("inconclusive", [], 0)
     assert "`TMPDIR`" in json.dumps(report["exhibits"])
 
 
 @linux_only
 def test_standard_output_on_a_full_disk_is_named():
     with open("/dev/full", "w") as full:
-        words = [sys.executable, "-m", "trainkit", "watch", "--", sys.executable, "-c", "print('lost')"]
+        words = [sys.executable, "-m", "trainkit", "watch", "--", sys.executable, "-c", "exit(7)"]
         done = subprocess.run(words, stdout=full, stderr=subprocess.PIPE, text=True)
-    assert done.returncode == 2 and "No space left" in done.stderr and "Traceback" not in done.stderr
+    assert done.returncode == 7 and "No space left" in done.stderr and "Traceback" not in done.stderr
 
 
 @linux_only
-@pytest.mark.parametrize("allowed", [0, 1, 3, 5, 7])
+@pytest.mark.parametrize("allowed", [0, 1, 2])
 def test_a_refused_thread_is_named_whichever_it_is(allowed, tmp_path):
-    # Root is exempt from `ulimit -u`, so the threads of trainkit and its forked keeper are counted here.
+    # Root is exempt from `ulimit -u`, so the threads of trainkit are counted here.
     script = f"""
 import os, sys, threading
 from trainkit.doors.command import main
@@ -298,7 +305,7 @@ def counted(thread):
     open(f"{{os.getpid()}}-{{id(thread)}}", "w").close()
     start(thread)
 threading.Thread.start = counted
-main(["watch", "--json", "--", sys.executable, "-c", "pass"])
+main(["check", "--json", "--", sys.executable, "-c", "pass"])
 """
     report = json.loads(subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path))
     assert (report["verdict"], report["findings"][0]["id"]) == ("inconclusive", "machine-limit")

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 import signal
 import sys
 import threading
@@ -18,7 +19,6 @@ from trainkit.report import Report, storage
 from trainkit.verbs import JOB_VERBS, VERBS
 
 EXIT_STATUS = {"healthy": 0, "faulty": 1, "bad-input": 2, "inconclusive": 3}
-_STOPPING, _PASSED_ON = ("SIGINT", "SIGTERM", "SIGHUP"), ("SIGUSR1", "SIGUSR2")
 _MOST_INTERRUPTS = 3  # one more gives up on the report
 
 
@@ -37,17 +37,23 @@ def main(argv: Sequence[str] | None = None) -> int:
             raise BadInput((f"there is no command {verb!r}" if verb else "give a command") + f"\n\n{_usage()}")
         return _run(verb, arguments)
     except BadInput as error:
-        print(f"trainkit: {import_module('trainkit.views.render.outline').printable(error)}", file=sys.stderr)
+        _complain(error)
         return EXIT_STATUS["bad-input"]
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
+
+
+def _complain(error: Exception) -> None:
+    with suppress(OSError):
+        print(f"trainkit: {import_module('trainkit.views.render.outline').printable(error)}", file=sys.stderr)
 
 
 def _usage() -> str:
     commands = {name: verb.description for name, verb in VERBS.items()} | {"lab": "open the lessons in JupyterLab"}
     lines = "\n".join(f"  {verb:8} {description}" for verb, description in commands.items())
     statuses = "0 healthy, 1 faulty, 2 bad input, 3 inconclusive"
-    return f"usage: trainkit COMMAND [--help]\n\n{lines}\n\nExit status: {statuses}."
+    real_job = "`watch -- COMMAND` exits with the command's own status, unless trainkit ended the command."
+    return f"usage: trainkit COMMAND [--help]\n\n{lines}\n\nExit status: {statuses}.\n{real_job}"
 
 
 def _parser(verb: str) -> Parser:
@@ -65,15 +71,39 @@ def _run(verb: str, arguments: list[str]) -> int:
         split = arguments.index("--")
         arguments, command = arguments[:split], {"command": arguments[split + 1 :]}
     options = vars(_parser(verb).parse_args(arguments)) | command
-    if verb == "watch":
-        import_module("trainkit.runner.starting").is_the_command = True  # type: ignore[attr-defined]
-    as_json = options.pop("json", False)
+    if verb == "watch" and command:
+        _undo_locale_coercion()
+    as_json = bool(options.pop("json", False))
     names = options["operand"] if isinstance(options["operand"], list) else [options["operand"] or ""]
     inputs = [0 if name == "-" else os.path.expanduser(name) for name in names]  # 0: standard input's descriptor
     destinations = [storage.require_destination(path, inputs) for path in options.pop("save", [])]
     with redirect_stdout(sys.stderr if as_json else sys.stdout):  # where a watched job's output goes
         result = getattr(trainkit, verb)(*_operands(verb, options.pop("operand")), **options)
     report = result if isinstance(result, Report) else _wait(result)
+    job = None if isinstance(result, Report) else result.session.real_job
+    if job is None or job.exit_status is None:
+        return _deliver(verb, report, as_json, destinations)
+    try:
+        _deliver(verb, report, as_json, destinations)
+    except Exception as error:  # losing the report must not make a scheduler think that the job failed
+        _complain(error)
+    if job.record.ending == "stopped" and job.record.ranks[0].exit_code == -signal.SIGINT:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)  # a shell leaves its loop only if the command died of Ctrl-C
+        signal.raise_signal(signal.SIGINT)
+    return job.exit_status
+
+
+def _undo_locale_coercion() -> None:
+    """In the C locale, Python sets `LC_CTYPE` for itself and its children. A real job must not inherit that."""
+    with suppress(OSError):
+        if os.environ.get("LC_CTYPE") in ("C.UTF-8", "C.utf8", "UTF-8"):
+            at_start = re.search(rb"(?:^|\0)LC_CTYPE=([^\0]*)", Path("/proc/self/environ").read_bytes())
+            del os.environ["LC_CTYPE"]
+            os.environ.update({"LC_CTYPE": os.fsdecode(at_start[1])} if at_start else {})
+
+
+def _deliver(verb: str, report: Report, as_json: bool, destinations: list[Path]) -> int:
+    """Save and print the report, and return its verdict's exit status."""
     is_bad_input = any(finding.id == "bad-input" for finding in report.findings[:1])
     if is_bad_input and not as_json:
         raise BadInput(report.findings[0].headline)
@@ -99,27 +129,25 @@ def _operands(verb: str, operand: Any) -> list[Any]:
 
 
 def _wait(run: Any) -> Report:
-    """Ctrl-C and SIGTERM stop the run, and still give what it has found."""
-    interrupts = 0
+    """Ctrl-C and SIGTERM stop the run, and still give what it has found. While a real job runs, they are the job's."""
+    helpers, job, interrupts = import_module("trainkit.runner.helpers"), run.session.real_job, 0
 
     def receive(number: int, _frame: object) -> None:
         nonlocal interrupts
+        if job and job.record.ending is None:
+            return job.pass_on(number)
         interrupts += number == signal.SIGINT
         if interrupts > _MOST_INTERRUPTS:
-            raise SystemExit(128 + number)
-        if signal.Signals(number).name in _PASSED_ON:
-            return run.session.pass_on(number)
-        run.session.stop(number)
-        if run.session.echoes and interrupts < 2:
-            with suppress(OSError):
-                os.write(2, b"\ntrainkit: waiting for the job to end. Ctrl-C kills it.\n")
+            raise SystemExit((job and job.exit_status) or 128 + number)
+        if number in helpers.ENDING_SIGNALS:
+            run.session.stop()
 
-    numbers = [getattr(signal, name) for name in (*_STOPPING, *_PASSED_ON) if hasattr(signal, name)]
+    numbers = [number for number in helpers.JOB_SIGNALS if job or signal.Signals(number).name != "SIGQUIT"]
     is_main = threading.current_thread() is threading.main_thread()
     # One that is ignored stays so, as under nohup.
     before = {n: signal.signal(n, receive) for n in numbers if is_main and signal.getsignal(n) != signal.SIG_IGN}
     try:
-        return run.wait() if run.session.echoes else import_module("trainkit.views.render.terminal").wait(run)
+        return run.wait() if job else import_module("trainkit.views.render.terminal").wait(run)
     finally:
         for number, handler in before.items():
             signal.signal(number, handler)

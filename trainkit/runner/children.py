@@ -3,7 +3,6 @@
 import ctypes
 import os
 import signal
-import struct
 import subprocess
 import sys
 import threading
@@ -19,20 +18,18 @@ import psutil
 from trainkit.meters import tree
 from trainkit.observers import wire
 from trainkit.runner import interpreter, rank
-from trainkit.runner.records import Console
 
 JANITOR_SECONDS = 1.0
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 
 keeper_descriptors: set[int] = set()  # a forked rank closes these, or nobody would see their end of file
-spared: set[psutil.Process] = set()  # what a real job left running on purpose, such as TensorBoard
 
 
 @dataclass
 class Child:
     process: psutil.Process  # refuses to signal a pid that has been reused
     events: int | None
-    outputs: list[int]
+    output: int
     wait: Callable[[], int]
 
 
@@ -62,7 +59,7 @@ def fork_rank(assignment: rank.Assignment) -> Child:
             os._exit(1)
     os.close(events_end)
     os.close(output_end)
-    return Child(psutil.Process(pid), events, [output], lambda: os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
+    return Child(psutil.Process(pid), events, output, lambda: os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
 
 
 def spawn_rank(assignment: rank.Assignment) -> Child:
@@ -82,35 +79,20 @@ def spawn_rank(assignment: rank.Assignment) -> Child:
         close(assignment_pipe)
         return process.wait()
 
-    return Child(psutil.Process(process.pid), events, [output], send_assignment_and_wait)
+    return Child(psutil.Process(process.pid), events, output, send_assignment_and_wait)
 
 
-def spawn_command(command: tuple[str, ...], env: dict[str, str], console: Console) -> Child:
+def spawn_command(command: tuple[str, ...], env: dict[str, str]) -> Child:
     if sys.platform == "win32":  # the keeper's own group is deaf to Ctrl-C, which a command must not inherit
         signal.signal(signal.SIGINT, signal.SIG_IGN)
         ctypes.windll.kernel32.SetConsoleCtrlHandler(None, False)
-    outputs, ends = zip(*(_terminal(size) if size else _pipe() for size in console.outputs), strict=True)
+    output, output_end = _pipe()
     try:
-        stdin = subprocess.DEVNULL if console.stdin is None else console.stdin
-        streams: dict[str, Any] = {"stdin": stdin, "stdout": ends[0], "stderr": ends[-1]}
+        streams: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": output_end, "stderr": output_end}
         process = subprocess.Popen(command, env=os.environ | env, start_new_session=True, **streams)
     finally:
-        for end in ends:
-            os.close(end)
-    return Child(psutil.Process(process.pid), None, list(outputs), process.wait)
-
-
-def _terminal(size: tuple[int, int]) -> tuple[int, int]:
-    """Behind a pipe, a program would hold its lines back and drop its colours and progress bars."""
-    import fcntl
-    import termios
-    import tty
-
-    ours, theirs = os.openpty()
-    keeper_descriptors.add(ours)
-    tty.setraw(theirs)
-    fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("4H", *size, 0, 0))
-    return ours, theirs
+        os.close(output_end)
+    return Child(psutil.Process(process.pid), None, output, process.wait)
 
 
 descriptor_lock = threading.Lock()  # held while children start, so that the set above is true at a fork
@@ -138,7 +120,7 @@ def family(leaders: Iterable[int] | None = None) -> set[psutil.Process]:
                 found.add(psutil.Process(pid))
                 if wanted is not None:
                     wanted.add(pid)
-    return found - spared
+    return found
 
 
 def end_all(find: Callable[[], set[psutil.Process]], patience: float = 10.0) -> None:

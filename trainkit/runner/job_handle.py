@@ -17,7 +17,6 @@ from trainkit.runner.records import KEPT_OUTPUT_BYTES, Ending, Job, JobRecord, R
 
 OnEvent = Callable[[int, str, Any], None]
 OnSample = Callable[[TreeSample], TreeSample]  # it returns the sample as it is to be drawn
-OnOutput = Callable[[int, bytes], None]  # the place of the stream in `Console.outputs`, and what was written
 
 
 class JobHandle:
@@ -29,14 +28,12 @@ class JobHandle:
         history: History | None,
         on_event: OnEvent | None,
         on_sample: OnSample | None,
-        on_output: OnOutput | None = None,
     ) -> None:
         self.record = JobRecord(job, [RankRecord(rank) for rank in range(job.ranks)])
         self.environment: dict[str, str] = {}
         self.stop = stop
         self._definitions, self._history = definitions, history
-        self._on_event, self._on_sample, self._on_output = on_event, on_sample, on_output
-        self.asked_to_end: Ending | None = None  # why a patient command has been asked to end
+        self._on_event, self._on_sample = on_event, on_sample
         self.processes: list[psutil.Process] = []  # they know if their ids are given to others
         self._outputs = [b""] * job.ranks
         self._ended = threading.Event()
@@ -53,7 +50,7 @@ class JobHandle:
             if rank.state in ("starting", "running"):
                 rank.state = "stopped"
         self.record.ending, self.record.problem = ending, problem
-        self._on_event = self._on_sample = self._on_output = None
+        self._on_event = self._on_sample = None
         self._ended.set()
 
     def _receive_started(self, pids: list[int], memory_limit: int) -> None:
@@ -111,13 +108,6 @@ class JobHandle:
         rank = self.record.ranks[index]
         rank.output, rank.output_bytes = self._outputs[index].decode(errors="replace"), total
 
-    def _receive_echo(self, stream: int, output: bytes) -> None:
-        if self._on_output:
-            self._on_output(stream, output)
-
-    def _receive_ending(self, ending: Ending) -> None:
-        self.asked_to_end = ending
-
     def _receive_sample(self, sample: TreeSample) -> None:
         self.record.peak_host_bytes = max(self.record.peak_host_bytes or 0, sample.total_bytes)
         if self._on_sample:
@@ -126,17 +116,15 @@ class JobHandle:
             self._history.add(sample)
 
     def _receive_ended(
-        self, ending: Ending, seconds: float, limit: int, exit_codes: list[int | None], dumps: list[str], forced: bool
+        self, ending: Ending, seconds: float, limit: int, exit_codes: list[int | None], dumps: list[str]
     ) -> None:
-        self.record.seconds, self.record.memory_limit, self.record.was_forced = seconds, limit, forced
+        self.record.seconds, self.record.memory_limit = seconds, limit
         for rank, exit_code, dump in zip(self.record.ranks, exit_codes, dumps, strict=True):
             if rank.state in ("finished", "failed"):
                 rank.exit_code = int(rank.state == "failed")
                 continue
             rank.exit_code, rank.stack = exit_code, frames.parse_dump(dump)
-            if (
-                exit_code is not None and not self.asked_to_end
-            ):  # a function that returns always reports; a command only exits
+            if exit_code is not None:  # a function that returns always reports; a command only exits
                 rank.state = "finished" if self.record.job.command and exit_code == 0 else "failed"
         self.finish(ending)
 

@@ -20,7 +20,6 @@ import psutil
 from trainkit.observers import wire
 from trainkit.runner import children, imports
 from trainkit.runner.outbox import Outbox
-from trainkit.runner.records import Ending
 from trainkit.runner.shipping import Parcel
 from trainkit.runner.supervision import SupervisedJob
 
@@ -118,26 +117,15 @@ class _Keeper:
             except queue.Empty:
                 kind, details = "wake", []
             if self._quitting:  # ahead of what is queued: a run that was stopped while torch loaded starts nothing
-                if not any(job.wind_down for job in self._jobs.values()):
-                    return
-            elif kind == "start":
+                return
+            if kind == "start":
                 self._start(scratch, *details)
             for number, job in list(self._jobs.items()):
-                if ending := self._tend(number, job, kind, details):
+                is_stopped = kind == "terminated" or (kind == "stop" and details[0] == number)
+                if ending := "stopped" if is_stopped else job.tend():
                     self._jobs.pop(number).end(ending)
                     if self._kernel.preload:  # what the ranks imported late, such as transformers' lazy modules
                         self._wanted += [(module, ()) for module in job.imported]
-
-    def _tend(self, number: int, job: SupervisedJob, kind: str, details: list[Any]) -> Ending | None:
-        if kind == "stop" and details[0] == number:
-            return job.stop(details[1])
-        if self._quitting or (kind == "terminated" and not job.wind_down):
-            return job.stop(None)
-        if job.wind_down and kind == "terminated":
-            job.wind_down.note_broadcast()
-        elif job.wind_down and kind == "signal":
-            job.wind_down.send(details[0])
-        return job.tend()
 
     def _start(self, scratch: Path, number: int, pickled_job: bytes) -> None:
         if not self._jobs:  # a running job must not go untended

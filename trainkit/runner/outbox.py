@@ -22,9 +22,9 @@ class Outbox:
     def is_backed_up(self) -> bool:
         return self._queue.qsize() > BACKED_UP_AT
 
-    def put(self, message: object, patient: bool = False) -> None:
-        """A `patient` caller waits for room, which keeps a flood of messages from filling memory."""
-        while patient and self.is_backed_up and self._thread.is_alive():
+    def put(self, message: object, waits: bool = False) -> None:
+        """With `waits`, the caller waits for room, which keeps a flood of messages from filling memory."""
+        while waits and self.is_backed_up and self._thread.is_alive():
             time.sleep(0.005)
         self._queue.put(message)
 

@@ -12,19 +12,10 @@ THREAD_REFUSED = "can't start new thread"  # Python's RuntimeError for it has no
 
 
 @dataclass(frozen=True)
-class Console:
-    """The standard streams that a command shares with whoever started it."""
-
-    outputs: tuple[tuple[int, int] | None, ...] = (None,)  # one, or stdout and stderr; a terminal's rows and columns
-    stdin: int | None = None  # a descriptor that the keeper inherits
-
-
-@dataclass(frozen=True)
 class Job:
     """One group of ranks. Each calls `fn(shipped, *args)`, where `shipped` is its own copy of the run's object.
 
-    With `command` instead of `fn`, the job is that one program, and no torch is involved. It is ended at once, unless
-    it is `patient`: someone's real job, which gets signals and time to save, and has no memory limit by default.
+    With `command` instead of `fn`, the job is that one program, and no torch is involved.
     """
 
     fn: Callable[..., Any] | None = None  # importable by name
@@ -41,8 +32,6 @@ class Job:
     sample_seconds: float | None = 0.1  # the shortest interval between memory samples; None takes none
     grace_seconds: float = 1.0  # how long peers may outlive a rank that failed
     exits_as_script: bool = False  # a function's threads and child processes are waited for, and its files closed
-    patient: bool = False
-    console: Console | None = None  # with one, all of a command's output goes to `on_output`
 
 
 @dataclass
@@ -71,7 +60,6 @@ class JobRecord:
     torch_version: str | None = None
     memory_limit: int | None = None
     peak_host_bytes: int | None = None
-    was_forced: bool = False  # a patient command was killed before it had ended itself
     problem: str = ""  # why it was lost, or why a command could not start
 
     @property

@@ -73,8 +73,7 @@ class Run:
         """
         self.session.stop()
         try:
-            is_patient = self.session.shown is not None and self.session.shown.job.patient
-            self.done.wait(None if is_patient else 30)
+            self.done.wait(None if self.session.real_job else 30)
         except KeyboardInterrupt:
             self.session.stop()
             raise

@@ -3,7 +3,6 @@
 import os
 import pickle
 import shutil
-import signal
 import sys
 import threading
 from collections.abc import Callable, Sequence
@@ -20,10 +19,11 @@ from trainkit.observers import wire
 from trainkit.report import Report
 from trainkit.runner import children, shipping, starting
 from trainkit.runner.history import History
-from trainkit.runner.job_handle import JobHandle, OnEvent, OnOutput, OnSample
+from trainkit.runner.job_handle import JobHandle, OnEvent, OnSample
 from trainkit.runner.keeper import KernelState
 from trainkit.runner.outbox import Outbox
-from trainkit.runner.records import Console, Job, JobRecord
+from trainkit.runner.real_job import RealJob
+from trainkit.runner.records import Job, JobRecord
 from trainkit.runner.source import Source
 
 CLOSING_SECONDS = 15.0
@@ -40,7 +40,7 @@ class Session:
         self.shown: JobRecord | None = None
         self.environment: dict[str, str] = {}
         self.failed = False
-        self.echoes = False  # a job's output goes to the terminal, which a status line would overwrite
+        self.real_job: RealJob | None = None  # the command of `watch --`, which the keeper knows nothing of
         self.error: Exception | None = None  # raised by a verb's callback
         try:
             cwd = os.getcwd()
@@ -68,14 +68,13 @@ class Session:
         *,
         on_event: OnEvent | None = None,
         on_sample: OnSample | None = None,
-        on_output: OnOutput | None = None,
         shown: bool = True,
     ) -> JobHandle:
         """Start a job. The ranks and curves of a `shown` one appear in the live view."""
         number, pickled = next(self._numbers), pickle.dumps(job)
         history = self.history if shown else None
         stop = partial(self._stop_job, number)
-        handle = JobHandle(job, stop, self._definitions, history, on_event, on_sample, on_output)
+        handle = JobHandle(job, stop, self._definitions, history, on_event, on_sample)
         with self._lock:
             if self.stopping.is_set():
                 handle.finish("stopped")
@@ -94,14 +93,11 @@ class Session:
         handle.wait()
         return handle.record
 
-    def new_folder(self, console: Console | None = None) -> Path | None:
-        """An empty folder that goes with the run, even if the kernel is killed. None if the run has ended.
-
-        This starts the keeper, which has to know the `console` of the first job.
-        """
+    def new_folder(self) -> Path | None:
+        """An empty folder that goes with the run, even if the kernel is killed. None if the run has ended."""
         with self._lock:
             if not self.stopping.is_set():
-                self._connect(Job(console=console))
+                self._connect(Job())
         while self._scratch is None and not (self.stopping.is_set() or self._closed.is_set()):
             self.stopping.wait(0.005)
         if self._scratch is None or self._closed.is_set():
@@ -116,20 +112,17 @@ class Session:
     def publish(self, partial_report: Report) -> None:
         self.partial = partial_report
 
-    def stop(self, received: int | None = signal.SIGINT) -> None:
-        """End the jobs. A patient command gets the signal `received`, and is killed by a second SIGINT."""
+    def stop(self) -> None:
+        """End the jobs. A real job gets Ctrl-C, and a second call kills it."""
+        if self.real_job:
+            self.real_job.stop()
         with self._lock:
             self.stopping.set()
             with suppress(psutil.Error):
                 if self._keeper and self._keeper.status() == psutil.STATUS_STOPPED:
                     self._keeper.resume()
             for number in list(self._jobs):
-                self._stop_job(number, received)
-
-    def pass_on(self, received: int) -> None:
-        """Give patient commands a signal that asks for no end, such as Slurm's warning that time is short."""
-        if self._outbox is not None:
-            self._outbox.put(("signal", received))
+                self._stop_job(number)
 
     def close(self) -> None:
         """Let the keeper go. If the run was cut short, return only once its processes and files are gone."""
@@ -141,10 +134,10 @@ class Session:
             if self._scratch is not None and (self.stopping.is_set() or self._jobs):
                 self._closed.wait(CLOSING_SECONDS)
 
-    def _stop_job(self, number: int, received: int | None = None) -> None:
+    def _stop_job(self, number: int) -> None:
         with self._lock:
             if number in self._jobs and self._outbox is not None:
-                self._outbox.put(("stop", number, received))
+                self._outbox.put(("stop", number))
                 if self._scratch is None:  # nothing has started, and Stop should not wait for torch to load
                     self._jobs.pop(number).finish("stopped")
 
@@ -159,8 +152,7 @@ class Session:
             assert self._kernel is not None
             modules = [getattr(first.fn, "__module__", ""), *self._kernel.preload_modules]
             ours = [module for module in modules if module.startswith("trainkit.")]
-            stdin = first.console.stdin if first.console else None
-            open_keeper = partial(starting.open_keeper, self._kernel.env, self._warm, ours, stdin)
+            open_keeper = partial(starting.open_keeper, self._kernel.env, self._warm, ours)
             self._open(open_keeper, may_retry=True)
             self._send(self._kernel)
             self._kernel = None  # it may hold a whole model
@@ -202,9 +194,9 @@ class Session:
         return False
 
     def _finish(self, problem: str) -> None:
-        """The keeper has cleaned up, unless it was killed. Someone's real job is then left to run."""
+        """The keeper has cleaned up, unless it was killed."""
         with self._lock:
-            leaders = [each for job in self._jobs.values() if not job.record.job.patient for each in job.processes]
+            leaders = [each for job in self._jobs.values() for each in job.processes]
         children.end_all(partial(children.left_behind, leaders))
         if self._scratch is not None:
             shutil.rmtree(self._scratch, ignore_errors=True)
@@ -223,7 +215,6 @@ class Session:
                 handle.receive(kind, *details)
             except Exception as error:
                 self.error = self.error or error
-                if not handle.record.job.patient:
-                    self.stop(None)
+                self.stop()
                 if kind == "ended":
                     handle.finish("lost", repr(error))

@@ -2,10 +2,8 @@
 
 import atexit
 import os
-import signal
 import socket
 import subprocess
-import sys
 import threading
 from collections.abc import Mapping
 from contextlib import suppress
@@ -13,7 +11,7 @@ from contextlib import suppress
 import psutil
 
 from trainkit.meters import tree
-from trainkit.runner import interpreter, keeper
+from trainkit.runner import interpreter
 
 
 class _Server:
@@ -59,28 +57,22 @@ class _Server:
 
 _server: _Server | None = None
 _lock = threading.Lock()
-is_the_command = False  # this process is `trainkit` itself, and so holds nothing that a fork would harm
 
 
-def open_keeper(
-    env: Mapping[str, str], warm: bool, modules: list[str], inherited: int | None, afresh: bool
-) -> tuple[int, int]:
+def open_keeper(env: Mapping[str, str], warm: bool, modules: list[str], afresh: bool) -> tuple[int, int]:
     """Descriptors to write to the keeper and to read from it.
 
-    The server keeps `modules` loaded for later runs. The keeper gets the descriptor `inherited` under the same number.
-    With `afresh`, the server is not trusted, and a new one is started.
+    The server keeps `modules` loaded for later runs. With `afresh`, the server is not trusted, and a new one
+    is started.
     """
     keeper_reads, we_write = os.pipe()
     we_read, keeper_writes = os.pipe()
     try:
-        if warm and inherited is None and interpreter.can_fork():
+        if warm and interpreter.can_fork():
             _request_fork(env, modules, [keeper_reads, keeper_writes], afresh)
-        elif is_the_command and interpreter.can_fork() and "torch" not in sys.modules:
-            _fork_keeper(keeper_reads, keeper_writes, ours=(we_write, we_read))
         else:
             streams = {"stdin": keeper_reads, "stdout": keeper_writes, "stderr": subprocess.DEVNULL}
-            kept = () if inherited is None else (inherited,)
-            _reap_later(interpreter.start("keeper", env=env, pass_fds=kept, **streams))
+            _reap_later(interpreter.start("keeper", env=env, **streams))
     except OSError:
         os.close(we_write)
         os.close(we_read)
@@ -89,25 +81,6 @@ def open_keeper(
         os.close(keeper_reads)
         os.close(keeper_writes)
     return we_write, we_read
-
-
-def _fork_keeper(reads: int, writes: int, ours: tuple[int, int]) -> None:
-    """A fresh interpreter would hold a watched command up for as long again as `trainkit` took to start."""
-    if (pid := interpreter.fork()) == 0:
-        try:
-            os.setsid()
-            for number in signal.valid_signals():
-                if callable(signal.getsignal(number)):
-                    signal.signal(number, signal.SIG_DFL)
-            nothing = os.open(os.devnull, os.O_RDWR)
-            for descriptor in (0, 1, 2):
-                os.dup2(nothing, descriptor)
-            for descriptor in (*ours, nothing):
-                os.close(descriptor)
-            keeper.serve(reads, writes)
-        finally:
-            os._exit(1)
-    threading.Thread(target=os.waitpid, args=(pid, 0), name="trainkit-reaper", daemon=True).start()
 
 
 def _request_fork(env: Mapping[str, str], modules: list[str], descriptors: list[int], afresh: bool) -> None:

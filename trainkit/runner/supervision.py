@@ -19,16 +19,12 @@ from trainkit.observers import wire
 from trainkit.runner import children, imports, interpreter, rank
 from trainkit.runner.memory_guard import MemoryGuard
 from trainkit.runner.outbox import Outbox
-from trainkit.runner.records import KEPT_OUTPUT_BYTES, Console, Ending, Job
+from trainkit.runner.records import KEPT_OUTPUT_BYTES, Ending, Job
 from trainkit.runner.shipping import Parcel
-from trainkit.runner.winding_down import WindDown
 
 OUTPUT_SECONDS = 0.25
 DUMP_SECONDS = 0.5
 COMMAND_EXIT_SECONDS = 1.0
-WIND_DOWN_SECONDS = 0.05
-SAVING_ALLOWANCE = 1.25  # times its memory limit, for a patient command that is on its way out
-NO_LIMIT = sys.maxsize
 
 
 class _Rank:
@@ -41,7 +37,6 @@ class _Rank:
         self.reported: str | None = None
         self.exit_code: int | None = None
         self.threads: list[threading.Thread] = []  # the first reads the output
-        self.is_echoing: set[int] = set()  # the streams that wait for a slow reader, such as a pager
         self._lock = threading.Lock()
         self._output, self._output_bytes = b"", 0
 
@@ -49,9 +44,7 @@ class _Rank:
     def done(self) -> bool:
         return self.reported is not None or self.exit_code is not None
 
-    def listen(
-        self, forward: Callable[[str, bytes], None], echo: Callable[[int, bytes], None] | None, wake: Callable[[], None]
-    ) -> None:
+    def listen(self, forward: Callable[[str, bytes], None], wake: Callable[[], None]) -> None:
         def read_events(descriptor: int) -> None:
             for kind, data in wire.messages(descriptor):
                 if kind == "imported":
@@ -65,24 +58,18 @@ class _Rank:
                     wake()
             children.close(descriptor)
 
-        def read_output(stream: int, descriptor: int) -> None:
-            with suppress(OSError):  # how a terminal ends
-                while chunk := os.read(descriptor, 1 << 16):
-                    with self._lock:
-                        self._output = (self._output + chunk)[-KEPT_OUTPUT_BYTES:]
-                        self._output_bytes += len(chunk)
-                    if echo:
-                        self.is_echoing.add(stream)
-                        echo(stream, chunk)
-                        self.is_echoing.discard(stream)
+        def read_output(descriptor: int) -> None:
+            while chunk := os.read(descriptor, 1 << 16):
+                with self._lock:
+                    self._output = (self._output + chunk)[-KEPT_OUTPUT_BYTES:]
+                    self._output_bytes += len(chunk)
             children.close(descriptor)
 
         def await_exit() -> None:
             self.exit_code = self.child.wait()
             wake()
 
-        outputs = enumerate(self.child.outputs)
-        self.threads = [threading.Thread(target=read_output, args=output, daemon=True) for output in outputs]
+        self.threads = [threading.Thread(target=read_output, args=(self.child.output,), daemon=True)]
         self.threads.append(threading.Thread(target=await_exit, daemon=True))
         if self.child.events is not None:
             self.threads.append(threading.Thread(target=read_events, args=(self.child.events,), daemon=True))
@@ -114,19 +101,13 @@ class SupervisedJob:
         self.pids = [each.child.process.pid for each in self._ranks]
         names = [f"rank {index}" for index in range(job.ranks)] if job.ranks > 1 or job.process_group else ["main"]
         roots = dict(zip(self.pids, ["main"] if job.command and job.ranks == 1 else names, strict=True))
-        limit = job.memory_limit or (NO_LIMIT if job.patient else None)
-        self._guard = MemoryGuard(roots, limit, job.sample_seconds)
-        self.wind_down = WindDown(self._ranks[0].child.process, self._living) if job.patient else None
-        self._asked_for: Ending | None = None
+        self._guard = MemoryGuard(roots, job.memory_limit, job.sample_seconds)
         self._send("started", self.pids, self._guard.limit)
         for index, each in enumerate(self._ranks):
-            echo = partial(self._send, "echo", patient=True) if job.console else None
-            each.listen(partial(self._send, "event", index, patient=True), echo, wake)
+            each.listen(partial(self._send, "event", index, waits=True), wake)
 
     @property
     def due(self) -> float:
-        if self.wind_down and (self._asked_for or self._ranks[0].done):
-            return time.monotonic() + WIND_DOWN_SECONDS
         return min(self._deadline, self._grace_ends, self._guard.due, time.monotonic() + OUTPUT_SECONDS)
 
     @property
@@ -134,16 +115,11 @@ class SupervisedJob:
         """The installed modules that ranks had to import for themselves."""
         return [module for each in self._ranks for module in each.imported]
 
-    def stop(self, number: int | None) -> Ending | None:
-        """Act on a request to stop, by signal `number` if there was one. A patient command ends in its own time."""
-        self._ask("stopped", number)
-        return self.tend() if self.wind_down else "stopped"
-
     def tend(self) -> Ending | None:
         """Pass on news, and say why the job should end, if it should."""
         if not self._outbox.is_backed_up:
             self._send_output()
-        if not self.wind_down and all(each.done for each in self._ranks):
+        if all(each.done for each in self._ranks):
             return "exited"
         if sample := self._guard.look():
             if sample.processes and (self._guard.exceeded or not self._outbox.is_backed_up):
@@ -151,33 +127,11 @@ class SupervisedJob:
             if sys.platform != "linux":  # elsewhere orphans are not handed to us, so remember them
                 self._seen = {process for process in self._seen if process.is_running()} | children.family(self.pids)
         now = time.monotonic()
-        if self.wind_down:
-            return self._tend_patiently(self.wind_down, now)
         if any(each.done and each.reported != "result" for each in self._ranks):
             self._grace_ends = min(self._grace_ends, now + self._job.grace_seconds)
         if self._guard.exceeded:
             return "memory-limit"
         return "exited" if now >= self._grace_ends else "timeout" if now >= self._deadline else None
-
-    def _tend_patiently(self, wind_down: WindDown, now: float) -> Ending | None:
-        if self._guard.exceeded or now >= self._deadline:
-            self._ask("memory-limit" if self._guard.exceeded else "timeout", None)
-            wind_down.is_forced |= self._guard.total > SAVING_ALLOWANCE * self._guard.limit
-        if not wind_down.is_over(self._ranks[0].exit_code):
-            return None
-        if self._asked_for is None:
-            children.spared |= self._living()
-        return self._asked_for or "exited"
-
-    def _ask(self, ending: Ending, number: int | None) -> None:
-        if self.wind_down:
-            if self._asked_for is None:
-                self._asked_for = ending
-                self._send("ending", ending)
-            self.wind_down.ask(number)
-
-    def _living(self) -> set[psutil.Process]:
-        return set(filter(children.is_alive, children.family(self.pids) | self._seen))
 
     def end(self, ending: Ending) -> None:
         seconds = time.monotonic() - self._started
@@ -187,7 +141,7 @@ class SupervisedJob:
             if sum(process.is_root for process in sample.processes) == len(self._ranks):
                 self._send("sample", sample)
         self._ask_for_stacks(running, 0.05 if ending == "memory-limit" else DUMP_SECONDS)
-        if self._job.command and running and ending != "memory-limit" and not self.wind_down:
+        if self._job.command and running and ending != "memory-limit":
             self._let_command_leave()
         was_signalled = {None, -signal.SIGTERM} if ending == "stopped" else {None}  # by Slurm, along with trainkit
         exit_codes = [None if e in running or e.exit_code in was_signalled else e.exit_code for e in self._ranks]
@@ -197,15 +151,12 @@ class SupervisedJob:
                     each.child.process.kill()
             listeners = [each.threads[0] for each in self._ranks]
         else:
-            children.end_all(lambda: children.family(self.pids) | self._seen - children.spared)
+            children.end_all(lambda: children.family(self.pids) | self._seen)
             listeners = [thread for each in self._ranks for thread in each.threads]
         for thread in listeners:
             thread.join(0.5)  # a daemon that escaped may hold a pipe open
-            while self._ranks[0].is_echoing and not children.spared:
-                thread.join(0.5)
         self._send_output()
-        dumps, was_forced = [each.dump() for each in self._ranks], bool(self.wind_down and self.wind_down.is_forced)
-        self._send("ended", ending, seconds, self._guard.limit, exit_codes, dumps, was_forced)
+        self._send("ended", ending, seconds, self._guard.limit, exit_codes, [each.dump() for each in self._ranks])
 
     def _can_leave_ranks_dying(self) -> bool:
         """Tearing a process down takes as long as a small job. It can wait if nothing needs what they hold."""
@@ -233,10 +184,7 @@ class SupervisedJob:
                 assignment = rank.Assignment(
                     job, index, parcel, scratch, rendezvous_file, dump_file, own | shared_env, sys.path[:], local_rank
                 )
-                console = job.console or Console()
-                child = (
-                    children.spawn_command(job.command, assignment.env, console) if job.command else start(assignment)
-                )
+                child = children.spawn_command(job.command, assignment.env) if job.command else start(assignment)
                 self._ranks.append(_Rank(child, dump_file))
 
     def _ask_for_stacks(self, running: list[_Rank], patience: float) -> None:
@@ -264,8 +212,8 @@ class SupervisedJob:
             if output:
                 self._send("output", index, output, total)
 
-    def _send(self, kind: str, *details: Any, patient: bool = False) -> None:
-        self._outbox.put((kind, self._number, *details), patient)
+    def _send(self, kind: str, *details: Any, waits: bool = False) -> None:
+        self._outbox.put((kind, self._number, *details), waits)
 
 
 def _is_clean_to_fork() -> bool:

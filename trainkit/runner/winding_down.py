@@ -1,99 +1,92 @@
-"""Ending someone's real job as it would end alone: it gets the signal, and the time that it needs to save."""
+"""Signals a real job, and ends one that has reached a limit. The job gets the time that it needs to save."""
 
 import os
 import signal
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
 
 from trainkit.meters import activity, tree
+from trainkit.runner import children
 
-REPEAT_SECONDS = 0.2  # `timeout` and `uv run` deliver one signal twice
-BROADCAST_SECONDS = 0.1  # for a SIGTERM that was sent to every process to reach the keeper too
-BROADCAST_PATIENCE = 60.0
 SAVE_PATIENCE = 60.0  # a signal of trainkit's own waits this long for a checkpoint to be closed
+LONGEST_SECONDS, LONGEST_IDLE_SECONDS = 600.0, 60.0  # from that signal until the job is killed
 LEFTOVER_IDLE_SECONDS = 2.0
-# Where nobody is there to press Ctrl-C again.
-UNATTENDED_SECONDS, UNATTENDED_IDLE_SECONDS = 600.0, 60.0
 
 
 class WindDown:
-    """Passes signals to a command, and says when it has ended or must be ended."""
+    """The job may share trainkit's process group, so each of its processes is signalled by its id."""
 
-    def __init__(self, leader: psutil.Process, family: Callable[[], set[psutil.Process]]) -> None:
-        self.asked: float | None = None
-        self.is_forced = False
-        self._leader, self._family = leader, family
-        self._is_unattended = False
-        self._pending: int | None = None
-        self._sent: int | None = None
-        self._broadcast = False
-        self._signalled = {leader}
+    def __init__(self, pid: int) -> None:
+        self.has_ended_it = False  # trainkit has killed the job, or sent a signal of its own
+        self._leader = psutil.Process(pid)
+        self._seen, self._terminated = {self._leader}, {self._leader}
+        self._began: float | None = None
+        self._sent: set[int] = set()
         self._idle = activity.IdleClock()
         self._has_exited = False
 
-    def ask(self, number: int | None) -> None:
-        """`number` is the signal that trainkit received, or None where ending the job is trainkit's own doing."""
-        if self.asked is None:
-            self.asked, self._is_unattended, self._pending = time.monotonic(), number is None, number
-            self._idle = activity.IdleClock()
-        elif number == signal.SIGINT and time.monotonic() - self.asked > REPEAT_SECONDS:
-            self.is_forced = True
-
-    def note_broadcast(self) -> None:
-        """Slurm and systemd signal every process. A second SIGTERM would run the job's handler inside its own save."""
-        self._broadcast = True
-
-    def is_over(self, exit_code: int | None) -> bool:
-        if self.is_forced:
-            return True
-        if exit_code is not None:
-            return self._leftovers_are_done(exit_code)
-        if self.asked is None:
-            return False
-        waited = time.monotonic() - self.asked
-        if self._sent is None and self._is_time_to_send(waited):
-            self._sent = self._pending or _signal_it_handles(self._family())
-            self.send(self._sent)
-        if self._is_unattended and self._sent is not None:
-            self.is_forced = waited > UNATTENDED_SECONDS or self._idle.seconds(self._family()) > UNATTENDED_IDLE_SECONDS
-        return self.is_forced
+    def living(self) -> set[psutil.Process]:
+        """The job's processes. One whose parent has died is among them if an earlier call saw it."""
+        self._seen = set(filter(children.is_alive, self._seen))
+        for pid, _ in tree.walk(process.pid for process in self._seen):
+            with suppress(psutil.Error):
+                self._seen.add(psutil.Process(pid))
+        return set(filter(children.is_alive, self._seen))
 
     def send(self, number: int) -> None:
-        """A terminal signals the whole group, and `kill` one process. Workers would die of a group's SIGTERM."""
-        with suppress(psutil.Error, OSError):
-            if not psutil.POSIX:  # its console has delivered Ctrl-C already, and there is no gentler signal
-                if number != signal.SIGINT:
-                    self._leader.terminate()
-            elif number in (signal.SIGINT, signal.SIGHUP) and self._leader.is_running():
-                os.killpg(self._leader.pid, number)
-            else:
+        """A terminal's signals go to the job's group, and others to one process. Workers would die of a SIGTERM."""
+        self._sent.add(number)
+        others = self.living() - {self._leader}
+        with suppress(psutil.Error):
+            if psutil.POSIX:
                 self._leader.send_signal(number)
+            elif number != signal.SIGINT:  # the console has delivered Ctrl-C already, and there is no gentler signal
+                self._leader.terminate()
+        for process in others if psutil.POSIX and number in (signal.SIGINT, signal.SIGHUP) else ():
+            with suppress(psutil.Error, OSError):
+                if os.getpgid(process.pid) in (self._leader.pid, os.getpgrp()):
+                    process.send_signal(number)
 
-    def _is_time_to_send(self, waited: float) -> bool:
-        if self._is_unattended:
-            return waited > SAVE_PATIENCE or not activity.is_saving(self._family())
-        return self._pending != signal.SIGTERM or waited > (
-            BROADCAST_PATIENCE if self._broadcast else BROADCAST_SECONDS
-        )
+    def kill(self) -> None:
+        self.has_ended_it = True
+        children.end_all(self.living)
 
-    def _leftovers_are_done(self, exit_code: int) -> bool:
+    def advance(self) -> None:
+        """Call this repeatedly to end the job."""
+        self._began = self._began or time.monotonic()
+        waited, living = time.monotonic() - self._began, self.living()
+        if self.has_ended_it:
+            if waited > LONGEST_SECONDS or self._idle.seconds(living) > LONGEST_IDLE_SECONDS:
+                self.kill()
+        elif living and (waited > SAVE_PATIENCE or not activity.is_saving(living)):
+            self.has_ended_it, self._idle = True, activity.IdleClock()
+            self.send(_signal_it_handles(living))
+
+    def is_over(self, exit_code: int) -> bool:
+        """Call this once the command has exited. If trainkit signalled it, its other processes may still be saving."""
+        was_cut_off = -exit_code in self._sent
+        if not (was_cut_off or self.has_ended_it):
+            return True
         if not self._has_exited:
             self._has_exited, self._idle = True, activity.IdleClock()
-        left = {process for process in self._family() if not tree.is_janitor(process)}
-        was_cut_off = self.asked is not None and exit_code < 0
-        if was_cut_off and self._sent == signal.SIGTERM:  # a shell dies of it, and passes nothing on
+        left = {process for process in self.living() if not tree.is_janitor(process)}
+        if exit_code == -signal.SIGTERM:  # a shell dies of it, and passes nothing on
             pids = {process.pid for process in left}
-            for process in left - self._signalled:
+            for process in left - self._terminated:
                 with suppress(psutil.Error):
                     if process.ppid() not in pids:
-                        self._signalled.add(process)
+                        self._terminated.add(process)
                         process.terminate()
-        patience = UNATTENDED_IDLE_SECONDS if was_cut_off else LEFTOVER_IDLE_SECONDS
-        return not left or self._idle.seconds(left) >= patience
+        is_late = self._began is not None and time.monotonic() - self._began > LONGEST_SECONDS
+        patience = LONGEST_IDLE_SECONDS if was_cut_off else LEFTOVER_IDLE_SECONDS
+        if left and self._idle.seconds(left) < patience and not is_late:
+            return False
+        if self.has_ended_it:
+            self.kill()
+        return True
 
 
 def _signal_it_handles(family: set[psutil.Process]) -> int:

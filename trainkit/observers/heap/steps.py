@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import get_worker_info
 
-from trainkit.observers import collectives, journal
+from trainkit.observers import collectives, exits, journal
 from trainkit.observers.clock import Clock, Epoch, Listener
 from trainkit.observers.heap import roots, snapshots
 from trainkit.observers.heap.loaders import LoaderWatch
@@ -35,6 +35,8 @@ def observe(plan: Plan, patcher: Patcher) -> None:
     """Called in every process of the job, once it has imported torch."""
     LoaderWatch(plan, patcher)
     snapshots.keep_if_memory_runs_out()
+    if plan.is_real:
+        exits.record_messages(patcher)
     if not plan.has_own_loop:
         _Steps(plan, patcher)
 

@@ -1,12 +1,10 @@
-"""Gathers what one run of a job writes down and prints, and what is seen of it from outside."""
+"""Gathers what one run of a job writes down, and what is seen of it from outside."""
 
 import errno
 import time
-from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 from trainkit.meters import host
 from trainkit.meters.samples import HostLimits, TreeSample
@@ -14,12 +12,11 @@ from trainkit.observers.frames import Crash
 from trainkit.observers.heap.records import Census, Entry, HeapRecording, ProcessLog, Start, WorkerStart
 from trainkit.observers.journal import JournalReader
 from trainkit.observers.waiting import Waiting
+from trainkit.runner.job_output import JobOutput
 from trainkit.runner.records import JobRecord
 from trainkit.runner.stalls import NoProgress, RankState
-from trainkit.units import MiB
 
 MOST_RECORDINGS = 128  # a sweep may train in thousands of processes, one after another
-OUTPUT_PART_BYTES, OUTPUT_PARTS = 16 * MiB, 4  # the first part is kept, and the latest
 
 
 @dataclass
@@ -28,7 +25,7 @@ class Watched:
 
     has_own_loop: bool = False
     is_real: bool = False
-    was_echoed: bool = False  # its output went to the terminal
+    shares_terminal: bool = False  # so the user has seen its output
     reruns_source: bool = True
     recordings: dict[int, HeapRecording] = field(default_factory=dict)
     samples: list[TreeSample] = field(default_factory=list)
@@ -39,12 +36,13 @@ class Watched:
     too_old: str = ""
     torch_version: str | None = None
     crashes: dict[int, Crash] = field(default_factory=dict)
+    exit_messages: dict[int, str] = field(default_factory=dict)  # such as a launcher's account of a rank's death
     snapshots: list[Path] = field(default_factory=list)
     waiting: dict[int, tuple[float, Waiting]] = field(default_factory=dict)  # since when, and where
     stall: NoProgress | None = None  # as the run ended
     time_was_up: bool = False
     was_stopped: bool = False  # by the user
-    output: "Output | None" = None
+    output: JobOutput = field(default_factory=JobOutput)  # of a real job
 
     @property
     def ranks(self) -> list[HeapRecording]:
@@ -123,6 +121,8 @@ class Follower:
             watched.torch_version = payload
         elif kind == "crash" and len(watched.crashes) < MOST_RECORDINGS:
             watched.crashes.setdefault(pid, payload)
+        elif kind == "exit-message" and len(watched.exit_messages) < MOST_RECORDINGS:
+            watched.exit_messages.setdefault(pid, payload)
         elif kind == "snapshot":
             watched.snapshots.append(Path(payload))
         elif kind == "waiting":
@@ -155,34 +155,3 @@ def _subtree(sample: TreeSample, root: int) -> TreeSample | None:
             family.add(process.pid)
     processes = [process for process in sample.processes if process.pid in family]
     return replace(sample, processes=processes) if processes and processes[0].pid == root else None
-
-
-class Output:
-    """All that a job prints, kept on disk so that it can be read as a log if the job dies."""
-
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        self._parts: list[Path] = []
-        self._file: BinaryIO | None = None
-        self._count = 0
-
-    def write(self, chunk: bytes) -> None:
-        with suppress(OSError):  # a full disk: the end of the output is in memory too
-            if self._file is None or self._file.tell() > OUTPUT_PART_BYTES:
-                self.close()
-                self._count += 1
-                self._parts.append(self._folder / f"output-{self._count}")
-                self._file = open(self._parts[-1], "wb", buffering=0)  # noqa: SIM115
-                if len(self._parts) > OUTPUT_PARTS:
-                    self._parts.pop(1).unlink()
-            self._file.write(chunk)
-
-    def close(self) -> None:
-        if self._file is not None:
-            self._file.close()
-            self._file = None
-
-    def blocks(self) -> Iterator[str]:
-        for part in self._parts:
-            with suppress(OSError), open(part, encoding="utf-8", errors="replace", newline="") as file:
-                yield from iter(lambda: file.read(MiB), "")

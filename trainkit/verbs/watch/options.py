@@ -4,8 +4,12 @@ import argparse
 
 
 def add_watch_options(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = (
+        "A command after `--` is your real job, and runs as it does under `time`: it has your terminal, and trainkit "
+        "exits with its status. If --seconds or --memory-limit ends it, the status is the verdict's."
+    )
     parser.add_argument("--epochs", type=int, metavar="N", help="run this many (default: EPOCHS, or until it is clear)")
-    parser.add_argument("--seconds", type=float, metavar="S", help="the longest to watch for")
+    parser.add_argument("--seconds", type=float, metavar="S", help="the longest to watch for; a command is then ended")
     parser.add_argument(
         "--remedies", action="store_const", const=True, help="rerun with each DataLoader setting that might help"
     )

@@ -2,23 +2,23 @@
 
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from trainkit.job import shell, startup
+from trainkit.job import startup
 from trainkit.meters.samples import TreeSample
 from trainkit.observers.heap.records import Plan
 from trainkit.runner.history import keep_sample
 from trainkit.runner.job_handle import JobHandle
+from trainkit.runner.real_job import RealJob
 from trainkit.runner.records import Job
-from trainkit.runner.relay import Relay
 from trainkit.runner.scripts import Program
 from trainkit.runner.session import Session
-from trainkit.verbs.watch.following import Output, Watched
+from trainkit.verbs.watch.following import Watched
 
 LOOP_MODULE, OBSERVER_MODULE = "trainkit.verbs.watch.loop", "trainkit.observers.heap.steps"
 USUAL_SECONDS, PATIENT_SECONDS = 40.0, 120.0
@@ -29,7 +29,7 @@ class Target:
     """What is watched, and how. Without a `program` it is the loader and the step that the session has shipped."""
 
     program: Program | None = None
-    relay: Relay | None = None  # for a command: someone's real job, with its own terminal and files
+    real_job: RealJob | None = None  # for a command, whose first run is not a trial
     reruns_source: bool = True  # and is not made of objects that a notebook had already built
     trains_on_load: bool = False  # the source calls its own `make_loader`, so it may well save a checkpoint
     epochs: int | None = None
@@ -43,7 +43,7 @@ class Target:
 
     @property
     def is_real(self) -> bool:
-        return self.relay is not None
+        return self.real_job is not None
 
     @property
     def command(self) -> tuple[str, ...]:
@@ -54,7 +54,7 @@ class Target:
 class Started:
     plan: Plan
     is_trial: bool  # a further run: under the file guard, and out of sight
-    handle: JobHandle
+    handle: JobHandle | RealJob
     folder: Path | None  # None if the session had ended
     watched: Watched
 
@@ -62,8 +62,7 @@ class Started:
 @contextmanager
 def start(session: Session, target: Target, plan: Plan, edits: Mapping[str, str] | None = None) -> Iterator[Started]:
     """With `edits`, even empty ones, it is a trial."""
-    relay = target.relay if plan.is_real else None
-    watched = Watched(plan.has_own_loop, plan.is_real, bool(target.relay and target.relay.echoes), target.reruns_source)
+    watched = Watched(plan.has_own_loop, plan.is_real, reruns_source=target.reruns_source)
 
     def on_sample(sample: TreeSample) -> TreeSample:
         if not target.command and sum(process.is_root for process in sample.processes) == 1:
@@ -71,26 +70,19 @@ def start(session: Session, target: Target, plan: Plan, edits: Mapping[str, str]
         keep_sample(watched.samples, sample)
         return sample.with_ranks(watched.rank_numbers)
 
-    def on_output(place: int, chunk: bytes) -> None:
-        if watched.output:
-            watched.output.write(chunk)
-        if relay:
-            relay.write(place, chunk)
-
-    with ExitStack() as stack:
-        console = stack.enter_context(relay.console()) if relay else None
-        job = Job()  # which a session that has ended refuses, and says why
-        if folder := session.new_folder(console):
-            job, watched.output = replace(_job(target, plan, edits, folder), console=console), Output(folder)
-            stack.callback(watched.output.close)
-        handle = session.start(job, on_sample=on_sample, on_output=on_output, shown=edits is None)
-        watched.record = handle.record
-        try:
-            yield Started(plan, edits is not None, handle, folder, watched)
-        except Exception:
-            if plan.is_real:  # an error of trainkit's own is no reason to end someone's job
-                handle.wait()
-            raise
+    if plan.is_real and (real_job := target.real_job):
+        watched.record = session.shown = real_job.record
+        orders = startup.Orders(f"{OBSERVER_MODULE}:observe", plan, on_cpu="when-asked", claim_gpus=False)
+        session.history.begin()
+        with real_job.running(orders, lambda sample: session.history.add(on_sample(sample))) as journals:
+            watched.output, watched.shares_terminal = real_job.output, real_job.shares_terminal
+            yield Started(plan, False, real_job, journals, watched)
+        return
+    folder = session.new_folder()
+    job = _job(target, plan, edits, folder) if folder else Job()  # a session that has ended refuses it, and says why
+    handle = session.start(job, on_sample=on_sample, shown=edits is None)
+    watched.record = handle.record
+    yield Started(plan, edits is not None, handle, folder, watched)
 
 
 def _job(target: Target, plan: Plan, edits: Mapping[str, str] | None, folder: Path) -> Job:
@@ -105,10 +97,7 @@ def _job(target: Target, plan: Plan, edits: Mapping[str, str] | None, folder: Pa
         orders = replace(orders, on_cpu="no-accelerator")
     else:
         orders = replace(orders, guard_files=True, claim_gpus=True, gpus=target.program.ranks or 1)
-    job = replace(target.program, env=target.env).job(orders, folder, memory_limit=target.memory_limit)
-    if not plan.is_real:
-        return job
-    return replace(job, command=shell.as_typed(target.command, job.command), timeout=target.seconds, patient=True)
+    return replace(target.program, env=target.env).job(orders, folder, memory_limit=target.memory_limit)
 
 
 def _loop(shipped: dict[str, Any], plan: Plan) -> None:

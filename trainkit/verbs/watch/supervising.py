@@ -1,5 +1,6 @@
 """Follows a job that has been started: tells of a stall, and ends a trial once it has shown enough."""
 
+import signal
 import time
 from contextlib import suppress
 from dataclasses import replace
@@ -10,6 +11,7 @@ from trainkit.meters import activity
 from trainkit.observers.heap.records import Plan
 from trainkit.observers.journal import STOP
 from trainkit.runner.job_handle import JobHandle
+from trainkit.runner.real_job import RealJob
 from trainkit.runner.records import JobRecord, RankRecord
 from trainkit.runner.session import Session
 from trainkit.runner.stalls import StallWatch
@@ -62,35 +64,41 @@ class _Supervisor:
         self._is_announced = self._is_exhausted = False
         self._next_picture = 0.0
 
-    def follow(self, handle: JobHandle, folder: Path) -> None:
+    def follow(self, handle: JobHandle | RealJob, folder: Path) -> None:
         watched, follower, plan = self._watched, Follower(folder, self._watched), self._plan
         while handle.wait(_REAL_POLL_SECONDS if plan.is_real else _TRIAL_POLL_SECONDS) is None:
             follower.read()
-            if handle.asked_to_end or self._session.stopping.is_set():
+            if self._session.stopping.is_set() or (isinstance(handle, RealJob) and handle.is_ending):
                 continue
             if watched.samples:
                 self._look_for_stall(handle.record)
             if not self._is_trial:
                 self._publish(handle.record.ranks[0])
-            if not plan.is_real:
+            if isinstance(handle, JobHandle):
                 self._end_if_due(handle, folder)
         follower.read()
         if not self._is_trial:
             self._publish(handle.record.ranks[0])
-        watched.time_was_up |= plan.is_real and handle.record.ending == "timeout"
+        if isinstance(handle, RealJob):
+            watched.time_was_up = handle.record.ending == "timeout"
+            if handle.record.ending == "stopped" or handle.has_just_got(signal.SIGTERM):
+                self._session.stopping.set()  # no trial follows
         watched.was_stopped = self._session.stopping.is_set()
         watched.stall = self._stalls.at_the_end(handle.record)
 
     def _look_for_stall(self, record: JobRecord) -> None:
         watched = self._watched
+        if watched.is_real and watched.is_blind:  # its steps are unknown, and light ones look like idling from outside
+            watched.stall, self._stalls = None, StallWatch()
+            return
         printed, had_stalled = sum(rank.output_bytes for rank in record.ranks), bool(watched.stall)
         stall = watched.stall = self._stalls.look(watched.rank_states(), watched.samples[-1], printed)
         if not (stall and had_stalled):
             self._is_exhausted = bool(stall and endings.exhaustion(record.ranks[0].output))
         if bool(stall and stall.is_worth_saying) != self._is_announced and not self._is_trial:
             self._is_announced, self._next_picture = not self._is_announced, 0.0
-            if relay := self._target.relay:
-                relay.say(endings.in_passing(stall) if stall and self._is_announced else "The job is moving again.")
+            if job := self._target.real_job:
+                job.say(endings.in_passing(stall) if stall and self._is_announced else "The job is moving again.")
 
     def _publish(self, rank: RankRecord) -> None:
         recording, now = self._watched.recording, time.monotonic()

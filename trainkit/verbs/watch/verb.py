@@ -15,7 +15,7 @@ from trainkit.observers.heap import remedies as known_remedies
 from trainkit.observers.heap.records import Plan
 from trainkit.report import Report
 from trainkit.runner import gpu_probe
-from trainkit.runner.relay import Relay
+from trainkit.runner.real_job import RealJob
 from trainkit.runner.run import Run
 from trainkit.runner.scripts import Program, is_script
 from trainkit.runner.session import Session
@@ -50,8 +50,9 @@ def watch(
     "persistent-off", "spawn" and "smaller-prefetch". `ranks` is how many copies of the job will share a machine,
     and multiplies the projections.
 
-    `command` is a real job: it runs until it exits or `seconds` are up, and the report also says why it died or where
-    it is stuck. `prove` reruns a job with the suggested edit, under the file guard; by default, all but a command.
+    `command` is a real job: a plain child process that runs until it exits or `seconds` are up. The report also says
+    why it died or where it is stuck.
+    `prove` reruns a job with the suggested edit, under the file guard; by default, all but a command.
     `pid` follows a job that is already running, read-only, and cannot name the holder.
     """
     targets = {"make_loader": make_loader, "pid": pid, "command": command}
@@ -85,10 +86,10 @@ def watch(
         _refuse("pid", memory_limit=limit, env=env, prove=prove)
         attaching = import_module("trainkit.verbs.watch.attaching")
         return Run(partial(attaching.attach, attaching.readable_process(pid), seconds), verb="watch", warm=False)
-    relay = Relay()
-    target = replace(target, program=Program(command=runnable_command(command, variables)), relay=relay)
-    run = Run(partial(_drive, target), verb="watch", warm=False)
-    run.session.echoes = relay.echoes
+    words = runnable_command(command, variables)
+    job = RealJob(words, variables, seconds, limit)
+    run = Run(partial(_drive, replace(target, program=Program(command=words), real_job=job)), verb="watch", warm=False)
+    run.session.real_job = job
     return run
 
 

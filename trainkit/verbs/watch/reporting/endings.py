@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import signal
 import tempfile
 from contextlib import suppress
 from dataclasses import replace
@@ -9,6 +10,7 @@ from dataclasses import replace
 import trainkit
 from trainkit.errors import BadInput
 from trainkit.messages import crashes, rules
+from trainkit.observers.frames import Crash
 from trainkit.observers.waiting import Waiting
 from trainkit.report import Finding, Fix, Location, Report
 from trainkit.report.exhibits import Listing, Note
@@ -23,12 +25,24 @@ _NOT_ITS_OWN_FAILURES = ("timeout", "memory-limit", "machine-limit", "internal-e
 _ECHOED_LINES = 3
 _EVEN_BATCHES = "Give every rank as many batches, as `DistributedSampler` does, or run the loop under `model.join()`."
 _GUARDED = "The script ran under the file guard, so it changed none of your files."
+_OUTPUT_NOT_READ = (
+    "The job's errors went to a terminal or a pipe, so trainkit did not read them. If they give the cause, "
+    "`trainkit explain` can read a copy. To have them read next time, add `> train.log 2>&1`."
+)
+_FROM_OUTSIDE = (
+    "The job could only be watched from outside: no Python process that imports torch loaded trainkit's observers. "
+    "They are found through `PYTHONPATH`, so a script that sets it should keep the old value, as in "
+    "`PYTHONPATH=src:$PYTHONPATH`. They also cannot follow `python -I`, a container or another host."
+)
 
 
 def failures(watched: Watched) -> list[Finding]:
     record, recording = watched.record, watched.recording
-    if record is None or record.ending is None or (watched.is_real and record.ending in ("timeout", "stopped")):
+    if record is None or record.ending is None or (watched.is_real and record.ending == "timeout"):
         return []  # its time being up is no failure of a command's
+    if watched.is_real and record.ending == "stopped":  # it may have outlived Ctrl-C, as pdb does, and then raised
+        raised = _raised(watched, record, with_lost_peers=False)
+        return [finding for finding in raised if finding.id != "stopped-from-outside"]
     found = _of_command(watched, record) if record.job.command else crashes.diagnose(record)
     if record.ending == "timeout":
         found[-1].detail = "It may hang, or only need longer: raise `seconds` to tell which."
@@ -48,19 +62,36 @@ def exhaustion(output: str) -> list[Finding]:
 
 
 def _of_command(watched: Watched, record: JobRecord) -> list[Finding]:
-    """By its whole output, as `explain` would read it. A job that prints elsewhere has its exceptions on record."""
+    """By its output, where that can be read, and otherwise by what its processes wrote in their journals."""
     if record.succeeded or record.ending != "exited":
         return crashes.diagnose(record)
-    printed = "".join(watched.output.blocks()) if watched.output else ""
-    output = printed if printed.endswith(record.ranks[0].output[-100:]) else printed + record.ranks[0].output
-    record = replace(record, torch_version=watched.torch_version, device="cpu")
-    found = crashes.diagnose(replace(record, ranks=[replace(record.ranks[0], output=output)]))
-    raised = {pid: crash for pid, crash in watched.crashes.items() if pid in watched.recordings or not watched.ranks}
-    if raised and found and found[0].id == "process-died" and (record.ranks[0].exit_code or 0) > 0:
-        numbers = {pid: recording.rank for pid, recording in watched.recordings.items()}
-        ranks = [RankRecord(numbers.get(pid) or 0, pid, "failed", crash=crash) for pid, crash in raised.items()]
-        return crashes.diagnose(replace(record, ranks=ranks))
-    return found
+    found = _as_logged(watched, record, watched.output.text() or record.ranks[0].output)
+    if not found or found[0].id != "process-died":
+        return found
+    if raised := _raised(watched, record, with_lost_peers=False):
+        return raised
+    found = _as_logged(watched, record, "\n".join(watched.exit_messages.values()))
+    return (found[0].id == "process-died" and _raised(watched, record, with_lost_peers=True)) or found
+
+
+def _as_logged(watched: Watched, record: JobRecord, output: str) -> list[Finding]:
+    ranks = [replace(record.ranks[0], output=output)]
+    return crashes.diagnose(replace(record, ranks=ranks, torch_version=watched.torch_version, device="cpu"))
+
+
+def _raised(watched: Watched, record: JobRecord, with_lost_peers: bool) -> list[Finding]:
+    """The exceptions in the journals, if the command's exit code can be the result of one."""
+
+    def counts(pid: int, crash: Crash) -> bool:
+        return (pid in watched.recordings or not watched.ranks) and (with_lost_peers or not crash.lost_peer)
+
+    code = record.ranks[0].exit_code or 0
+    if code <= 0 and code != -signal.SIGABRT:  # gloo and NCCL may abort while Python exits
+        return []
+    numbers = watched.rank_numbers
+    raised = [(pid, crash) for pid, crash in watched.crashes.items() if counts(pid, crash)]
+    ranks = [RankRecord(numbers.get(pid, 0), pid, "failed", crash=crash) for pid, crash in raised]
+    return crashes.diagnose(replace(record, ranks=ranks, torch_version=watched.torch_version, device="cpu"))
 
 
 def conclude(report: Report, watched: Watched) -> Report:
@@ -78,11 +109,14 @@ def conclude(report: Report, watched: Watched) -> Report:
         _put_first(report, found, watched)
     elif watched.is_blind and report.verdict == "healthy":
         report.verdict = "inconclusive"
+    is_unexplained = any(finding.id in ("process-died", "stuck") for finding in found)
+    if is_unexplained and watched.shares_terminal and not watched.output.has_errors:
+        report.exhibits.append(Note(_OUTPUT_NOT_READ))
     report.exhibits += [Note(text) for text in _notes(watched)]
     report.exhibits += [Listing(error, "The observer's error", folded=True) for error in watched.errors[:1]]
     if watched.record:
         output = watched.record.ranks[0].output.strip()
-        if watched.was_echoed and not any(finding.id == "process-died" for finding in found):
+        if watched.shares_terminal and not any(finding.id == "process-died" for finding in found):
             output = "\n".join(line[-200:] for line in output.split("\n")[-_ECHOED_LINES:])
         report.exhibits += [Listing(output, "Output", folded=True)] if output else []
         if watched.record.job.command:
@@ -188,6 +222,8 @@ def _notes(watched: Watched) -> list[str]:
     notes = list(watched.notes)
     if watched.too_old:
         notes.append(f"{watched.too_old} is too old to look into, so the job was watched from outside.")
+    elif watched.is_real and watched.record and not (watched.torch_version or watched.errors or watched.crashes):
+        notes.append(_FROM_OUTSIDE)
     if watched.errors:
         error = watched.errors[0].strip().splitlines()[-1]
         notes.append(f"One of trainkit's observers failed and stood down ({error}). The job was not affected.")
