@@ -159,7 +159,7 @@ def test_a_python_that_would_escape_the_guard_is_ended(tmp_path):
     script = tmp_path / "train.py"
     script.write_text(f"import time\ntime.sleep(60)\nopen({str(tmp_path / 'harm')!r}, 'w')")
     report = tk.check(command=[sys.executable, "-I", str(script)]).wait(50)
-    assert report.verdict == "inconclusive" and "could not be guarded" in report.summary
+    assert report.verdict == "inconclusive" and "replaces `PYTHONPATH`" in report.summary
 
 
 def test_a_torch_that_is_too_old_is_watched_from_outside(tmp_path):

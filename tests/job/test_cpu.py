@@ -36,11 +36,11 @@ print(torch.jit.CompilationUnit("def f(): return torch.ones(1)" + chr(10)).f().i
 @pytest.mark.skipif(not hasattr(torch, "accelerator"), reason="an older torch has no fused AdamW on the CPU")
 def test_the_usual_cuda_calls(guarded, project):
     (project / "train.py").write_text(CODE)
-    assert guarded("import train", on_cpu="always", gpus=2).strip() == "1.0 cpu gloo"
+    assert guarded("import train", on_cpu="always", gpus=2).splitlines()[-1] == "1.0 cpu gloo"
 
 
 def test_torchscript_still_knows_the_factories(guarded, project):
     (project / "a.py").write_text(
         "import torch\n@torch.jit.script\ndef f(x):\n    return torch.zeros_like(x) + torch.ones(1)\n"
     )
-    assert guarded("import torch, a; print(a.f(torch.ones(1)).item())", on_cpu="always").strip() == "1.0"
+    assert guarded("import torch, a; print(a.f(torch.ones(1)).item())", on_cpu="always").split()[-1] == "1.0"

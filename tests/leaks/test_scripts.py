@@ -208,7 +208,7 @@ def test_a_pasted_script_runs_its_cuda_code_here_and_changes_no_file(tmp_path):
             torch.save(model.state_dict(), {str(tmp_path / "best.pt")!r})
         """
     )
-    assert report.verdict == "healthy" and "file guard" in notes(report), report
+    assert report.verdict == "healthy" and "temporary copy" in notes(report), report
     assert (tmp_path / "best.pt").read_text() == "weeks of training"
 
 

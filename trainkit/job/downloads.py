@@ -41,14 +41,14 @@ def cache_variables(store: str, env: Mapping[str, str]) -> dict[str, str]:
     return dict(variables, HF_XET_CACHE=f"{store}/xet", TORCHINDUCTOR_CACHE_DIR=f"{store}/torchinductor_cache")
 
 
-def keep(sandbox: Sandbox) -> None:
+def keep(sandbox: Sandbox, unless_trained: bool = False) -> None:
     """Once in a run, keep what a trial that downloaded something has made before its training began.
 
     That is more than the downloads, since a job that finds its archive takes it for granted that it was unpacked.
     A folder for the run's logs is left out, since a job may refuse to start if that exists.
     """
     sizes, root = sandbox.recorded(Event.DOWNLOAD), sandbox.copy.root
-    if not sizes:
+    if not sizes or (unless_trained and sandbox.recorded(Event.TRAINING)):
         return
     kept = os.path.join(sandbox.store, "downloads")
     try:

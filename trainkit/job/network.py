@@ -23,6 +23,7 @@ _THIS_MACHINE = re.compile(r"localhost|127\..*|0\.0\.0\.0|::1?|::ffff:127\..*|")
 _UPLOAD = re.compile(rb"(POST|PUT|PATCH|DELETE) (?!\S*/paths-info/)\S+ HTTP/|GET \S*/xet-write-token/")
 _ANNOUNCED_SIZE = re.compile(rb"HTTP/1\.\d 20[06] (?:.*?\ncontent-length: *(\d+))?", re.IGNORECASE | re.DOTALL)
 _HEADER_BYTES = 8192
+_MOST_ATTEMPTS = 3
 
 
 class NetworkGuard:
@@ -31,6 +32,7 @@ class NetworkGuard:
     def __init__(self, sandbox: Sandbox) -> None:
         self._sandbox, self._has_begun = sandbox, False
         self._refused: set[str] = set()
+        self.attempts = 0  # that were refused since the last backward pass
 
     @property
     def is_closed(self) -> bool:
@@ -96,7 +98,14 @@ class NetworkGuard:
         if server not in self._refused:
             self._refused.add(server)
             self._sandbox.record(Event.REFUSED, server)
-        raise ConnectionRefusedError(errno.ECONNREFUSED, f"{REFUSED} to {server}, since {why}")
+        with suppress(OSError):  # a client may ignore a failed send, and wait for the answer
+            if isinstance(connection, socket.socket) and connection.type == socket.SOCK_STREAM:
+                socket.socket.shutdown(connection, socket.SHUT_RDWR)
+        self.attempts += 1
+        message = f"{REFUSED} to {server}, since {why}"
+        if self.attempts > _MOST_ATTEMPTS:  # libraries would try again for minutes, but only after an OSError
+            raise RuntimeError(message)
+        raise ConnectionRefusedError(errno.ECONNREFUSED, message)
 
 
 def _start_of(data: Any) -> bytes:

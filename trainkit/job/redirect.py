@@ -204,10 +204,8 @@ class Redirect:
         self._wrap(torch._C, "PyTorchFileWriter", self._mapping(overwriting))
         self._wrap(torch.jit, "load", self._mapping(self.readable, 0, "f"))
         self._wrap(getattr(torch, "UntypedStorage", None), "from_file", self._mapping(self.readable, 0, "filename"))
-        for name in ("RecursiveScriptModule", "TopLevelTracedModule", "ScriptFunction"):
-            owner = getattr(torch.jit, name, None)
-            if "save" in getattr(owner, "__dict__", ()):
-                self._patcher.wrap(owner, "save", self._mapping(overwriting, 1, "f"))
+        for name in ("ScriptModule", "ScriptFunction"):
+            self._patcher.wrap(getattr(torch._C, name, None), "save", self._mapping(overwriting, 1, "filename"))
         # For `init_method="file:///tmp/rendezvous"`.
         rendezvous = sys.modules.get("torch.distributed.rendezvous")
         if hasattr(rendezvous, "FileStore"):

@@ -109,6 +109,7 @@ class _PythonGuard:
             patcher.wrap(torch.distributed, "init_process_group", self._join, optional=True)
 
     def _train(self, differentiate: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self._network.attempts = 0
         if not self._has_trained:
             self._has_trained = True
             with redirect.suspended(), suppress(OSError):

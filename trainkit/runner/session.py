@@ -102,6 +102,7 @@ class Session:
                 self.shown = handle.record
         if job.sandbox:
             self._trials.append(handle.record)
+            self._copies.last_trial = handle.record
             if job.command:
                 threading.Thread(target=handle.end_if_unguarded, name="trainkit-guard", daemon=True).start()
         return handle
@@ -113,7 +114,7 @@ class Session:
         """
         sandbox = Sandbox(str(folder), self._store() or "", self._cwd, sharing, self._allow_network)
         if not sandbox.store:
-            self.stop(None)  # the outer run has ended, and the job must not start without its sandbox
+            self.stop()  # the outer run has ended, and the job must not start without its sandbox
             return job
         return self._copies.sandboxed(job, sandbox, words)
 

@@ -16,7 +16,7 @@ from trainkit.job.redirect import RedirectedPaths
 from trainkit.job.sandbox_settings import Event, Sandbox, Sharing
 from trainkit.meters import tree
 from trainkit.runner import interpreter
-from trainkit.runner.records import Job, Protection
+from trainkit.runner.records import Job, JobRecord, Protection
 
 _Contents = dict[str, tuple[int, ...]]
 
@@ -29,9 +29,14 @@ class TrialCopies:
 
     def __init__(self) -> None:
         self._as_made: dict[str, tuple[object, _Contents]] = {}  # by root: what was asked for, and what it then held
+        self.last_trial: JobRecord | None = None
 
     def sandboxed(self, job: Job, sandbox: Sandbox, words: Sequence[str]) -> Job:
         """`words` are the job's command, or its script and arguments."""
+        last = self.last_trial
+        # A trial that trains keeps its downloads itself. One that met a limit may have half a file.
+        if last and last.ending in ("exited", "stopped") and (ended := last.job.sandbox):
+            downloads.keep(ended, unless_trained=True)
         if job.ranks == 1:
             sandbox = sandbox._replace(sharing=Sharing.ONE_COPY)
         for number in range(1 if sandbox.sharing == Sharing.ONE_COPY else job.ranks):

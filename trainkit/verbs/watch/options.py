@@ -23,7 +23,7 @@ def add_watch_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--prove",
         action=argparse.BooleanOptionalAction,
-        help="rerun with the suggested edit, under the file guard (default: yes, but not for a command)",
+        help="rerun with the suggested edit, in a temporary copy (default: yes, but not for a command)",
     )
     parser.add_argument("--ranks", type=int, metavar="N", help="copies of the job on one machine, for projections")
     parser.add_argument("--memory-limit", metavar="SIZE", help="end the job above this, such as 8GiB")

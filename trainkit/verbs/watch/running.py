@@ -31,7 +31,6 @@ class Target:
     program: Program | None = None
     real_job: RealJob | None = None  # for a command, whose first run is not a trial
     reruns_source: bool = True  # and is not made of objects that a notebook had already built
-    trains_on_load: bool = False  # the source calls its own `make_loader`, so it may well save a checkpoint
     epochs: int | None = None
     seconds: float | None = None
     remedies: list[str] = field(default_factory=list)
@@ -53,7 +52,7 @@ class Target:
 @dataclass(frozen=True)
 class Started:
     plan: Plan
-    is_trial: bool  # a further run: under the file guard, and out of sight
+    is_trial: bool  # a further run: in a sandbox, and out of sight
     handle: JobHandle | RealJob
     folder: Path | None  # None if the session had ended
     watched: Watched

@@ -134,7 +134,7 @@ class _Supervisor:
             (folder / STOP).touch()
         waited = time.monotonic() - self._asked if self._asked else 0
         is_hung = (watched.stall or watched.is_blind) and waited > min(_LONGEST_GRACE, budget)
-        if not self._plan.has_own_loop:  # a script goes on after its last census, and under the guard is simply ended
+        if not self._plan.has_own_loop:  # a script goes on after its last census, and as a trial is simply ended
             has_ended = bool(watched.ranks) and all(rank.end for rank in watched.ranks)
             if has_ended or self._is_exhausted or waited > _SCRIPT_END_SECONDS or (self._asked and watched.stall):
                 handle.stop()

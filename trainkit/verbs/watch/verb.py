@@ -40,6 +40,7 @@ def watch(
     env: Mapping[str, str] | None = None,
     pid: int | None = None,
     command: Sequence[str] | str | None = None,
+    allow_network: bool = False,
 ) -> Run:
     """Report whether a job's memory grows, what holds it, and which edit ends that.
 
@@ -52,7 +53,8 @@ def watch(
 
     `command` is a real job: a plain child process that runs until it exits or `seconds` are up. The report also says
     why it died or where it is stuck.
-    `prove` reruns a job with the suggested edit, under the file guard; by default, all but a command.
+    `prove` reruns a job with the suggested edit; by default, all but a command. Every run but a real job's is in a
+    temporary copy of its folder, and `allow_network` is for one that streams its data.
     `pid` follows a job that is already running, read-only, and cannot name the holder.
     """
     targets = {"make_loader": make_loader, "pid": pid, "command": command}
@@ -73,30 +75,31 @@ def watch(
         memory_limit=limit,
         env=variables,
     )
+    start = partial(Run, verb="watch", allow_network=allow_network)
     if isinstance(make_loader, Source) and step is None and is_script(make_loader, "make_loader"):
         program = Program.of_source(make_loader)
-        return watch_trial(program.on_ranks(2) if _expects_torchrun(make_loader) else program, target)
+        return watch_trial(program.on_ranks(2) if _expects_torchrun(make_loader) else program, target, allow_network)
     if make_loader is not None:
         ship = _shipment(make_loader, step)
-        calls_it = isinstance(ship, Source) and re.search(r"(?<!def )\bmake_loader\(", ship.text) is not None
-        drive_loop = partial(_drive, replace(target, reruns_source=isinstance(ship, Source), trains_on_load=calls_it))
-        return Run(drive_loop, verb="watch", ship=ship, preload=True, preload_modules=[LOOP_MODULE, *_PRELOADED])
+        drive_loop = partial(_drive, replace(target, reruns_source=isinstance(ship, Source)))
+        return start(drive_loop, ship=ship, preload=True, preload_modules=[LOOP_MODULE, *_PRELOADED])
     _refuse(given[0], step=step is not None, epochs=epochs, remedies=remedies, ranks=ranks != 1)
     if pid is not None:
-        _refuse("pid", memory_limit=limit, env=env, prove=prove)
+        _refuse("pid", memory_limit=limit, env=env, prove=prove, allow_network=allow_network)
         attaching = import_module("trainkit.verbs.watch.attaching")
         return Run(partial(attaching.attach, attaching.readable_process(pid), seconds), verb="watch", warm=False)
     words = runnable_command(command, variables)
     job = RealJob(words, variables, seconds, limit)
-    run = Run(partial(_drive, replace(target, program=Program(command=words), real_job=job)), verb="watch", warm=False)
+    target = replace(target, program=Program(command=words), real_job=job)
+    run = start(partial(_drive, target), warm=False)
     run.session.real_job = job
     return run
 
 
-def watch_trial(program: Program, target: Target) -> Run:
-    """Under the file guard, and only until the verdict is clear."""
+def watch_trial(program: Program, target: Target, allow_network: bool = False) -> Run:
+    """In a sandbox, and only until the verdict is clear."""
     drive = partial(_drive, replace(target, program=program))
-    return Run(drive, verb="watch", preload_modules=_PRELOADED, **program.run_options)
+    return Run(drive, verb="watch", preload_modules=_PRELOADED, allow_network=allow_network, **program.run_options)
 
 
 def _drive(target: Target, session: Session) -> Report:

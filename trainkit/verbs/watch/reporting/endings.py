@@ -24,7 +24,6 @@ _CONSEQUENCES = ("memory-limit", "shm-exhausted", "fd-exhausted", "host-oom-kill
 _NOT_ITS_OWN_FAILURES = ("timeout", "memory-limit", "machine-limit", "internal-error")
 _ECHOED_LINES = 3
 _EVEN_BATCHES = "Give every rank as many batches, as `DistributedSampler` does, or run the loop under `model.join()`."
-_GUARDED = "The script ran under the file guard, so it changed none of your files."
 _OUTPUT_NOT_READ = (
     "The job's errors went to a terminal or a pipe, so trainkit did not read them. If they give the cause, "
     "`trainkit explain` can read a copy. To have them read next time, add `> train.log 2>&1`."
@@ -227,6 +226,4 @@ def _notes(watched: Watched) -> list[str]:
     if watched.errors:
         error = watched.errors[0].strip().splitlines()[-1]
         notes.append(f"One of trainkit's observers failed and stood down ({error}). The job was not affected.")
-    if watched.record and not (watched.is_real or watched.has_own_loop):
-        notes.append(_GUARDED)
     return notes
