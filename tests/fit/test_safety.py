@@ -80,6 +80,15 @@ def test_convolutions_get_room_for_cudnn():
     traced = trace(lambda: nn.Conv2d(64, 64, 3, padding=1), lambda: torch.zeros(64, 64, 64, 64))
     assert budget_for(traced, Settings()).parts["cudnn"] >= 64 * MiB
     assert "cudnn" not in budget_for(trace(), Settings()).parts
+    expanding = budget_for(traced, Settings(conf="expandable_segments:True"))
+    assert expanding.parts["cudnn"] < budget_for(traced, Settings()).parts["cudnn"]
+
+
+@pytest.mark.parametrize("is_on", [False, True])
+def test_cudnn_benchmark_gets_a_warning(is_on, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", is_on)
+    traced = trace(lambda: nn.Conv2d(4, 4, 1), lambda: torch.zeros(2, 4, 8, 8))
+    assert ("`cudnn.benchmark` is on" in repr(report_on(Observations(Settings(), trace=traced)))) is is_on
 
 
 def test_where_only_the_plain_peak_fits_it_is_close():

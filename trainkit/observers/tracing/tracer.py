@@ -325,6 +325,8 @@ class Tracer(TorchDispatchMode):
         if made and (allocation := self.memory.allocation_of(made[0])):
             involved = operands[:3] if isinstance(result, tuple) else [*operands[:2], result]
             allocation.workspace = sum(map(size_of, involved))
+        if torch.backends.cudnn.benchmark:
+            self.memory.trace.caveats.add("cudnn-benchmark")
 
     def _adopt(self, value: Tensor, known: bool) -> Tensor:
         tensor = Blueprint.of(value).make()

@@ -13,11 +13,14 @@ from trainkit.verbs.fit.records import Settings
 NCCL_BUFFERS = 2 * 32 * 4 * MiB  # its default buffer, for sending and for receiving, on each of up to 32 channels
 _CUBLAS_ON_NEWER_CARDS = 2 * (Chip(capability=(9, 0)).cublas_workspace - Chip().cublas_workspace)
 _SEGMENT = 20 * MiB  # the least that the allocator takes for a block of 1 to 10 MiB
+# Forward, input gradient and weight gradient. Each kernel's workspace may take a new segment, because tensors have
+# split the previous one, or because it is slightly too small.
+_CUDNN_KERNELS = 3
 # Each part of a budget: its name, and why it is there.
 CAUSES = {
     "traced": ("the steps", "the most that is reserved as they ran here"),
     "loop": ("your loop", "if it keeps the model's output, calls `zero_grad` late, or accumulates"),
-    "cudnn": ("cuDNN", "room for each convolution to copy its input, weight and output"),
+    "cudnn": ("cuDNN", "the segments that the largest convolution's workspaces may leave in the cache"),
     "placement": ("placement", "one large block may land in a segment of its own, if requests come in another order"),
     "attention": ("attention", "another card or release may pick a kernel whose result has to be copied, and kept"),
     "cublas": ("cuBLAS", "its larger workspaces from compute capability 9.0, since the card is not named"),
@@ -38,13 +41,11 @@ class Budget:
 
 def budget_for(trace: Trace, settings: Settings) -> Budget:
     unlimited = replace(settings, capacity=None)
-    loops = list(_loops(trace, settings))
-    plain, *others = (replay(loop, unlimited).peak_reserved for loop in loops)
+    plain, *others = (replay(loop, unlimited).peak_reserved for loop in _loops(trace, settings))
     looping = max([plain, *others])
-    convolving = looping
-    if any(allocation.workspace for allocation in trace.allocations):
-        convolving = max(looping, *(replay(_with_workspaces(loop), unlimited).peak_reserved for loop in loops))
-    parts = {"traced": plain, "loop": looping - plain, "cudnn": convolving - looping} | _allowances(trace, settings)
+    segments = 1 if "expandable_segments:True" in settings.conf else _CUDNN_KERNELS
+    cudnn = segments * max((allocation.workspace for allocation in trace.allocations), default=0)
+    parts = {"traced": plain, "loop": looping - plain, "cudnn": cudnn} | _allowances(trace, settings)
     parts = {cause: size for cause, size in parts.items() if size}
     total = sum(parts.values())
     if settings.capacity is None:
@@ -55,6 +56,7 @@ def budget_for(trace: Trace, settings: Settings) -> Budget:
 
 
 def fits(trace: Trace, settings: Settings) -> bool:
+    """A full GPU releases the segments that earlier workspaces left, so it needs room for only one at a time."""
     narrowed = replace(settings, context=settings.context + sum(_allowances(trace, settings).values()))
     return not any(replay(_with_workspaces(loop), narrowed).failure for loop in reversed([*_loops(trace, settings)]))
 

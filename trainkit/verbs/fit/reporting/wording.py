@@ -21,6 +21,8 @@ _WARNINGS: dict[str, str] = {
     "to-cpu": "The step names the device 'cpu' in `.to` or `autocast`. That was taken to mean the GPU.",
     "host-operands": "Some tensors were made on the CPU and mixed with the model's. They are not counted.",
     "cudnn-rnn": "RNNs were traced with torch's own cells. A GPU would use cuDNN's, whose buffers have other sizes.",
+    "cudnn-benchmark": "`cudnn.benchmark` is on, so cuDNN tries large workspaces while the GPU has room. Reserved "
+    "memory can then be far above the figure to plan for. PyTorch skips the workspaces that do not fit.",
     "validation-keeps": "The validation loop keeps tensors from each batch. Those of the skipped batches are counted.",
     "looked-ahead": "A loader's shapes change, so its next few hundred batches were searched for the largest.",
     "conf": "The job's `PYTORCH_CUDA_ALLOC_CONF` has options that are not modelled, so the defaults were used.",
