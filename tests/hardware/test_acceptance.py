@@ -49,8 +49,9 @@ import json, sys, trainkit as tk
 def fit(path, line="", **options):
     return tk.fit(tk.Source(open(path).read() + line, path), search=False, **options).wait().to_dict()
 def convolving(path):
-    tuned = {on: fit(path, f"torch.backends.cudnn.benchmark = {on}") for on in (False, True)}
-    return {"modelled": fit(path, measure=False), "off": tuned[False], "on": tuned[True]}
+    modelled, benchmark = fit(path, measure=False), "torch.backends.cudnn.benchmark = True"
+    limited = fit(path, benchmark, gpu=modelled["facts"]["safe_reserved_bytes"], context=0)
+    return {"modelled": modelled, "off": fit(path), "on": fit(path, benchmark), "on, within the safe figure": limited}
 """
 
 
@@ -209,7 +210,10 @@ def test_fit_without_convolutions(machine, seen):
     "case", ["fit/cases/resnet_multiscale", "fit/cases/unet_fp16", "hardware/vgg"], ids=lambda case: Path(case).name
 )
 def test_fit_with_convolutions(machine, seen, case):
-    """cuDNN's workspaces are an allowance, so the measurement should lie between the prediction and the safe figure."""
+    """cuDNN's workspaces are an allowance, so the measurement should lie between the prediction and the safe figure.
+
+    `cudnn.benchmark` tries larger workspaces where there is room, so with it the job must run under that limit.
+    """
     code = FITS + "print(json.dumps(convolving(sys.argv[1])))"
     reports = machine.json(f"fit-{Path(case).name}", "-c", code, TESTS / f"{case}.py")
     modelled = reports.pop("modelled")["facts"]  # beside a measurement, the safe figure is raised to it
@@ -220,5 +224,5 @@ def test_fit_with_convolutions(machine, seen, case):
     for facts in measured.values():
         assert modelled[ALLOCATED] <= (1 + TOLERANCE[ALLOCATED]) * facts[ALLOCATED]
     assert measured["off"][RESERVED] <= safe
-    if measured["on"][RESERVED] > safe:
-        pytest.xfail("cudnn.benchmark tried larger workspaces than the safe figure allows for")
+    assert measured["on, within the safe figure"][RESERVED] <= safe
+    assert measured["off"]["context_bytes"] <= (1 + TOLERANCE[RESERVED]) * modelled["context_bytes"]

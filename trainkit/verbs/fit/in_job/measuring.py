@@ -1,6 +1,7 @@
 """The job that runs the steps on a real CUDA device, and reads its allocator's own history."""
 
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -22,6 +23,9 @@ def survey() -> Device | None:
     free, total = torch.cuda.mem_get_info()
     card = torch.cuda.get_device_properties(torch.cuda.current_device())
     chip = Chip(card.name, (card.major, card.minor), card.multi_processor_count)
+    with suppress(RuntimeError):  # the context grows when kernels are first used; a busy GPU may have no room for that
+        x = torch.ones(8, 8, 8, 8, device="cuda", requires_grad=True)
+        torch.conv2d(x @ x, x).sum().backward()
     return Device(chip, total, free, _context(), torch.cuda.get_allocator_backend())
 
 
