@@ -157,9 +157,7 @@ def test_a_download_cache_is_copied_too(guarded, either_protection):
 
 
 @pytest.mark.parametrize("folder", ["project", "outside"])
-def test_checkpoints_are_resumed_and_saved_anew_in_each_trial(
-    guarded, either_protection, home, folder
-):
+def test_checkpoints_are_resumed_and_saved_anew_in_each_trial(guarded, either_protection, home, folder):
     import torch
 
     torch.save(torch.zeros(1), home / folder / "runs" / "last.pt")

@@ -2,6 +2,7 @@
 
 import io
 import shutil
+import socket
 import zipfile
 
 import pytest
@@ -119,3 +120,19 @@ for _ in torch.utils.data.DataLoader(Shards(), num_workers=1, multiprocessing_co
     assert report.facts["protection"]["refused_servers"] == [server.url.removeprefix("http://")]
     report = unharmed(lambda: getattr(tk, tool)(source, allow_network=True))
     assert not report.findings and report.facts["protection"]["network"] == "open", report
+
+
+@pytest.mark.parametrize("launcher", ["--standalone", "--master-port={port}"])
+def test_the_ranks_of_a_trial_listen_on_loopback_only(guarded, project, launcher):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    (project / "train.py").write_text(
+        """
+import psutil, torch.distributed as dist
+dist.init_process_group("gloo")
+for process in (psutil.Process(), psutil.Process().parent()):
+    print(*(f"listens:{each.laddr.ip}" for each in process.net_connections() if each.status == "LISTEN"))
+"""
+    )
+    printed = guarded(("torchrun", launcher.format(port=port), "--nproc-per-node=1", "train.py")).split()
+    assert {word for word in printed if word.startswith("listens:")} == {"listens:127.0.0.1"}

@@ -95,9 +95,7 @@ train()
 
 @pytest.mark.parametrize("shell", [False, True])
 def test_a_report_shows_the_users_own_paths(unharmed, project, shell):
-    (project / "parts.py").write_text(
-        "def fail():\n    print(__file__)\n    raise ValueError(__file__)\n"
-    )
+    (project / "parts.py").write_text("def fail():\n    print(__file__)\n    raise ValueError(__file__)\n")
     (project / "train.py").write_text(f"{LOOP}import parts\ntrain(2)\nparts.fail()\n")
     command = ["sh", "-c", f"python {project}/train.py"] if shell else [sys.executable, "train.py"]
     report = unharmed(lambda: tk.check(command=command, device="cpu"))

@@ -14,7 +14,7 @@ from functools import partial
 from typing import Any
 
 from trainkit.job.sandbox_settings import Event, Sandbox
-from trainkit.observers.patches import Patcher, after_import
+from trainkit.observers.patches import Patcher, after_import, stand_in
 
 REFUSED = "trainkit refused this connection"
 _INTERNET = (socket.AF_INET, socket.AF_INET6)
@@ -106,6 +106,24 @@ class NetworkGuard:
         if self.attempts > _MOST_ATTEMPTS:  # libraries would try again for minutes, but only after an OSError
             raise RuntimeError(message)
         raise ConnectionRefusedError(errno.ECONNREFUSED, message)
+
+
+def keep_stores_on_loopback(patcher: Patcher, distributed: Any) -> None:
+    """torch's store listens on every interface, whichever host it is given, and could find a real job on another."""
+    real = distributed.TCPStore
+
+    def store(*args: Any, **kwargs: Any) -> Any:
+        given = dict(zip(("host_name", "port", "world_size", "is_master", "timeout"), args), **kwargs)  # noqa: B905
+        given["host_name"] = "127.0.0.1"
+        if given.get("is_master") and "master_listen_fd" in real.__init__.__doc__:
+            with suppress(OSError, AttributeError):  # the port is taken: torch then shares its own server, or says so
+                server = socket.create_server(("127.0.0.1", given["port"]))
+                given.update(port=server.getsockname()[1], master_listen_fd=server.detach())
+        return real(**given)
+
+    local = stand_in(real, store)
+    local.__wrapped__ = real  # type: ignore[attr-defined]
+    patcher.replace_everywhere(distributed, "TCPStore", local)
 
 
 def _start_of(data: Any) -> bytes:

@@ -17,7 +17,7 @@ from functools import partial
 from typing import Any
 
 from trainkit.job import arguments, downloads, kernel_rules, redirect, trackers
-from trainkit.job.network import NetworkGuard
+from trainkit.job.network import NetworkGuard, keep_stores_on_loopback
 from trainkit.job.redirect import Redirect
 from trainkit.job.sandbox_settings import VARIABLE, Event, Sandbox, Sharing
 from trainkit.observers import user_paths
@@ -105,6 +105,8 @@ class _PythonGuard:
     def _follow_torch(self, patcher: Patcher, torch: Any) -> None:
         for name in ("backward", "grad"):
             patcher.wrap(torch.autograd, name, self._train)
+        if hasattr(getattr(torch, "distributed", None), "TCPStore"):
+            keep_stores_on_loopback(patcher, torch.distributed)
         if self.sandbox.sharing == Sharing.UNTIL_JOINED and self.sandbox.copy_number:
             patcher.wrap(torch.distributed, "init_process_group", self._join, optional=True)
 

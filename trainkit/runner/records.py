@@ -1,5 +1,6 @@
 """What goes to child processes and what comes back, as plain data."""
 
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -9,6 +10,8 @@ from trainkit.observers.frames import Crash, Frame
 
 Ending = Literal["exited", "timeout", "memory-limit", "stopped", "lost"]
 KEPT_OUTPUT_BYTES = 32_768
+_LOOPBACK = {"linux": "lo", "darwin": "lo0"}.get(sys.platform)
+ON_LOOPBACK = dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), _LOOPBACK) if _LOOPBACK else {}
 THREAD_REFUSED = "can't start new thread"  # Python's RuntimeError for it has no errno
 
 

@@ -18,7 +18,7 @@ from trainkit.errors import BadInput
 from trainkit.job import sandbox, startup
 from trainkit.job.sandbox_settings import Sharing
 from trainkit.runner import spawned_workers
-from trainkit.runner.records import Job
+from trainkit.runner.records import ON_LOOPBACK, Job
 from trainkit.runner.session import Session
 from trainkit.runner.source import Source
 
@@ -77,6 +77,8 @@ class Program:
     def trial(self, session: Session, orders: startup.Orders, folder: Path, **options: Any) -> Job:
         """A sandboxed job. `folder`, from `Session.new_folder`, receives the journals. `options` are `Job`'s."""
         added = startup.issue(orders, folder, {**os.environ, **self.env})
+        if "TORCHELASTIC_RUN_ID" not in os.environ:  # under torchrun, a trial's ranks may be on several hosts
+            added |= ON_LOOPBACK
         job = Job(ranks=self.ranks or 1, process_group=False, like_torchrun=bool(self.ranks), **options)
         if self.script:
             prepare = partial(startup.enter_with, added)

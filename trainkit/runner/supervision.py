@@ -19,7 +19,7 @@ from trainkit.observers import wire
 from trainkit.runner import children, imports, interpreter, rank
 from trainkit.runner.memory_guard import MemoryGuard
 from trainkit.runner.outbox import Outbox
-from trainkit.runner.records import KEPT_OUTPUT_BYTES, Ending, Job
+from trainkit.runner.records import KEPT_OUTPUT_BYTES, ON_LOOPBACK, Ending, Job
 from trainkit.runner.shipping import Parcel
 
 OUTPUT_SECONDS = 0.25
@@ -243,6 +243,4 @@ def _group_variables(ranks: int) -> dict[str, str]:
     variables = dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE", "ROLE_WORLD_SIZE"), str(ranks))
     variables |= {"GROUP_RANK": "0", "GROUP_WORLD_SIZE": "1", "ROLE_NAME": "default"}
     variables |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
-    if loopback := {"linux": "lo", "darwin": "lo0"}.get(sys.platform):
-        variables |= dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), loopback)
-    return variables
+    return variables | ON_LOOPBACK

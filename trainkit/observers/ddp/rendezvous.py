@@ -16,7 +16,8 @@ _SIGNATURE = inspect.signature(dist.init_process_group)
 
 
 def store_at(where: Rendezvous, number: int = 0) -> Any:
-    return dist.PrefixStore(f"{where.prefix}/{number}", dist.TCPStore(where.host, where.port, is_master=False))
+    connect = getattr(dist.TCPStore, "__wrapped__", dist.TCPStore)  # the sandbox keeps the job's own stores on loopback
+    return dist.PrefixStore(f"{where.prefix}/{number}", connect(where.host, where.port, is_master=False))
 
 
 def make_private(patcher: Patcher, where: Rendezvous | None, joined: Callable[[], None]) -> None:
