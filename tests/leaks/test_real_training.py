@@ -120,11 +120,17 @@ RANK_IS_KILLED = """
 import os, torch
 torch.multiprocessing.start_processes(lambda _: os.kill(os.getpid(), 9), start_method="fork")
 """
+RANK_CRASHES = """
+from torch.distributed.run import main
+main(["--standalone", "--no-python", "sh", "-c", "ulimit -c 0; kill -SEGV $$$$"])  # torchrun reads $$ as $
+"""
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="forks")
 @pytest.mark.parametrize(
-    ("script", "words"), [(CAUGHT, "KeyError: 'lr'"), (RANK_IS_KILLED, "was killed, most likely")], ids=range(2)
+    ("script", "words"),
+    [(CAUGHT, "KeyError: 'lr'"), (RANK_IS_KILLED, "was killed, most likely"), (RANK_CRASHES, "crashed in native code")],
+    ids=["sys.exit", "spawn", "torchrun"],
 )
 def test_a_failure_that_is_only_printed_is_known_from_the_journal(tmp_path, script, words):
     report, _ = python(tmp_path, script)

@@ -136,6 +136,13 @@ def test_a_shell_that_replaces_pythonpath_runs_as_typed_and_is_watched_from_outs
     assert capfd.readouterr().out == "src\n" and "only be watched from outside" in repr(report)
 
 
+def test_output_to_a_file_gives_the_cause(tmp_path):
+    with open(tmp_path / "log", "w") as log:
+        job = ["sh", "-c", "echo 'failed (exitcode: -11) local_rank: 1 (pid: 7)' >&2; exit 1"]
+        done = subprocess.run([*WATCH, "--json", "--", *job], stdout=subprocess.PIPE, stderr=log)
+    assert "crashed in native code" in json.loads(done.stdout)["findings"][0]["headline"]
+
+
 def test_the_report_says_that_output_to_a_pipe_was_not_read():
     done = subprocess.run([*WATCH, "--", "sh", "-c", "echo no data >&2; exit 2"], capture_output=True, text=True)
     assert "status 2" in done.stdout and "did not read them" in " ".join(done.stdout.split())

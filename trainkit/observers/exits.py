@@ -18,7 +18,11 @@ def record_messages(patcher: Patcher) -> None:
 def _record_launcher_error(show: Callable[..., None], kind: type, error: BaseException, trace: Any) -> None:
     """Only the launcher knows which signal killed a rank."""
     with suppress(Exception):
-        if (crash := crash_from(error)).is_echo:
+        if hasattr(error, "get_first_failure"):  # torchrun's. This is the line that it logs
+            rank = error.get_first_failure()[1]
+            line = f"failed (exitcode: {rank.exitcode}) local_rank: {rank.local_rank} (pid: {rank.pid})"
+            journal.tell("exit-message", line)
+        elif (crash := crash_from(error)).is_echo:
             journal.tell("exit-message", crash.traceback)
     show(kind, error, trace)
 

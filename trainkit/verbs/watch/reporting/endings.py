@@ -65,13 +65,14 @@ def _of_command(watched: Watched, record: JobRecord) -> list[Finding]:
     """By its output, where that can be read, and otherwise by what its processes wrote in their journals."""
     if record.succeeded or record.ending != "exited":
         return crashes.diagnose(record)
-    found = _as_logged(watched, record, watched.output.text() or record.ranks[0].output)
-    if not found or found[0].id != "process-died":
-        return found
-    if raised := _raised(watched, record, with_lost_peers=False):
-        return raised
-    found = _as_logged(watched, record, "\n".join(watched.exit_messages.values()))
-    return (found[0].id == "process-died" and _raised(watched, record, with_lost_peers=True)) or found
+    output = watched.output.text() or record.ranks[0].output
+    for text in (output, "\n".join(watched.exit_messages.values())):
+        found = _as_logged(watched, record, text)
+        if found[0].id != "process-died" or found[0].exhibits:  # it quotes the words that gave the cause
+            return found
+        if raised := _raised(watched, record, with_lost_peers=False):
+            return raised
+    return _raised(watched, record, with_lost_peers=True) or found
 
 
 def _as_logged(watched: Watched, record: JobRecord, output: str) -> list[Finding]:
@@ -109,7 +110,7 @@ def conclude(report: Report, watched: Watched) -> Report:
         _put_first(report, found, watched)
     elif watched.is_blind and report.verdict == "healthy":
         report.verdict = "inconclusive"
-    is_unexplained = any(finding.id in ("process-died", "stuck") for finding in found)
+    is_unexplained = any(each.id == "stuck" or (each.id == "process-died" and not each.exhibits) for each in found)
     if is_unexplained and watched.shares_terminal and not watched.output.has_errors:
         report.exhibits.append(Note(_OUTPUT_NOT_READ))
     report.exhibits += [Note(text) for text in _notes(watched)]
