@@ -1,7 +1,7 @@
 """What `trainkit watch --` costs a command, beside memray and py-spy: python -m benchmarks.watch_command [ROUNDS]
 
 The job takes a fixed number of steps, about a minute's worth, and times its own loop. Start-up is the time from
-launching the command to its first step. The watcher's memory is the USS of trainkit's two processes.
+launching the command to its first step. The watcher's memory is the USS of trainkit and its two helpers.
 
 A shared machine's speed drifts by far more than the cost, so the bare job runs at the same time as the watched one.
 Each has one core, which the tool has to share. It needs Linux.
@@ -82,7 +82,8 @@ def _once(prefix, epochs, core):
             while process.poll() is None:
                 time.sleep(1)
                 with suppress(psutil.Error):
-                    watcher = [psutil.Process(process.pid), *psutil.Process(process.pid).children()]
+                    watcher = [psutil.Process(process.pid)]
+                    watcher += [child for child in watcher[0].children() if "-I" in child.cmdline()]  # not the job
                     sizes += [sum(each.memory_full_info().uss for each in watcher)] if "trainkit" in prefix else []
         started, seconds = json.loads(Path(folder, "times.json").read_text())
         return Timing(started - launched, seconds, sizes)
