@@ -22,13 +22,16 @@ from trainkit.runner.records import RankRecord
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="uses signals, a terminal and /proc")
 
 WATCH = [sys.executable, "-m", "trainkit", "watch"]
+# Python would not wake from one long sleep for a signal that came just before it.
+SLEEPS = "\nwhile True: time.sleep(0.05)"
 # It writes down each signal, and leaves when its input ends. SIGUSR2 marks the end of what a test sends.
 COUNTS_SIGNALS = """
-import os, signal, sys
+import os, select, signal, sys, time
 for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2):
     signal.signal(number, lambda number, _: os.write(1, signal.Signals(number).name.encode() + b"\\n"))
 print(os.getpid(), os.environ["TRAINKIT_JOB"], flush=True)
-sys.stdin.read()
+while not select.select([0], [], [], 0.05)[0]:
+    pass
 print("printed to the end", flush=True)
 """
 
@@ -59,13 +62,13 @@ def test_the_exit_status_is_the_jobs(script, status):
 
 @pytest.mark.parametrize(("limit", "status"), [("--seconds=0.1", 3), ("--memory-limit=40MiB", 1)])
 def test_the_exit_status_is_the_verdicts_if_trainkit_ended_the_job(limit, status):
-    job = "import time; held = b'x' * (80 << 20); time.sleep(600)"
+    job = "import time; held = b'x' * (80 << 20)" + SLEEPS
     assert subprocess.run([*WATCH, limit, "--", sys.executable, "-c", job], capture_output=True).returncode == status
 
 
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGTERM, 143), (signal.SIGINT, -signal.SIGINT)])
 def test_a_job_that_dies_of_a_signal_gets_a_report_and_is_not_blamed(number, status):
-    with watching("import os, time; print(os.getpid(), '.', flush=True); time.sleep(600)") as (ours, _, _):
+    with watching("import os, time; print(os.getpid(), '.', flush=True)" + SLEEPS) as (ours, _, _):
         ours.send_signal(number)
         assert ours.stdout.read().startswith("INCONCLUSIVE") and ours.wait() == status
 
@@ -202,7 +205,7 @@ def at_its_time_limit(folder, script, *arguments):
 
 
 def test_at_the_time_limit_a_job_under_a_shell_gets_the_signal_that_it_handles(tmp_path):
-    script = "import time\ntry:\n open('ready', 'w'); time.sleep(600)\nfinally:\n open('saved', 'w')"
+    script = "import time\ntry:\n open('ready', 'w')\n while True: time.sleep(0.05)\nfinally:\n open('saved', 'w')"
     with at_its_time_limit(tmp_path, "import signal; signal.signal(2, signal.default_int_handler)\n" + script):
         pass
     assert (tmp_path / "saved").exists()
@@ -218,7 +221,8 @@ with open("last.pt", "w") as file:
         time.sleep(0.01)
     time.sleep(0.3)
     file.write("whole")
-time.sleep(600)
+while True:
+    time.sleep(0.05)
 """
     with at_its_time_limit(tmp_path, script) as run:
         eventually(lambda: run.session.real_job.is_ending)
@@ -228,7 +232,7 @@ time.sleep(600)
 
 def test_in_a_notebook_output_is_shown_and_stop_is_ctrl_c_and_then_kills(monkeypatch):
     monkeypatch.setattr("trainkit.meters.machine.in_kernel", lambda: True)
-    run = tk.watch(command=[sys.executable, "-c", COUNTS_SIGNALS + "while True: signal.pause()"])
+    run = tk.watch(command=[sys.executable, "-c", COUNTS_SIGNALS + SLEEPS])
     rank = run.session.real_job.record.ranks[0]
     eventually(lambda: "printed to the end" in rank.output, 100)
     assert os.getsid(rank.pid) == rank.pid  # out of reach of the interrupt of another cell
