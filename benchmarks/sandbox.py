@@ -58,6 +58,9 @@ def measure() -> Table:
         with tempfile.TemporaryDirectory() as folder:
             make_project(Path(folder), classes, images)
             rows.append(timed(f"200,000 images in {label}" if images else label, Path(folder)))
+    with tempfile.TemporaryDirectory() as folder:
+        make_project(Path(folder), 1, 200_000)
+        rows.append(timed("The very folder that holds 200,000 images", Path(folder, "data", "train", "0")))
     rows.append(timed("This user's home folder", Path.home()))
     title = "A trial that does nothing, in a project with 300 source files and 20 GiB of checkpoints"
     return Table(title, ["Working folder", "First trial", "Slowest later trial"], rows, "measured")
