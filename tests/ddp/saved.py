@@ -70,7 +70,7 @@ def replay(name, change=lambda trial: None, fixes=True):
     session = SimpleNamespace(status=print, publish=lambda _: None, stopping=threading.Event())
     program = SimpleNamespace(script=None, ranks=2, command=())
     trials = SimpleNamespace(
-        run=run, session=session, program=program, resources=Resources(2, None, None), cluster=None
+        run=run, session=session, program=program, resources=Resources(2, None, None), cluster=None, agreed=str
     )
     plan = dataclasses.replace(saved[0].plan, observe=False, size_guard=False)
     return Investigation(trials, plan, try_fixes=fixes, fake=None).run()

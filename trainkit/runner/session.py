@@ -58,10 +58,10 @@ class Session:
         parcel, self._definitions = shipping.pack(ship)
         path = [entry for entry in sys.path if isinstance(entry, str)]
         self._outer, self._cwd = outer_session.get(), cwd
-        self._allow_network: bool = allow_network or bool(self._outer and self._outer._allow_network)
-        self._copies: trial_copies.TrialCopies = self._outer._copies if self._outer else trial_copies.TrialCopies()
+        self.allows_network: bool = allow_network or bool(self._outer and self._outer.allows_network)
+        self.copies: trial_copies.TrialCopies = self._outer.copies if self._outer else trial_copies.TrialCopies()
         self._trials: list[JobRecord] = []
-        store = self._outer._store() if self._outer and preload else None
+        store = self._outer.store() if self._outer and preload else None
         self._kernel: KernelState | None = KernelState(
             os.getpid(), cwd, dict(os.environ), path, parcel, preload, tuple(preload_modules), store
         )
@@ -102,7 +102,7 @@ class Session:
                 self.shown = handle.record
         if job.sandbox:
             self._trials.append(handle.record)
-            self._copies.last_trial = handle.record
+            self.copies.last_trial = handle.record
             if job.command:
                 threading.Thread(target=handle.end_if_unguarded, name="trainkit-guard", daemon=True).start()
         return handle
@@ -112,19 +112,19 @@ class Session:
 
         `folder` is from `new_folder`. `words` are the job's command, or its script and arguments.
         """
-        sandbox = Sandbox(str(folder), self._store() or "", self._cwd, sharing, self._allow_network)
+        sandbox = Sandbox(str(folder), self.store() or "", self._cwd, sharing, self.allows_network)
         if not sandbox.store:
             self.stop()  # the outer run has ended, and the job must not start without its sandbox
             return job
-        return self._copies.sandboxed(job, sandbox, words)
+        return self.copies.sandboxed(job, sandbox, words)
 
     @property
     def protections(self) -> list[Protection]:
         return [record.protection for record in self._trials if record.protection]
 
-    def _store(self) -> str | None:
+    def store(self) -> str | None:
         if self._outer:
-            return self._outer._store()
+            return self._outer.store()
         if (folder := self.new_folder()) is None:
             return None
         os.makedirs(store := str(folder.with_name(user_paths.STORE)), exist_ok=True)
