@@ -8,6 +8,8 @@ from pathlib import Path
 from trainkit.job import startup
 from trainkit.report import Report
 from trainkit.report.exhibits import Table
+from trainkit.runner.following import Follower
+from trainkit.runner.records import Job
 from trainkit.runner.run import Run
 from trainkit.runner.scripts import Program
 from trainkit.runner.session import Session
@@ -39,11 +41,12 @@ def timed(label: str, folder: Path) -> list[str]:
     program, seconds = Program(command=("true",)), []
 
     def drive(session: Session) -> Report:
+        session.store()  # the run's own start is not a trial's
         for _ in range(TRIALS):
-            journals, started = session.new_folder(), time.monotonic()
-            job = program.trial(session, startup.Orders(), journals)
-            assert session.run(job).succeeded
-            os.chmod(job.sandbox.copy.place_of(str(folder)), 0o700)
+            started = time.monotonic()
+            record = session.follow(program.start(session, startup.Orders(), Job()), Follower())
+            assert record.succeeded
+            os.chmod(record.job.sandbox.copy.place_of(str(folder)), 0o700)
             seconds.append(time.monotonic() - started)
         return Report("launch", "healthy", "")
 

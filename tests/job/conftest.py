@@ -7,6 +7,8 @@ import pytest
 
 from trainkit.job import kernel_rules, startup
 from trainkit.report import Report
+from trainkit.runner.following import Follower
+from trainkit.runner.records import Job
 from trainkit.runner.run import Run
 from trainkit.runner.scripts import Program
 
@@ -79,8 +81,8 @@ def guarded(unharmed):
 
         def drive(session):
             for _ in range(trials):
-                trial = program.trial(session, startup.Orders(**orders), session.new_folder(), timeout=120)
-                records.append(session.run(trial))
+                handle = program.start(session, startup.Orders(**orders), Job(timeout=120))
+                records.append(session.follow(handle, Follower()))
             return Report("launch", "healthy", "")
 
         report = unharmed(lambda: Run(drive, verb="launch", warm=False))

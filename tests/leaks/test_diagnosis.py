@@ -7,7 +7,8 @@ import pytest
 
 from trainkit.meters.samples import HostLimits, ProcessSample, TreeSample
 from trainkit.observers.heap.records import Census, EpochEnd, Gauge, HeapRecording, Holder, Loader, Start
-from trainkit.observers.journal import Journal, JournalReader
+from trainkit.observers.journal import Journal
+from trainkit.runner.following import JournalReader
 from trainkit.runner.history import MOST_POINTS, keep_sample
 from trainkit.units import GiB, KiB, MiB
 from trainkit.verbs.watch.diagnosis import from_outside
@@ -200,13 +201,13 @@ def test_a_long_watch_keeps_few_samples_and_its_peak():
 
 
 def test_a_half_written_entry_is_read_once_it_is_whole(tmp_path):
-    journal, reader = Journal(tmp_path, "7"), JournalReader(tmp_path)
+    journal, reader = Journal(tmp_path, 7), JournalReader()
     for step in (1, 2):
-        journal.write(Gauge(step, 0.0, MiB))
+        journal.write("heap", Gauge(step, 0.0, MiB))
     path = tmp_path / "7.journal"
     whole = path.read_bytes()
     read = []
     for length in range(len(whole) + 1):
         path.write_bytes(whole[:length])
-        read += reader.news()
-    assert [gauge.step for _, gauge in read] == [1, 2]
+        read += reader.news(tmp_path)
+    assert [gauge.step for _, _, gauge in read] == [1, 2]

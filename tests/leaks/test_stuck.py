@@ -20,7 +20,8 @@ from trainkit.meters.samples import TreeSample
 from trainkit.observers.frames import Frame
 from trainkit.observers.waiting import Position, Waiting
 from trainkit.runner.stalls import RankState, Stall, StallWatch, is_deadlock
-from trainkit.verbs.watch.following import Follower, Watched
+from trainkit.verbs.watch.following import Watched
+from trainkit.verbs.watch.supervising import _Supervisor
 
 UNEVEN = """
 import torch, torch.distributed as dist
@@ -139,7 +140,8 @@ def test_the_time_that_a_job_was_suspended_is_no_stall(clock):
 def test_an_idle_real_job_is_not_called_stuck_once_its_steps_cannot_be_seen(monkeypatch, is_blind):
     looks = []
     monkeypatch.setattr(StallWatch, "_idle_seconds", lambda *_: 600.0)
-    monkeypatch.setattr(Follower, "read", lambda self: looks.append(self._watched.samples[:]))
+    look = _Supervisor.look
+    monkeypatch.setattr(_Supervisor, "look", lambda self: look(self) or looks.append(self._watched.samples[:]))
     monkeypatch.setattr(Watched, "is_blind", is_blind)
     monkeypatch.setattr("trainkit.verbs.watch.supervising._REAL_POLL_SECONDS", 0.05)
     run = tk.watch(command=["sleep", "600"])

@@ -8,7 +8,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from trainkit.errors import BadInput
 from trainkit.job.seeds import seed_everything
-from trainkit.observers.inside import emit
+from trainkit.observers import journal
 from trainkit.units import MiB
 
 _SURELY_FITS = 128 * MiB
@@ -36,10 +36,10 @@ def build(given: Any) -> nn.Module:
     if any(
         getattr(module, "gradient_checkpointing", None) is True and not module.training for module in model.modules()
     ):
-        emit("note", "The model was in eval mode, where it skips its checkpoints, so `train()` was called.")
+        journal.note("The model was in eval mode, where it skips its checkpoints, so `train()` was called.")
         model.train()
     elif not model.training:
-        emit("note", "The model is in eval mode, and was checked that way.")
+        journal.note("The model is in eval mode, and was checked that way.")
     return model
 
 

@@ -41,27 +41,28 @@ def cache_variables(store: str, env: Mapping[str, str]) -> dict[str, str]:
     return dict(variables, HF_XET_CACHE=f"{store}/xet", TORCHINDUCTOR_CACHE_DIR=f"{store}/torchinductor_cache")
 
 
-def keep(sandbox: Sandbox, unless_trained: bool = False) -> None:
+def keep(sandbox: Sandbox, unless_trained: bool = False) -> bool:
     """Once in a run, keep what a trial that downloaded something has made before its training began.
 
     That is more than the downloads, since a job that finds its archive takes it for granted that it was unpacked.
-    A folder for the run's logs is left out, since a job may refuse to start if that exists.
+    A folder for the run's logs is left out, since a job may refuse to start if that exists. Returns whether
+    anything was kept.
     """
     sizes, root = sandbox.recorded(Event.DOWNLOAD), sandbox.copy.root
     if not sizes or (unless_trained and sandbox.recorded(Event.TRAINING)):
-        return
+        return False
     kept = os.path.join(sandbox.store, "downloads")
     try:
         os.mkdir(kept)
     except FileExistsError:
-        return
+        return False
     for top in _new_in(root):
         files = [path for path in _files_in(top) if not os.path.islink(path)]
         found = [os.path.getsize(path) for path in files]
         is_for_logs = len(files) <= _FEW_FILES and sum(found) <= _FEW_BYTES and not {*map(str, found)} & {*sizes}
         if not (os.path.isdir(top) and is_for_logs):
             _duplicate(top, kept + top[len(root) :])
-            sandbox.record(Event.KEPT)
+    return bool(os.listdir(kept))
 
 
 def restore(sandbox: Sandbox) -> None:

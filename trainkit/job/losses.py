@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 from trainkit.errors import BadInput
+from trainkit.observers import journal
 from trainkit.observers.containers import tensors_in
-from trainkit.observers.inside import emit
 
 
 def loss_of(step: Callable[[Any, Any], Any] | None, model: Any, batch: Any) -> torch.Tensor:
@@ -39,7 +39,7 @@ def made_up_loss(
 ) -> torch.Tensor:
     """The model's own loss, or else `reduce` of its outputs. `model` is `module`, or its wrapper."""
     args, kwargs, call = _call_for(module, batch)
-    emit("note", f"No `step` was given, so the model was called as `model({call})`.")
+    journal.note(f"No `step` was given, so the model was called as `model({call})`.")
     output = model(*args, **kwargs)
     loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
     if isinstance(loss, torch.Tensor):
@@ -51,7 +51,7 @@ def made_up_loss(
             "Pass step(model, batch), which returns the loss."
         )
     if len(tensors) > 1:
-        emit("note", "The loss was made from every tensor in the output. Yours may use fewer.")
+        journal.note("The loss was made from every tensor in the output. Yours may use fewer.")
     return reduce(tensors)
 
 

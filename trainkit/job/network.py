@@ -13,7 +13,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from trainkit.job.sandbox_settings import Event, Sandbox
+from trainkit.job.sandbox_settings import Event, Sandbox, tell
 from trainkit.observers.patches import Patcher, after_import, stand_in
 
 REFUSED = "trainkit refused this connection"
@@ -97,7 +97,7 @@ class NetworkGuard:
         )
         if server not in self._refused:
             self._refused.add(server)
-            self._sandbox.record(Event.REFUSED, server)
+            tell(refused_servers=(server,))
         with suppress(OSError):  # a client may ignore a failed send, and wait for the answer
             if isinstance(connection, socket.socket) and connection.type == socket.SOCK_STREAM:
                 socket.socket.shutdown(connection, socket.SHUT_RDWR)

@@ -18,6 +18,7 @@ from typing import Any
 
 from trainkit.job import copies
 from trainkit.job.copies import Copy
+from trainkit.job.sandbox_settings import tell
 from trainkit.observers import user_paths
 from trainkit.observers.patches import Patcher, after_import
 
@@ -45,12 +46,15 @@ class RedirectedPaths:
         self._paths: set[str] = set()
         self._parents: set[str] = set()
 
-    def add(self, path: str, is_made: bool = False) -> None:
+    def add(self, path: str, is_made: bool = False) -> bool:
+        """False if it was covered already."""
         self.refresh()
-        if not is_under(path, self.made if is_made else self._paths):
-            with open(self._file, "ab") as file:
-                file.write(os.fsencode(f"{_MADE if is_made else _SEEN}{path}\0"))
-            self.refresh()
+        if is_under(path, self.made if is_made else self._paths):
+            return False
+        with open(self._file, "ab") as file:
+            file.write(os.fsencode(f"{_MADE if is_made else _SEEN}{path}\0"))
+        self.refresh()
+        return True
 
     def __contains__(self, path: str) -> bool:
         return path in self._parents or is_under(path, self._paths)
@@ -232,7 +236,8 @@ class Redirect:
         def announce(located: str) -> str:
             place = self.folder(located)
             if user_paths.STORE not in located and user_paths.STORE in place:
-                self.paths.add(os.path.normpath(located), is_made=True)
+                if self.paths.add(os.path.normpath(located), is_made=True):
+                    tell(redirected_folders=(os.path.normpath(located),))
                 self._follow_joins()
             return place
 

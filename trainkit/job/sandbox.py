@@ -14,13 +14,14 @@ import tempfile
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from trainkit.job import arguments, downloads, kernel_rules, redirect, trackers
 from trainkit.job.network import NetworkGuard, keep_stores_on_loopback
 from trainkit.job.redirect import Redirect
-from trainkit.job.sandbox_settings import VARIABLE, Event, Sandbox, Sharing
-from trainkit.observers import user_paths
+from trainkit.job.sandbox_settings import VARIABLE, Event, Sandbox, Sharing, tell
+from trainkit.observers import journal, user_paths
 from trainkit.observers.patches import Patcher, after_import
 
 _guard: list[_PythonGuard] = []
@@ -42,9 +43,11 @@ def enter(sandbox: Sandbox) -> None:
         if is_in_project and arguments.is_movable(value) and not name.startswith(("TRAINKIT", "PYTHON")):
             os.environ[name] = copy.place_of(value)
     os.environ.update(dict.fromkeys(("TMPDIR", "TEMP", "TMP"), temporary), PWD=place, PYTHONDONTWRITEBYTECODE="1")
-    os.environ.update(sandbox.variables())
     tempfile.tempdir, sys.dont_write_bytecode = temporary, True
-    sandbox.record(Event.ENFORCED if _confine(sandbox) else Event.NOT_ENFORCED)
+    sandbox = sandbox._replace(is_enforced=_confine(sandbox))
+    os.environ.update(sandbox.variables())
+    journal.keep_in(Path(sandbox.folder))
+    tell(enforced_by=kernel_rules.mechanism() if sandbox.is_enforced else "", allows_network=sandbox.allow_network)
 
 
 def _confine(sandbox: Sandbox) -> bool:
@@ -91,9 +94,9 @@ class _PythonGuard:
         own_folders = [os.path.dirname(sandbox.folder), sandbox.store]
         self._redirect = Redirect(sandbox.copy, downloads.caches(sandbox.store), own_folders)
         self._network, patcher = NetworkGuard(sandbox), Patcher()
-        is_enforced = not sandbox.recorded(Event.NOT_ENFORCED)
+        journal.keep_in(Path(sandbox.folder))
         self._redirect.install()
-        if not is_enforced:
+        if not sandbox.is_enforced:
             self._redirect.refuse_other_writes()
         self._network.install(patcher)
         trackers.disable(patcher, tempfile.gettempdir())
@@ -116,7 +119,8 @@ class _PythonGuard:
             self._has_trained = True
             with redirect.suspended(), suppress(OSError):
                 self.sandbox.record(Event.TRAINING)
-                downloads.keep(self.sandbox)
+                if downloads.keep(self.sandbox):
+                    tell(kept_downloads=True)
         return differentiate(*args, **kwargs)
 
     def _join(self, init_process_group: Callable[..., Any], *args: Any, **kwargs: Any) -> None:

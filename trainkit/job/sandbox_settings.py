@@ -1,4 +1,4 @@
-"""What the processes of a trial know about its sandbox, and what they record of it. It runs on Python 3.7."""
+"""What the processes of a trial know about its sandbox. It runs on Python 3.7."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from trainkit.job import copies, kernel_rules
 from trainkit.job.copies import Copy
+from trainkit.observers import journal
 
 VARIABLE = "TRAINKIT_SANDBOX"
 
@@ -23,13 +24,16 @@ class Sharing(str, Enum):
 
 
 class Event(str, Enum):
-    ENFORCED = "enforced"  # the kernel was seen to refuse a write outside the sandbox
-    NOT_ENFORCED = "not-enforced"
+    """What one process of a trial has to know of the others."""
+
     TRAINING = "training"
     LISTENING = "listening"  # on this port
     DOWNLOAD = "download"  # of this many bytes
-    KEPT = "kept"  # downloads were kept for later trials
-    REFUSED = "refused"  # a connection to this server
+
+
+def tell(**protection: object) -> None:
+    """For the report: some fields of the trial's `Protection`."""
+    journal.tell("sandbox", protection)
 
 
 class Sandbox(NamedTuple):
@@ -39,6 +43,7 @@ class Sandbox(NamedTuple):
     sharing: Sharing = Sharing.ONE_COPY
     allow_network: bool = False
     copy_number: int = 0
+    is_enforced: bool = False  # the kernel was seen to refuse a write outside it
 
     @classmethod
     def of_this_process(cls) -> Sandbox:

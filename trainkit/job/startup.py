@@ -6,7 +6,6 @@ import re
 import sys
 import traceback
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from importlib import import_module
@@ -21,7 +20,6 @@ from trainkit.observers.patches import Patcher, after_import
 HOOK = str(Path(__file__).with_name("hook"))
 HOOK_FILE = Path(HOOK, "sitecustomize.py")
 OLDEST_TORCH = (2, 2)
-_TOO_OLD = "too-old"  # sitecustomize writes it too
 _GPU_DEVICES = ("/dev/nvidiactl", "/dev/kfd")  # NVIDIA's driver, and AMD's
 _entered: list["Orders"] = []
 
@@ -47,11 +45,6 @@ def issue(orders: Orders, folder: Path, env: Mapping[str, str]) -> dict[str, str
     return added
 
 
-def too_old(folder: Path) -> str:
-    """The release of Python or torch that the job could not be observed on, or nothing."""
-    return (folder / _TOO_OLD).read_text() if (folder / _TOO_OLD).exists() else ""
-
-
 def enter_with(variables: dict[str, str]) -> None:
     """For a process that was forked, and so has not run `sitecustomize`."""
     os.environ.update(variables)
@@ -74,14 +67,12 @@ def enter(folder: str) -> None:
         import_module("trainkit.job.edits").install(orders.edits, patcher)
     patcher.wrap(sys, "excepthook", _record_uncaught)
     after_import("multiprocessing.process", lambda module: patcher.wrap(module.BaseProcess, "run", _record_failure))
-    after_import("torch", partial(_observe, orders, Path(folder), Patcher()))
+    after_import("torch", partial(_observe, orders, Patcher()))
 
 
-def _observe(orders: Orders, folder: Path, patcher: Patcher, torch: Any) -> None:
+def _observe(orders: Orders, patcher: Patcher, torch: Any) -> None:
     if tuple(map(int, re.findall(r"\d+", torch.__version__)[:2])) < OLDEST_TORCH:
-        with suppress(OSError):  # a real job may outlive the folder
-            (folder / _TOO_OLD).write_text(f"torch {torch.__version__}")
-        return
+        return journal.tell("too-old", f"torch {torch.__version__}")
     try:
         journal.tell("torch", str(torch.__version__))
         if _goes_to_cpu(orders, torch):

@@ -2,7 +2,6 @@
 
 import math
 import os
-import pickle
 import threading
 import time
 from dataclasses import dataclass, field
@@ -10,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from trainkit.errors import BadInput
-from trainkit.observers import wire
+from trainkit.observers import journal
 
 if TYPE_CHECKING:
     import torch
@@ -21,7 +20,6 @@ MOST_WAITING = 2000
 @dataclass
 class _Link:
     pid: int | None = None
-    descriptor: int = -1
     scratch: Path | None = None
     device: str = "cpu"
     progress: tuple[int, int | None] | None = None
@@ -46,7 +44,8 @@ def progress(step: int, steps: int | None = None) -> None:
 
 def mark(label: str = "") -> None:
     """Draw a line across the curves, such as at the start of an epoch."""
-    emit("mark", (time.time(), str(label)))
+    if link.pid == os.getpid():
+        journal.tell("mark", (time.time(), str(label)))
 
 
 def record(**values: Any) -> None:
@@ -72,23 +71,12 @@ def scratch_dir() -> Path:
     return link.scratch
 
 
-def emit(kind: str, payload: object = None) -> None:
-    """Send plain data to the job's `on_event`."""
-    send(kind, pickle.dumps(payload))
-
-
-def send(kind: str, data: bytes) -> None:
-    if link.pid == os.getpid():  # a forked worker's writes would interleave with the rank's
-        with link.lock:
-            wire.send(link.descriptor, (kind, data))
-
-
 def flush() -> None:
     """Send what `progress` and `record` have gathered."""
     with link.lock:
         latest, link.progress = link.progress, None
         values, link.values = link.values, []
         if latest is not None:
-            emit("progress", latest)
+            journal.tell("progress", latest)
         if values:
-            emit("values", values)
+            journal.tell("values", values)

@@ -1,36 +1,34 @@
-"""Carries records from the watched processes to the kernel, in one append-only file each.
+"""The one way that data leaves a job: an append-only file for each process. It runs on Python 3.7.
 
 Files work from spawned workers too, never block the writer, and keep what a killed process had written.
 """
 
+from __future__ import annotations
+
 import errno
-import io
 import os
 import pickle
-from collections.abc import Iterator
 from contextlib import suppress
-from functools import cache
+from functools import lru_cache
 from pathlib import Path
-from typing import Any
 
-from trainkit.observers import inside, user_paths
-
+SUFFIX = ".journal"
 STOP = "stop"  # the kernel creates this file when it has seen enough
-_FULL = "full"  # a writer creates this when an entry was lost. An empty file needs no room
+FULL = "full"  # a writer creates this when an entry was lost. An empty file needs no room
 
 
 class Journal:
-    def __init__(self, folder: Path, name: str) -> None:
+    def __init__(self, folder: Path, pid: int) -> None:
         # Opened once, so that it can still be written when the job has run out of descriptors.
-        self._file = open(folder / f"{name}.journal", "ab", buffering=0)  # noqa: SIM115
-        self._mark = folder / _FULL
+        self._file = open(folder / f"{pid}{SUFFIX}", "ab", buffering=0)  # noqa: SIM115
+        self._mark = folder / FULL
 
-    def write(self, entry: object) -> None:
-        data = pickle.dumps(entry)
+    def write(self, kind: str, payload: object) -> None:
+        data = pickle.dumps((kind, payload), protocol=4)
         try:
             is_full = self._file.write(data) != len(data)
         except OSError as error:  # a full disk must not become the job's failure
-            is_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+            is_full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
         if is_full:
             with suppress(OSError):
                 self._mark.touch()
@@ -41,45 +39,20 @@ _own: dict[int, Journal] = {}  # by process id, since a forked child must not wr
 
 
 def keep_in(folder: Path) -> None:
-    """From now on, this process and those that it forks each keep a journal there, named by process id."""
+    """From now on, this process and those that it forks each keep a journal there."""
     _folder[:] = [folder]
 
 
 def tell(kind: str, payload: object = None) -> None:
-    """Send plain data to whoever drives the job."""
-    if not _folder:
-        return inside.emit(kind, payload)
+    """Send plain data to whoever follows the job. Outside a job this does nothing."""
     with suppress(OSError):
-        if os.getpid() not in _own:
-            _own[os.getpid()] = Journal(_folder[0], str(os.getpid()))
-        _own[os.getpid()].write((kind, payload))
+        for folder in _folder:
+            if os.getpid() not in _own:
+                _own[os.getpid()] = Journal(folder, os.getpid())
+            _own[os.getpid()].write(kind, payload)
 
 
-@cache
+@lru_cache(maxsize=None)  # noqa: UP033
 def note(text: str) -> None:
     """Say, once, something that the report should tell about how the job was run."""
     tell("note", text)
-
-
-class JournalReader:
-    """Follows every journal in a folder while they are being written."""
-
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        self._offsets: dict[str, int] = {}
-
-    def news(self) -> Iterator[tuple[str, Any]]:
-        """Each entry that has not been read yet, with its journal's name. Raises once a full disk has lost one."""
-        if (self.folder / _FULL).exists():
-            raise OSError(errno.ENOSPC, "The folder in `TMPDIR` that holds trainkit's records is full")
-        for path in sorted(self.folder.glob("*.journal")):
-            if os.path.getsize(path) > self._offsets.get(path.stem, 0):
-                with path.open("rb") as file:
-                    start = file.seek(self._offsets.get(path.stem, 0))
-                    unread = io.BytesIO(data := file.read())
-                names_a_copy = user_paths.STORE.encode() in data
-                with suppress(EOFError, pickle.UnpicklingError):  # the last may be partial
-                    while True:
-                        entry = pickle.load(unread)
-                        self._offsets[path.stem] = start + unread.tell()
-                        yield path.stem, user_paths.in_record(entry) if names_a_copy else entry

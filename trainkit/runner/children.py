@@ -28,7 +28,7 @@ keeper_descriptors: set[int] = set()  # a forked rank closes these, or nobody wo
 @dataclass
 class Child:
     process: psutil.Process  # refuses to signal a pid that has been reused
-    events: int | None
+    status: int | None
     output: int
     wait: Callable[[], int]
 
@@ -43,7 +43,7 @@ def die_with_parent(wanted: bool) -> None:
 
 
 def fork_rank(assignment: rank.Assignment) -> Child:
-    (events, events_end), (output, output_end) = _pipe(), _pipe()
+    (status, status_end), (output, output_end) = _pipe(), _pipe()
     pid = interpreter.fork()
     if pid == 0:
         try:
@@ -54,23 +54,23 @@ def fork_rank(assignment: rank.Assignment) -> Child:
             os.dup2(output_end, 2)
             for descriptor in (*keeper_descriptors, output_end):
                 os.close(descriptor)
-            rank.serve(assignment, events_end)
+            rank.serve(assignment, status_end)
         finally:
             os._exit(1)
-    os.close(events_end)
+    os.close(status_end)
     os.close(output_end)
-    return Child(psutil.Process(pid), events, output, lambda: os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
+    return Child(psutil.Process(pid), status, output, lambda: os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
 
 
 def spawn_rank(assignment: rank.Assignment) -> Child:
-    (events, events_end), (output, output_end) = _pipe(), _pipe()
+    (status, status_end), (output, output_end) = _pipe(), _pipe()
     assignment_end, assignment_pipe = os.pipe()
     keeper_descriptors.add(assignment_pipe)
     try:
-        streams = {"stdin": assignment_end, "stdout": events_end, "stderr": output_end}
+        streams = {"stdin": assignment_end, "stdout": status_end, "stderr": output_end}
         process = interpreter.start("rank", env=os.environ | assignment.env, **streams)
     finally:
-        for descriptor in (assignment_end, events_end, output_end):
+        for descriptor in (assignment_end, status_end, output_end):
             os.close(descriptor)
 
     def send_assignment_and_wait() -> int:
@@ -79,7 +79,7 @@ def spawn_rank(assignment: rank.Assignment) -> Child:
         close(assignment_pipe)
         return process.wait()
 
-    return Child(psutil.Process(process.pid), events, output, send_assignment_and_wait)
+    return Child(psutil.Process(process.pid), status, output, send_assignment_and_wait)
 
 
 def spawn_command(command: tuple[str, ...], env: dict[str, str]) -> Child:

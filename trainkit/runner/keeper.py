@@ -20,6 +20,7 @@ from trainkit.job import downloads
 from trainkit.observers import user_paths, wire
 from trainkit.runner import children, imports, trial_copies
 from trainkit.runner.outbox import Outbox
+from trainkit.runner.records import Ended
 from trainkit.runner.shipping import Parcel
 from trainkit.runner.supervision import SupervisedJob
 
@@ -140,7 +141,7 @@ class _Keeper:
             wake = partial(self._inbox.put, ("wake",))
             self._jobs[number] = SupervisedJob(number, job, self._kernel.parcel, scratch, self._outbox, wake)
         except Exception as error:
-            self._outbox.put(("lost", number, f"{type(error).__name__}: {error}"))
+            self._outbox.put(("job", number, Ended("lost", f"{type(error).__name__}: {error}")))
 
     def _listen(self) -> None:
         for message in wire.messages(self._incoming):

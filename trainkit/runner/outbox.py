@@ -2,7 +2,6 @@
 
 import queue
 import threading
-import time
 from collections.abc import Callable
 
 from trainkit.observers import wire
@@ -22,10 +21,7 @@ class Outbox:
     def is_backed_up(self) -> bool:
         return self._queue.qsize() > BACKED_UP_AT
 
-    def put(self, message: object, waits: bool = False) -> None:
-        """With `waits`, the caller waits for room, which keeps a flood of messages from filling memory."""
-        while waits and self.is_backed_up and self._thread.is_alive():
-            time.sleep(0.005)
+    def put(self, message: object) -> None:
         self._queue.put(message)
 
     def close(self, wait: float = 0) -> None:

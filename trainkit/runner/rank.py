@@ -4,7 +4,6 @@ import atexit
 import faulthandler
 import multiprocessing
 import os
-import pickle
 import signal
 import sys
 import threading
@@ -15,19 +14,19 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from types import ModuleType
-from typing import Any, NoReturn, TextIO
+from typing import NoReturn, TextIO
 
 from trainkit.job import sandbox
 from trainkit.meters import cuda
-from trainkit.observers import frames, inside, wire
+from trainkit.observers import frames, inside, journal, wire
 from trainkit.runner import exiting, imports, shipping, spawned_workers
-from trainkit.runner.records import Job
+from trainkit.runner.records import Job, RankStatus
 
 # Jobs have their own uses for SIGUSR1 and SIGUSR2.
 DUMP_SIGNAL = getattr(signal, "SIGRTMAX", None) or getattr(signal, "SIGINFO", None)
 HEARTBEAT_SECONDS = 0.15
 # A rank that leaves at once can break a collective that its peers are still finishing.
-LINGER_SECONDS = {"result": 1.0, "crash": 0.25}
+LINGER_SECONDS = {"result": 1.0, "failed": 0.25}
 
 
 @dataclass(frozen=True)
@@ -36,11 +35,14 @@ class Assignment:
     rank: int
     parcel: shipping.Parcel
     scratch: Path
-    rendezvous_file: Path
-    dump_file: Path
+    folder: Path  # the job's own, inside `scratch`
     env: dict[str, str]
     path: list[str]
     local_rank: int  # among the ranks on this machine, torchrun's included
+
+    @property
+    def dump_file(self) -> Path:
+        return self.folder / f"stack-{self.rank}"
 
 
 def main() -> NoReturn:
@@ -49,38 +51,42 @@ def main() -> NoReturn:
     serve(next(wire.messages(incoming)), outgoing)
 
 
-def serve(assignment: Assignment, events: int) -> NoReturn:
-    inside.link.pid, inside.link.descriptor, inside.link.scratch = os.getpid(), events, assignment.scratch
+def serve(assignment: Assignment, keeper: int) -> NoReturn:
+    inside.link.pid, inside.link.scratch = os.getpid(), assignment.scratch
+    journal.keep_in(assignment.folder)
     inherited_modules = set(sys.modules)
+    data: object
     try:
-        kind, data = "result", _call(assignment)
+        kind, data = "result", _call(assignment, keeper)
     except BaseException as error:
         if os.getpid() != inside.link.pid:  # the user's code forked, and this is its child
             os._exit(error.code if isinstance(error, SystemExit) and isinstance(error.code, int) else 1)
         if isinstance(error, SystemExit) and not error.code:
             kind, data = "result", shipping.pack_result(None, [], assignment.scratch)
         else:
-            kind, data = "crash", pickle.dumps(frames.crash_from(error))
-    report = partial(_report_and_exit, kind, data, inherited_modules)
+            kind, data = "failed", frames.crash_from(error)
+    report = partial(_report_and_exit, keeper, kind, data, inherited_modules)
     try:
         if assignment.job.exits_as_script:
-            exiting.as_a_script(give_up=report if kind == "crash" else None)
+            exiting.as_a_script(give_up=report if kind == "failed" else None)
         elif kind == "result":
             atexit._run_exitfuncs()
     finally:
         report()
 
 
-def _report_and_exit(kind: str, data: bytes, inherited_modules: set[str]) -> NoReturn:
+def _report_and_exit(keeper: int, kind: str, data: object, inherited_modules: set[str]) -> NoReturn:
     try:
         _report_progress()
         for stream in (sys.stdout, sys.stderr):
             with suppress(Exception):
                 stream.flush()
-        inside.emit("imported", imports.libraries_loaded_since(inherited_modules))
         for descriptor in (1, 2):  # the keeper then knows that it has all the output
             os.dup2(0, descriptor)  # the null device, which a rank that is out of descriptors could not open
-        inside.send(kind, data)
+        journal.tell(kind, data)
+        uses_cuda = "torch" in sys.modules and sys.modules["torch"].cuda.is_initialized()
+        imported = tuple(imports.libraries_loaded_since(inherited_modules))
+        wire.send(keeper, RankStatus("finished" if kind == "result" else "failed", uses_cuda, imported))
         time.sleep(LINGER_SECONDS[kind])
     except Exception:
         traceback.print_exc()
@@ -88,11 +94,12 @@ def _report_and_exit(kind: str, data: bytes, inherited_modules: set[str]) -> NoR
         os._exit(0 if kind == "result" else 1)
 
 
-def _call(assignment: Assignment) -> bytes:
+def _call(assignment: Assignment, keeper: int) -> bytes:
     _become_new_process(assignment)
     if assignment.job.sandbox:  # before any thread starts, since the kernel's rules hold for a thread
         sandbox.enter(assignment.job.sandbox)
-    inside.emit("ready", _join_group(assignment))
+    _join_group(assignment)
+    wire.send(keeper, RankStatus("running"))
     threading.Thread(target=_heartbeat, name="trainkit-heartbeat", daemon=True).start()
     if assignment.job.prepare:
         assignment.job.prepare()
@@ -134,26 +141,27 @@ def _text_stream(descriptor: int) -> TextIO:
     return open(descriptor, "w", buffering=1, encoding="utf-8", errors="backslashreplace", closefd=False)
 
 
-def _join_group(assignment: Assignment) -> dict[str, Any]:
+def _join_group(assignment: Assignment) -> None:
     import torch
     import torch.distributed as dist
 
     from trainkit.runner import devices
 
+    journal.tell("torch", str(torch.__version__))
     job = assignment.job
     if job.process_group:
-        store = dist.FileStore(str(assignment.rendezvous_file), job.ranks)
+        store = dist.FileStore(str(assignment.folder / "rendezvous"), job.ranks)
         placement = devices.join(store, assignment.rank, job.ranks, assignment.local_rank, job.ranks, job.device)
     else:
         placement = devices.alone(job.device, assignment.local_rank)
-    environment = {"torch": str(torch.__version__)}
+    environment = {}
     if placement.device != "cpu":
         environment["CUDA"] = str(torch.version.cuda or torch.version.hip)
         names = [torch.cuda.get_device_name()] if job.process_group else [card.name for card in cuda.nvml_cards()]
         environment |= {"GPU": ", ".join(sorted(set(names)))} if names else {}
     if placement.fallback:
         environment["fell back to"] = placement.fallback
-    return {"backend": placement.backend, "device": placement.device.partition(":")[0], "environment": environment}
+    journal.tell("ready", (placement.backend, placement.device.partition(":")[0], environment))
 
 
 def _heartbeat() -> None:
@@ -167,4 +175,4 @@ def _report_progress() -> None:
     inside.flush()
     with suppress(RuntimeError, KeyError, AttributeError):  # after a device-side assert, or in the midst of start-up
         if sample := cuda.sample():
-            inside.emit("cuda", sample)
+            journal.tell("cuda", sample)

@@ -35,13 +35,14 @@ SAVING_ALLOWANCE = 1.25  # times its memory limit, for a job that has been asked
 
 
 class RealJob:
-    """One thread calls `running` and `wait`, which do all the work. Any thread may call `pass_on` and `stop`."""
+    """One thread calls `running` and `has_ended`, which do all the work. Any thread may call `pass_on` and `stop`."""
 
     def __init__(
         self, command: tuple[str, ...], env: Mapping[str, str], seconds: float | None, memory_limit: int | None
     ) -> None:
         job = Job(command=command, process_group=False, timeout=seconds, memory_limit=memory_limit)
         self.record = JobRecord(job, [RankRecord(0)])
+        self.folder: Path | None = None
         self.shares_terminal = not machine.in_kernel()
         self.output = JobOutput()
         self._env, self._cwd = {**os.environ, **env}, os.getcwd()
@@ -83,11 +84,11 @@ class RealJob:
                 print(f"\ntrainkit: {text}", file=sys.stderr, flush=True)
 
     @contextmanager
-    def running(self, orders: startup.Orders, on_sample: Callable[[TreeSample], None]) -> Iterator[Path]:
-        """Start the job, and give the folder of its journals. An error of trainkit's waits for the job to end."""
+    def running(self, orders: startup.Orders, on_sample: Callable[[TreeSample], None]) -> Iterator[None]:
+        """Start the job. An error of trainkit's waits for the job to end."""
         job, rank = self.record.job, self.record.ranks[0]
         with ExitStack() as stack:
-            folder = stack.enter_context(helpers.temporary_folder())
+            self.folder = folder = stack.enter_context(helpers.temporary_folder())
             self._witness = stack.enter_context(helpers.SignalWitness(job.command, self.shares_terminal))
             streams: dict[str, Any]
             if self.shares_terminal:
@@ -105,11 +106,16 @@ class RealJob:
             self._wind_down = WindDown(rank.pid)
             self._guard = MemoryGuard({rank.pid: "main"}, job.memory_limit or sys.maxsize, job.sample_seconds)
             self.record.memory_limit = job.memory_limit
-            yield folder
+            yield
 
-    def wait(self, timeout: float = float("inf")) -> JobRecord | None:
-        """The finished record, or None if `timeout` passes first."""
-        deadline = time.monotonic() + timeout
+    def take(self, pid: int, kind: str, payload: Any) -> bool:
+        return False  # it has no ranks of trainkit's, and no sandbox
+
+    def conclude(self) -> None:
+        """`has_ended` has completed the record."""
+
+    def has_ended(self, within: float) -> bool:
+        deadline = time.monotonic() + within
         while self.record.ending is None:
             self._deliver_signals()
             if (exit_code := self._process.poll()) is None:
@@ -120,14 +126,14 @@ class RealJob:
                 break
             if time.monotonic() >= deadline:
                 self.output.update(self.record.ranks[0], self._wind_down.living())
-                return None
+                return False
             time.sleep(POLL_SECONDS)
-        return self.record
+        return True
 
     def _wait_without_sampling(self) -> None:
         self._on_sample = lambda _: None
         try:
-            self.wait()
+            self.has_ended(within=float("inf"))
         finally:
             self.record.ranks[0].exit_code = self._process.wait()
 

@@ -2,10 +2,12 @@
 
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
 
 from trainkit.job.sandbox_settings import Sandbox
+from trainkit.meters.samples import TreeSample
 from trainkit.observers.frames import Crash, Frame
 
 Ending = Literal["exited", "timeout", "memory-limit", "stopped", "lost"]
@@ -31,6 +33,7 @@ class Job:
     process_group: bool = True
     like_torchrun: bool = False  # set torchrun's variables, and leave it to the job to join a group
     env: dict[str, str] = field(default_factory=dict)
+    folder: Path | None = None  # for its journals, from `Session.new_folder`. Without one, the keeper makes it
     sandbox: Sandbox | None = None  # `Session.sandboxed` sets it
     timeout: float | None = None
     memory_limit: int | None = None  # None: a little below what the machine or the cgroup has left
@@ -43,12 +46,17 @@ class Job:
 class Protection:
     """What a trial's sandbox really did."""
 
-    enforced_by: str  # the kernel's mechanism, if it was seen to refuse a write
+    enforced_by: str = ""  # the kernel's mechanism, if it was seen to refuse a write
     allows_network: bool = False
     has_escaped: bool = False  # a Python process ran without the hook, so the trial was ended
     kept_downloads: bool = False  # later trials find files that this one had to make
     refused_servers: tuple[str, ...] = ()
     redirected_folders: tuple[str, ...] = ()  # absolute paths that the job made, which exist only in its copy
+
+    def updated(self, told: dict[str, Any]) -> "Protection":
+        """With what one more process has told. The kernel's rule counts only if it holds for every rank."""
+        changes = {name: getattr(self, name) + new if isinstance(new, tuple) else new for name, new in told.items()}
+        return replace(self, **changes) if self.enforced_by else replace(replace(self, **changes), enforced_by="")
 
 
 @dataclass
@@ -77,9 +85,42 @@ class JobRecord:
     torch_version: str | None = None
     memory_limit: int | None = None
     peak_host_bytes: int | None = None
-    protection: Protection | None = None  # known once a sandboxed job has ended
+    protection: Protection | None = None  # None outside a sandbox, and until it has been entered
+    environment: dict[str, str] = field(default_factory=dict)  # versions and hardware, as a rank found them
+    too_old: str = ""  # the release of Python or torch that the job could not be observed on
     problem: str = ""  # why it was lost, or why a command could not start
 
     @property
     def succeeded(self) -> bool:
         return all(rank.state == "finished" for rank in self.ranks)
+
+
+class Started(NamedTuple):
+    pids: list[int]
+    memory_limit: int
+    folder: Path
+
+
+class Printed(NamedTuple):
+    rank: int
+    output: bytes  # since the last one
+    total_bytes: int
+
+
+class Ended(NamedTuple):
+    ending: Ending
+    problem: str = ""
+    seconds: float = 0.0
+    memory_limit: int | None = None
+    exits: tuple[tuple[int | None, str], ...] = ()  # each rank's exit status, and faulthandler's text
+
+
+JobNews = Started | Printed | TreeSample | Ended  # what the keeper sees of a job from outside
+
+
+class RankStatus(NamedTuple):
+    """What a rank tells its keeper. Like an exit status, it decides when the job is ended, and goes into no report."""
+
+    outcome: Literal["running", "finished", "failed"]
+    uses_cuda: bool = False
+    imported: tuple[str, ...] = ()  # installed modules that are worth loading before the next fork

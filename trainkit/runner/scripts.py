@@ -5,7 +5,7 @@ import ast
 import os
 import shutil
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -18,6 +18,7 @@ from trainkit.errors import BadInput
 from trainkit.job import sandbox, startup
 from trainkit.job.sandbox_settings import Sharing
 from trainkit.runner import spawned_workers
+from trainkit.runner.job_handle import JobHandle, OnSample
 from trainkit.runner.records import ON_LOOPBACK, Job
 from trainkit.runner.session import Session
 from trainkit.runner.source import Source
@@ -45,10 +46,14 @@ class Script(Source):
 
 @dataclass(frozen=True)
 class Program:
-    """A command, or a script that is forked from the warm server and so starts in a fraction of the time."""
+    """What a trial starts: a command, a script, or a `loop` of trainkit's own around the user's functions.
+
+    The last two are forked from the warm server, and so start in a fraction of the time.
+    """
 
     script: Script | None = None
     command: tuple[str, ...] = ()
+    loop: Callable[..., Any] | None = None  # called with what the session has shipped
     ranks: int | None = None  # copies to start with torchrun's variables; None for one plain process
     env: Mapping[str, str] = field(default_factory=dict)
     sharing: Sharing = Sharing.ONE_COPY
@@ -74,18 +79,29 @@ class Program:
     def on_ranks(self, ranks: int, sharing: Sharing = Sharing.ONE_COPY) -> "Program":
         return replace(self, ranks=ranks, sharing=sharing)
 
-    def trial(self, session: Session, orders: startup.Orders, folder: Path, **options: Any) -> Job:
-        """A sandboxed job. `folder`, from `Session.new_folder`, receives the journals. `options` are `Job`'s."""
+    def start(
+        self,
+        session: Session,
+        orders: startup.Orders,
+        job: Job,
+        shown: bool = False,
+        on_sample: OnSample | None = None,
+    ) -> JobHandle:
+        """Start a trial in a sandbox. `job` holds its limits, and for a `loop` also its arguments and ranks."""
+        if (folder := session.new_folder()) is None:
+            return session.start(job, shown=shown)  # a session that has ended refuses it, and says why
         added = startup.issue(orders, folder, {**os.environ, **self.env})
         if "TORCHELASTIC_RUN_ID" not in os.environ:  # under torchrun, a trial's ranks may be on several hosts
             added |= ON_LOOPBACK
-        job = Job(ranks=self.ranks or 1, process_group=False, like_torchrun=bool(self.ranks), **options)
+        job = replace(job, fn=self.loop, folder=folder, env=dict(self.env), prepare=partial(startup.enter_with, added))
+        if not self.loop:
+            job = replace(job, args=(), ranks=self.ranks or 1, process_group=False, like_torchrun=bool(self.ranks))
         if self.script:
-            prepare = partial(startup.enter_with, added)
-            job = replace(job, fn=_has_run, prepare=prepare, device="cpu", env=dict(self.env))
-            return session.sandboxed(job, folder, (self.script.filename, *self.script.arguments), self.sharing)
-        job = replace(job, command=self.command, env={**self.env, **added})
-        return session.sandboxed(job, folder, self.command, self.sharing)
+            job = replace(job, fn=_has_run, device="cpu")
+        elif self.command:
+            job = replace(job, command=self.command, env=job.env | added, prepare=None)
+        words = (self.script.filename, *self.script.arguments) if self.script else self.command
+        return session.start(session.sandboxed(job, words, self.sharing), shown=shown, on_sample=on_sample)
 
 
 def is_script(source: Source, *functions: str) -> bool:

@@ -19,12 +19,13 @@ from trainkit.job.sandbox_settings import Sandbox, Sharing
 from trainkit.observers import user_paths, wire
 from trainkit.report import Report
 from trainkit.runner import children, shipping, starting, trial_copies
+from trainkit.runner.following import Follower, RunningJob, follow
 from trainkit.runner.history import History
-from trainkit.runner.job_handle import JobHandle, OnEvent, OnSample
+from trainkit.runner.job_handle import JobHandle, OnSample
 from trainkit.runner.keeper import KernelState
 from trainkit.runner.outbox import Outbox
 from trainkit.runner.real_job import RealJob
-from trainkit.runner.records import Job, JobRecord, Protection
+from trainkit.runner.records import Ended, Job, JobNews, JobRecord, Protection
 from trainkit.runner.source import Source
 
 CLOSING_SECONDS = 15.0
@@ -60,7 +61,7 @@ class Session:
         self._outer, self._cwd = outer_session.get(), cwd
         self.allows_network: bool = allow_network or bool(self._outer and self._outer.allows_network)
         self.copies: trial_copies.TrialCopies = self._outer.copies if self._outer else trial_copies.TrialCopies()
-        self._trials: list[JobRecord] = []
+        self.protections: list[Protection] = []  # of its trials
         store = self._outer.store() if self._outer and preload else None
         self._kernel: KernelState | None = KernelState(
             os.getpid(), cwd, dict(os.environ), path, parcel, preload, tuple(preload_modules), store
@@ -76,51 +77,45 @@ class Session:
         self._keeper: psutil.Process | None = None
         self._unanswered: list[object] = []  # what was sent to a keeper that is not ready yet
 
-    def start(
-        self,
-        job: Job,
-        *,
-        on_event: OnEvent | None = None,
-        on_sample: OnSample | None = None,
-        shown: bool = True,
-    ) -> JobHandle:
-        """Start a job. The ranks and curves of a `shown` one appear in the live view."""
+    def run(self, job: Job, *, shown: bool = True) -> JobRecord:
+        return self.follow(self.start(job, shown=shown), Follower())
+
+    def start(self, job: Job, *, shown: bool = True, on_sample: OnSample | None = None) -> JobHandle:
+        """Start a job, which must then be followed. The ranks and curves of a `shown` one appear in the live view."""
         number, pickled = next(self._numbers), pickle.dumps(job)
         history = self.history if shown else None
-        stop = partial(self._stop_job, number)
-        handle = JobHandle(job, stop, self._definitions, history, on_event, on_sample)
+        handle = JobHandle(job, partial(self._stop_job, number), self._definitions, history, on_sample)
         with self._lock:
             if self.stopping.is_set():
-                handle.finish("stopped")
+                handle.receive(Ended("stopped"))
             elif self._closed.is_set():
-                handle.finish("lost", self._problem)
+                handle.receive(Ended("lost", self._problem))
             else:
                 self._jobs[number] = handle
                 self._connect(job)
                 self._send(("start", number, pickled))
             if shown:
                 self.shown = handle.record
-        if job.sandbox:
-            self._trials.append(handle.record)
-            self.copies.last_trial = handle.record
-            if job.command:
-                threading.Thread(target=handle.end_if_unguarded, name="trainkit-guard", daemon=True).start()
         return handle
 
-    def sandboxed(self, job: Job, folder: Path, words: Sequence[str] = (), sharing: Sharing = Sharing.ONE_COPY) -> Job:
+    def follow(self, job: RunningJob, follower: Follower) -> JobRecord:
+        record = follow(job, follower)
+        self.environment |= ({"torch": record.torch_version} if record.torch_version else {}) | record.environment
+        if record.protection:
+            self.protections.append(record.protection)
+            self.copies.last_trial = record
+        return record
+
+    def sandboxed(self, job: Job, words: Sequence[str], sharing: Sharing) -> Job:
         """`job` as a trial, in a new copy of the working folder. The run's earlier trials must have ended.
 
-        `folder` is from `new_folder`. `words` are the job's command, or its script and arguments.
+        `words` are the job's command, or its script and arguments.
         """
-        sandbox = Sandbox(str(folder), self.store() or "", self._cwd, sharing, self.allows_network)
+        sandbox = Sandbox(str(job.folder), self.store() or "", self._cwd, sharing, self.allows_network)
         if not sandbox.store:
             self.stop()  # the outer run has ended, and the job must not start without its sandbox
             return job
         return self.copies.sandboxed(job, sandbox, words)
-
-    @property
-    def protections(self) -> list[Protection]:
-        return [record.protection for record in self._trials if record.protection]
 
     def store(self) -> str | None:
         if self._outer:
@@ -130,11 +125,6 @@ class Session:
         os.makedirs(store := str(folder.with_name(user_paths.STORE)), exist_ok=True)
         user_paths.register(store)
         return store
-
-    def run(self, job: Job, **options: Any) -> JobRecord:
-        handle = self.start(job, **options)
-        handle.wait()
-        return handle.record
 
     def new_folder(self) -> Path | None:
         """An empty folder that goes with the run, even if the kernel is killed. None if the run has ended."""
@@ -182,7 +172,7 @@ class Session:
             if number in self._jobs and self._outbox is not None:
                 self._outbox.put(("stop", number))
                 if self._scratch is None:  # nothing has started, and Stop should not wait for torch to load
-                    self._jobs.pop(number).finish("stopped")
+                    self._jobs.pop(number).receive(Ended("stopped"))
 
     def _send(self, message: object) -> None:
         assert self._outbox is not None
@@ -219,7 +209,7 @@ class Session:
                 elif kind == "failed":
                     problem = details[0]
                 else:
-                    self._deliver(kind, *details)
+                    self._deliver(*details)
         finally:
             os.close(incoming)
             if has_closed or not self._has_retried(retry):
@@ -246,18 +236,15 @@ class Session:
         with self._lock:
             self._problem = problem
             while self._jobs:
-                self._jobs.popitem()[1].finish("lost", problem)
+                self._jobs.popitem()[1].receive(Ended("lost", problem))
             self._closed.set()
 
-    def _deliver(self, kind: str, number: int, *details: Any) -> None:
+    def _deliver(self, number: int, news: JobNews) -> None:
         with self._lock:
-            handle = self._jobs.pop(number, None) if kind in ("ended", "lost") else self._jobs.get(number)
-        if handle is not None:
-            self.environment |= handle.environment
-            try:
-                handle.receive(kind, *details)
-            except Exception as error:
-                self.error = self.error or error
-                self.stop()
-                if kind == "ended":
-                    handle.finish("lost", repr(error))
+            handle = self._jobs.pop(number, None) if isinstance(news, Ended) else self._jobs.get(number)
+        try:
+            if handle is not None:
+                handle.receive(news)
+        except Exception as error:
+            self.error = self.error or error
+            self.stop()

@@ -1,7 +1,6 @@
 """One job in the keeper: its ranks, their output, its deadline and its end."""
 
 import os
-import pickle
 import signal
 import socket
 import sys
@@ -9,9 +8,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
-from typing import Any
 
 import psutil
 
@@ -19,7 +16,17 @@ from trainkit.observers import wire
 from trainkit.runner import children, imports, interpreter, rank
 from trainkit.runner.memory_guard import MemoryGuard
 from trainkit.runner.outbox import Outbox
-from trainkit.runner.records import KEPT_OUTPUT_BYTES, ON_LOOPBACK, Ending, Job
+from trainkit.runner.records import (
+    KEPT_OUTPUT_BYTES,
+    ON_LOOPBACK,
+    Ended,
+    Ending,
+    Job,
+    JobNews,
+    Printed,
+    RankStatus,
+    Started,
+)
 from trainkit.runner.shipping import Parcel
 
 OUTPUT_SECONDS = 0.25
@@ -32,30 +39,24 @@ class _Rank:
 
     def __init__(self, child: children.Child, dump_file: Path) -> None:
         self.child, self.dump_file = child, dump_file
-        self.listens_for_dump = self.uses_cuda = False
-        self.imported: list[str] = []
-        self.reported: str | None = None
+        self.status: RankStatus | None = None  # a command has none, nor has a rank that is still starting
         self.exit_code: int | None = None
         self.threads: list[threading.Thread] = []  # the first reads the output
         self._lock = threading.Lock()
         self._output, self._output_bytes = b"", 0
 
     @property
-    def done(self) -> bool:
-        return self.reported is not None or self.exit_code is not None
+    def outcome(self) -> str:
+        return self.status.outcome if self.status else "running"
 
-    def listen(self, forward: Callable[[str, bytes], None], wake: Callable[[], None]) -> None:
-        def read_events(descriptor: int) -> None:
-            for kind, data in wire.messages(descriptor):
-                if kind == "imported":
-                    self.imported = pickle.loads(data)
-                    continue
-                forward(kind, data)
-                self.listens_for_dump = True
-                self.uses_cuda |= kind == "cuda"
-                if kind in ("result", "crash"):
-                    self.reported = kind
-                    wake()
+    @property
+    def done(self) -> bool:
+        return self.outcome != "running" or self.exit_code is not None
+
+    def listen(self, wake: Callable[[], None]) -> None:
+        def read_status(descriptor: int) -> None:
+            for self.status in wire.messages(descriptor):
+                wake()
             children.close(descriptor)
 
         def read_output(descriptor: int) -> None:
@@ -71,8 +72,8 @@ class _Rank:
 
         self.threads = [threading.Thread(target=read_output, args=(self.child.output,), daemon=True)]
         self.threads.append(threading.Thread(target=await_exit, daemon=True))
-        if self.child.events is not None:
-            self.threads.append(threading.Thread(target=read_events, args=(self.child.events,), daemon=True))
+        if self.child.status is not None:
+            self.threads.append(threading.Thread(target=read_status, args=(self.child.status,), daemon=True))
         for thread in self.threads:
             thread.start()
 
@@ -97,14 +98,15 @@ class SupervisedJob:
         self._grace_ends = float("inf")
         self._seen: set[psutil.Process] = set()
         self._ranks: list[_Rank] = []
-        self._start_ranks(parcel, scratch)
+        (folder := job.folder or scratch / f"job-{number}").mkdir(exist_ok=True)
+        self._start_ranks(parcel, scratch, folder)
         self.pids = [each.child.process.pid for each in self._ranks]
         names = [f"rank {index}" for index in range(job.ranks)] if job.ranks > 1 or job.process_group else ["main"]
         roots = dict(zip(self.pids, ["main"] if job.command and job.ranks == 1 else names, strict=True))
         self._guard = MemoryGuard(roots, job.memory_limit, job.sample_seconds)
-        self._send("started", self.pids, self._guard.limit)
-        for index, each in enumerate(self._ranks):
-            each.listen(partial(self._send, "event", index, waits=True), wake)
+        self._send(Started(self.pids, self._guard.limit, folder))
+        for each in self._ranks:
+            each.listen(wake)
 
     @property
     def due(self) -> float:
@@ -113,7 +115,7 @@ class SupervisedJob:
     @property
     def imported(self) -> list[str]:
         """The installed modules that ranks had to import for themselves."""
-        return [module for each in self._ranks for module in each.imported]
+        return [module for each in self._ranks if each.status for module in each.status.imported]
 
     def tend(self) -> Ending | None:
         """Pass on news, and say why the job should end, if it should."""
@@ -123,11 +125,11 @@ class SupervisedJob:
             return "exited"
         if sample := self._guard.look():
             if sample.processes and (self._guard.exceeded or not self._outbox.is_backed_up):
-                self._send("sample", sample)
+                self._send(sample)
             if sys.platform != "linux":  # elsewhere orphans are not handed to us, so remember them
                 self._seen = {process for process in self._seen if process.is_running()} | children.family(self.pids)
         now = time.monotonic()
-        if any(each.done and each.reported != "result" for each in self._ranks):
+        if any(each.done and each.outcome != "finished" for each in self._ranks):
             self._grace_ends = min(self._grace_ends, now + self._job.grace_seconds)
         if self._guard.exceeded:
             return "memory-limit"
@@ -139,7 +141,7 @@ class SupervisedJob:
         if running and self._job.sample_seconds is not None and ending != "memory-limit":
             sample = self._guard.sample()
             if sum(process.is_root for process in sample.processes) == len(self._ranks):
-                self._send("sample", sample)
+                self._send(sample)
         self._ask_for_stacks(running, 0.05 if ending == "memory-limit" else DUMP_SECONDS)
         if self._job.command and running and ending != "memory-limit":
             self._let_command_leave()
@@ -156,15 +158,16 @@ class SupervisedJob:
         for thread in listeners:
             thread.join(0.5)  # a daemon that escaped may hold a pipe open
         self._send_output()
-        self._send("ended", ending, seconds, self._guard.limit, exit_codes, [each.dump() for each in self._ranks])
+        exits = tuple(zip(exit_codes, (each.dump() for each in self._ranks), strict=True))
+        self._send(Ended(ending, "", seconds, self._guard.limit, exits))
 
     def _can_leave_ranks_dying(self) -> bool:
         """Tearing a process down takes as long as a small job. It can wait if nothing needs what they hold."""
-        if not all(each.reported and not each.uses_cuda for each in self._ranks):
+        if not all(each.status and each.outcome != "running" and not each.status.uses_cuda for each in self._ranks):
             return False
         return len(children.family(self.pids) | self._seen) <= len(self._ranks) and self._guard.holds_little()
 
-    def _start_ranks(self, parcel: Parcel, scratch: Path) -> None:
+    def _start_ranks(self, parcel: Parcel, scratch: Path, folder: Path) -> None:
         job = self._job
         ranked = job.like_torchrun or (job.process_group and not job.command)
         shared_env = (_group_variables(job.ranks) if ranked else {}) | job.env
@@ -175,20 +178,18 @@ class SupervisedJob:
             and interpreter.start_up_settings(os.environ | job.env) == interpreter.start_up_settings(os.environ)
         )
         start = children.fork_rank if forks else children.spawn_rank
-        rendezvous_file = scratch / f"rendezvous-{self._number}"
         with children.descriptor_lock:
             for index in range(job.ranks):
-                dump_file = scratch / f"stack-{self._number}-{index}"
                 own = dict.fromkeys(("RANK", "LOCAL_RANK", "ROLE_RANK"), str(index)) if ranked else {}
                 local_rank = _inherited_local_rank() if job.ranks == 1 else index
                 assignment = rank.Assignment(
-                    job, index, parcel, scratch, rendezvous_file, dump_file, own | shared_env, sys.path[:], local_rank
+                    job, index, parcel, scratch, folder, own | shared_env, sys.path[:], local_rank
                 )
                 child = children.spawn_command(job.command, assignment.env) if job.command else start(assignment)
-                self._ranks.append(_Rank(child, dump_file))
+                self._ranks.append(_Rank(child, assignment.dump_file))
 
     def _ask_for_stacks(self, running: list[_Rank], patience: float) -> None:
-        asked = [each for each in running if each.listens_for_dump and rank.DUMP_SIGNAL]
+        asked = [each for each in running if each.status and rank.DUMP_SIGNAL]
         for each in asked:
             with suppress(psutil.Error):
                 each.child.process.send_signal(rank.DUMP_SIGNAL)  # type: ignore[arg-type]
@@ -210,10 +211,10 @@ class SupervisedJob:
         for index, each in enumerate(self._ranks):
             output, total = each.take_output()
             if output:
-                self._send("output", index, output, total)
+                self._send(Printed(index, output, total))
 
-    def _send(self, kind: str, *details: Any, waits: bool = False) -> None:
-        self._outbox.put((kind, self._number, *details), waits)
+    def _send(self, news: JobNews) -> None:
+        self._outbox.put(("job", self._number, news))
 
 
 def _is_clean_to_fork() -> bool:

@@ -1,4 +1,4 @@
-"""Makes the copies that a trial works in, and says afterwards what protected it."""
+"""Makes the copies that a trial works in."""
 
 import os
 import re
@@ -11,12 +11,12 @@ from pathlib import Path
 
 import psutil
 
-from trainkit.job import arguments, downloads, kernel_rules, startup
+from trainkit.job import arguments, downloads, startup
 from trainkit.job.redirect import RedirectedPaths
-from trainkit.job.sandbox_settings import Event, Sandbox, Sharing
+from trainkit.job.sandbox_settings import Sandbox, Sharing
 from trainkit.meters import tree
 from trainkit.runner import interpreter
-from trainkit.runner.records import Job, JobRecord, Protection
+from trainkit.runner.records import Job, JobRecord
 
 _Contents = dict[str, tuple[int, ...]]
 
@@ -130,23 +130,6 @@ def remove_tree(path: str | Path) -> None:
                 if not os.path.islink(each):
                     os.chmod(each, 0o700)
     shutil.rmtree(path, ignore_errors=True)
-
-
-def protection_of(sandbox: Sandbox, has_escaped: bool) -> Protection | None:
-    """None if the job never started."""
-    enforced, not_enforced = sandbox.recorded(Event.ENFORCED), sandbox.recorded(Event.NOT_ENFORCED)
-    if not (enforced or not_enforced):
-        return None
-    paths = RedirectedPaths(sandbox.copy)
-    paths.refresh()
-    return Protection(
-        enforced_by="" if not_enforced else kernel_rules.mechanism(),
-        allows_network=sandbox.allow_network,
-        has_escaped=has_escaped,
-        kept_downloads=bool(sandbox.recorded(Event.KEPT)),
-        refused_servers=tuple(sandbox.recorded(Event.REFUSED)),
-        redirected_folders=tuple(paths.made),
-    )
 
 
 def has_python_without_hook(pids: list[int]) -> bool:

@@ -39,8 +39,10 @@ def start():  # type: () -> None
 
 
 def stand_down(folder, version):  # type: (str, str) -> None
-    with open(os.path.join(folder, "too-old"), "w") as file:
-        file.write(version)
+    import pickle
+
+    with open(os.path.join(folder, str(os.getpid()) + ".journal"), "ab") as journal:
+        pickle.dump(("too-old", version), journal)
 
 
 def run_the_one_that_this_hides(path):  # type: (list[str]) -> None

@@ -11,7 +11,7 @@ from trainkit.verbs.check.diagnosis.evidence import Evidence
 from trainkit.verbs.check.first_trial import first_trial
 from trainkit.verbs.check.switches import Attempt, Switch
 from trainkit.verbs.check.trial import Trial
-from trainkit.verbs.check.trials import Trials
+from trainkit.verbs.check.trials import Trials, trace_on_fake_tensors
 
 _MOST_COMBINATIONS = 8
 _BRIEF_EPOCH_SECONDS = 5.0  # for a fix of something that went wrong in the first steps
@@ -160,7 +160,7 @@ class Investigation:
 
     def _on_fake_tensors(self, reason: str) -> Report:
         self.session.status("tracing on fake tensors")
-        trial = self.trials.run_alone("fake:trace_on_fake_tensors", replace(self.plan, device="cpu"))
+        trial = self.trials.run_alone(trace_on_fake_tensors, replace(self.plan, device="cpu"))
         evidence = Evidence(trial, predicted=True)
         faults = diagnosis.predict(evidence)
         report = reporting.build(evidence, faults, switches.likely_cures(evidence, faults), run_fixes=False)

@@ -9,7 +9,7 @@ from trainkit.observers.ddp.records import ModelSize, Plan
 from trainkit.units import format_bytes, plural
 from trainkit.verbs.check import diagnosis
 from trainkit.verbs.check.trial import Trial
-from trainkit.verbs.check.trials import Trials
+from trainkit.verbs.check.trials import Trials, weigh
 
 _FULLEST = 0.8  # of the memory, for weights and gradients; the rest is for activations
 
@@ -111,7 +111,7 @@ def _of_functions(trials: Trials, plan: Plan, may_fake: bool) -> Trial | str:
 def _too_large(trials: Trials, plan: Plan) -> str:
     """Why the model cannot be run for real, or nothing."""
     trials.session.status("weighing the model")
-    weighing = trials.run_alone("fake:weigh", plan)
+    weighing = trials.run_alone(weigh, plan)
     size: ModelSize | None = weighing.record.ranks[0].result
     if size is None:
         return ""  # the memory limit still guards the real run

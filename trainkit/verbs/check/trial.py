@@ -1,6 +1,6 @@
 """One run of the job, as its ranks recorded it."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -103,15 +103,11 @@ class Journals:
     logs: dict[int, RankLog] = field(default_factory=dict)
     ranks: dict[int, int] = field(default_factory=dict)
     size: int = 0
-    torch_version: str | None = None
 
-    def read(self, entries: Iterable[tuple[Any, tuple[str, Any]]]) -> None:
-        for name, (kind, payload) in entries:
-            self.logs.setdefault(int(name), RankLog()).add(kind, payload)
-            if kind == "rank":
-                self.ranks[int(name)], self.size = payload
-            elif kind == "torch":
-                self.torch_version = payload
+    def add(self, pid: int, kind: str, payload: Any) -> None:
+        self.logs.setdefault(pid, RankLog()).add(kind, payload)
+        if kind == "rank":
+            self.ranks[pid], self.size = payload
 
     def trial(self, plan: Plan, job: JobRecord) -> Trial:
         """A job's own record knows only the processes that trainkit started, such as the launcher."""
@@ -129,8 +125,7 @@ class Journals:
             # Whatever failed was not seen from inside, so the launcher's exit and output are all there is.
             launcher = next((started for started in job.ranks if started.state == "failed"), None)
             ranks[0] = replace(launcher, rank=0) if launcher else ranks[0]
-        version = job.torch_version or self.torch_version
-        return Trial(plan, logs, replace(job, ranks=ranks, device=job.device or "cpu", torch_version=version))
+        return Trial(plan, logs, replace(job, ranks=ranks, device=job.device or "cpu"))
 
     def _most_telling(self, job: JobRecord) -> int:
         def interest(pid: int) -> tuple[bool, float, bool]:

@@ -1,12 +1,9 @@
 """Runs one trial as a job, follows its journals, and ends it once there is nothing more to see."""
 
-import os
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
-from importlib import import_module
-from pathlib import Path
 from typing import Any
 
 import psutil
@@ -15,11 +12,11 @@ from trainkit.job import startup
 from trainkit.job.sandbox_settings import Sharing
 from trainkit.meters import tree
 from trainkit.meters.activity import IdleClock
-from trainkit.observers.ddp.records import Plan, RankLog
-from trainkit.observers.journal import JournalReader
+from trainkit.observers.ddp.records import ModelSize, Plan, RankLog
 from trainkit.runner.children import is_alive
+from trainkit.runner.following import Follower
 from trainkit.runner.job_handle import JobHandle
-from trainkit.runner.records import Job, JobRecord, RankRecord
+from trainkit.runner.records import Job
 from trainkit.runner.scripts import Program
 from trainkit.runner.session import Session
 from trainkit.runner.stalls import Stall
@@ -31,9 +28,8 @@ RANK_MODULES = [
     "trainkit.verbs.check.in_job.fake",
     "trainkit.job.cpu",
 ]
-_BUILT_IN_SCRIPT = "training:run_trial"  # in in_job/; it runs only where the user gave no program
+Loop = Callable[[dict[str, Any], Plan], Any]  # in in_job/. It runs only where the user gave no program
 OUTSIDE_SECONDS = 60.0  # for a job that can only be watched from outside
-_POLL_SECONDS = 0.05
 _PEERS_SECONDS = 0.3  # after a crash, for the other ranks to tell their side
 _EXIT_SECONDS = 2.0  # after a rank has gone, for its launcher to say why
 _ALONE_SECONDS = 10.0  # idle in init_process_group
@@ -46,10 +42,22 @@ class Resources:
     memory_limit: int | None
 
 
-def _call(shipped: dict[str, Any], function: str, plan: Plan) -> Any:
-    """Named by text, so that the kernel never imports the torch side."""
-    module, name = function.split(":")
-    return getattr(import_module(f"trainkit.verbs.check.in_job.{module}"), name)(shipped, plan)
+def _train(shipped: dict[str, Any], plan: Plan) -> None:
+    from trainkit.verbs.check.in_job import training  # here and below, so that the kernel never imports torch
+
+    training.run_trial(shipped, plan)
+
+
+def weigh(shipped: dict[str, Any], plan: Plan) -> ModelSize:
+    from trainkit.verbs.check.in_job import fake
+
+    return fake.weigh(shipped, plan)
+
+
+def trace_on_fake_tensors(shipped: dict[str, Any], plan: Plan) -> None:
+    from trainkit.verbs.check.in_job import fake
+
+    fake.trace_on_fake_tensors(shipped, plan)
 
 
 class Trials:
@@ -62,16 +70,16 @@ class Trials:
 
     def run(self, plan: Plan) -> Trial:
         if self.cluster is None:
-            return self._run(_BUILT_IN_SCRIPT, plan, self.resources.ranks)
+            return self._run(_train, plan, self.resources.ranks)
         # Each of torchrun's workers runs one rank, and then all read the same records and decide alike.
-        own = self._run(_BUILT_IN_SCRIPT, replace(plan, rendezvous=self.cluster.next_rendezvous()), 1)
+        own = self._run(_train, replace(plan, rendezvous=self.cluster.next_rendezvous()), 1)
         return _merge(plan, self.cluster.exchange(own))
 
-    def run_alone(self, function: str, plan: Plan) -> Trial:
+    def run_alone(self, loop: Loop, plan: Plan) -> Trial:
         """A one-process job. Under torchrun, every worker gets the result of rank 0."""
         if self.cluster is None:
-            return self._run(function, plan, 1)
-        own = self._run(function, plan, 1) if self.cluster.rank == 0 else None
+            return self._run(loop, plan, 1)
+        own = self._run(loop, plan, 1) if self.cluster.rank == 0 else None
         self.cluster.next_rendezvous()
         return self.cluster.exchange(own)[0]
 
@@ -82,26 +90,10 @@ class Trials:
         self.cluster.next_rendezvous()
         return next(filter(None, self.cluster.exchange(value)), "")
 
-    def _run(self, function: str, plan: Plan, ranks: int) -> Trial:
-        journals = Journals()
-        if (folder := self.session.new_folder()) is None:
-            return journals.trial(plan, JobRecord(Job(), [RankRecord(0)], ending="stopped"))
-        events = RankLog()
-        job = self._job(function, plan, ranks, folder)
-        handle = self.session.start(job, on_event=lambda _, kind, payload: events.add(kind, payload), shown=False)
-        monitor = _Monitor(handle, journals, plan, folder, self.cluster if plan.rendezvous else None)
-        monitor.until_over()
-        trial = journals.trial(plan, handle.record)
-        if journals.torch_version:
-            self.session.environment["torch"] = journals.torch_version
-        trial.logs[0].notes += [note for note in events.notes if note not in trial.logs[0].notes]
-        if monitor.ended_it and not self.session.stopping.is_set():
-            trial.record.ending = "exited"
-        trial.stalled, trial.out_of_time = monitor.stalled, monitor.out_of_time
-        trial.unobserved = monitor.unobserved or next((_blindness(log.blind) for log in trial.logs if log.blind), "")
-        return trial
-
-    def _job(self, function: str, plan: Plan, ranks: int, folder: Path) -> Job:
+    def _run(self, loop: Loop, plan: Plan, ranks: int) -> Trial:
+        cluster = self.cluster if plan.rendezvous else None
+        program = self.program or Program(loop=loop, sharing=Sharing.OWN_COPIES)
+        program = replace(program, env={**program.env, **(cluster.environment() if cluster else {})})
         orders = startup.Orders(
             "trainkit.observers.ddp.rank:prepare",
             plan,
@@ -110,48 +102,59 @@ class Trials:
             gpus=(self.program.ranks or self.resources.ranks) if self.program else 1,
             claim_gpus=plan.claim_gpus,
         )
-        env = self.cluster.environment() if self.cluster and plan.rendezvous else {}
-        limits: dict[str, Any] = {"timeout": self.resources.timeout, "memory_limit": self.resources.memory_limit}
-        limits |= {"sample_seconds": 0.25, "grace_seconds": _PEERS_SECONDS}
-        if self.program:
-            return replace(self.program, env={**self.program.env, **env}).trial(self.session, orders, folder, **limits)
-        enter = partial(startup.enter_with, startup.issue(orders, folder, os.environ))
-        job = Job(fn=_call, args=(function, plan), prepare=enter, ranks=ranks, device=plan.device, env=env, **limits)
-        job = replace(job, process_group=plan.rendezvous is None)
-        return self.session.sandboxed(job, folder, sharing=Sharing.OWN_COPIES)
+        job = Job(
+            args=(plan,),
+            ranks=ranks,
+            device=plan.device,
+            process_group=not cluster,
+            timeout=self.resources.timeout,
+            memory_limit=self.resources.memory_limit,
+            sample_seconds=0.25,
+            grace_seconds=_PEERS_SECONDS,
+        )
+        handle = program.start(self.session, orders, job)
+        self.session.follow(handle, monitor := _Monitor(handle, plan, cluster))
+        if cluster:
+            cluster.all_wait(True)
+        return monitor.trial(was_stopped=self.session.stopping.is_set())
 
 
-class _Monitor:
-    def __init__(
-        self, handle: JobHandle, journals: Journals, plan: Plan, folder: Path, cluster: Cluster | None
-    ) -> None:
-        self.stalled = self.out_of_time = self.ended_it = False
-        self.unobserved = ""
-        self._handle, self._journals, self._plan, self._folder, self._cluster = handle, journals, plan, folder, cluster
+class _Monitor(Follower):
+    """Ends a trial once it has shown all that it will."""
+
+    def __init__(self, handle: JobHandle, plan: Plan, cluster: Cluster | None) -> None:
+        self.stalled = self.out_of_time = False
+        self._handle, self._journals, self._plan, self._cluster = handle, Journals(), plan, cluster
+        self._outputs: list[str] | None = None  # as they were when it ended the job
         self._stall, self._idle = Stall(), IdleClock()
         self._since: dict[str, float] = {}
 
-    def until_over(self) -> None:
-        reader = JournalReader(self._folder)
-        while self._handle.wait(_POLL_SECONDS) is None:
-            self._journals.read(reader.news())
-            if self._is_over():
-                self.ended_it = True
-                outputs = [rank.output for rank in self._handle.record.ranks]
-                self._handle.stop()
-                self._handle.wait()
-                for rank, output in zip(self._handle.record.ranks, outputs, strict=True):
-                    if self._handle.record.job.command:  # a launcher complains of being ended
-                        rank.output = output
-                break
+    def entry(self, pid: int, kind: str, payload: Any) -> None:
+        if self._outputs is None:
+            self._journals.add(pid, kind, payload)
+
+    def look(self) -> None:
+        if self._outputs is None and self._is_over():
+            self._outputs = [rank.output for rank in self._handle.record.ranks]
+            self._handle.stop()
+
+    def trial(self, was_stopped: bool) -> Trial:
+        record = self._handle.record
+        has_escaped = bool(record.protection and record.protection.has_escaped)
+        if self._outputs and record.job.command:  # a launcher complains of being ended
+            for rank, output in zip(record.ranks, self._outputs, strict=True):
+                rank.output = output
+        trial = self._journals.trial(self._plan, record)
+        if (self._outputs or has_escaped) and not was_stopped:
+            trial.record.ending = "exited"
+        trial.stalled, trial.out_of_time = self.stalled, self.out_of_time
+        if has_escaped:
+            trial.unobserved = "its Python ignores or replaces `PYTHONPATH`, which trainkit needs"
+        elif record.too_old:
+            trial.unobserved = f"{record.too_old} is too old to observe"
         else:
-            self._journals.read(reader.news())
-        if self._cluster:
-            self._cluster.all_wait(True)
-        if self._handle.has_escaped:
-            self.ended_it, self.unobserved = True, "its Python ignores or replaces `PYTHONPATH`, which trainkit needs"
-        elif release := startup.too_old(self._folder):
-            self.unobserved = f"{release} is too old to observe"
+            trial.unobserved = next((_blindness(log.blind) for log in trial.logs if log.blind), "")
+        return trial
 
     def _for(self, what: str, holds: object, seconds: float) -> bool:
         """Whether something has held for so long."""
@@ -195,7 +198,7 @@ class _Monitor:
         if self._cluster:
             return self._for("left alone", self._cluster.all_wait(joining), _ALONE_SECONDS)
         self.stalled = joining and self._idle.seconds(processes) > _ALONE_SECONDS
-        return self.stalled or self._for("unobserved", startup.too_old(self._folder), OUTSIDE_SECONDS)
+        return self.stalled or self._for("unobserved", self._handle.record.too_old, OUTSIDE_SECONDS)
 
 
 def _blindness(told: str) -> str:

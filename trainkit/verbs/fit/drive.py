@@ -1,9 +1,7 @@
 """The child processes that `fit` runs, and their order: trace, fall back on real values, measure, and explore."""
 
-import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +11,10 @@ from trainkit.errors import BadInput
 from trainkit.job import startup
 from trainkit.messages import crashes
 from trainkit.meters import cuda, host
-from trainkit.observers.journal import JournalReader
 from trainkit.observers.tracing.records import Trace, torchrun_variables
 from trainkit.report import Finding, Report
+from trainkit.runner.following import Follower
+from trainkit.runner.job_handle import JobHandle
 from trainkit.runner.records import Job
 from trainkit.runner.run import Run
 from trainkit.runner.scripts import Program
@@ -31,7 +30,6 @@ from trainkit.verbs.fit.reporting.report import report_on
 _HEADROOM = 1.1  # over the predicted peak, before a card that others may be using is tried
 _SAME_ROOM = 1.05
 _CONFIRMING_SECONDS = 60
-_POLL_SECONDS = 0.02
 _LAST_WORDS = ("done", "obstacle", "deepspeed", "blind")  # after these, a script waits to be ended
 
 
@@ -63,6 +61,20 @@ def _with_state(report: Report, session: Session) -> Report:
     return report
 
 
+class _Listener(Follower):
+    """`hear` gets each entry of the job's journals, and says whether to end the job."""
+
+    poll_seconds = 0.02
+
+    def __init__(self, handle: JobHandle, hear: Callable[[str, Any], bool]) -> None:
+        self.child, self._handle, self._hear = ChildRun(handle.record), handle, hear
+
+    def entry(self, pid: int, kind: str, payload: Any) -> None:
+        self.child.add(kind, payload)
+        if self._hear(kind, payload):
+            self._handle.stop()
+
+
 class _Driver:
     def __init__(self, settings: Settings, effort: Effort, session: Session) -> None:
         self._observed, self._effort, self._session = Observations(settings), effort, session
@@ -76,23 +88,12 @@ class _Driver:
             observed.settings = _on_device(settings, device)
         return None if observed.not_measured else device
 
-    def _run(self, job_in: Callable[[Path], Job], hear: Callable[[str, Any], bool], shown: bool = False) -> ChildRun:
-        """`hear` gets each entry of the job's journals, and says whether to end the job."""
-        session, child = self._session, ChildRun()
-        if (folder := session.new_folder()) is None:
-            return child
-        handle, reader = session.start(job_in(folder), shown=shown), JournalReader(folder)
-        while child.record is None:
-            child.record = handle.wait(_POLL_SECONDS)
-            for _, (kind, payload) in reader.news():
-                child.add(kind, payload)
-                if kind == "torch":
-                    session.environment["torch"] = payload
-                elif hear(kind, payload):
-                    handle.stop()
-        if release := startup.too_old(folder):
-            child.add("blind", f"The job runs on {release}, which is too old to be traced.")
-        return child
+    def _run(self, handle: JobHandle, hear: Callable[[str, Any], bool]) -> ChildRun:
+        listener = _Listener(handle, hear)
+        record = self._session.follow(handle, listener)
+        if record.too_old:
+            listener.child.add("blind", f"The job runs on {record.too_old}, which is too old to be traced.")
+        return listener.child
 
     def _publish(self) -> None:
         self._session.publish(report_on(self._observed))
@@ -173,7 +174,7 @@ class _Functions(_Driver):
         child = self._call("measuring.measure", on_cuda=True)
         if (measurement := child.latest("measurement")) is None:
             observed.not_measured = "the measuring process did not finish"
-            return crashes.diagnose(child.record) if child.record else []
+            return crashes.diagnose(child.record)
         if measurement.context is not None:
             observed.settings = replace(settings, context=measurement.context)
         if measurement.error and (device.free + observed.settings.context) * _SAME_ROOM < (settings.capacity or 0):
@@ -188,22 +189,15 @@ class _Functions(_Driver):
         settings = self._observed.settings
         # Both names are set, so that options in the caller's environment cannot differ from the ones reported.
         env = dict.fromkeys(("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"), settings.conf) if on_cuda else {}
-
-        def job_in(folder: Path) -> Job:
-            orders = startup.Orders(on_cpu="never")
-            job = Job(
-                fn=entry.run,
-                args=(task, settings, *args),
-                prepare=partial(startup.enter_with, startup.issue(orders, folder, os.environ)),
-                device="auto" if on_cuda else "cpu",
-                process_group=False,
-                env=env,
-                timeout=timeout or self._effort.timeout,
-                sample_seconds=0.1 if on_cuda else None,
-            )
-            return self._session.sandboxed(job, folder)
-
-        return self._run(job_in, self._hear, shown=on_cuda)
+        job = Job(
+            args=(task, settings, *args),
+            device="auto" if on_cuda else "cpu",
+            process_group=False,
+            timeout=timeout or self._effort.timeout,
+            sample_seconds=0.1 if on_cuda else None,
+        )
+        handle = Program(loop=entry.run, env=env).start(self._session, startup.Orders(on_cpu="never"), job, on_cuda)
+        return self._run(handle, self._hear)
 
     def _hear(self, kind: str, found: Any) -> bool:
         if kind in ("trace", "longer", "obstacle", "largest"):
@@ -296,8 +290,8 @@ class _Script(_Driver):
         orders = startup.Orders(observer, plan, seed=True, on_cpu="never")
         ranks = torchrun_variables(self._program.ranks) if self._program.ranks else {}
         program = replace(self._program, ranks=None, env={**self._program.env, **ranks, "CUDA_VISIBLE_DEVICES": ""})
-        trial = partial(program.trial, self._session, orders, timeout=self._effort.timeout)
-        return self._run(partial(trial, sample_seconds=None, exits_as_script=True), hear)
+        job = Job(timeout=self._effort.timeout, sample_seconds=None, exits_as_script=True)
+        return self._run(program.start(self._session, orders, job), hear)
 
 
 def _survey(outer: Session) -> Device | None:

@@ -110,8 +110,8 @@ class Measurement:
 class ChildRun:
     """What one child process told its journal, by kind, and how it ended."""
 
+    record: JobRecord
     told: dict[str, list[Any]] = field(default_factory=dict)
-    record: JobRecord | None = None  # None if the run was stopped before it began
 
     def add(self, kind: str, payload: Any) -> None:
         entries = self.told.setdefault(kind, [])
@@ -125,7 +125,7 @@ class ChildRun:
     @property
     def crash(self) -> Crash | None:
         """The first in any process of the job."""
-        return self.told.get("crash", [self.record and self.record.ranks[0].crash])[0]
+        return self.told.get("crash", [self.record.ranks[0].crash])[0]
 
 
 @dataclass

@@ -1,6 +1,5 @@
 """Gathers what one run of a job writes down, and what is seen of it from outside."""
 
-import errno
 import time
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -10,7 +9,6 @@ from trainkit.meters import host
 from trainkit.meters.samples import HostLimits, TreeSample
 from trainkit.observers.frames import Crash
 from trainkit.observers.heap.records import Census, Entry, HeapRecording, ProcessLog, Start, WorkerStart
-from trainkit.observers.journal import JournalReader
 from trainkit.observers.waiting import Waiting
 from trainkit.runner.job_output import JobOutput
 from trainkit.runner.records import JobRecord
@@ -33,8 +31,6 @@ class Watched:
     record: JobRecord | None = None
     notes: list[str] = field(default_factory=list)
     errors: list[str] = field(default_factory=list)  # of the observers
-    too_old: str = ""
-    torch_version: str | None = None
     crashes: dict[int, Crash] = field(default_factory=dict)
     exit_messages: dict[int, str] = field(default_factory=dict)  # such as a launcher's account of a rank's death
     snapshots: list[Path] = field(default_factory=list)
@@ -95,30 +91,20 @@ class Watched:
         return states
 
 
-class Follower:
-    def __init__(self, folder: Path, watched: Watched) -> None:
-        self._reader, self._watched = JournalReader(folder), watched
+class Collector:
+    """Puts the entries of the journals into a `Watched`."""
+
+    def __init__(self, watched: Watched) -> None:
+        self._watched = watched
         self._workers: dict[int, tuple[HeapRecording, ProcessLog]] = {}
 
-    def read(self) -> None:
-        try:
-            for name, (kind, payload) in self._reader.news():
-                self._add(int(name), kind, payload)
-        except OSError as error:  # the folder goes with the keeper, which is no failure
-            if error.errno == errno.ENOSPC:
-                if not self._watched.is_real:
-                    raise
-                self._add(0, "blind", str(error.strerror))  # someone's real job runs on
-
-    def _add(self, pid: int, kind: str, payload: Any) -> None:
+    def add(self, pid: int, kind: str, payload: Any) -> None:
         watched = self._watched
         if kind == "heap":
             self._add_entry(pid, payload)
         elif kind in ("note", "blind"):
             texts = watched.notes if kind == "note" else watched.errors
             texts += [] if payload in texts else [payload]
-        elif kind == "torch":
-            watched.torch_version = payload
         elif kind == "crash" and len(watched.crashes) < MOST_RECORDINGS:
             watched.crashes.setdefault(pid, payload)
         elif kind == "exit-message" and len(watched.exit_messages) < MOST_RECORDINGS:

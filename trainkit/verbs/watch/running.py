@@ -1,12 +1,8 @@
 """Starts a job under the observers. It imports little, so that a command does not wait for the diagnosis to load."""
 
-import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from functools import partial
-from importlib import import_module
-from pathlib import Path
 from typing import Any
 
 from trainkit.job import startup
@@ -54,7 +50,6 @@ class Started:
     plan: Plan
     is_trial: bool  # a further run: in a sandbox, and out of sight
     handle: JobHandle | RealJob
-    folder: Path | None  # None if the session had ended
     watched: Watched
 
 
@@ -73,31 +68,29 @@ def start(session: Session, target: Target, plan: Plan, edits: Mapping[str, str]
         watched.record = session.shown = real_job.record
         orders = startup.Orders(f"{OBSERVER_MODULE}:observe", plan, on_cpu="when-asked", claim_gpus=False)
         session.history.begin()
-        with real_job.running(orders, lambda sample: session.history.add(on_sample(sample))) as journals:
+        with real_job.running(orders, lambda sample: session.history.add(on_sample(sample))):
             watched.output, watched.shares_terminal = real_job.output, real_job.shares_terminal
-            yield Started(plan, False, real_job, journals, watched)
+            yield Started(plan, False, real_job, watched)
         return
-    folder = session.new_folder()
-    job = _job(session, target, plan, edits, folder) if folder else Job()  # a session that has ended refuses it
-    handle = session.start(job, on_sample=on_sample, shown=edits is None)
+    program, orders = _trial(target, plan, edits or {})
+    job = Job(args=(plan,), process_group=False, memory_limit=target.memory_limit)
+    handle = replace(program, env=target.env).start(session, orders, job, edits is None, on_sample)
     watched.record = handle.record
-    yield Started(plan, edits is not None, handle, folder, watched)
+    yield Started(plan, edits is not None, handle, watched)
 
 
-def _job(session: Session, target: Target, plan: Plan, edits: Mapping[str, str] | None, folder: Path) -> Job:
-    orders = startup.Orders(f"{OBSERVER_MODULE}:observe", plan, claim_gpus=False, edits=edits or {})
+def _trial(target: Target, plan: Plan, edits: Mapping[str, str]) -> tuple[Program, startup.Orders]:
+    orders = startup.Orders(f"{OBSERVER_MODULE}:observe", plan, claim_gpus=False, edits=edits)
     if target.on_cpu:
         orders = replace(orders, on_cpu="always")
-    if target.program is None:
-        prepare = partial(startup.enter_with, startup.issue(orders, folder, {**os.environ, **target.env}))
-        job = Job(_loop, (plan,), prepare, process_group=False, env=target.env, memory_limit=target.memory_limit)
-        return session.sandboxed(job, folder)
     if target.is_real:
         orders = replace(orders, on_cpu="no-accelerator")
-    else:
+    elif target.program:
         orders = replace(orders, claim_gpus=True, gpus=target.program.ranks or 1)
-    return replace(target.program, env=target.env).trial(session, orders, folder, memory_limit=target.memory_limit)
+    return target.program or Program(loop=_loop), orders
 
 
 def _loop(shipped: dict[str, Any], plan: Plan) -> None:
-    import_module(LOOP_MODULE).run(shipped, plan)  # it imports torch, which the kernel should not
+    from trainkit.verbs.watch import loop  # it imports torch, which the kernel should not
+
+    loop.run(shipped, plan)

@@ -2,14 +2,14 @@
 
 import signal
 import time
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
-from trainkit.job import startup
 from trainkit.meters import activity
 from trainkit.observers.heap.records import Plan
 from trainkit.observers.journal import STOP
+from trainkit.runner.following import Follower
 from trainkit.runner.job_handle import JobHandle
 from trainkit.runner.real_job import RealJob
 from trainkit.runner.records import JobRecord, RankRecord
@@ -18,7 +18,7 @@ from trainkit.runner.stalls import StallWatch
 from trainkit.verbs.watch import running
 from trainkit.verbs.watch.diagnosis.edits import Change
 from trainkit.verbs.watch.diagnosis.verdict import diagnose_ranks, is_settled
-from trainkit.verbs.watch.following import Follower, Watched
+from trainkit.verbs.watch.following import Collector, Watched
 from trainkit.verbs.watch.reporting import endings
 from trainkit.verbs.watch.reporting.report import so_far
 from trainkit.verbs.watch.running import PATIENT_SECONDS, USUAL_SECONDS, Started, Target
@@ -41,50 +41,59 @@ def run_trial(session: Session, target: Target, plan: Plan, seconds: float, chan
 
 
 def follow(session: Session, target: Target, started: Started) -> Watched:
-    watched = started.watched
-    if started.folder:
-        _Supervisor(session, target, started).follow(started.handle, started.folder)
-        with suppress(OSError):
-            watched.too_old = startup.too_old(started.folder)
-    if watched.torch_version:
-        session.environment.setdefault("torch", watched.torch_version)
-    return watched
+    supervisor = _Supervisor(session, target, started)
+    session.follow(started.handle, supervisor)
+    supervisor.finish()
+    return started.watched
 
 
-class _Supervisor:
+class _Supervisor(Follower):
     def __init__(self, session: Session, target: Target, started: Started) -> None:
-        self._session, self._target, self._seconds = session, target, target.seconds
+        self._session, self._target, self._seconds, self._handle = session, target, target.seconds, started.handle
         self._plan, self._is_trial, self._watched = started.plan, started.is_trial, started.watched
-        self._stalls = StallWatch()
+        self.poll_seconds = _REAL_POLL_SECONDS if self._plan.is_real else _TRIAL_POLL_SECONDS
+        self._collector, self._stalls = Collector(self._watched), StallWatch()
         self._began = time.monotonic()
         self._clock: activity.FairClock | None = None  # from the first step on
         self._asked: float | None = None  # when it was asked to end
+        self._timed_out_after: float | None = None
         self._censuses = self._epochs_marked = 0
         self._settled: tuple[str, int] | None = None  # the verdict, and the step since which it has held
         self._is_announced = self._is_exhausted = False
         self._next_picture = 0.0
 
-    def follow(self, handle: JobHandle | RealJob, folder: Path) -> None:
-        watched, follower, plan = self._watched, Follower(folder, self._watched), self._plan
-        while handle.wait(_REAL_POLL_SECONDS if plan.is_real else _TRIAL_POLL_SECONDS) is None:
-            follower.read()
-            if self._session.stopping.is_set() or (isinstance(handle, RealJob) and handle.is_ending):
-                continue
-            if watched.samples:
-                self._look_for_stall(handle.record)
-            if not self._is_trial:
-                self._publish(handle.record.ranks[0])
-            if isinstance(handle, JobHandle):
-                self._end_if_due(handle, folder)
-        follower.read()
+    def entry(self, pid: int, kind: str, payload: Any) -> None:
+        self._collector.add(pid, kind, payload)
+
+    def entries_lost(self, error: OSError) -> None:
+        if not self._plan.is_real:
+            raise error
+        self._collector.add(0, "blind", str(error.strerror))  # someone's real job runs on
+
+    def look(self) -> None:
+        handle = self._handle
+        is_ending = handle.is_ending if isinstance(handle, RealJob) else self._timed_out_after is not None
+        if is_ending or self._session.stopping.is_set():
+            return
+        if self._watched.samples:
+            self._look_for_stall(handle.record)
         if not self._is_trial:
             self._publish(handle.record.ranks[0])
+        if isinstance(handle, JobHandle) and handle.folder:
+            self._end_if_due(handle, handle.folder)
+
+    def finish(self) -> None:
+        handle, watched, record = self._handle, self._watched, self._handle.record
+        if not self._is_trial:
+            self._publish(record.ranks[0])
         if isinstance(handle, RealJob):
-            watched.time_was_up = handle.record.ending == "timeout"
-            if handle.record.ending == "stopped" or handle.has_just_got(signal.SIGTERM):
+            watched.time_was_up = record.ending == "timeout"
+            if record.ending == "stopped" or handle.has_just_got(signal.SIGTERM):
                 self._session.stopping.set()  # no trial follows
+        elif self._timed_out_after:
+            watched.record = replace(record, ending="timeout", job=replace(record.job, timeout=self._timed_out_after))
         watched.was_stopped = self._session.stopping.is_set()
-        watched.stall = self._stalls.at_the_end(handle.record)
+        watched.stall = self._stalls.at_the_end(record)
 
     def _look_for_stall(self, record: JobRecord) -> None:
         watched = self._watched
@@ -142,9 +151,8 @@ class _Supervisor:
             self._time_out(handle, self._clock.elapsed)
 
     def _time_out(self, handle: JobHandle, seconds: float) -> None:
+        self._timed_out_after = seconds
         handle.stop()
-        handle.wait()
-        self._watched.record = replace(handle.record, ending="timeout", job=replace(handle.record.job, timeout=seconds))
 
     def _verdict_holds(self) -> bool:
         recording = self._watched.recording

@@ -10,10 +10,11 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from trainkit.job.batches import batch_maker, own_copy
 from trainkit.job.seeds import seed_everything
+from trainkit.observers import journal
 from trainkit.observers.containers import map_tensors, tensors_in
 from trainkit.observers.ddp.side_group import SideGroup
 from trainkit.observers.ddp.sketches import sketch
-from trainkit.observers.inside import emit, scratch_dir
+from trainkit.observers.inside import scratch_dir
 
 
 class Batches:
@@ -39,7 +40,7 @@ class Batches:
         factor = 1.0
         if self._dealing and self._same_on_all_ranks(batch):
             # Equal data gives equal gradients, which would look synchronised even if they were not.
-            emit("note", "Every rank was given the same batch, so each rank's loss was scaled differently.")
+            journal.note("Every rank was given the same batch, so each rank's loss was scaled differently.")
             factor += rank / (ranks - 1)
             if self._vary_values:
                 batch = map_tensors(batch, lambda tensor: _shrunk(tensor, factor))
@@ -60,7 +61,7 @@ class Batches:
                 self._recent.append(batch)
             else:
                 self._exhausted = True
-                emit("note", "`make_batch` ran out, so its last batches were used again.")
+                journal.note("`make_batch` ran out, so its last batches were used again.")
             if self._is_loader:
                 self._side_group.barrier("has run out of batches" if self._exhausted else "has another batch")
         if self._exhausted:

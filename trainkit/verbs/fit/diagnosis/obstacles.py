@@ -26,21 +26,19 @@ _NOT_OF_TRACING = ("NameError", "ImportError", "ModuleNotFoundError", "SyntaxErr
 
 def needs_confirming(child: ChildRun) -> bool:
     """Whether the built-in loop raised something that may be the tracing's fault."""
-    crash = child.record and child.record.ranks[0].crash
+    crash = child.record.ranks[0].crash
     return bool(crash and not crash.bad_input and "loaded" in child.told)
 
 
 def of_functions(observed: Observations, traced: ChildRun, real: ChildRun | None) -> Report:
     """`real` is the same steps on real tensors, if they needed confirming and the host had room."""
-    if traced.record is None:
-        return without_figures([])
     findings, crash = crashes.diagnose(traced.record), traced.record.ranks[0].crash
     if crash is None and observed.obstacle:
         return _needs_values(observed, findings)
     if crash is None or not needs_confirming(traced):
         return without_figures(findings)
     rerun = f"It was not run on real tensors, since the weights take {format_bytes(traced.latest('weights') or 0)}."
-    if real and real.record:
+    if real:
         again = crashes.diagnose(real.record)
         if _fails_alike(crash, real.record.ranks[0].crash) and again[0].locations == findings[0].locations:
             return without_figures(again)
@@ -59,7 +57,7 @@ def of_script(observed: Observations, child: ChildRun, stopped: bool) -> Report:
     if why := child.latest("blind"):
         headline = "trainkit could not start tracing in the job's Python"
         return without_figures([Finding("fit-untraceable", headline, exhibits=[Listing(why, "Why")])], True)
-    if record is None or stopped:
+    if stopped:
         return without_figures([])
     if obstacle := child.latest("obstacle"):
         return _needs_values(replace(observed, obstacle=obstacle), [])
@@ -68,7 +66,7 @@ def of_script(observed: Observations, child: ChildRun, stopped: bool) -> Report:
     findings = crashes.diagnose(record)
     if crash and not _is_the_scripts_own(crash, has_begun="begun" in child.told):
         return _untraceable(findings[0], "It was not run on real tensors.")
-    return without_figures(findings) if findings else _no_training("torch" in child.told, child.latest("trace"))
+    return without_figures(findings) if findings else _no_training(bool(record.torch_version), child.latest("trace"))
 
 
 def cut_short(child: ChildRun) -> str:
@@ -77,7 +75,7 @@ def cut_short(child: ChildRun) -> str:
         what, frames = f"it reached {obstacle.reader}", obstacle.frames
     elif crash := child.crash:
         what, frames = f"it raised {crash.type}: {first_line(crash.message)}", user_frames_of(crash)
-    elif "done" in child.told or child.record is None or child.record.succeeded:
+    elif "done" in child.told or child.record.succeeded:
         return ""
     else:
         findings = crashes.diagnose(child.record)

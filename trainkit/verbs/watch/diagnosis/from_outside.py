@@ -33,7 +33,7 @@ def where_unseen(inside: Diagnosis, watched: Watched) -> Diagnosis:
     outside = replace(diagnose(samples, saw_start=True, saw_end=True), recording=inside.recording)
     if is_seen:
         return _overlooked(outside, seconds, watched.is_blind) or inside
-    if not watched.torch_version:
+    if not (watched.record and watched.record.torch_version):
         return replace(outside, no_holder="no process that imports torch could be looked into")
     outside.no_holder = f"it takes {FEWEST_STEPS} batches from a DataLoader, or backward passes, to look for it"
     may_be_starting = seconds < _START_UP_SECONDS and (watched.is_blind or not watched.ranks)

@@ -76,7 +76,7 @@ def _of_command(watched: Watched, record: JobRecord) -> list[Finding]:
 
 def _as_logged(watched: Watched, record: JobRecord, output: str) -> list[Finding]:
     ranks = [replace(record.ranks[0], output=output)]
-    return crashes.diagnose(replace(record, ranks=ranks, torch_version=watched.torch_version, device="cpu"))
+    return crashes.diagnose(replace(record, ranks=ranks, device="cpu"))
 
 
 def _raised(watched: Watched, record: JobRecord, with_lost_peers: bool) -> list[Finding]:
@@ -91,7 +91,7 @@ def _raised(watched: Watched, record: JobRecord, with_lost_peers: bool) -> list[
     numbers = watched.rank_numbers
     raised = [(pid, crash) for pid, crash in watched.crashes.items() if counts(pid, crash)]
     ranks = [RankRecord(numbers.get(pid, 0), pid, "failed", crash=crash) for pid, crash in raised]
-    return crashes.diagnose(replace(record, ranks=ranks, torch_version=watched.torch_version, device="cpu"))
+    return crashes.diagnose(replace(record, ranks=ranks, device="cpu"))
 
 
 def conclude(report: Report, watched: Watched) -> Report:
@@ -220,9 +220,9 @@ def _add_replay(report: Report, failure: Finding, watched: Watched) -> None:
 
 def _notes(watched: Watched) -> list[str]:
     notes = list(watched.notes)
-    if watched.too_old:
-        notes.append(f"{watched.too_old} is too old to look into, so the job was watched from outside.")
-    elif watched.is_real and watched.record and not (watched.torch_version or watched.errors or watched.crashes):
+    if watched.record and watched.record.too_old:
+        notes.append(f"{watched.record.too_old} is too old to look into, so the job was watched from outside.")
+    elif watched.is_real and watched.record and not (watched.record.torch_version or watched.errors or watched.crashes):
         notes.append(_FROM_OUTSIDE)
     if watched.errors:
         error = watched.errors[0].strip().splitlines()[-1]
