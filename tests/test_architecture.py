@@ -15,7 +15,7 @@ PACKAGE = ROOT / "trainkit"
 # Each imports only those after it.
 LAYERS = [
     *("cli", "exhibits", "doors", "lessons", "views", "verbs", "messages", "allocator", "runner", "job", "observers"),
-    *("meters", "catalog", "report", "display", "units", "errors"),
+    *("meters", "report", "display", "units", "errors"),
 ]
 RELEASED_ALIAS = PACKAGE / "views" / "playground.py"
 

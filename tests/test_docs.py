@@ -2,17 +2,17 @@ import re
 
 import pytest
 
-from scripts import write_findings
 from tests.conftest import ROOT
-from trainkit import catalog
 from trainkit.doors import lab
+from trainkit.report import catalog
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md")), *sorted(catalog.PAGES.glob("*"))]
 
 
 @pytest.mark.quick
-def test_the_findings_page_is_the_catalog():
-    assert write_findings.PAGE.read_text(encoding="utf-8") == write_findings.page(), "run scripts/write_findings.py"
+def test_every_line_of_the_findings_pages_is_read():
+    lines = [line for page in catalog.PAGES.glob("*.md") for line in page.read_text("utf-8").splitlines()[1:] if line]
+    assert len(lines) == sum(1 + len(entry.sections) + bool(entry.lesson) for entry in catalog.entries().values())
 
 
 @pytest.mark.quick

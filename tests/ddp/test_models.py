@@ -8,7 +8,7 @@ import pytest
 import trainkit as tk
 from tests.ddp.faulty_models import FAULTY
 from tests.ddp.healthy_models import HEALTHY
-from trainkit import catalog
+from trainkit.report import catalog
 from trainkit.runner.source import Source
 
 CASES = Path(__file__).with_name("cases")

@@ -8,7 +8,7 @@ import pytest
 import trainkit as tk
 from tests.ddp.scripts import BARRIER, FAULTY, HEALTHY, LOSS, OPTIMIZER, PLAIN, STEP, Variant
 from tests.job.conftest import contents
-from trainkit import catalog
+from trainkit.report import catalog
 
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
 NO_DDP = """\

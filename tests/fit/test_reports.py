@@ -10,8 +10,8 @@ from torch import nn
 
 import trainkit as tk
 from tests.fit.jobs import CASES, ROWS, TRUTH, WEIGHT_BYTES, WIDTH, fit, make_batch, make_model, step
-from trainkit.catalog import entries
 from trainkit.observers.tracing.records import Allocation, Trace
+from trainkit.report.catalog import entries
 from trainkit.report.exhibits import Curves, Lanes, Table
 from trainkit.runner.source import Source
 from trainkit.units import GiB, MiB

@@ -4,9 +4,9 @@ import pytest
 
 import trainkit as tk
 from tests.gpu.recorded import contents, report_on
-from trainkit.catalog import entries
 from trainkit.lessons.allocator import SAMPLE_SNAPSHOT
 from trainkit.observers.frames import frame_at
+from trainkit.report.catalog import entries
 from trainkit.units import GiB, MiB
 from trainkit.verbs.replay.snapshot.stacks import own_line, site
 

@@ -10,6 +10,7 @@ from trainkit.observers.heap.records import Census, EpochEnd, Gauge, HeapRecordi
 from trainkit.observers.journal import Journal
 from trainkit.runner.following import JournalReader
 from trainkit.runner.history import MOST_POINTS, keep_sample
+from trainkit.runner.records import Job, JobRecord
 from trainkit.units import GiB, KiB, MiB
 from trainkit.verbs.watch.diagnosis import from_outside
 from trainkit.verbs.watch.diagnosis.code import Code
@@ -180,7 +181,8 @@ def test_a_job_whose_observer_failed_is_given_time_to_start(steps, seconds, grow
     recording = HeapRecording(1)
     recording.main.gauges += [Gauge(step, 0.0, GiB) for step in range(steps + 1)]
     samples = [tree(second, main=second * 20 * MiB) for second in range(seconds)]
-    watched = Watched(recordings={1: recording}, samples=samples, errors=["TypeError"], torch_version="2.13.0")
+    record = JobRecord(Job(), [], torch_version="2.13.0")
+    watched = Watched(recordings={1: recording}, samples=samples, errors=["TypeError"], record=record)
     assert from_outside.where_unseen(Diagnosis("flat", recording=recording), watched).growth == growth
 
 

@@ -4,7 +4,7 @@ import pytest
 
 import trainkit as tk
 from tests.leaks.conftest import needs_pss, watched
-from trainkit import catalog
+from trainkit.report import catalog
 from trainkit.runner.source import Source
 from trainkit.units import GiB, KiB, MiB
 from trainkit.verbs.watch.reporting.wording import MECHANISMS

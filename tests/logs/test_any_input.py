@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 import trainkit as tk
 from tests.logs.disguises import DISGUISES, hard_wrap
 from tests.logs.messages import SHAPES, TRUTH, case, essence, ids, traceback
-from trainkit import catalog
 from trainkit.messages.logs.windows import CORE, windows
+from trainkit.report import catalog
 
 seeded = settings(derandomize=True, deadline=None, max_examples=150, database=None)
 PLAIN = sorted(TRUTH.keys() - {"04", "07", "10", "23", "31", "35", "appended_runs", "ray_actor_died_after_old_error"})

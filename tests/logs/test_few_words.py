@@ -4,7 +4,7 @@ import pytest
 
 import trainkit as tk
 from tests.logs.messages import SHAPES, ids, torchrun_summary, traceback
-from trainkit import catalog
+from trainkit.report import catalog
 
 
 @pytest.mark.parametrize(

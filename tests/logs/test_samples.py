@@ -7,9 +7,9 @@ import pytest
 import trainkit as tk
 from tests.logs.disguises import DISGUISES
 from tests.logs.messages import CASES, TRUTH, case, essence
-from trainkit import catalog
 from trainkit.messages.rules.matches import RULES
 from trainkit.messages.rules.squeezed import Squeezed, phrase
+from trainkit.report import catalog
 
 # Already wrapped, escaped or full of terminal codes, which a second disguise would tear apart.
 DISGUISED = {"04", "07", "10", "23", "31", "35"}
@@ -71,7 +71,7 @@ def test_a_file_saved_another_way_gives_the_same_result(form, tmp_path):
 @pytest.mark.quick
 def test_every_id_in_the_samples_has_a_whole_catalog_entry():
     for id in {id for truth in TRUTH.values() for id in truth["ids"]} | {"ddp-unsynced-grads"}:
-        assert len(catalog.entries()[id].sections()) == 6
+        assert len(catalog.entries()[id].sections) == 6
 
 
 @pytest.mark.quick

@@ -1,9 +1,9 @@
 """Fixes that several rules offer, each in the form that exists in the user's torch."""
 
-from trainkit.catalog.remedies import remedy
 from trainkit.messages.rules import versions
 from trainkit.messages.rules.context import Context
 from trainkit.report import Fix
+from trainkit.report.remedies import remedy
 
 MOST_NAMES = 3
 

@@ -2,13 +2,13 @@
 
 import re
 
-from trainkit.catalog.remedies import remedy
 from trainkit.messages.rules import advice, versions
 from trainkit.messages.rules.context import Context
 from trainkit.messages.rules.excerpts import LAST_FRAME, LAST_FRAMES, SENTENCE, Excerpt
 from trainkit.messages.rules.rule import Judgement, Rule, Severity
 from trainkit.messages.rules.tracebacks import has_frames
 from trainkit.report import Finding, Fix
+from trainkit.report.remedies import remedy
 
 _OWN_KEYWORDS = {
     "use_reentrant": versions.USE_REENTRANT,

@@ -1,7 +1,6 @@
 """Messages of the CUDA and ROCm allocators and runtimes."""
 
 from trainkit.allocator.shortage import Cause, Occupancy, cause_of, finding_id
-from trainkit.catalog.remedies import remedy
 from trainkit.messages.rules import advice, versions
 from trainkit.messages.rules.context import Context
 from trainkit.messages.rules.excerpts import LAST_FRAME, SENTENCE, WHOLE_TRACEBACK, Excerpt
@@ -10,6 +9,7 @@ from trainkit.messages.rules.rule import Judgement, Rule, Severity
 from trainkit.messages.rules.tracebacks import has_frames
 from trainkit.report import Finding, Fix
 from trainkit.report.exhibits import Color, Lane, Lanes, Mark, Span
+from trainkit.report.remedies import remedy
 from trainkit.units import format_bytes as size
 
 CAPACITY, OTHER_PROCESS = "cuda-oom-capacity", "cuda-oom-other-process"

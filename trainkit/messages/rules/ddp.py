@@ -3,13 +3,13 @@
 import re
 from typing import Any
 
-from trainkit.catalog.remedies import remedy
 from trainkit.messages.rules import advice, versions
 from trainkit.messages.rules.context import Context
 from trainkit.messages.rules.excerpts import LAST_FRAME, SENTENCE, Excerpt
 from trainkit.messages.rules.rule import Judgement, Rule, Severity
 from trainkit.messages.rules.squeezed import Squeezed, phrase
 from trainkit.report import Finding
+from trainkit.report.remedies import remedy
 from trainkit.units import format_seconds
 
 LONG_LIST = 40_000  # characters: the message names every parameter without a gradient

@@ -2,12 +2,12 @@
 
 import re
 
-from trainkit.catalog.remedies import remedy
 from trainkit.messages.rules.context import Context
 from trainkit.messages.rules.excerpts import JUST_ABOVE, SENTENCE, Excerpt
 from trainkit.messages.rules.rule import Judgement, Rule, Severity
 from trainkit.messages.rules.tracebacks import ROOT_CAUSE_RANK
 from trainkit.report import Finding, Fix
+from trainkit.report.remedies import remedy
 
 # What leads up to the shell's notice: nothing, `line 4: 812 `, `task 0: `, `[1]+ `, or progress such as `1.3it/s]`
 _BEFORE_KILLED = re.compile(r"(?:^[\s*`]*|\b\d{2,8} +|tasks? [\d,-]{1,40}: |zsh: |\]\+? +|[\]%.\d]|/s| \()$")

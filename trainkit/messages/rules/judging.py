@@ -3,7 +3,6 @@
 import re
 from dataclasses import dataclass, field
 
-from trainkit.catalog.remedies import remedy
 from trainkit.messages.rules.context import Context
 from trainkit.messages.rules.excerpts import Excerpt, Raised
 from trainkit.messages.rules.matches import Matches
@@ -12,6 +11,7 @@ from trainkit.messages.rules.squeezed import phrase
 from trainkit.messages.rules.tracebacks import user_location
 from trainkit.report import Finding
 from trainkit.report.exhibits import Listing
+from trainkit.report.remedies import remedy
 
 STOPPED = "stopped-from-outside"
 TRAINING_GOES_ON = r"loss [:=]? \d"  # after an error that was caught and printed, as by a search for the batch size

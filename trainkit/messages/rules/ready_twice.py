@@ -2,7 +2,6 @@
 
 import re
 
-from trainkit.catalog.remedies import remedy
 from trainkit.messages.rules import advice, versions
 from trainkit.messages.rules.context import Context
 from trainkit.messages.rules.excerpts import Excerpt
@@ -11,6 +10,7 @@ from trainkit.messages.rules.squeezed import Squeezed, phrase
 from trainkit.messages.rules.tracebacks import HEADER
 from trainkit.report import Finding, Fix
 from trainkit.report.exhibits import Table, Tone
+from trainkit.report.remedies import remedy
 
 REPEATED, WITH_FLAG, OUTSIDE = "repeated-checkpoint", "checkpoint-with-find-unused", "used-outside-forward"
 ROUTES = {

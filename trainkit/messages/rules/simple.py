@@ -6,12 +6,12 @@ from functools import partial
 from itertools import product
 from pathlib import Path
 
-from trainkit.catalog.remedies import prose, read_sections, remedy
 from trainkit.messages.rules.context import Context
 from trainkit.messages.rules.excerpts import JUST_ABOVE, LONGEST_LINE, Excerpt
 from trainkit.messages.rules.rule import Judgement, Rule, Severity
 from trainkit.messages.rules.squeezed import Squeezed
 from trainkit.report import Finding, Fix
+from trainkit.report.remedies import prose, read_sections, remedy
 
 SECTIONS = list(read_sections(Path(__file__).with_name("failures.ini")).values())
 

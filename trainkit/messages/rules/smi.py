@@ -3,12 +3,12 @@
 import re
 from dataclasses import dataclass, field
 
-from trainkit.catalog.remedies import remedy
 from trainkit.messages.rules import versions
 from trainkit.messages.rules.context import Context
 from trainkit.messages.rules.oom_figures import stacked, to_bytes
 from trainkit.report import Finding
 from trainkit.report.exhibits import Color, Lane, Lanes, Mark
+from trainkit.report.remedies import remedy
 from trainkit.units import MiB, format_bytes
 
 _CARD = re.compile(r"\b(\d{1,6}) ?MiB ?/ {0,4}(\d{3,6}) ?MiB")  # `19809MiB / 24564MiB`

@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 from itertools import combinations
 from statistics import median
 
-from trainkit.catalog.remedies import advice, remedy
 from trainkit.observers.ddp.records import Checkpointing, Loader, Plan
 from trainkit.report import Finding, Outcome
+from trainkit.report.remedies import advice, remedy
 from trainkit.verbs.check.diagnosis.comparison import Comparison
 from trainkit.verbs.check.diagnosis.evidence import UNFINISHED_REDUCTION, Evidence, counted, format_error
 from trainkit.verbs.check.diagnosis.rank_causes import same_data

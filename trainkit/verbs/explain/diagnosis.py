@@ -3,12 +3,11 @@
 import re
 import shlex
 
-from trainkit import catalog
 from trainkit.messages.logs.cleaning import clean_lines
 from trainkit.messages.rules.excerpts import Raised
 from trainkit.messages.rules.ranking import Conclusion
 from trainkit.observers.frames import is_user_file
-from trainkit.report import Finding, Fix
+from trainkit.report import Finding, Fix, catalog
 
 _SCRIPT = re.compile(r'File "([^"\n]{1,300}\.py)"')
 _CHECK, _WATCH, _FIT = (
@@ -58,5 +57,6 @@ def symptom_in(words: str) -> Finding | None:
             entry = catalog.entries()[id]
             fix = Fix("run-it", summary="Paste the whole error, or let trainkit run your own command.", edit=command)
             title = "Host memory grows" if id == "unnamed-growth" else entry.title
-            return Finding(id, f"This sounds like: {title}", "" if id == "unnamed-growth" else entry.cause, fixes=[fix])
+            cause = "" if id == "unnamed-growth" else entry.sections["Why it happens"]
+            return Finding(id, f"This sounds like: {title}", cause, fixes=[fix])
     return None

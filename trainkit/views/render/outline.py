@@ -5,8 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from trainkit import catalog
-from trainkit.report import Finding, Fix, Location, Report
+from trainkit.report import Finding, Fix, Location, Report, catalog
 from trainkit.report.exhibits import Curves, Exhibit, Lanes, Listing, Note, Table, Tone, Unit
 from trainkit.units import format_bytes, format_seconds, plural
 
@@ -96,7 +95,7 @@ def outline(report: Report, background: bool = True, picture_first: bool = False
         if entry and entry.lesson and finding.id not in explained:
             explained.add(finding.id)
             if background:
-                sections: list[Block] = [Note(text, heading) for heading, text in entry.sections()]
+                sections: list[Block] = [Note(text, heading) for heading, text in entry.sections.items()]
                 blocks.append(Folded(f"Background: {entry.title}", sections))
             if Lesson(entry.lesson) not in blocks:
                 blocks.append(Lesson(entry.lesson))

@@ -1,12 +1,12 @@
 """That a job does not fit, or that it grows, and what to try."""
 
 from trainkit.allocator.shortage import cause_alone, finding_id
-from trainkit.catalog.remedies import remedy
 from trainkit.messages import rules
 from trainkit.observers.frames import Frame
 from trainkit.observers.tracing.records import Trace
 from trainkit.report import Finding, Fix, Location
 from trainkit.report.exhibits import Listing
+from trainkit.report.remedies import remedy
 from trainkit.units import format_bytes, plural
 from trainkit.verbs.fit.diagnosis.accounting import fixed_bytes, growth_in
 from trainkit.verbs.fit.diagnosis.ledger import Breakdown

@@ -9,9 +9,9 @@ from trainkit.allocator.segment_map import segment_map
 from trainkit.allocator.segments import Segment, bytes_in
 from trainkit.allocator.settings import LARGEST_SMALL_BLOCK, parse_conf
 from trainkit.allocator.shortage import cause_alone, finding_id
-from trainkit.catalog.remedies import remedy
 from trainkit.report import Finding, Fix
 from trainkit.report.exhibits import Exhibit
+from trainkit.report.remedies import remedy
 from trainkit.units import GiB, format_bytes, plural
 from trainkit.verbs.replay.diagnosis.holders import holders, in_use_at, locations
 from trainkit.verbs.replay.diagnosis.replays import Alternative, capped, carried_on, room_at

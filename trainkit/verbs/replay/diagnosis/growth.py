@@ -7,9 +7,9 @@ from enum import IntEnum
 from itertools import pairwise
 
 from trainkit.allocator.growth import growth_over
-from trainkit.catalog.remedies import remedy
 from trainkit.report import Finding
 from trainkit.report.exhibits import Table
+from trainkit.report.remedies import remedy
 from trainkit.units import format_bytes, plural
 from trainkit.verbs.replay.diagnosis.holders import holder_table, holders, in_use_at, locations
 from trainkit.verbs.replay.snapshot.recording import BEFORE, Recording

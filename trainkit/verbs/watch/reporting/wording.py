@@ -4,8 +4,8 @@ import difflib
 import os
 import textwrap
 
-from trainkit.catalog.remedies import remedy
 from trainkit.report import Finding, Fix
+from trainkit.report.remedies import remedy
 from trainkit.units import format_bytes, name_ranks, plural
 from trainkit.verbs.watch.diagnosis import edits
 from trainkit.verbs.watch.diagnosis.cause import LEAST_LEAK_PER_STEP, Cause
