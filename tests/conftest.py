@@ -1,4 +1,5 @@
 import os
+import signal
 import subprocess
 import sys
 from functools import cache
@@ -8,6 +9,9 @@ import pytest
 
 ROOT = Path(__file__).parent.parent
 MOCK = ROOT / "tests" / "mock_cuda" / "run"
+
+# A shell starts background jobs with Ctrl-C ignored, and the tests' own jobs would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def unavailable(reason):

@@ -151,6 +151,30 @@ def test_a_link_that_was_there_before_leads_to_the_jobs_own_version(guarded, eit
     assert guarded(("sh", "-c", "echo new > scratch/train.log; cat ../outside/train.log")).strip() == "new"
 
 
+def test_removing_a_tree_through_the_users_link_leaves_it(guarded, either_protection, project, home, linked):
+    (project / "data" / "train").rename(home / "outside" / "many")
+    (project / "outputs").symlink_to(home / "outside" / "many")
+    code = "shutil.rmtree('outputs/', ignore_errors=True); print(os.path.exists('outputs/0.jpg'))"
+    assert guarded(START + code, python=PYTHON).strip() == "False"
+
+
+def test_paths_in_an_absolute_output_folder_still_compare(guarded, home):
+    code = f"""
+out = Path("{home}/outside/new"); out.mkdir(); (out / "a.pt").touch()
+found = [(out / "a.pt").resolve(), *out.glob("*"), *glob.glob(f"{{out}}/*"), *(entry.path for entry in os.scandir(out))]
+print({{str(Path(path).relative_to(out)) for path in found}}, os.path.relpath(out / "b.pt", "{home}"))
+print(Path.cwd().relative_to("{home}"))
+"""
+    assert guarded(START + code, python=PYTHON).split() == ["{'a.pt'}", "outside/new/b.pt", "project"]
+
+
+def test_a_launcher_that_names_its_project_and_logs_among_many_files(guarded, either_protection, project):
+    for number in range(copies.USUAL.entries_in_one_folder + 1):
+        (project / "runs" / f"{number}.log").touch()
+    (project / "run.sh").write_text(f"set -e; cd {project}; rm train.log; echo new > runs/new.log; ls")
+    assert guarded(("sh", "run.sh")).split() == ["run.sh", "runs"]
+
+
 def test_a_download_cache_is_copied_too(guarded, either_protection):
     script = 'cat "$HF_HOME"/hub/*/weights; cp -r runs "$HF_HOME/hub/"; rm -r "$HF_HOME"/hub/models*; ls "$HF_HOME/hub"'
     assert guarded(("sh", "-c", script)).strip() == "downloadedruns"

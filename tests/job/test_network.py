@@ -60,8 +60,8 @@ def test_nothing_reaches_the_hub(guarded, server, monkeypatch):
 import huggingface_hub as hub
 def publish():
     hub.create_repo("me/model")
-    hub.upload_folder(repo_id="me/model", folder_path="runs")
-    hub.HfApi().upload_file(repo_id="me/model", path_or_fileobj="train.log", path_in_repo="log")
+    assert hub.upload_folder(repo_id="me/model", folder_path="runs", run_as_future=True).done()
+    assert hub.HfApi().upload_file(repo_id="me/model", path_or_fileobj="train.log", path_in_repo="log").commit_url
     hub.create_tag("me/model", tag="v1")
     attempt(lambda: hub.delete_repo("me/model"))
 publish(), train(), publish()
@@ -91,7 +91,7 @@ cached = os.path.join(os.environ["HF_HOME"], "hub", "weights.bin")
 if not os.path.exists(cached):
     urllib.request.urlretrieve("{server.url}/weights.bin", cached)
 os.makedirs("run_1")
-open("run_1/settings.txt", "w").write(open("data/images/a.txt").read())
+open("run_1/init.pt", "w").write(open("data/images/a.txt").read() * 200_000)
 model.cuda()
 torch.set_default_device("cuda")
 train(60)

@@ -47,8 +47,9 @@ def test_the_report_states_the_protection_that_applied(unharmed, either_protecti
         "import pyarrow.parquet; pyarrow.parquet.write_table(pyarrow.table(dict(x=[1])), '{out}/train.log')",
         "import h5py, os; os.makedirs('{out}/new'); h5py.File('{out}/new/a.h5', 'w')",
         "import os; os.system('d={out}; mkdir $d/new'); open('{out}/new/log', 'w')",
+        "import pyarrow.csv; open('{out}/a.csv', 'w').write('x'); pyarrow.csv.read_csv('{out}/a.csv')",
     ],
-    ids=["HDF5", "SQLite", "LMDB", "Parquet", "in a redirected folder", "after a shell was refused"],
+    ids=["HDF5", "SQLite", "LMDB", "Parquet", "in a redirected folder", "after a shell was refused", "read back"],
 )
 def test_a_refused_write_is_not_the_users_error(unharmed, home, write):
     source = tk.Source(f"{LOOP}train(2)\n{write.format(out=home / 'outside')}\ntrain()")
@@ -64,10 +65,20 @@ def test_a_shell_that_was_refused_is_not_the_users_error_for_any_tool(unharmed, 
     assert {report.facts[tool]["verdict"] for tool in ("check", "fit", "watch")} == {"inconclusive"}
 
 
-def test_a_file_that_is_really_missing_is_still_the_jobs_own_failure(unharmed, home):
-    source = tk.Source(f"{LOOP}import os\nos.makedirs('{home}/new')\ntrain(2)\nopen('{home}/new/none')")
+@pytest.mark.parametrize(
+    ("failure", "kind"),
+    [
+        ("open('{home}/new/none')", "FileNotFoundError"),
+        ("import h5py; h5py.File('{home}/new_data/none.h5')", "FileNotFoundError"),
+        ("raise ValueError('The column does not exist')", "ValueError"),
+        ("with suppress(OSError): socket.create_connection(('127.0.0.1', {port}))\nmodel.connected", "AttributeError"),
+    ],
+)
+def test_the_jobs_own_failure_is_not_put_down_to_the_sandbox(unharmed, home, server, failure, kind):
+    start = f"{LOOP}import os, socket\nfrom contextlib import suppress\nos.makedirs('{home}/new')\ntrain(2)\n"
+    source = tk.Source(start + failure.format(home=home, port=server.server_port))
     report = unharmed(lambda: tk.check(source, device="cpu"))
-    assert (report.verdict, report.findings[0].facts["exception"]) == ("faulty", "FileNotFoundError"), report
+    assert (report.verdict, report.findings[0].facts["exception"]) == ("faulty", kind), report
 
 
 def test_the_ranks_of_a_one_process_script_do_not_collide(unharmed):
@@ -110,3 +121,25 @@ def test_the_first_run_of_a_loader_and_a_step_is_a_trial_too(unharmed):
             file.write("new")
 
     assert unharmed(lambda: tk.watch(lambda: range(20), step, epochs=1)).facts["steps"] == 20
+
+
+def test_a_one_process_script_reloads_what_a_library_saved(unharmed):
+    source = f"""{LOOP}
+from transformers import GPT2Config, GPT2Model
+train(2)
+GPT2Model(GPT2Config(vocab_size=8, n_embd=8, n_layer=1, n_head=1)).save_pretrained("saved")
+GPT2Model.from_pretrained("saved")
+train()
+"""
+    report = unharmed(lambda: tk.check(tk.Source(source), device="cpu"))
+    assert (report.verdict, report.facts["ranks"]) == ("healthy", 2), report
+
+
+@pytest.mark.parametrize("effect", ["open('train.log', 'w')", "import urllib.request as r; r.urlopen('{url}', b'a')"])
+def test_a_library_that_acts_as_it_is_imported_does_so_in_the_sandbox(unharmed, home, server, monkeypatch, effect):
+    (library := home / "site-packages").mkdir()
+    (library / "eager.py").write_text(f"try:\n    {effect.format(url=server.url)}\nexcept Exception:\n    pass")
+    monkeypatch.syspath_prepend(library)
+    monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")
+    report = unharmed(lambda: tk.watch(tk.Source("import eager\ndef make_loader(): return range(9)"), epochs=1))
+    assert (report.facts["steps"], server.seen) == (9, [])

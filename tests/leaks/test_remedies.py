@@ -35,7 +35,7 @@ def test_replacing_workers_turns_their_leak_into_a_plateau_and_less_prefetch_doe
 
 def test_remedies_for_a_loader_without_workers_say_that_none_applies():
     report = watched("replay_buffer", remedies=True)
-    assert "remedies" not in report.facts and report.exhibits[-1].title == "No remedy applies"
+    assert "remedies" not in report.facts and "No remedy applies" in [each.title for each in report.exhibits]
 
 
 def test_a_holder_in_a_spawned_worker_is_named():

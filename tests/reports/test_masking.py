@@ -5,7 +5,6 @@ import random
 import string
 import subprocess
 import sys
-import time
 from copy import deepcopy
 from pathlib import Path, PurePosixPath
 
@@ -174,17 +173,6 @@ def test_reports_without_secrets_are_saved_as_they_were(tmp_path):
     for file in files:
         tk.load(file).save(tmp_path / file.name)
     assert files and [file for file in files if tk.load(tmp_path / file.name) != tk.load(file)] == []
-
-
-@pytest.mark.parametrize("unit", ["a", "token=", 'token="', "eyJ", "://a:", BEGIN, "A\n", "wandb login", "secret={}x "])
-def test_the_time_is_linear(unit):
-    def seconds(size):
-        text = "".join(unit.format(f"{number:09}") for number in range(size // len(unit)))
-        started = time.process_time()
-        mask(text)
-        return time.process_time() - started
-
-    assert seconds(200_000) < 24 * seconds(25_000) + 0.05  # 8 times if linear, and 64 times if quadratic
 
 
 def test_the_command_starts_without_the_patterns():

@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import os
 import signal
 import subprocess
 import sys
@@ -75,8 +76,11 @@ def test_all_output_and_input_pass_through_on_their_own_streams():
 
 
 def test_sigterm_to_a_watch_of_functions_saves_the_report_so_far(tmp_path):
-    script = "import itertools\nmake_loader = itertools.count\ndef step(n):\n if n == 99: open('ready', 'w').write('1')"
+    os.mkfifo(tmp_path / "stepped")  # a trial can change no file, but it can still open a pipe for reading
+    (tmp_path / "ready").write_text("1")
+    script = "import itertools\nmake_loader = itertools.count\ndef step(n):\n if n == 99: open('stepped').close()"
     with trainkit(tmp_path, "watch", "job.py", "--save", "report.json", script=script) as process:
+        open(tmp_path / "stepped", "w").close()
         process.terminate()
         assert "until it was stopped" in " ".join(process.stdout.read().split())
     assert tk.load(tmp_path / "report.json").facts["steps"] > 90

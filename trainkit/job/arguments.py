@@ -22,7 +22,7 @@ def is_movable(path: str) -> bool:
     """False for a relative path, for text such as `/api/v1`, for a device, and for an installed program."""
     drive, rest = os.path.splitdrive(path)
     top = drive + os.sep + rest.replace(os.sep, "/").lstrip("/").partition("/")[0]
-    if not os.path.isabs(path) or user_paths.STORE in path or copies.is_system(path) or os.pathsep in rest:
+    if not os.path.isabs(path) or user_paths.STORE in path or copies.is_system(path) or os.pathsep + os.sep in rest:
         return False
     is_program = os.path.isfile(path) and os.access(path, os.X_OK) and not path.endswith(_SCRIPTS)
     return os.path.isdir(top) and os.path.dirname(top) != top and not (is_program and "bin" in path.split(os.sep))

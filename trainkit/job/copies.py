@@ -24,6 +24,7 @@ from trainkit.observers import user_paths
 LARGEST_CHANGED_FILE = 2**30
 REFUSED = "trainkit refused this write"
 _MOST_LINKS_FOLLOWED = 40
+_MOST_LINKED_ENTRIES = 5000
 _HIDDEN_SHARE = 1 / 200
 _ENVIRONMENT_FILES = ("pyvenv.cfg", "conda-meta")
 _NEVER_COPIED = re.compile(r"\.git|__pycache__|node_modules|trainkit-\w{8}")  # the last is a run's own folder
@@ -67,10 +68,12 @@ class Copy:
         reached first, and the thousand folders of a dataset are never opened.
         """
         entries_left, bytes_left = self.allowance.entries, self.allowance.total_bytes
-        pending, seen = [(-1.0, os.path.realpath(folder))], set()
+        pending = [(-1.0, os.path.realpath(folder))]
+        seen: set[str] = set()
         while pending and entries_left > 0:
             share, real = heapq.heappop(pending)
-            entries = [] if real in seen else self._entries_to_copy(real)
+            is_top = not seen
+            entries = [] if real in seen else self._entries_to_copy(real, self.allowance.entries_in_one_folder)
             seen.add(real)
             if entries is None:
                 continue
@@ -87,17 +90,22 @@ class Copy:
                             self.writable(entry.path)
                         elif self.original_of(link):
                             _copy_over(link, entry.path)
+            for entry in subfolders if is_top else ():
+                # A shell can add a file to a folder of many logs, though none of them is copied.
+                is_plain = not (entry.name.startswith(".") or _NEVER_COPIED.fullmatch(entry.name))
+                if is_plain and self._entries_to_copy(entry.path, _MOST_LINKED_ENTRIES) is not None:
+                    self.writable(entry.path)
             for entry in subfolders:
                 part = share / len(subfolders) * (_HIDDEN_SHARE if entry.name.startswith(".") else 1)
                 if -part * self.allowance.entries >= 1 and not _NEVER_COPIED.fullmatch(entry.name):
                     heapq.heappush(pending, (part, os.path.realpath(entry.path) if entry.is_symlink() else entry.path))
         return self.place_of(folder)
 
-    def _entries_to_copy(self, folder: str) -> list[os.DirEntry[str]] | None:
+    def _entries_to_copy(self, folder: str, most: int) -> list[os.DirEntry[str]] | None:
         with suppress(OSError), os.scandir(folder) as listing:
-            entries = list(islice(listing, self.allowance.entries_in_one_folder + 1))
+            entries = list(islice(listing, most + 1))
             is_environment = any(entry.name in _ENVIRONMENT_FILES for entry in entries) and folder != os.getcwd()
-            if len(entries) <= self.allowance.entries_in_one_folder and not (is_environment or is_system(folder)):
+            if len(entries) <= most and not (is_environment or is_system(folder)):
                 return entries
         return None
 

@@ -26,7 +26,9 @@ _OTHER_FACTORIES += ["normal", "hann_window", "hamming_window", "tril_indices", 
 _TENSOR_METHODS = ["to", *(f"new_{kind}" for kind in ("empty", "full", "ones", "tensor", "zeros"))]
 _TYPED_TENSORS = [f"{kind}Tensor" for kind in ("Bool", "Byte", "Double", "Float", "Half", "Int", "Long")]
 _REFUSALS = (AssertionError, AttributeError, RuntimeError, ValueError)  # of `torch.cuda`, where there is no GPU
-_CARD = SimpleNamespace(name="CPU", major=8, minor=0, total_memory=80 * 2**30, multi_processor_count=108)
+_CARD = SimpleNamespace(
+    name="CPU", gcnArchName="CPU", major=8, minor=0, total_memory=80 * 2**30, multi_processor_count=108
+)
 _has_moved = False
 _on_first_request: list[Callable[[], None]] = []  # not empty while a real job has yet to ask for CUDA
 

@@ -13,10 +13,12 @@ from trainkit.job.copies import Allowance, Copy
 from trainkit.job.sandbox_settings import Event, Sandbox
 from trainkit.observers import user_paths
 
-_CACHE_VARIABLE = re.compile(r"(HF|TORCH|KERAS)_HOME|TORCH_EXTENSIONS_DIR|\w+_CACHE(_DIR|_HOME|_PATH)?")
+_CACHE_VARIABLE = re.compile(r"(HF|TORCH|KERAS|XDG_CONFIG)_HOME|TORCH_EXTENSIONS_DIR|\w+_CACHE(_DIR|_HOME|_PATH)?")
+_USUAL_CACHES = {"XDG_CACHE_HOME": ".cache", "XDG_CONFIG_HOME": ".config", "TRITON_CACHE_DIR": ".triton/cache"}
 _CACHE_ALLOWANCE = Allowance(300, 1000, 4 << 20, 1 << 20)
-# A new folder with no more than this, and no download, holds a run's settings and logs.
-_FEW_FILES, _FEW_BYTES = 5, 64 << 10
+_FEW_FILES = 5  # a new folder with no more, and no download, holds a run's settings and logs
+_MOST_COMPRESSION = 20
+UNKNOWN_SIZE = "?"  # another program was given a URL
 _MOST_COPIED_FILES, _LARGEST_COPIED_FILE = 1000, 1 << 20
 
 
@@ -29,7 +31,7 @@ def caches(store: str) -> Copy:
 def cache_variables(store: str, env: Mapping[str, str]) -> dict[str, str]:
     """Puts the caches of `env` into the run's copy of them, and returns the variables that lead there."""
     copy, home = caches(store), os.path.expanduser("~")
-    paths = {"XDG_CACHE_HOME": os.path.join(home, ".cache"), "TRITON_CACHE_DIR": os.path.join(home, ".triton", "cache")}
+    paths = {name: os.path.join(home, usual) for name, usual in _USUAL_CACHES.items()}
     paths.update((name, os.path.expanduser(path)) for name, path in env.items() if _CACHE_VARIABLE.fullmatch(name))
     variables = {name: copy.place_of(path) for name, path in paths.items() if os.path.isabs(path)}
     for place in variables.values():
@@ -55,11 +57,12 @@ def keep(sandbox: Sandbox, unless_trained: bool = False) -> None:
         os.mkdir(kept)
     except FileExistsError:
         return
-    for top in _new_in(root):
-        files = [path for path in _files_in(top) if not os.path.islink(path)]
-        found = [os.path.getsize(path) for path in files]
-        is_for_logs = len(files) <= _FEW_FILES and sum(found) <= _FEW_BYTES and not {*map(str, found)} & {*sizes}
-        if not (os.path.isdir(top) and is_for_logs):
+    new = {top: [os.lstat(path).st_size for path in _files_in(top)] for top in _new_in(root)}
+    fetched = {top: sum(size for size in found if str(size) in sizes) for top, found in new.items()}
+    unpacked = float("inf") if UNKNOWN_SIZE in sizes else _MOST_COMPRESSION * sum(fetched.values())
+    for top, found in new.items() if unpacked else ():
+        is_large = len(found) > _FEW_FILES or (UNKNOWN_SIZE in sizes and sum(found) > _LARGEST_COPIED_FILE)
+        if fetched[top] or not os.path.isdir(top) or (is_large and sum(found) <= unpacked):
             _duplicate(top, kept + top[len(root) :])
             sandbox.record(Event.KEPT)
 

@@ -29,8 +29,8 @@ def mechanism() -> str:
     return "the macOS sandbox" if sys.platform == "darwin" else "Landlock" if _landlock_version() > 0 else ""
 
 
-def refuse_writes_outside(folders: list[str]) -> None:
-    """Devices and `/proc` can still be written, as CUDA requires. Raises OSError if the kernel declines."""
+def refuse_writes_outside(folders: list[str], files: list[str]) -> None:
+    """`files`, devices and `/proc` can still be written, as CUDA requires. Raises OSError if the kernel declines."""
     if sys.platform == "darwin":
         allowed = " ".join(f"(subpath {json.dumps(path, ensure_ascii=False)})" for path in [*folders, "/dev"])
         profile = f"(version 1) (allow default) (deny file-write*) (allow file-write* {allowed})"
@@ -40,7 +40,7 @@ def refuse_writes_outside(folders: list[str]) -> None:
     version = _landlock_version()
     in_place = _WRITE_FILE | (_TRUNCATE if version >= 3 else 0)
     changes = in_place | _REMOVE_OR_MAKE | (_MOVE_BETWEEN_FOLDERS if version >= 2 else 0)
-    rules = {"/dev": in_place, "/proc": in_place, **dict.fromkeys([*folders, SHARED_MEMORY], changes)}
+    rules = {**dict.fromkeys(["/dev", "/proc", *files], in_place), **dict.fromkeys([*folders, SHARED_MEMORY], changes)}
     _restrict(struct.pack("Q", changes), rules)
 
 

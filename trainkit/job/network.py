@@ -21,7 +21,7 @@ _INTERNET = (socket.AF_INET, socket.AF_INET6)
 _THIS_MACHINE = re.compile(r"localhost|127\..*|0\.0\.0\.0|::1?|::ffff:127\..*|")
 # The Hugging Face Hub lists files in answer to a POST, and starts a native upload with a GET.
 _UPLOAD = re.compile(rb"(POST|PUT|PATCH|DELETE) (?!\S*/paths-info/)\S+ HTTP/|GET \S*/xet-write-token/")
-_ANNOUNCED_SIZE = re.compile(rb"HTTP/1\.\d 20[06] (?:.*?\ncontent-length: *(\d+))?", re.IGNORECASE | re.DOTALL)
+_ANNOUNCED_SIZE = re.compile(rb"HTTP/1\.\d 20[06] .*?\ncontent-length: *(\d+)", re.IGNORECASE | re.DOTALL)
 _HEADER_BYTES = 8192
 _MOST_ATTEMPTS = 3
 
@@ -79,7 +79,7 @@ class NetworkGuard:
             buffers = (each for each in (received, *args, *kwargs.values()) if not isinstance(each, int))
             response = _ANNOUNCED_SIZE.match(_start_of(next(buffers, b"")))
             if response:
-                self._sandbox.record(Event.DOWNLOAD, (response[1] or b"?").decode())
+                self._sandbox.record(Event.DOWNLOAD, response[1].decode())
         return received
 
     def _listen(self, listen: Callable[..., Any], server: Any, *args: Any) -> None:

@@ -23,6 +23,7 @@ from trainkit.observers.patches import Patcher, after_import
 
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 _SEEN, _MADE = "=", "+"  # in the list of redirected paths: any path, and a folder that the job called `mkdir` for
+_STANDARD_LIBRARY = (os.path.dirname(os.__file__) + os.sep, "<frozen ")
 _thread = threading.local()
 
 
@@ -42,18 +43,18 @@ class RedirectedPaths:
     def __init__(self, copy: Copy) -> None:
         self.made: set[str] = set()
         self._file, self._size = f"{copy.root}.redirected", 0
-        self._paths: set[str] = set()
+        self.all: set[str] = set()
         self._parents: set[str] = set()
 
     def add(self, path: str, is_made: bool = False) -> None:
         self.refresh()
-        if not is_under(path, self.made if is_made else self._paths):
+        if not is_under(path, self.made if is_made else self.all):
             with open(self._file, "ab") as file:
                 file.write(os.fsencode(f"{_MADE if is_made else _SEEN}{path}\0"))
             self.refresh()
 
     def __contains__(self, path: str) -> bool:
-        return path in self._parents or is_under(path, self._paths)
+        return path in self._parents or is_under(path, self.all)
 
     def refresh(self) -> None:
         with suppress(OSError):
@@ -63,7 +64,7 @@ class RedirectedPaths:
                     for line in file.read().split(b"\0")[:-1]:
                         self._size += len(line) + 1
                         path = os.fsdecode(line[1:])
-                        self._paths.add(path)
+                        self.all.add(path)
                         self._parents.add(os.path.dirname(path))
                         self.made |= {path} if line.startswith(_MADE.encode()) else set()
 
@@ -107,6 +108,8 @@ class Redirect:
         self._patcher.replace(builtins, "open", io.open)
         for module in ("pathlib", "glob", "tarfile", "bz2"):  # these keep the functions under names of their own
             self._rebind(sys.modules.get(module))
+        self._wrap(os.path, "relpath", _relative_path)
+        after_import("pathlib", lambda pathlib: self._patcher.wrap(pathlib.PurePath, "relative_to", _relative_to))
         after_import("torch", self._wrap_torch)
         after_import("safetensors", self._wrap_safetensors)
 
@@ -131,6 +134,7 @@ class Redirect:
         return self.copy.place_of(path) if os.path.normpath(path) in self.paths else path
 
     def writable(self, path: str, follow: bool = True, keep: bool = True) -> str:
+        follow = follow or path.endswith((os.sep, os.sep + os.curdir))  # the kernel follows `link/` in any case
         place = self._copy_of(path).writable(path, follow, keep)
         if user_paths.STORE not in path and user_paths.STORE in place:
             for name in {os.path.normpath(path), user_paths.in_text(place)}:
@@ -201,11 +205,12 @@ class Redirect:
 
     def _wrap_torch(self, torch: Any) -> None:
         overwriting = partial(self.writable, keep=False)
-        self._wrap(torch._C, "PyTorchFileWriter", self._mapping(overwriting))
-        self._wrap(torch.jit, "load", self._mapping(self.readable, 0, "f"))
+        native = getattr(torch, "_C", None)
+        self._wrap(native, "PyTorchFileWriter", self._mapping(overwriting))
+        self._wrap(getattr(torch, "jit", None), "load", self._mapping(self.readable, 0, "f"))
         self._wrap(getattr(torch, "UntypedStorage", None), "from_file", self._mapping(self.readable, 0, "filename"))
         for name in ("ScriptModule", "ScriptFunction"):
-            self._patcher.wrap(getattr(torch._C, name, None), "save", self._mapping(overwriting, 1, "filename"))
+            self._patcher.wrap(getattr(native, name, None), "save", self._mapping(overwriting, 1, "filename"))
         # For `init_method="file:///tmp/rendezvous"`.
         rendezvous = sys.modules.get("torch.distributed.rendezvous")
         if hasattr(rendezvous, "FileStore"):
@@ -241,22 +246,20 @@ class Redirect:
     def _follow_joins(self) -> None:
         """A library builds a path in its output folder with `join` or pathlib, and may hand it to native code."""
 
-        def inside(path: Any) -> Any:
-            is_output = type(path) is str and is_under(path, self.paths.made) and self._locate(path) is not None
-            return self.copy.place_of(path) if is_output else path
-
-        def join(original: Callable[..., Any], *parts: Any) -> Any:
-            path, caller = original(*parts), sys._getframe(2).f_code.co_filename
-            place = inside(path)
-            if place is path or "-packages" in caller:
-                return place
+        def around(original: Callable[..., Any], *parts: Any) -> Any:
+            path, caller = original(*parts), sys._getframe(2).f_code
+            if type(path) is not str or not is_under(path, self.paths.made) or self._locate(path) is None:
+                return path
+            if "-packages" in caller.co_filename or caller.co_name in ("fsencode", "fsdecode"):
+                return self.copy.place_of(path)
             with suspended():  # the user's own code may parse the paths of its data, so those keep their form
-                return path if "path" in os.path.basename(caller) or os.path.lexists(path) else place
+                is_kept = caller.co_filename.startswith(_STANDARD_LIBRARY) or os.path.lexists(path)
+            return path if is_kept else self.copy.place_of(path)
 
         if not self._follows_joins:
             self._follows_joins = True
-            self._wrap(os.path, "join", join)
-            self._patcher.wrap(import_module("pathlib").PurePath, "__fspath__", lambda get, path: inside(get(path)))
+            self._wrap(os.path, "join", around)
+            self._patcher.wrap(import_module("pathlib").PurePath, "__fspath__", around)
 
     def _rename(self, original: Callable[..., Any], src: Any, dst: Any, **folders: Any) -> None:
         where = partial(self.writable, follow=False)
@@ -305,7 +308,21 @@ class Redirect:
         place = self.mapped(self.readable, path)
         listing = original(place)
         is_in_copy = user_paths.STORE in (self._locate("." if place is None else place) or "")
-        return _Listing(listing, self._original_of) if is_in_copy else listing
+        given = None if place is path else os.fspath(path)
+        return _Entries(listing, self._original_of, given) if is_in_copy else listing
+
+
+def _relative_path(relpath: Callable[..., Any], path: Any, start: Any = None) -> Any:
+    """One of the two may be in the copy, and the other written as the user knows it."""
+    pair = [os.fspath(os.curdir if each is None else each) for each in (path, start)]
+    if not all(each and isinstance(each, str) for each in pair):
+        return relpath(path, start)
+    return relpath(*(user_paths.in_text(os.path.abspath(each)) or os.sep for each in pair))
+
+
+def _relative_to(relative_to: Callable[..., Any], path: Any, *others: Any, **options: Any) -> Any:
+    path, *parts = (type(path)(user_paths.in_text(str(each))) for each in (path, *others))
+    return relative_to(path, *parts, **options)
 
 
 class _Unbound:
@@ -327,17 +344,20 @@ class _Module(str):
         return import_module, (str(self),)
 
 
-class _Listing:
-    """What `os.scandir` returns, with each link that stands for the user's file shown as that file."""
+class _Entries:
+    """What `os.scandir` returns for a folder in the copy. `given` is the caller's name for it, if that differs."""
 
-    def __init__(self, listing: Any, original_of: Callable[[str], str | None]) -> None:
-        self._listing, self._original_of, self.close = listing, original_of, listing.close
+    def __init__(self, listing: Any, original_of: Callable[[str], str | None], given: Any) -> None:
+        self._listing, self._original_of, self._given, self.close = listing, original_of, given, listing.close
 
     def __next__(self) -> Any:
         entry = next(self._listing)
-        return _Followed(entry) if entry.is_symlink() and self._original_of(entry.path) else entry
+        stands_for_file = bool(entry.is_symlink() and self._original_of(entry.path))
+        if self._given is None:
+            return _ShownEntry(entry, entry.path, True) if stands_for_file else entry
+        return _ShownEntry(entry, os.path.join(self._given, entry.name), stands_for_file)
 
-    def __iter__(self) -> _Listing:
+    def __iter__(self) -> _Entries:
         return self
 
     __enter__ = __iter__
@@ -346,16 +366,19 @@ class _Listing:
         self.close()
 
 
-class _Followed:
-    def __init__(self, entry: os.DirEntry[str]) -> None:
-        self._entry = entry
+class _ShownEntry:
+    """A link that stands for the user's file is shown as that file."""
+
+    def __init__(self, entry: os.DirEntry[str], path: str, stands_for_file: bool) -> None:
+        self._entry, self.path, self._stands_for_file = entry, path, stands_for_file
 
     def __getattr__(self, name: str) -> Any:
         found = getattr(self._entry, name)
-        return (lambda follow_symlinks=True: found()) if name in ("is_dir", "is_file", "stat") else found
+        is_followed = self._stands_for_file and name in ("is_dir", "is_file", "stat")
+        return (lambda follow_symlinks=True: found()) if is_followed else found
 
     def __fspath__(self) -> str:
-        return self._entry.path
+        return self.path
 
     def is_symlink(self) -> bool:
-        return False
+        return not self._stands_for_file and self._entry.is_symlink()

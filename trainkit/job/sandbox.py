@@ -7,6 +7,7 @@ Every Python process calls `guard_python`, which redirects absolute paths and cl
 from __future__ import annotations
 
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -42,7 +43,7 @@ def enter(sandbox: Sandbox) -> None:
         if is_in_project and arguments.is_movable(value) and not name.startswith(("TRAINKIT", "PYTHON")):
             os.environ[name] = copy.place_of(value)
     os.environ.update(dict.fromkeys(("TMPDIR", "TEMP", "TMP"), temporary), PWD=place, PYTHONDONTWRITEBYTECODE="1")
-    os.environ.update(sandbox.variables())
+    os.environ.update(sandbox.variables(), GIT_OPTIONAL_LOCKS="0")  # or `git status` rewrites the linked index
     tempfile.tempdir, sys.dont_write_bytecode = temporary, True
     sandbox.record(Event.ENFORCED if _confine(sandbox) else Event.NOT_ENFORCED)
 
@@ -52,12 +53,25 @@ def _confine(sandbox: Sandbox) -> bool:
     run_folder = os.path.dirname(sandbox.folder)
     with suppress(OSError):
         if kernel_rules.mechanism():
-            kernel_rules.refuse_writes_outside([run_folder, sandbox.store])
+            kernel_rules.refuse_writes_outside([run_folder, sandbox.store], _take_nameless_files())
             try:
                 tempfile.TemporaryFile(dir=os.path.dirname(run_folder)).close()
             except PermissionError:
                 return True
     return False
+
+
+def _take_nameless_files() -> list[str]:
+    """A variable may name a deleted file by another process's descriptor, which Landlock would put out of reach."""
+    taken = {}
+    for name, path in os.environ.items():
+        with suppress(OSError):
+            if re.fullmatch(r"/proc/\d+/fd/\d+", path) and os.stat(path).st_nlink == 0:
+                descriptor = os.open(path, os.O_RDWR)
+                os.set_inheritable(descriptor, True)
+                taken[name] = f"/proc/{os.getpid()}/fd/{descriptor}"
+    os.environ.update(taken)
+    return list(taken.values())
 
 
 def run_command() -> None:
@@ -103,12 +117,13 @@ class _PythonGuard:
         after_import("torch", partial(self._follow_torch, patcher))
 
     def _follow_torch(self, patcher: Patcher, torch: Any) -> None:
+        distributed = getattr(torch, "distributed", None)
         for name in ("backward", "grad"):
-            patcher.wrap(torch.autograd, name, self._train)
-        if hasattr(getattr(torch, "distributed", None), "TCPStore"):
-            keep_stores_on_loopback(patcher, torch.distributed)
+            patcher.wrap(getattr(torch, "autograd", None), name, self._train)
+        if hasattr(distributed, "TCPStore"):
+            keep_stores_on_loopback(patcher, distributed)
         if self.sandbox.sharing == Sharing.UNTIL_JOINED and self.sandbox.copy_number:
-            patcher.wrap(torch.distributed, "init_process_group", self._join, optional=True)
+            patcher.wrap(distributed, "init_process_group", self._join)
 
     def _train(self, differentiate: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self._network.attempts = 0
@@ -146,7 +161,7 @@ class _PythonGuard:
         is_python = words and os.path.basename(words[0]).startswith("python")  # it has a guard of its own
         if not self._network.is_closed:
             if any("://" in word for word in words):  # wget, curl, git clone
-                self.sandbox.record(Event.DOWNLOAD, "?")
+                self.sandbox.record(Event.DOWNLOAD, downloads.UNKNOWN_SIZE)
         elif os.name == "posix" and not is_python:
             options["preexec_fn"] = partial(_without_tcp, options.get("preexec_fn"))
         init(process, moved[0] if isinstance(args, (str, bytes, os.PathLike)) else moved, *more, **options)

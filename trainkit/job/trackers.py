@@ -6,7 +6,9 @@ The network guard would refuse them, and end the job. Turned off, they let it ru
 from __future__ import annotations
 
 import os
+import sys
 from collections.abc import Callable
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +22,8 @@ _SWITCHED_OFF = {
     "COMET_START_ONLINE": "0",
     "CLEARML_OFFLINE_MODE": "1",
 }
+TURNED_OFF = "trainkit has turned the experiment tracker off"
+_MLFLOW_ADDRESS = "mlflow.tracking._tracking_service.utils"
 _HUB_UPLOADS = ("create_commit", "upload_folder", "upload_large_folder", "create_tag", "create_branch")
 
 
@@ -31,28 +35,34 @@ def disable(patcher: Patcher, scratch: str) -> None:
         run = init(*args, **{**kwargs, "mode": "disabled"})  # an argument would override the variable
         if isinstance(getattr(run, "dir", None), str):  # jobs save there, and this mode does not make it
             os.makedirs(run.dir, exist_ok=True)
+        for owner in (run, sys.modules.get("wandb")) if hasattr(run, "use_artifact") else ():
+            patcher.replace(owner, "use_artifact", _needs_tracker)
         return run
 
     def keep_local(hub: Any) -> None:
         def create_repo(repo_id: str, **_: Any) -> Any:
             return hub.RepoUrl(repo_id if "/" in repo_id else f"trial/{repo_id}")
 
-        patcher.replace_everywhere(hub, "create_repo", create_repo)
-        patcher.replace(hub.HfApi, "create_repo", staticmethod(create_repo))
-        for name in (name for name in _HUB_UPLOADS if hasattr(hub, name)):
-            patcher.replace_everywhere(hub, name, _nothing)
-            patcher.replace(hub.HfApi, name, _nothing)
+        def upload(*_: Any, run_as_future: bool = False, **__: Any) -> Any:
+            url, done = f"{create_repo('trial').url}/commit/0", Future()  # type: ignore[var-annotated]
+            done.set_result(hub.CommitInfo(commit_url=url, commit_message="", commit_description="", oid="0"))
+            return done if run_as_future else done.result()
+
+        for name, replacement in {"create_repo": create_repo, **dict.fromkeys(_HUB_UPLOADS, upload)}.items():
+            if hasattr(hub, name):
+                patcher.replace_everywhere(hub, name, replacement)
+                patcher.replace(hub.HfApi, name, staticmethod(replacement))
 
     def local_client(init: Callable[..., None], client: Any, *_: Any, **__: Any) -> None:
         init(client, local, local)
 
     for name in ("wandb", "swanlab"):
         after_import(name, lambda module: patcher.wrap(module, "init", disabled))
-        after_import(name, lambda module: patcher.replace(module, "login", _nothing))
-    after_import("mlflow", lambda mlflow: patcher.wrap(mlflow, "set_tracking_uri", lambda use, *_, **__: use(local)))
+        after_import(name, lambda module: patcher.replace(module, "login", lambda *_, **__: None))
+    after_import(_MLFLOW_ADDRESS, lambda module: patcher.replace_everywhere(module, "get_tracking_uri", lambda: local))
     after_import("mlflow", lambda mlflow: patcher.wrap(mlflow.MlflowClient, "__init__", local_client))
     after_import("huggingface_hub.hf_api", keep_local)
 
 
-def _nothing(*_: Any, **__: Any) -> None:
-    return None
+def _needs_tracker(*_: Any, **__: Any) -> None:
+    raise RuntimeError(f"{TURNED_OFF}, so it cannot fetch an artifact")

@@ -5,9 +5,11 @@ import gc
 import importlib.util
 import inspect
 import os
+import socket
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from functools import cache
 from importlib.machinery import PathFinder, SourceFileLoader
 from types import CodeType
 from typing import Any
@@ -16,6 +18,14 @@ from trainkit.observers.frames import is_user_file
 
 Import = tuple[str, tuple[str, ...]]  # `from module import names`, or with no names `import module`
 preloaded_libraries: set[str] = set()
+stopped_libraries: list[str] = []  # what a library was about to do when its import was ended. Ranks are then spawned
+_WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
+_CHANGES = ("os.mkdir", "os.remove", "os.rename", "os.rmdir", "os.truncate", "os.symlink", "shutil.rmtree")
+_own_folders: list[str] = []  # while they are set, an import may change nothing else
+
+
+class _SideEffect(BaseException):
+    """It is no `Exception`, which the library might catch."""
 
 
 def imports_in(code: CodeType, package: str | None = None) -> Iterator[Import]:
@@ -43,6 +53,38 @@ def preload_before_fork(imports: Iterable[Import], folder: str | None) -> None:
         del os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"]
 
 
+def preload_harmlessly(imports: Iterable[Import], folder: str | None, own_folders: list[str]) -> None:
+    """This is outside the sandbox, so a library that writes or connects as it loads is left to the ranks."""
+    _watch_side_effects()
+    _own_folders[:] = own_folders
+    try:
+        preload_before_fork(imports, folder)
+    finally:
+        _own_folders.clear()
+
+
+@cache
+def _watch_side_effects() -> None:
+    def check(event: str, args: tuple[Any, ...]) -> None:
+        if _own_folders and _is_side_effect(event, args):
+            stopped_libraries.append(event)
+            raise _SideEffect
+
+    sys.addaudithook(check)
+
+
+def _is_side_effect(event: str, args: tuple[Any, ...]) -> bool:
+    if event in ("socket.connect", "socket.sendto"):
+        return args[0].family != socket.AF_UNIX
+    if not (event in _CHANGES or (event == "open" and args[2] & _WRITING)) or isinstance(args[0], int):
+        return False
+    path = os.path.realpath(os.fsdecode(args[1 if event in ("os.rename", "os.symlink") else 0]))
+    if event in ("os.remove", "os.rmdir") and args[1] not in (None, -1):  # `rmtree`, which has been checked
+        return False
+    is_harmless = path.startswith((*_own_folders, "/dev/")) or "__pycache__" in path
+    return not (is_harmless or (event == "os.mkdir" and os.path.isdir(path)))
+
+
 def libraries_loaded_since(before: set[str]) -> list[str]:
     names = [name for name in list(sys.modules) if name not in before and not name.startswith("trainkit")]
     # Not getattr: a lazy module would answer it by importing.
@@ -55,12 +97,12 @@ def preload(imports: Iterable[Import], folder: str | None) -> None:
     search_path = [folder, *sys.path] if folder else sys.path
     pending = list(imports)
     seen: set[Import] = set()
-    while pending:
+    while pending and not stopped_libraries:
         module, names = statement = pending.pop(0)
         if statement in seen or (module in sys.modules and not names):
             continue
         seen.add(statement)
-        with suppress(Exception, SystemExit):  # the rank meets the same error, and reports it with its line
+        with suppress(Exception, SystemExit, _SideEffect):  # the rank meets the same error, and reports it
             top = _find(module.partition(".")[0], search_path)
             if (
                 module.startswith("trainkit.")

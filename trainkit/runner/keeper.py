@@ -73,6 +73,7 @@ class _Keeper:
         self._wanted: list[imports.Import] = [(module, ()) for module in kernel.preload_modules]
         self._wanted += kernel.parcel.imports if kernel.preload else []
         self._scratch: Path | None = None
+        self._own_folders: list[str] = []
         self._preloading = self._quitting = False
 
     def run(self) -> None:
@@ -86,10 +87,12 @@ class _Keeper:
         sys.path[:] = self._kernel.path
         try:
             self._scratch = _make_scratch()
+            self._own_folders.append(str(self._scratch))
             if self._kernel.preload:  # a library reads where its cache is as it loads
                 os.makedirs(store := self._kernel.store or str(self._scratch / user_paths.STORE), exist_ok=True)
                 user_paths.register(store)
-                os.environ.update(downloads.cache_variables(store, os.environ))
+                os.environ.update(downloads.cache_variables(store, os.environ), TMPDIR=str(self._scratch))
+                self._own_folders.append(store)
             self._preload()
             self._outbox.put(("ready", str(self._scratch), os.getpid()))
             self._supervise(self._scratch)
@@ -111,7 +114,7 @@ class _Keeper:
         if wanted and "torch" in sys.modules:  # without it, ranks are spawned and inherit nothing
             self._preloading = True
             if not self._quitting:
-                imports.preload_before_fork(wanted, self._kernel.parcel.folder)
+                imports.preload_harmlessly(wanted, self._kernel.parcel.folder, self._own_folders)
             self._preloading = False
 
     def _supervise(self, scratch: Path) -> None:

@@ -16,7 +16,7 @@ def state_protection(report: Report, trials: Sequence[Protection]) -> None:
     if not enforced_by:
         sentences = [
             "The job ran in a temporary copy of its folder. This system cannot block other writes, so native code and "
-            "other programs could still change large files, and files outside that folder."
+            "other programs could still change a file that they reach by an absolute path or through a link."
         ]
     if has_escaped:
         sentences.append("One of its Python processes ran without trainkit's hook, and was ended.")

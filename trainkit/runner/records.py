@@ -49,6 +49,7 @@ class Protection:
     kept_downloads: bool = False  # later trials find files that this one had to make
     refused_servers: tuple[str, ...] = ()
     redirected_folders: tuple[str, ...] = ()  # absolute paths that the job made, which exist only in its copy
+    redirected_files: tuple[str, ...] = ()
 
 
 @dataclass

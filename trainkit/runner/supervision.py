@@ -219,7 +219,7 @@ class SupervisedJob:
 def _is_clean_to_fork() -> bool:
     """Forking is pointless without torch loaded, and fatal once a preloaded library has started CUDA."""
     torch = sys.modules.get("torch")
-    if torch is None or torch.cuda.is_initialized():
+    if torch is None or torch.cuda.is_initialized() or imports.stopped_libraries:
         return False
     if not hasattr(torch._C, "_cuda_isInBadFork") or not imports.preloaded_libraries:
         return True

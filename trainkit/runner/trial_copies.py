@@ -7,6 +7,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 
 import psutil
@@ -18,6 +19,8 @@ from trainkit.meters import tree
 from trainkit.runner import interpreter
 from trainkit.runner.records import Job, JobRecord, Protection
 
+_MOST_REDIRECTED_FILES = 1000
+_LAUNCHER = re.compile(r".*(\.(sh|bash|sbatch|slurm|mk)|/Makefile)")
 _Contents = dict[str, tuple[int, ...]]
 
 
@@ -64,13 +67,27 @@ class TrialCopies:
             for path in filter(arguments.is_movable, map(arguments.path_in, words)):
                 copy.writable(path, follow=os.path.isfile(path) and os.path.getsize(path) <= copy.allowance.file_bytes)
             if is_command and not Path(words[0]).name.startswith(("python", "torchrun")):
-                _add_hooks([copy.place_of(folder) for folder in folders])
+                texts = _move_launchers(sandbox.project, copy.place_of(sandbox.project), copy.root)
+                if any("PYTHONPATH" in text for text in (*words, *texts)):
+                    _add_hooks([copy.place_of(folder) for folder in folders])
             contents = dict(_contents_of(copy.root))
         self._as_made[copy.root] = (words, folders), contents
         paths = RedirectedPaths(copy)
         for path in (*folders, *filter(arguments.is_movable, map(arguments.path_in, words))):
             paths.add(path)
         downloads.restore(sandbox)
+
+
+def _move_launchers(project: str, place: str, root: str) -> list[str]:
+    """Make `cd /home/me/project` in the copy's shell scripts and Makefiles stay in the copy. Returns their texts."""
+    paths = (Path(path) for path, _ in _contents_of(root) if _LAUNCHER.fullmatch(path))
+    texts = {path: os.fsdecode(path.read_bytes()) for path in paths if path.is_file() and not path.is_symlink()}
+    mention = re.compile(rf"(?<![\w./:-]){re.escape(project)}(?![\w.-])")
+    for path, text in texts.items():
+        with suppress(OSError):
+            if len(project) > 1 and mention.search(text):
+                path.write_bytes(os.fsencode(mention.sub(lambda _: place, text)))
+    return list(texts.values())
 
 
 def _add_hooks(folders: list[str]) -> None:
@@ -146,6 +163,7 @@ def protection_of(sandbox: Sandbox, has_escaped: bool) -> Protection | None:
         kept_downloads=bool(sandbox.recorded(Event.KEPT)),
         refused_servers=tuple(sandbox.recorded(Event.REFUSED)),
         redirected_folders=tuple(paths.made),
+        redirected_files=tuple(islice(paths.all - paths.made, _MOST_REDIRECTED_FILES)),
     )
 
 

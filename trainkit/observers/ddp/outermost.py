@@ -18,6 +18,7 @@ from trainkit.observers.ddp.records import DdpFlags
 from trainkit.observers.ddp.reference import average_gradients
 from trainkit.observers.ddp.side_group import SideGroup
 from trainkit.observers.ddp.wrappers import Model, Models, given_keywords, keywords_in
+from trainkit.observers.frames import is_model_code
 from trainkit.observers.patches import Patcher
 
 
@@ -32,6 +33,7 @@ class OutermostCalls:
         if wrap:
             torch.manual_seed(0)  # for parameters that no wrapper copies from rank 0
             patcher.wrap(torch.optim.Optimizer, "add_param_group", self._add_param_group)
+            patcher.wrap(dist, "is_initialized", _hidden_from_the_script)
 
     def _add_param_group(self, add: Callable[..., None], optimizer: Any, param_group: dict[str, Any]) -> None:
         add(optimizer, param_group)
@@ -82,3 +84,8 @@ class OutermostCalls:
         self._models.wrapper = "script"
         keywords = given_keywords(keywords_in(vars(sys.modules["__main__"])), parameters[0].device)
         self._wrappers[id(module)] = DistributedDataParallel(module, **keywords)
+
+
+def _hidden_from_the_script(is_initialized: Callable[[], bool]) -> bool:
+    """The group is trainkit's. A library that saw it would save on rank 0 only, and the script expects its file."""
+    return is_initialized() and not is_model_code(sys._getframe(2).f_code.co_filename)
