@@ -11,8 +11,8 @@ from pathlib import Path
 from statistics import median
 
 import trainkit as tk
+from trainkit.exhibits import Table
 from trainkit.meters.host import TreeSampler
-from trainkit.report.exhibits import Table
 from trainkit.runner.source import Source
 from trainkit.units import format_bytes, format_seconds
 from trainkit.views.render.html import bundle

@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 
 from harness.kernel import BUSY, is_alive, start_kernel
-from trainkit.report.exhibits import Table
+from trainkit.exhibits import Table
 from trainkit.units import format_seconds
 from trainkit.views.render.text import render_exhibit
 

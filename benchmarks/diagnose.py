@@ -7,8 +7,8 @@ import tempfile
 import time
 from pathlib import Path
 
-from trainkit.doors import lab
-from trainkit.report.exhibits import Table
+from trainkit import lab
+from trainkit.exhibits import Table
 from trainkit.units import format_seconds
 from trainkit.views.render.text import render_exhibit
 

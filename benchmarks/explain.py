@@ -10,7 +10,7 @@ import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from trainkit.report.exhibits import Table
+from trainkit.exhibits import Table
 from trainkit.units import format_bytes, format_seconds
 from trainkit.views.render.text import render_exhibit
 

@@ -10,8 +10,8 @@ import time
 from pathlib import Path
 
 import trainkit
+from trainkit.exhibits import Table
 from trainkit.meters.host import TreeSampler
-from trainkit.report.exhibits import Table
 from trainkit.units import format_bytes, format_seconds
 from trainkit.views.render.text import render_exhibit
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from harness import jupyterlab
-from trainkit.report.exhibits import Table
+from trainkit.exhibits import Table
 from trainkit.units import format_seconds
 from trainkit.views.render.text import render_exhibit
 

@@ -9,9 +9,9 @@ from pathlib import Path
 import psutil
 
 from harness import jupyterlab
-from trainkit.doors import lab
+from trainkit import lab
+from trainkit.exhibits import Table
 from trainkit.meters.host import TreeSampler
-from trainkit.report.exhibits import Table
 from trainkit.units import format_bytes, format_seconds
 from trainkit.views.render.text import render_exhibit
 

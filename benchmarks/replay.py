@@ -12,7 +12,7 @@ from pathlib import Path
 
 import trainkit as tk
 from trainkit.allocator.model import Allocator
-from trainkit.report.exhibits import Curves, Lanes, Table
+from trainkit.exhibits import Curves, Lanes, Table
 from trainkit.units import format_bytes, format_seconds
 from trainkit.verbs.replay.diagnosis import replays
 

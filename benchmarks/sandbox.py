@@ -5,9 +5,9 @@ import tempfile
 import time
 from pathlib import Path
 
+from trainkit.exhibits import Table
 from trainkit.job import startup
 from trainkit.report import Report
-from trainkit.report.exhibits import Table
 from trainkit.runner.following import Follower
 from trainkit.runner.records import Job
 from trainkit.runner.run import Run

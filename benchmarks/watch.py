@@ -11,7 +11,7 @@ from pathlib import Path
 from statistics import median
 
 import trainkit as tk
-from trainkit.report.exhibits import Table
+from trainkit.exhibits import Table
 from trainkit.runner.records import Job
 from trainkit.runner.run import Run
 from trainkit.runner.source import Source

@@ -23,7 +23,7 @@ from statistics import median
 
 import psutil
 
-from trainkit.report.exhibits import Table
+from trainkit.exhibits import Table
 from trainkit.units import MiB
 from trainkit.views.render.text import render_exhibit
 

@@ -1,4 +1,5 @@
 import os
+import signal
 import subprocess
 import sys
 from functools import cache
@@ -8,6 +9,9 @@ import pytest
 
 ROOT = Path(__file__).parent.parent
 MOCK = ROOT / "tests" / "mock_cuda" / "run"
+
+# A shell starts background jobs with Ctrl-C ignored, and the tests' own jobs would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def unavailable(reason):
@@ -24,9 +28,14 @@ def has_real_gpu():
 def pytest_ignore_collect(collection_path, config):
     """Other tests' imports would slow `-m quick`, and `-m gpu` runs on machines that lack them, such as Jupyter."""
     marker = config.option.markexpr
-    if marker in ("gpu", "rehearsal", "quick") and collection_path.match("test_*.py"):
+    if marker in ("gpu", "rehearsal", "quick", "libraries") and collection_path.match("test_*.py"):
         return f"mark.{marker}" not in collection_path.read_text(encoding="utf-8") or None
     return None
+
+
+def pytest_itemcollected(item):
+    if item.get_closest_marker("browser"):
+        item.add_marker("slow")
 
 
 def pytest_runtest_setup(item):

@@ -3,6 +3,7 @@
 import ast
 import re
 import sys
+from collections import Counter
 from functools import cache
 
 import pytest
@@ -14,10 +15,9 @@ pytestmark = pytest.mark.quick
 PACKAGE = ROOT / "trainkit"
 # Each imports only those after it.
 LAYERS = [
-    *("cli", "exhibits", "doors", "lessons", "views", "verbs", "messages", "allocator", "runner", "job", "observers"),
-    *("meters", "report", "display", "units", "errors"),
+    *("cli", "magic", "flags", "lab", "lessons", "views", "verbs", "messages", "allocator", "runner", "job"),
+    *("observers", "meters", "report", "exhibits", "display", "units", "errors"),
 ]
-RELEASED_ALIAS = PACKAGE / "views" / "playground.py"
 
 
 def imported_by(source):
@@ -48,8 +48,8 @@ def starts(name, packages):
 
 
 def test_imports_in_strings_are_seen():
-    source = 'import_module("trainkit.views.html")\nrun("import sys; from trainkit.doors import lab")'
-    assert list(imported_by(source)) == ["trainkit.views.html", "trainkit.doors"]
+    source = 'import_module("trainkit.views.html")\nrun("import sys; from trainkit.cli import main")'
+    assert list(imported_by(source)) == ["trainkit.views.html", "trainkit.cli"]
 
 
 def test_every_part_of_the_package_has_a_layer():
@@ -59,7 +59,7 @@ def test_every_part_of_the_package_has_a_layer():
 @pytest.mark.parametrize("layer", LAYERS[1:])
 def test_a_layer_imports_only_those_below_it(layer):
     above = [f"trainkit.{name}" for name in LAYERS[: LAYERS.index(layer)]]
-    assert [(file, name) for file, name in imports_under(layer) if starts(name, above) and file != RELEASED_ALIAS] == []
+    assert [(file, name) for file, name in imports_under(layer) if starts(name, above)] == []
 
 
 def test_no_verb_but_diagnose_imports_another():
@@ -90,12 +90,18 @@ def test_only_views_and_lessons_import_jupyter_or_matplotlib():
     assert [(file, name) for file, name in found if starts(name, ["ipywidgets", "IPython", "matplotlib"])] == []
 
 
+def test_each_class_has_a_name_of_its_own():
+    nodes = (node for file in PACKAGE.rglob("*.py") for node in ast.walk(ast.parse(file.read_text(encoding="utf-8"))))
+    names = Counter(node.name.lstrip("_") for node in nodes if isinstance(node, ast.ClassDef))
+    assert names and [name for name, count in names.items() if count > 1] == []
+
+
 def uses_within(folder):
     """For each file or folder that lies directly in `folder`, the others there that it imports."""
     parts = folder.relative_to(PACKAGE).parts
     prefix, uses = ".".join(["trainkit", *parts, ""]), {}
     for member in {path.stem for path in folder.glob("[a-z]*") if path.suffix in ("", ".py")}:
-        names = [name for file, name in imports_under(*parts, member) if file != RELEASED_ALIAS]
+        names = [name for _, name in imports_under(*parts, member)]
         used = {name.removeprefix(prefix).partition(".")[0] for name in names if name.startswith(prefix)}
         uses[member] = used - {member}
     return uses

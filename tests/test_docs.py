@@ -3,7 +3,7 @@ import re
 import pytest
 
 from tests.conftest import ROOT
-from trainkit.doors import lab
+from trainkit import lab
 from trainkit.report import catalog
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md")), *sorted(catalog.PAGES.glob("*"))]

@@ -89,4 +89,4 @@ def __dir__() -> list[str]:
 
 def load_ipython_extension(shell: Any) -> None:
     """Called by `%load_ext trainkit`."""
-    import_module("trainkit.doors.magic").register(shell)
+    import_module("trainkit.magic").register(shell)

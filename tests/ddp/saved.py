@@ -9,17 +9,22 @@ import lzma
 import re
 import threading
 from array import array
-from importlib import import_module
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
 import trainkit as tk
 from tests.ddp import scripts
+from trainkit.observers import frames, waiting
+from trainkit.observers.ddp import records as ddp_records
+from trainkit.runner import records
 from trainkit.runner.records import Job
 from trainkit.verbs.check.drive import Investigation
+from trainkit.verbs.check.trial import Trial
 from trainkit.verbs.check.trials import Resources, Trials
 
+KINDS = {kind.__name__: kind for kind in (dict, set, tuple, Trial)}
+KINDS |= {name: kind for module in (frames, waiting, ddp_records, records) for name, kind in vars(module).items()}
 FOLDER = Path(__file__).with_name("journals")
 CASES = Path(__file__).with_name("cases")
 FUNCTIONS = ["recurrent_frames", "late_branch", "frozen_embedding_default_ddp", "buffer_two_forwards"]
@@ -33,16 +38,16 @@ def _file(name):
 
 def _encode(value):
     if isinstance(value, Job):
-        return {"@": "trainkit.runner.records:Job", "fields": {}}
+        return {"@": "Job", "fields": {}}
     if dataclasses.is_dataclass(value) or hasattr(value, "_fields"):
         fields = value._asdict() if hasattr(value, "_fields") else vars(value)
         return {
-            "@": f"{type(value).__module__}:{type(value).__name__}",
+            "@": type(value).__name__,
             "fields": {k: _encode(v) for k, v in fields.items()},
         }
     if isinstance(value, dict | set | tuple):
         items = list(value.items()) if isinstance(value, dict) else sorted(value) if isinstance(value, set) else value
-        return {"@": f"builtins:{type(value).__name__}", "items": [_encode(item) for item in items]}
+        return {"@": type(value).__name__, "items": [_encode(item) for item in items]}
     if isinstance(value, list | array):
         return [_encode(item) for item in value]
     if isinstance(value, float):
@@ -53,8 +58,7 @@ def _encode(value):
 def _decode(saved):
     if "@" not in saved:
         return saved
-    module, name = saved["@"].split(":")
-    kind = getattr(import_module(module), name)
+    kind = KINDS[saved["@"]]
     return kind(**saved["fields"]) if "fields" in saved else kind(saved["items"])
 
 

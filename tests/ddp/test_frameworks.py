@@ -8,6 +8,8 @@ import pytest
 import trainkit as tk
 from tests.ddp.test_scripts import TORCHRUN, apply
 
+pytestmark = pytest.mark.slow
+
 PROJECTS = Path(__file__).with_name("projects")
 
 

@@ -7,9 +7,9 @@ import pytest
 
 import trainkit as tk
 from tests.ddp.faulty_models import FAULTY
+from trainkit.exhibits import Lanes, Table
 from trainkit.observers.ddp.records import DdpFlags, Region, Setup
 from trainkit.observers.frames import Frame
-from trainkit.report.exhibits import Lanes, Table
 from trainkit.runner.source import Source
 from trainkit.verbs.check import switches
 from trainkit.verbs.check.reporting.edits import edit_for

@@ -49,6 +49,7 @@ def test_a_healthy_script_raises_no_alarm(name):
 
 
 @pytest.mark.parametrize("name", FAULTY)
+@pytest.mark.slow
 def test_a_faulty_script_gets_its_cause_its_line_and_only_the_fixes_that_work(name):
     case = FAULTY[name]
     report = check(case.text)
@@ -132,6 +133,7 @@ def test_three_functions_beside_a_leftover_loop_run_as_the_script():
 
 
 @pytest.mark.parametrize("how", ["forked", "torchrun in a shell script", "spawned"])
+@pytest.mark.slow
 def test_no_trial_changes_a_file_and_each_can_resume(how, tmp_path, monkeypatch):
     resume = "assert torch.load('last.pt') == 'three days', 'an earlier trial left its checkpoint'\ndist.barrier()\n"
     save = f"{STEP}; torch.save('a trial', 'last.pt'); open(f'log{{rank}}.txt', 'a').write('x')"

@@ -10,6 +10,8 @@ import pytest
 
 from tests.ddp.scripts import FAULTY
 
+pytestmark = pytest.mark.slow
+
 CASES = Path(__file__).with_name("cases")
 
 

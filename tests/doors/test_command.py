@@ -5,8 +5,7 @@ import sys
 import pytest
 
 import trainkit as tk
-from trainkit.doors import command as cli
-from trainkit.doors import lab
+from trainkit import cli, lab
 
 KNOWN = "ValueError: Unexpected keyword arguments: use_reentrant\n"
 HEALTHY = """

@@ -6,8 +6,8 @@ import pytest
 
 import trainkit as tk
 from harness.kernel import eventually
+from trainkit.exhibits import Note
 from trainkit.report import Finding, Report
-from trainkit.report.exhibits import Note
 from trainkit.verbs.diagnose.reporting import combine
 
 SCRIPT = """

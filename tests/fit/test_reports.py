@@ -10,9 +10,9 @@ from torch import nn
 
 import trainkit as tk
 from tests.fit.jobs import CASES, ROWS, TRUTH, WEIGHT_BYTES, WIDTH, fit, make_batch, make_model, step
+from trainkit.exhibits import Curves, Lanes, Table
 from trainkit.observers.tracing.records import Allocation, Trace
 from trainkit.report.catalog import entries
-from trainkit.report.exhibits import Curves, Lanes, Table
 from trainkit.runner.source import Source
 from trainkit.units import GiB, MiB
 from trainkit.verbs.fit.diagnosis.exploring import largest_batch
@@ -196,7 +196,7 @@ def test_a_7b_model_is_traced_without_its_weights():
 
 
 def test_the_command_reads_autocast_from_the_file_and_imports_no_torch():
-    program = "import sys; from trainkit.doors.command import main\n"
+    program = "import sys; from trainkit.cli import main\n"
     program += "try: sys.exit(main())\nfinally: assert 'torch' not in sys.modules"
     arguments = ["fit", CASES / "unet_fp16.py", "--gpu", "1GiB", "--no-search", "--no-measure", "--json"]
     done = subprocess.run([sys.executable, "-c", program, *arguments], capture_output=True, text=True)

@@ -178,8 +178,9 @@ def test_a_loader_a_namedtuple_and_a_step_that_calls_backward():
     assert (report.verdict, report.findings[0].id) == ("inconclusive", "bad-input")
 
 
+@pytest.mark.libraries
 def test_detection_gets_an_answer():
-    torchvision = pytest.importorskip("torchvision")
+    import torchvision
 
     def detector():
         make = torchvision.models.detection.fasterrcnn_mobilenet_v3_large_fpn
@@ -190,9 +191,10 @@ def test_detection_gets_an_answer():
     assert (facts["fits"], facts["method"], facts["batch_size"]) == (True, "cpu", 2)
 
 
+@pytest.mark.libraries
 def test_four_bit_weights_and_an_eight_bit_optimizer(monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")  # on import, it may look for kernels on the Hub
-    bnb = pytest.importorskip("bitsandbytes")
+    import bitsandbytes as bnb
 
     def quantised():
         return nn.Sequential(nn.Linear(WIDTH, 4096), bnb.nn.Linear4bit(4096, 4096, bias=False, quant_type="nf4"))

@@ -10,7 +10,7 @@ import pytest
 
 import trainkit as tk
 from tests.conftest import MOCK
-from trainkit.doors.command import main
+from trainkit.cli import main
 from trainkit.units import GiB, MiB
 
 SCRIPTS = Path(__file__).parent / "scripts"

@@ -7,7 +7,7 @@ import pytest
 import trainkit as tk
 from tests.gpu.recorded import TRUTH, contents, path_of, report_on
 from trainkit.allocator.segments import bytes_in
-from trainkit.report.exhibits import Curves, Note
+from trainkit.exhibits import Curves, Note
 from trainkit.runner.history import MOST_POINTS
 from trainkit.units import GiB, MiB
 from trainkit.verbs.replay.diagnosis import replays

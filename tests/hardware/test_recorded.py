@@ -72,9 +72,12 @@ def test_the_safe_figure_covers_cudnns_workspaces(path):
     assert reserved <= budget_for(*traced(path)).safe_reserved
 
 
+@pytest.mark.libraries
 @pytest.mark.parametrize("name", XMEM)
 def test_nets_that_the_allowance_was_not_chosen_on(name, request):
-    models, run = pytest.importorskip("torchvision.models"), XMEM[name]
+    from torchvision import models
+
+    run = XMEM[name]
     if name.startswith("MnasNet"):
         request.applymarker(pytest.mark.xfail(reason="the safe figure is 0.3% too low", strict=True))
     gpu = GPUS[run["gpu"]]

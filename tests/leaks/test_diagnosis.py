@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from trainkit.meters.samples import HostLimits, ProcessSample, TreeSample
-from trainkit.observers.heap.records import Census, EpochEnd, Gauge, HeapRecording, Holder, Loader, Start
+from trainkit.observers.heap.records import Census, EpochEnd, Gauge, HeapRecording, Holder, LoaderSettings, Start
 from trainkit.observers.journal import Journal
 from trainkit.runner.following import JournalReader
 from trainkit.runner.history import MOST_POINTS, keep_sample
@@ -57,7 +57,7 @@ def test_no_sawtooth_or_noise_is_rising_however_it_is_sampled():
 def recording(items, *, kind="sequence", each=64 * KiB, epochs=4, source="", live=None, **fields):
     """A main process with 100 steps to an epoch, whose `kept` has `items(step)` items."""
     record = HeapRecording(start=Start(100, epochs, LIMITS), sources={"train.py": source})
-    record.loaders.append(Loader(0, False, True, None, 100, 800))
+    record.loaders.append(LoaderSettings(0, False, True, None, 100, 800))
     for step in range(1, 100 * epochs + 1):
         count = items(step)
         heap = GiB + (live(step) if live else count * each)

@@ -78,9 +78,11 @@ def test_a_copy_that_leaves_gigabytes_is_not_said_to_work():
 
 def test_an_edit_that_breaks_the_job_fails_and_the_next_is_tried():
     uses_tensors = "    losses.append(loss)\n    losses[-1].numel()"
-    fixes = {fix.id: fix for fix in tk.watch(Source(LOSSES + uses_tensors), epochs=3).wait().findings[0].fixes}
+    no_holes = {"MALLOC_MMAP_THRESHOLD_": "65536"}  # otherwise the outcome depends on where malloc puts the losses
+    report = tk.watch(Source(LOSSES + uses_tensors), epochs=3, env=no_holes).wait()
+    fixes = {fix.id: fix for fix in report.findings[0].fixes}
     assert fixes["item"].outcome == "fails" and "AttributeError" in fixes["item"].detail
-    assert "Over" in fixes["detach"].detail or "Not enough" in fixes["detach"].detail
+    assert fixes["detach"].outcome == "works", report
 
 
 def test_a_notebooks_functions_and_built_objects_are_edited_too():

@@ -8,6 +8,8 @@ import sys
 import pytest
 import torch
 
+pytestmark = pytest.mark.slow
+
 needs_no_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="with a GPU, nothing is sent to the CPU")
 
 SAVES = """

@@ -406,6 +406,7 @@ torch.multiprocessing.start_processes(train, nprocs=8, start_method="fork")
 
 
 @needs_pss
+@pytest.mark.slow
 def test_eight_ranks_of_four_workers_fit_a_screen(tmp_path):
     report = command(tmp_path, MANY)
     assert report.findings[0].facts["ranks"] == list(range(8)) and "each of 4 workers" in report.findings[0].headline

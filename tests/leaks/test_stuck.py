@@ -45,6 +45,7 @@ for step, x in enumerate(torch.utils.data.DataLoader(range(100))):
 
 
 @posix_only
+@pytest.mark.slow
 def test_a_deadlock_is_told_while_the_job_runs_on(tmp_path, capfd):
     (tmp_path / "train.py").write_text(UNEVEN)
     run = tk.watch(command=[sys.executable, tmp_path / "train.py"])

@@ -8,7 +8,7 @@ import pytest
 
 from harness import jupyterlab
 from harness.jupyterlab import choose, visible
-from trainkit.doors import lab
+from trainkit import lab
 from trainkit.errors import BadInput
 
 pytestmark = pytest.mark.skipif(not version("ipywidgets").startswith("7."), reason="needs Colab's versions")

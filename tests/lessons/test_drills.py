@@ -66,6 +66,7 @@ ANSWERS = {
 
 
 @pytest.mark.parametrize("name", [mystery.name for mystery in MYSTERIES])
+@pytest.mark.slow
 def test_each_job_is_what_it_claims_and_its_answer_works(name, tmp_path):
     drill, mystery = dealt(name, tmp_path)
     as_it_came = drill.submit(healthy=True).wait()
@@ -80,6 +81,7 @@ def test_each_job_is_what_it_claims_and_its_answer_works(name, tmp_path):
     ("name", "old", "new", "words"),
     [pytest.param(name, *each, id=f"{name}-{n}") for name in ANSWERS for n, each in enumerate(ANSWERS[name])],
 )
+@pytest.mark.slow
 def test_an_answer_is_judged_by_its_gradients_and_results(name, old, new, words, tmp_path):
     drill, mystery = dealt(name, tmp_path)
     answer = re.sub(old, new, mystery.code, count=1)
@@ -93,6 +95,7 @@ def test_an_answer_is_judged_by_its_gradients_and_results(name, old, new, words,
     ("name", "words"),
     [("two_views", "ready only once"), ("kept_scores", "out of GPU memory"), ("running_total", "peak")],
 )
+@pytest.mark.slow
 def test_the_symptom_is_real_and_gives_no_cause(name, words, tmp_path):
     symptom = dealt(name, tmp_path)[0].symptom().wait()
     assert words in repr(symptom) and not symptom.findings

@@ -1,7 +1,7 @@
 import pytest
 
-from trainkit.doors.lab import split_arguments
 from trainkit.errors import BadInput
+from trainkit.lab import split_arguments
 
 
 def test_the_folder_may_stand_anywhere_among_jupyterlabs_options():

@@ -7,7 +7,7 @@ import pytest
 
 from scripts.refresh_notebooks import execute
 from tests.conftest import ROOT
-from trainkit.doors import lab
+from trainkit import lab
 from trainkit.runner.source import Source
 
 LESSONS = pytest.mark.parametrize("path", lab.lessons(), ids=lambda path: path.stem)
@@ -57,6 +57,7 @@ def test_all_seven_are_there():
 
 
 @LESSONS
+@pytest.mark.slow
 def test_its_claims_hold_and_its_exercises_are_marked(path, tmp_path):
     run_as_a_learner(path, tmp_path)
 

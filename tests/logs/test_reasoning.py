@@ -20,8 +20,8 @@ from tests.logs.messages import (
     torchrun_summary,
     traceback,
 )
+from trainkit.exhibits import Lanes, Listing, Table
 from trainkit.messages.rules import recognise
-from trainkit.report.exhibits import Lanes, Listing, Table
 from trainkit.units import GiB, MiB
 
 pytestmark = pytest.mark.quick

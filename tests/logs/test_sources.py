@@ -11,7 +11,7 @@ import pytest
 
 import trainkit as tk
 from tests.logs.messages import CASES, SHAPES, UNUSED, WATCHDOG, case, ids, traceback
-from trainkit.doors.command import main
+from trainkit.cli import main
 from trainkit.views.widgets.paste_box import paste_box
 
 FORK = "Cannot re-initialize CUDA in forked subprocess."

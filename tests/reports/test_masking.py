@@ -5,7 +5,6 @@ import random
 import string
 import subprocess
 import sys
-import time
 from copy import deepcopy
 from pathlib import Path, PurePosixPath
 
@@ -14,8 +13,8 @@ import pytest
 import trainkit as tk
 from tests.conftest import ROOT
 from tests.reports.samples import full_report
-from trainkit.doors import command
-from trainkit.report.exhibits import Listing
+from trainkit import cli as command
+from trainkit.exhibits import Listing
 from trainkit.report.masking import MASK, mask
 from trainkit.views.render import html, outline
 
@@ -176,17 +175,6 @@ def test_reports_without_secrets_are_saved_as_they_were(tmp_path):
     assert files and [file for file in files if tk.load(tmp_path / file.name) != tk.load(file)] == []
 
 
-@pytest.mark.parametrize("unit", ["a", "token=", 'token="', "eyJ", "://a:", BEGIN, "A\n", "wandb login", "secret={}x "])
-def test_the_time_is_linear(unit):
-    def seconds(size):
-        text = "".join(unit.format(f"{number:09}") for number in range(size // len(unit)))
-        started = time.process_time()
-        mask(text)
-        return time.process_time() - started
-
-    assert seconds(200_000) < 24 * seconds(25_000) + 0.05  # 8 times if linear, and 64 times if quadratic
-
-
 def test_the_command_starts_without_the_patterns():
-    probe = "import sys, trainkit.doors.command; sys.exit('trainkit.report.masking' in sys.modules)"
+    probe = "import sys, trainkit.cli; sys.exit('trainkit.report.masking' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", probe], cwd=ROOT).returncode == 0

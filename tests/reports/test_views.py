@@ -11,7 +11,7 @@ from PIL import Image
 import trainkit as tk
 from tests.reports.samples import full_report
 from trainkit.errors import BadInput
-from trainkit.report.exhibits import Curves, Lane, Lanes, Line, Listing, Mark, Span
+from trainkit.exhibits import Curves, Lane, Lanes, Line, Listing, Mark, Span
 from trainkit.units import format_bytes, name_ranks, parse_size
 from trainkit.views.render import html, markdown, plots
 

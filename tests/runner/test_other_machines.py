@@ -297,7 +297,7 @@ def test_a_refused_thread_is_named_whichever_it_is(allowed, tmp_path):
     # Root is exempt from `ulimit -u`, so the threads of trainkit are counted here.
     script = f"""
 import os, sys, threading
-from trainkit.doors.command import main
+from trainkit.cli import main
 start = threading.Thread.start
 def counted(thread):
     if len(os.listdir()) >= {allowed}:

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
 from trainkit.allocator.segments import Piece, Segment
-from trainkit.report.exhibits import Basis, Color, Lane, Lanes, Span
+from trainkit.exhibits import Basis, Color, Lane, Lanes, Span
 from trainkit.units import format_bytes, plural
 
 MOST_LANES = 14

@@ -26,12 +26,14 @@ _OTHER_FACTORIES += ["normal", "hann_window", "hamming_window", "tril_indices", 
 _TENSOR_METHODS = ["to", *(f"new_{kind}" for kind in ("empty", "full", "ones", "tensor", "zeros"))]
 _TYPED_TENSORS = [f"{kind}Tensor" for kind in ("Bool", "Byte", "Double", "Float", "Half", "Int", "Long")]
 _REFUSALS = (AssertionError, AttributeError, RuntimeError, ValueError)  # of `torch.cuda`, where there is no GPU
-_CARD = SimpleNamespace(name="CPU", major=8, minor=0, total_memory=80 * 2**30, multi_processor_count=108)
+_CARD = SimpleNamespace(
+    name="CPU", gcnArchName="CPU", major=8, minor=0, total_memory=80 * 2**30, multi_processor_count=108
+)
 _has_moved = False
 _on_first_request: list[Callable[[], None]] = []  # not empty while a real job has yet to ask for CUDA
 
 
-class _Stream:
+class _CpuStream:
     """A stream or an event. The CPU does things in order, so there is nothing to wait for."""
 
     def __init__(self, *_: Any, **__: Any) -> None:
@@ -44,9 +46,9 @@ class _Stream:
         return 1.0  # scripts divide by it
 
     def record_event(self, event: Any = None) -> Any:
-        return event or _Stream()
+        return event or _CpuStream()
 
-    def __deepcopy__(self, _: Any) -> "_Stream":
+    def __deepcopy__(self, _: Any) -> "_CpuStream":
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -161,8 +163,8 @@ def _replace_gpu_only_parts(patcher: Patcher) -> None:
     for name in _TYPED_TENSORS:
         patcher.replace(torch.cuda, name, getattr(torch, name), optional=True)
     patcher.wrap(torch.cuda.device, "__init__", lambda init, self, _: init(self, -1))
-    patcher.replace(torch.cuda, "Stream", _Stream)
-    patcher.replace(torch.cuda, "Event", _Stream)
+    patcher.replace(torch.cuda, "Stream", _CpuStream)
+    patcher.replace(torch.cuda, "Event", _CpuStream)
     # A generator pickles itself as an instance of `torch.Generator`, which is about to be another class.
     copyreg.pickle(torch.Generator, lambda generator: (type(generator), *generator.__reduce__()[1:]))
     patcher.replace(torch, "Generator", stand_in(torch.Generator, partial(_generator, torch.Generator)))
@@ -216,7 +218,7 @@ def _answer_questions(patcher: Patcher, gpus: int, reply: Callable[..., Any]) ->
         **dict.fromkeys(("set_device", "set_device_index", "set_device_idx", "synchronize", "empty_cache"), None),
         **dict.fromkeys(("reset_peak_memory_stats", "reset_max_memory_allocated", "set_rng_state"), None),
         **dict.fromkeys(("set_per_process_memory_fraction", "init", "set_stream"), None),
-        **dict.fromkeys(("current_stream", "default_stream"), _Stream()),
+        **dict.fromkeys(("current_stream", "default_stream"), _CpuStream()),
         **dict.fromkeys(("current_device", "current_device_index", "memory_allocated", "max_memory_allocated"), 0),
         **dict.fromkeys(("memory_reserved", "max_memory_reserved"), 0),
         **dict.fromkeys(("stream", "device"), nullcontext()),

@@ -13,7 +13,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from trainkit.job.sandbox_settings import Event, Sandbox, tell
+from trainkit.job.sandbox_settings import Sandbox, TrialEvent, tell
 from trainkit.observers.patches import Patcher, after_import, stand_in
 
 REFUSED = "trainkit refused this connection"
@@ -21,7 +21,7 @@ _INTERNET = (socket.AF_INET, socket.AF_INET6)
 _THIS_MACHINE = re.compile(r"localhost|127\..*|0\.0\.0\.0|::1?|::ffff:127\..*|")
 # The Hugging Face Hub lists files in answer to a POST, and starts a native upload with a GET.
 _UPLOAD = re.compile(rb"(POST|PUT|PATCH|DELETE) (?!\S*/paths-info/)\S+ HTTP/|GET \S*/xet-write-token/")
-_ANNOUNCED_SIZE = re.compile(rb"HTTP/1\.\d 20[06] (?:.*?\ncontent-length: *(\d+))?", re.IGNORECASE | re.DOTALL)
+_ANNOUNCED_SIZE = re.compile(rb"HTTP/1\.\d 20[06] .*?\ncontent-length: *(\d+)", re.IGNORECASE | re.DOTALL)
 _HEADER_BYTES = 8192
 _MOST_ATTEMPTS = 3
 
@@ -36,7 +36,7 @@ class NetworkGuard:
 
     @property
     def is_closed(self) -> bool:
-        self._has_begun = self._has_begun or bool(self._sandbox.recorded(Event.TRAINING))
+        self._has_begun = self._has_begun or bool(self._sandbox.recorded(TrialEvent.TRAINING))
         return self._has_begun and not self._sandbox.allow_network
 
     def install(self, patcher: Patcher) -> None:
@@ -79,17 +79,17 @@ class NetworkGuard:
             buffers = (each for each in (received, *args, *kwargs.values()) if not isinstance(each, int))
             response = _ANNOUNCED_SIZE.match(_start_of(next(buffers, b"")))
             if response:
-                self._sandbox.record(Event.DOWNLOAD, (response[1] or b"?").decode())
+                self._sandbox.record(TrialEvent.DOWNLOAD, response[1].decode())
         return received
 
     def _listen(self, listen: Callable[..., Any], server: Any, *args: Any) -> None:
         listen(server, *args)
         if server.family in _INTERNET:
-            self._sandbox.record(Event.LISTENING, server.getsockname()[1])
+            self._sandbox.record(TrialEvent.LISTENING, server.getsockname()[1])
 
     def _is_own(self, address: Any) -> bool:
         is_here = _THIS_MACHINE.fullmatch(str(address[0])) or address[0] == socket.gethostname()
-        return bool(is_here) and str(address[1]) in self._sandbox.recorded(Event.LISTENING)
+        return bool(is_here) and str(address[1]) in self._sandbox.recorded(TrialEvent.LISTENING)
 
     def _refuse(self, connection: Any, address: Any, why: str) -> None:
         server = getattr(connection, "server_hostname", None) or (

@@ -23,7 +23,7 @@ class Sharing(str, Enum):
     OWN_COPIES = "own copies"  # it is a one-process script
 
 
-class Event(str, Enum):
+class TrialEvent(str, Enum):
     """What one process of a trial has to know of the others."""
 
     TRAINING = "training"
@@ -58,14 +58,14 @@ class Sandbox(NamedTuple):
         allowance = copies.USUAL if kernel_rules.mechanism() else copies.WITHOUT_KERNEL_RULES
         return Copy(os.path.join(self.store, f"copy-{self.copy_number}"), allowance)
 
-    def record(self, event: Event, detail: object = "") -> None:
+    def record(self, event: TrialEvent, detail: object = "") -> None:
         with suppress(OSError), open(self._file(event), "a", encoding="utf-8") as file:
             file.write(f"{detail}\n")
 
-    def recorded(self, event: Event) -> list[str]:
+    def recorded(self, event: TrialEvent) -> list[str]:
         with suppress(OSError), open(self._file(event), encoding="utf-8") as file:
             return list(dict.fromkeys(file.read().splitlines()))
         return []
 
-    def _file(self, event: Event) -> str:
+    def _file(self, event: TrialEvent) -> str:
         return os.path.join(self.folder, f"sandbox-{event.value}")

@@ -10,10 +10,10 @@ from trainkit.allocator.segment_map import segment_map
 from trainkit.allocator.segments import bytes_in
 from trainkit.allocator.settings import parse_conf
 from trainkit.errors import BadInput, require_callable
-from trainkit.lessons.allocator_gpus import Gpu, Observation, OutOfRoom, observe_in_rank, observe_model
+from trainkit.exhibits import Basis, Curves, Exhibit, Lane, Line, Mark, Note, Span, Table, Tone
+from trainkit.lessons.allocator_gpus import LessonGpu, Observation, OutOfRoom, observe_in_rank, observe_model
 from trainkit.meters import cuda
 from trainkit.report import Report, Verdict
-from trainkit.report.exhibits import Basis, Curves, Exhibit, Lane, Line, Mark, Note, Span, Table, Tone
 from trainkit.runner.records import Job
 from trainkit.runner.run import Run
 from trainkit.runner.session import Session
@@ -67,7 +67,9 @@ def compare(runs: Mapping[str, Report | Run]) -> Table:
     return Table("Side by side", columns, rows, first.basis, tones)
 
 
-def _start(workload: Callable[[Gpu], object], conf: str, card: int, describe: Callable[[Observation], Report]) -> Run:
+def _start(
+    workload: Callable[[LessonGpu], object], conf: str, card: int, describe: Callable[[Observation], Report]
+) -> Run:
     parse_conf(conf)
     env = {"PYTORCH_CUDA_ALLOC_CONF": conf}
     job = Job(fn=observe_in_rank, args=(conf, card), process_group=False, env=env, timeout=120, sample_seconds=None)
@@ -81,7 +83,7 @@ def _start(workload: Callable[[Gpu], object], conf: str, card: int, describe: Ca
     return Run(drive, verb="allocator", ship={"workload": workload})
 
 
-def _make_moves(moves: list[Move], gpu: Gpu) -> None:
+def _make_moves(moves: list[Move], gpu: LessonGpu) -> None:
     tensors = {}
     for index, (action, name, size) in enumerate(moves):
         if action == "allocate":

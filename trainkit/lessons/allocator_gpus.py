@@ -49,7 +49,7 @@ class ModelledTensor:
     """Holds a block of the model for as long as something refers to it."""
 
 
-class Model:
+class ModelledGpu:
     name, divisor = None, 1
 
     def __init__(self, conf: str, card: int) -> None:
@@ -98,10 +98,10 @@ class Cuda:
         return replace(piece, label=self._names.get(piece.address, "")) if piece.state == "used" else piece
 
 
-class Gpu:
+class LessonGpu:
     """What a workload is given."""
 
-    def __init__(self, backend: Model | Cuda, card: int) -> None:
+    def __init__(self, backend: ModelledGpu | Cuda, card: int) -> None:
         self._backend = backend
         self._seen = Observation(backend.name, card // backend.divisor, backend.divisor)
         self._last = self._high = backend.read()
@@ -142,7 +142,7 @@ class Gpu:
         self._last, self._high = now, Reading(max(now.allocated, high.allocated), max(now.reserved, high.reserved), smi)
         return now
 
-    def _observe(self, workload: Callable[["Gpu"], object]) -> Observation:
+    def _observe(self, workload: Callable[["LessonGpu"], object]) -> Observation:
         try:
             workload(self)
         except OutOfRoom:
@@ -153,8 +153,8 @@ class Gpu:
         return self._seen
 
 
-def observe_model(workload: Callable[[Gpu], object], conf: str, card: int) -> Observation:
-    return Gpu(Model(conf, card), card)._observe(workload)
+def observe_model(workload: Callable[[LessonGpu], object], conf: str, card: int) -> Observation:
+    return LessonGpu(ModelledGpu(conf, card), card)._observe(workload)
 
 
 def observe_in_rank(shipped: dict[str, Any], conf: str, card: int) -> Observation:
@@ -164,7 +164,7 @@ def observe_in_rank(shipped: dict[str, Any], conf: str, card: int) -> Observatio
     divisor = _divisor_for(torch, conf, card) if torch.cuda.is_available() else None
     if divisor is None:
         return observe_model(shipped["workload"], conf, card)
-    return Gpu(Cuda(torch, card, divisor), card)._observe(shipped["workload"])
+    return LessonGpu(Cuda(torch, card, divisor), card)._observe(shipped["workload"])
 
 
 def _divisor_for(torch: Any, conf: str, card: int) -> int | None:

@@ -4,9 +4,9 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from trainkit.exhibits import Curves, Line, Table
 from trainkit.observers import inside
 from trainkit.report import Report
-from trainkit.report.exhibits import Curves, Line, Table
 from trainkit.runner.records import Job
 from trainkit.runner.run import Run
 from trainkit.runner.session import Session

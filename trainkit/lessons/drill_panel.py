@@ -9,7 +9,7 @@ from urllib.parse import quote
 import ipywidgets as widgets
 from IPython.display import display
 
-from trainkit.report.exhibits import Note
+from trainkit.exhibits import Note
 from trainkit.runner.run import Run
 from trainkit.views.render import html, outline
 from trainkit.views.widgets.panel import Panel

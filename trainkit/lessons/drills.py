@@ -10,10 +10,10 @@ from pathlib import Path
 
 import trainkit
 from trainkit.errors import BadInput, require_count
+from trainkit.exhibits import Curves, Exhibit, Listing, Note
 from trainkit.lessons import drill_workloads
 from trainkit.lessons.drill_mysteries import GPU_SIZE, GPU_STEPS, MYSTERIES, deal
 from trainkit.report import Report, Verdict
-from trainkit.report.exhibits import Curves, Exhibit, Listing, Note
 from trainkit.runner.run import Run
 from trainkit.runner.session import Session
 from trainkit.runner.source import Source

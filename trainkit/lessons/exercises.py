@@ -7,10 +7,10 @@ from typing import Any
 
 import trainkit
 from trainkit.errors import BadInput
+from trainkit.exhibits import Curves, Exhibit, Lanes
 from trainkit.lessons import allocator
 from trainkit.lessons.checkpoint_cost import compare_costs
 from trainkit.report import Report
-from trainkit.report.exhibits import Curves, Exhibit, Lanes
 from trainkit.units import format_bytes
 
 RESERVED_TO_ALLOCATED = 1.1

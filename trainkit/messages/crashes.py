@@ -5,6 +5,7 @@ import signal
 from collections.abc import Callable, Hashable, Iterable
 from contextlib import suppress
 
+from trainkit.exhibits import Exhibit, Listing
 from trainkit.messages import refusals, rules
 from trainkit.messages.logs.sources import Log
 from trainkit.messages.reading import LogReader
@@ -13,7 +14,6 @@ from trainkit.messages.rules.rule import Severity
 from trainkit.messages.rules.tracebacks import user_location
 from trainkit.observers.frames import Crash, Frame
 from trainkit.report import Finding, Location, Verdict
-from trainkit.report.exhibits import Exhibit, Listing
 from trainkit.runner.records import JobRecord, RankRecord
 from trainkit.units import format_bytes, format_seconds, name_ranks
 

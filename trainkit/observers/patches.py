@@ -80,7 +80,7 @@ def _plain_modules(_count: int) -> tuple[list[Any], list[dict[str, Any]]]:
 def stand_in(real: Any, make: Callable[..., Any]) -> type:
     """For a built-in class: calling it calls `make`, and otherwise it passes for `real`."""
 
-    class StandIn(type):
+    class StandInType(type):
         __call__ = staticmethod(make)
 
         def __instancecheck__(cls, instance: Any) -> bool:
@@ -95,7 +95,7 @@ def stand_in(real: Any, make: Callable[..., Any]) -> type:
         def __hash__(cls) -> int:
             return hash(real)
 
-    return StandIn(real.__name__, (), {"__module__": real.__module__})
+    return StandInType(real.__name__, (), {"__module__": real.__module__})
 
 
 def after_import(name: str, then: Callable[[Any], object]) -> None:
@@ -103,13 +103,13 @@ def after_import(name: str, then: Callable[[Any], object]) -> None:
     spec: Any = getattr(sys.modules.get(name), "__spec__", None)
     if getattr(spec, "_initializing", False):  # such as the module that is importing torch just now
 
-        class Watched(type(spec)):  # type: ignore[misc]
+        class WatchedSpec(type(spec)):  # type: ignore[misc]
             def __setattr__(self, key: str, value: Any) -> None:
                 super().__setattr__(key, value)
                 if key == "_initializing" and not value and name in sys.modules:
                     then(sys.modules[name])
 
-        spec.__class__ = Watched
+        spec.__class__ = WatchedSpec
     elif name in sys.modules:
         then(sys.modules[name])
     else:

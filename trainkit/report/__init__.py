@@ -6,7 +6,7 @@ from os import PathLike
 from typing import Any, Literal
 
 from trainkit import display
-from trainkit.report.exhibits import Basis, Exhibit
+from trainkit.exhibits import Basis, Exhibit
 
 Verdict = Literal["healthy", "faulty", "inconclusive"]
 Outcome = Literal["works", "fails", "wrong-gradients", "untested"]

@@ -9,8 +9,8 @@ from functools import cache
 from numbers import Integral, Real
 from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
+from trainkit.exhibits import Exhibit, Line
 from trainkit.report import Report
-from trainkit.report.exhibits import Exhibit, Line
 
 FORMAT = 1
 LARGEST_ARRAY = 10_000

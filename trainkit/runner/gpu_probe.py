@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from importlib import import_module
 
+from trainkit.exhibits import Note
 from trainkit.meters import cuda
 from trainkit.observers import inside
 from trainkit.report import Report
-from trainkit.report.exhibits import Note
 from trainkit.runner.records import Job, JobRecord
 from trainkit.runner.run import Run
 from trainkit.runner.session import Session

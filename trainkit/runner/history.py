@@ -6,8 +6,8 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
+from trainkit.exhibits import Color, Curves, Line, Mark, Unit
 from trainkit.meters.samples import CudaSample, TreeSample
-from trainkit.report.exhibits import Color, Curves, Line, Mark, Unit
 from trainkit.units import MiB
 
 HOST_MEMORY, TOTAL = "Host memory", "total"

@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from trainkit import display
 from trainkit.errors import BadInput, require_flag
+from trainkit.exhibits import Listing, Note
 from trainkit.meters import machine
 from trainkit.report import Finding, Report, storage
-from trainkit.report.exhibits import Listing, Note
 from trainkit.runner.protection import state_protection
 from trainkit.runner.records import THREAD_REFUSED
 from trainkit.runner.session import Session, outer_session

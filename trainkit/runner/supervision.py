@@ -34,7 +34,7 @@ DUMP_SECONDS = 0.5
 COMMAND_EXIT_SECONDS = 1.0
 
 
-class _Rank:
+class _SupervisedRank:
     """A child and the threads that listen to it."""
 
     def __init__(self, child: children.Child, dump_file: Path) -> None:
@@ -97,7 +97,7 @@ class SupervisedJob:
         self._deadline = self._started + (job.timeout or float("inf"))
         self._grace_ends = float("inf")
         self._seen: set[psutil.Process] = set()
-        self._ranks: list[_Rank] = []
+        self._ranks: list[_SupervisedRank] = []
         (folder := job.folder or scratch / f"job-{number}").mkdir(exist_ok=True)
         self._start_ranks(parcel, scratch, folder)
         self.pids = [each.child.process.pid for each in self._ranks]
@@ -186,9 +186,9 @@ class SupervisedJob:
                     job, index, parcel, scratch, folder, own | shared_env, sys.path[:], local_rank
                 )
                 child = children.spawn_command(job.command, assignment.env) if job.command else start(assignment)
-                self._ranks.append(_Rank(child, assignment.dump_file))
+                self._ranks.append(_SupervisedRank(child, assignment.dump_file))
 
-    def _ask_for_stacks(self, running: list[_Rank], patience: float) -> None:
+    def _ask_for_stacks(self, running: list[_SupervisedRank], patience: float) -> None:
         asked = [each for each in running if each.status and rank.DUMP_SIGNAL]
         for each in asked:
             with suppress(psutil.Error):
@@ -220,7 +220,7 @@ class SupervisedJob:
 def _is_clean_to_fork() -> bool:
     """Forking is pointless without torch loaded, and fatal once a preloaded library has started CUDA."""
     torch = sys.modules.get("torch")
-    if torch is None or torch.cuda.is_initialized():
+    if torch is None or torch.cuda.is_initialized() or imports.stopped_libraries:
         return False
     if not hasattr(torch._C, "_cuda_isInBadFork") or not imports.preloaded_libraries:
         return True

@@ -6,9 +6,9 @@ from functools import partial
 from typing import Any
 
 from trainkit.errors import BadInput, require_callable, require_choice, require_count, require_env, require_seconds
+from trainkit.exhibits import Exhibit, Listing, Note
 from trainkit.messages import crashes
 from trainkit.report import Finding, Report
-from trainkit.report.exhibits import Exhibit, Listing, Note
 from trainkit.runner.records import KEPT_OUTPUT_BYTES, Job, JobRecord
 from trainkit.runner.run import Run
 from trainkit.runner.session import Session

@@ -45,7 +45,7 @@ class Speaker(NamedTuple):
 _NOBODY = Speaker()
 
 
-class _Line(NamedTuple):
+class _SpokenLine(NamedTuple):
     region: int  # BEFORE, CORE or AFTER
     number: int
     text: str
@@ -79,13 +79,13 @@ def passages(window: Window, source: str, rank: int | None, position: int, runs:
             yield part, Passage("\n".join(texts), starts[:-1], places, owned, known, speaker.is_certain, source)
 
 
-def _numbered(window: Window) -> Iterator[_Line]:
+def _numbered(window: Window) -> Iterator[_SpokenLine]:
     number, bars = window.first_line, 0
     for region, text in ((BEFORE, window.before), (CORE, window.core), (AFTER, window.after)):
         for offset, line in enumerate(text.removesuffix("\n").split("\n") if text else ()):
             bars += line.count("%|")
             for clean in clean_lines(line):
-                yield _Line(region, number + offset, clean, bars)
+                yield _SpokenLine(region, number + offset, clean, bars)
                 bars = 0
         number += text.count("\n")
 

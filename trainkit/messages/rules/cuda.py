@@ -1,6 +1,7 @@
 """Messages of the CUDA and ROCm allocators and runtimes."""
 
 from trainkit.allocator.shortage import Cause, Occupancy, cause_of, finding_id
+from trainkit.exhibits import Color, Lane, Lanes, Mark, Span
 from trainkit.messages.rules import advice, versions
 from trainkit.messages.rules.context import Context
 from trainkit.messages.rules.excerpts import LAST_FRAME, SENTENCE, WHOLE_TRACEBACK, Excerpt
@@ -8,7 +9,6 @@ from trainkit.messages.rules.oom_figures import SIZE, OomFigures, divide, is_cro
 from trainkit.messages.rules.rule import Judgement, Rule, Severity
 from trainkit.messages.rules.tracebacks import has_frames
 from trainkit.report import Finding, Fix
-from trainkit.report.exhibits import Color, Lane, Lanes, Mark, Span
 from trainkit.report.remedies import remedy
 from trainkit.units import format_bytes as size
 

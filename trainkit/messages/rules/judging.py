@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass, field
 
+from trainkit.exhibits import Listing
 from trainkit.messages.rules.context import Context
 from trainkit.messages.rules.excerpts import Excerpt, Raised
 from trainkit.messages.rules.matches import Matches
@@ -10,7 +11,6 @@ from trainkit.messages.rules.rule import Judgement, Rule, Severity
 from trainkit.messages.rules.squeezed import phrase
 from trainkit.messages.rules.tracebacks import user_location
 from trainkit.report import Finding
-from trainkit.report.exhibits import Listing
 from trainkit.report.remedies import remedy
 
 STOPPED = "stopped-from-outside"

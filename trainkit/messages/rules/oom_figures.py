@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 
 from trainkit.allocator.shortage import OTHERS_SHARE, Occupancy, large_overhead
+from trainkit.exhibits import Color, Span
 from trainkit.messages.rules.squeezed import Squeezed, phrase
-from trainkit.report.exhibits import Color, Span
 from trainkit.units import format_bytes
 
 SIZE = r"(\d{1,20}(?:\.\d{1,6})?) (bytes|[kmgtp]i?b)"  # `20.00 MiB`

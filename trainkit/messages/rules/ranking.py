@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass, field
 
+from trainkit.exhibits import Table
 from trainkit.messages.rules.context import Context
 from trainkit.messages.rules.excerpts import Excerpt, Raised
 from trainkit.messages.rules.judging import STOPPED, TRAINING_GOES_ON, Ruling, in_dataset, judge
@@ -11,7 +12,6 @@ from trainkit.messages.rules.rule import Severity
 from trainkit.messages.rules.tracebacks import is_wrapper
 from trainkit.messages.rules.versions import parse_version
 from trainkit.report import Finding
-from trainkit.report.exhibits import Table
 from trainkit.units import name_ranks, plural
 
 MOST_ROWS = 12

@@ -2,6 +2,7 @@
 
 import re
 
+from trainkit.exhibits import Table, Tone
 from trainkit.messages.rules import advice, versions
 from trainkit.messages.rules.context import Context
 from trainkit.messages.rules.excerpts import Excerpt
@@ -9,7 +10,6 @@ from trainkit.messages.rules.rule import Judgement, Rule
 from trainkit.messages.rules.squeezed import Squeezed, phrase
 from trainkit.messages.rules.tracebacks import HEADER
 from trainkit.report import Finding, Fix
-from trainkit.report.exhibits import Table, Tone
 from trainkit.report.remedies import remedy
 
 REPEATED, WITH_FLAG, OUTSIDE = "repeated-checkpoint", "checkpoint-with-find-unused", "used-outside-forward"

@@ -3,11 +3,11 @@
 import re
 from dataclasses import dataclass, field
 
+from trainkit.exhibits import Color, Lane, Lanes, Mark
 from trainkit.messages.rules import versions
 from trainkit.messages.rules.context import Context
 from trainkit.messages.rules.oom_figures import stacked, to_bytes
 from trainkit.report import Finding
-from trainkit.report.exhibits import Color, Lane, Lanes, Mark
 from trainkit.report.remedies import remedy
 from trainkit.units import MiB, format_bytes
 

@@ -30,7 +30,7 @@ _LARGE = 64 * 1024  # a lone array or string smaller than this is not listed
 _MOST_CACHE_ENTRIES = 100_000  # a bounded lru_cache can only be read whole
 
 
-class _Place(NamedTuple):
+class _HolderPlace(NamedTuple):
     path: str
     label: str
     name: str
@@ -40,16 +40,16 @@ class _Place(NamedTuple):
     in_dataset: bool = False
     local_to: str = ""
 
-    def attribute(self, name: str, owner: str | None) -> "_Place":
+    def attribute(self, name: str, owner: str | None) -> "_HolderPlace":
         """`owner` is the user's class or function that the attribute belongs to, and None in a library."""
         depth = 0 if owner else self.library_depth + 1
         name_in_source = name if owner or name.endswith("hooks") else self.name
         label = f"{owner or self.label}.{name}"
-        return _Place(
+        return _HolderPlace(
             f"{self.path}.{name}", label, name_in_source, depth, self.in_container, self.metric, self.in_dataset
         )
 
-    def item(self, key: object) -> "_Place":
+    def item(self, key: object) -> "_HolderPlace":
         suffix = f"[{key!r:.40}]"
         return self._replace(path=self.path + suffix, label=self.label + suffix, in_container=True)
 
@@ -71,7 +71,7 @@ class Walk:
         self.files: set[str] = set()
         self._step = step
         self._earlier = earlier
-        self._pending: deque[tuple[Any, _Place]] = deque()
+        self._pending: deque[tuple[Any, _HolderPlace]] = deque()
         self._seen: dict[int, object] = {}
         self._named_objects: set[int] = set()
         self._named_buffers: set[int] = set()
@@ -82,7 +82,7 @@ class Walk:
 
     def holders(self, start: roots.Roots) -> dict[str, Holder]:
         for path, value in (*start.variables.items(), *roots.registries()):
-            self._reach(value, _Place(path, path, path.rpartition(".")[2]))
+            self._reach(value, _HolderPlace(path, path, path.rpartition(".")[2]))
         self._namespace(start.namespace)
         for name, module in roots.user_modules():
             self._namespace(vars(module), f"{name}.")
@@ -110,7 +110,7 @@ class Walk:
             with suppress(Exception):  # an object that resists inspection must not end the user's job
                 self._visit(*self._pending.popleft())
 
-    def _reach(self, value: Any, place: _Place) -> None:
+    def _reach(self, value: Any, place: _HolderPlace) -> None:
         if type(value) is int and place.library_depth == 0:
             self.numbers[place.label] = value
         elif type(value) in objects.ATOMS:
@@ -148,7 +148,7 @@ class Walk:
             if length > self._earlier.library_lengths.setdefault(path, length) and id(value) not in self._seen:
                 self._seen[id(value)] = value
                 self.files.add(str(module.__file__))
-                place = _Place(path, path, path.rpartition(".")[2], _LIBRARY_DEPTH)
+                place = _HolderPlace(path, path, path.rpartition(".")[2], _LIBRARY_DEPTH)
                 with suppress(Exception):
                     (self._cached_entries if is_cache else self._container)(value, place)
 
@@ -157,9 +157,9 @@ class Walk:
             self._seen[id(namespace)] = namespace
             for name, value in list(namespace.items()):
                 if not name.startswith("__"):
-                    self._reach(value, _Place(prefix + name, prefix + name, name))
+                    self._reach(value, _HolderPlace(prefix + name, prefix + name, name))
 
-    def _hold(self, place: _Place, kind: Kind, items: int, container: Any = None, **fields: Any) -> None:
+    def _hold(self, place: _HolderPlace, kind: Kind, items: int, container: Any = None, **fields: Any) -> None:
         holder = Holder(
             place.path,
             place.label,
@@ -192,7 +192,7 @@ class Walk:
             traits=frozenset(size.traits),
         )
 
-    def _visit(self, value: Any, place: _Place) -> None:
+    def _visit(self, value: Any, place: _HolderPlace) -> None:
         if objects.is_a(value, type):
             self._class(value)
         elif not objects.is_data(value) or objects.telling_trait(type(value)):
@@ -219,7 +219,7 @@ class Walk:
         else:
             self._instance(value, place)
 
-    def _array(self, value: Any, buffer: objects.Buffer, place: _Place) -> None:
+    def _array(self, value: Any, buffer: objects.Buffer, place: _HolderPlace) -> None:
         if not place.in_container:
             self._named_buffers.add(buffer.address)
         if "graph" in buffer.traits:
@@ -234,7 +234,7 @@ class Walk:
             if value.is_leaf and value.grad is not None and value.grad.grad_fn is not None:
                 self._reach(value.grad, place.attribute("grad", None))
 
-    def _container(self, container: Any, place: _Place) -> None:
+    def _container(self, container: Any, place: _HolderPlace) -> None:
         count = objects.length(container)
         if objects.is_a(container, dict | set):
             self._hold(place, "mapping", count, container, **_key_facts(container))
@@ -248,7 +248,7 @@ class Walk:
                 key, value = item if objects.is_a(container, dict) else (index, item)
                 self._reach(value, place.item(key if type(key) in objects.ATOMS else index))
 
-    def _instance(self, value: Any, place: _Place) -> None:
+    def _instance(self, value: Any, place: _HolderPlace) -> None:
         kind = type(value)
         owner = kind.__name__ if roots.is_user_class(kind) else None
         attributes = dict(objects.attributes(value))
@@ -276,13 +276,13 @@ class Walk:
         for base in filter(roots.is_user_class, kind.__mro__):
             if id(base.__mro__) not in self._seen:
                 self._seen[id(base.__mro__)] = base.__mro__
-                place = _Place(base.__name__, base.__name__, base.__name__)
+                place = _HolderPlace(base.__name__, base.__name__, base.__name__)
                 for name, value in list(vars(base).items()):
                     inner = value.__func__ if objects.is_a(value, staticmethod | classmethod) else value
                     if not name.startswith("__") or objects.is_a(inner, FunctionType | _lru_cache_wrapper):
                         self._reach(inner, place.attribute(name, base.__name__))
 
-    def _function(self, function: FunctionType, place: _Place) -> None:
+    def _function(self, function: FunctionType, place: _HolderPlace) -> None:
         code = function.__code__
         if not is_user_file(code.co_filename):
             self._reach(vars(function).get("__wrapped__"), place)
@@ -318,16 +318,16 @@ class Walk:
             depth = 0 if is_running or is_user_file(frame.f_code.co_filename) else 1
             for name, value in objects.locals_of(frame).items():
                 path = type(value).__name__ if name == "self" else f"{function}.{name}"
-                self._reach(value, _Place(path, path, name, depth, local_to=function if is_running else ""))
+                self._reach(value, _HolderPlace(path, path, name, depth, local_to=function if is_running else ""))
 
-    def _lru_cache(self, cached: Any, place: _Place) -> None:
+    def _lru_cache(self, cached: Any, place: _HolderPlace) -> None:
         self._reach(cached.__wrapped__, place)
         if is_user_file(cached.__wrapped__.__code__.co_filename):
             self._cached_entries(cached, place)
         else:
             del self._seen[id(cached)]  # it is met again among its library's globals
 
-    def _cached_entries(self, cached: Any, place: _Place) -> None:
+    def _cached_entries(self, cached: Any, place: _HolderPlace) -> None:
         info = cached.cache_info()
         if info.maxsize is not None and info.currsize > _MOST_CACHE_ENTRIES:
             self._hold(place, "lru_cache", info.currsize, cap=info.maxsize, traits=frozenset({"opaque"}))
@@ -340,7 +340,7 @@ class Walk:
         entries = table if info.maxsize is None else list(filter(objects.is_data, parts))[: 2 * info.currsize]
         self._hold(place, "lru_cache", info.currsize, entries, cap=info.maxsize, **_key_facts(table))
 
-    def _cycle(self, cycle: Any, place: _Place) -> None:
+    def _cycle(self, cycle: Any, place: _HolderPlace) -> None:
         parts = objects.referents(cycle)
         saved = next(part for part in parts if type(part) is list)
         source = next((part for part in parts if part is not saved and objects.is_data(part)), None)
@@ -352,7 +352,9 @@ class Walk:
         users = [frame for frame in frames if is_user_file(frame.f_code.co_filename)]
         self.files.update(frame.f_code.co_filename for frame in users)
         line = next(((label_of(f.f_code.co_filename), f.f_lineno) for f in users), None)
-        place = _Place(f"threads running {threads.function}", threads.function, threads.function.rpartition(".")[2])
+        place = _HolderPlace(
+            f"threads running {threads.function}", threads.function, threads.function.rpartition(".")[2]
+        )
         held = [[list(objects.locals_of(frame).values()) for frame in stack] for stack in threads.frames]
         self._hold(place, "thread", len(held), held, line=line)
         if len(threads.frames) == 1:

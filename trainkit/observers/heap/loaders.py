@@ -18,14 +18,14 @@ from trainkit.observers.frames import SOURCE_MODULE
 from trainkit.observers.heap import roots
 from trainkit.observers.heap.objects import claimed_length
 from trainkit.observers.heap.recorder import Recorder, write
-from trainkit.observers.heap.records import Loader, Plan, WorkerStart
+from trainkit.observers.heap.records import LoaderSettings, WatchPlan, WorkerStart
 from trainkit.observers.heap.remedies import REMEDIES
 from trainkit.observers.patches import Patcher
 
 WORKERS_RECORDED = 4  # of each set; the others count in the totals only
 _GENERATIONS_RECORDED = 4  # and after those, every power of two
 _MOST_LOADERS = 32  # that differ in their settings
-_settings: weakref.WeakKeyDictionary[DataLoader, Loader] = weakref.WeakKeyDictionary()
+_settings: weakref.WeakKeyDictionary[DataLoader, LoaderSettings] = weakref.WeakKeyDictionary()
 shipped: dict[str, Any] = {}  # the functions that trainkit's own loop was given, for a forked worker
 
 
@@ -37,9 +37,9 @@ def end_workers() -> None:
 
 
 class LoaderWatch:
-    def __init__(self, plan: Plan, patcher: Patcher) -> None:
+    def __init__(self, plan: WatchPlan, patcher: Patcher) -> None:
         self._plan = plan
-        self._generations: Counter[tuple[int, Loader]] = Counter()  # by process, since a rank may be forked
+        self._generations: Counter[tuple[int, LoaderSettings]] = Counter()  # by process, since a rank may be forked
         patcher.wrap(DataLoader, "__iter__", self._iterate)
 
     def _iterate(self, iterate: Callable[[DataLoader], Any], loader: DataLoader) -> Any:
@@ -57,7 +57,7 @@ class LoaderWatch:
         finally:
             loader.worker_init_fn = theirs
 
-    def _next_workers(self, loader: DataLoader) -> tuple[int, Loader, int] | None:
+    def _next_workers(self, loader: DataLoader) -> tuple[int, LoaderSettings, int] | None:
         """What a set of workers is told, if this pass starts one and it is to be recorded."""
         if loader not in _settings:
             if self._plan.remedy and loader.num_workers:
@@ -82,10 +82,10 @@ def _apply(settings: dict[str, Any], loader: DataLoader) -> None:
         object.__setattr__(loader, name, value)  # DataLoader's own refuses some of these once it is built
 
 
-def _describe(loader: DataLoader) -> Loader:
+def _describe(loader: DataLoader) -> LoaderSettings:
     context = loader.multiprocessing_context
     method = context.get_start_method() if context else multiprocessing.get_start_method(allow_none=True)
-    return Loader(
+    return LoaderSettings(
         workers=loader.num_workers,
         persistent=bool(loader.persistent_workers),
         forks=(method or multiprocessing.get_all_start_methods()[0]) == "fork",
@@ -108,9 +108,9 @@ class _WorkerInit:
     """A `worker_init_fn`. It can be pickled, as spawned workers need."""
 
     theirs: Callable[[int], None] | None
-    plan: Plan
+    plan: WatchPlan
     generation: int
-    loader: Loader
+    loader: LoaderSettings
     parent: int
 
     def __call__(self, worker: int) -> None:
@@ -124,7 +124,7 @@ class _WorkerInit:
 class _RecordedFetcher:
     """Stands between a worker's loop and its fetcher, which the worker creates anew for each epoch."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: WatchPlan) -> None:
         self._create = _DatasetKind.create_fetcher
         self._fetcher: Any = None
         self._busy = False

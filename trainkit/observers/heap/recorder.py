@@ -15,7 +15,7 @@ from trainkit.observers import journal
 from trainkit.observers.frames import label_of
 from trainkit.observers.heap import gauges
 from trainkit.observers.heap.census import EarlierCensuses, Walk
-from trainkit.observers.heap.records import Census, Collected, End, Entry, EpochEnd, Plan, SourceFile, Start
+from trainkit.observers.heap.records import Census, Collected, End, Entry, EpochEnd, SourceFile, Start, WatchPlan
 from trainkit.observers.heap.roots import Roots
 from trainkit.observers.heap.tracing import LineTracer
 from trainkit.units import MiB
@@ -38,7 +38,9 @@ def write(entry: Entry) -> None:
 class Recorder:
     """Nothing that goes wrong in here reaches the job: the recorder says so in the journal, and stops."""
 
-    def __init__(self, plan: Plan, roots: Callable[[], Roots], tree: Callable[[], TreeSample] | None = None) -> None:
+    def __init__(
+        self, plan: WatchPlan, roots: Callable[[], Roots], tree: Callable[[], TreeSample] | None = None
+    ) -> None:
         self.steps = self.epochs = self.validation_steps = 0
         self.batches_left: int | None = None
         self.is_stopped = False

@@ -25,7 +25,7 @@ class Cap:
 
 
 @dataclass(frozen=True)
-class Plan:
+class WatchPlan:
     """One run of a job."""
 
     has_own_loop: bool = False  # the job is a loader and a step, and trainkit's loop says when it is measured
@@ -104,7 +104,7 @@ class Census:
 
 
 @dataclass(frozen=True)
-class Loader:
+class LoaderSettings:
     """The settings of a DataLoader that was iterated."""
 
     workers: int
@@ -121,7 +121,7 @@ class WorkerStart:
 
     number: int
     generation: int
-    loader: Loader
+    loader: LoaderSettings
     parent: int = 0  # the id of the process that draws its batches
 
 
@@ -176,7 +176,9 @@ class End:
     reason: Literal["epochs", "steps", "asked", "empty"]
 
 
-Entry = Gauge | Census | Loader | WorkerStart | Rank | Start | EpochEnd | SourceFile | TracedLine | Collected | End
+Entry = (
+    Gauge | Census | LoaderSettings | WorkerStart | Rank | Start | EpochEnd | SourceFile | TracedLine | Collected | End
+)
 
 
 @dataclass
@@ -201,7 +203,7 @@ class HeapRecording:
     rank: int | None = None
     main: ProcessLog = field(default_factory=ProcessLog)
     workers: list[ProcessLog] = field(default_factory=list)
-    loaders: list[Loader] = field(default_factory=list)
+    loaders: list[LoaderSettings] = field(default_factory=list)
     epochs: list[EpochEnd] = field(default_factory=list)
     sources: dict[str, str] = field(default_factory=dict)
     start: Start | None = None
@@ -220,7 +222,7 @@ class HeapRecording:
             case WorkerStart():
                 log.worker = entry
                 self.workers.append(log)
-            case Loader():
+            case LoaderSettings():
                 self.loaders.append(entry)
             case Start():
                 self.start = entry

@@ -5,14 +5,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from trainkit.errors import BadInput, require_choice
-from trainkit.observers.heap.records import Loader
+from trainkit.observers.heap.records import LoaderSettings
 
 
 @dataclass(frozen=True)
 class Remedy:
     label: str
     settings: dict[str, Any]
-    changes: Callable[[Loader], bool]  # whether a loader with workers does not have these settings already
+    changes: Callable[[LoaderSettings], bool]  # whether a loader with workers does not have these settings already
 
 
 REMEDIES = {
@@ -52,5 +52,5 @@ def chosen(remedies: object) -> list[str]:
     return list(dict.fromkeys(names))
 
 
-def applicable(names: list[str], loaders: list[Loader]) -> list[str]:
+def applicable(names: list[str], loaders: list[LoaderSettings]) -> list[str]:
     return [name for name in names if any(loader.workers and REMEDIES[name].changes(loader) for loader in loaders)]

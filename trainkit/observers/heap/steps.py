@@ -18,7 +18,7 @@ from trainkit.observers.clock import Clock, Epoch, Listener
 from trainkit.observers.heap import roots, snapshots
 from trainkit.observers.heap.loaders import LoaderWatch
 from trainkit.observers.heap.recorder import Recorder, write
-from trainkit.observers.heap.records import End, Plan, Rank, Start
+from trainkit.observers.heap.records import End, Rank, Start, WatchPlan
 from trainkit.observers.patches import Patcher
 from trainkit.observers.waiting import Position, report_waiting
 
@@ -31,18 +31,18 @@ _COMPILED = (
 )
 
 
-def observe(plan: Plan, patcher: Patcher) -> None:
+def observe(plan: WatchPlan, patcher: Patcher) -> None:
     """Called in every process of the job, once it has imported torch."""
     LoaderWatch(plan, patcher)
     snapshots.keep_if_memory_runs_out()
     if plan.is_real:
         exits.record_messages(patcher)
     if not plan.has_own_loop:
-        _Steps(plan, patcher)
+        _StepObserver(plan, patcher)
 
 
 def _harmless(method: Callable[..., None]) -> Callable[..., None]:
-    def call(self: "_Steps", *args: Any) -> None:
+    def call(self: "_StepObserver", *args: Any) -> None:
         try:
             if get_worker_info() is None and not self.recorder.is_stopped:
                 method(self, *args)
@@ -53,10 +53,10 @@ def _harmless(method: Callable[..., None]) -> Callable[..., None]:
     return call
 
 
-class _Steps(Listener):
+class _StepObserver(Listener):
     """A step is a batch that the main thread draws or, where it draws none, a backward pass."""
 
-    def __init__(self, plan: Plan, patcher: Patcher) -> None:
+    def __init__(self, plan: WatchPlan, patcher: Patcher) -> None:
         self._plan = plan
         self._begin()
         if hasattr(os, "register_at_fork"):

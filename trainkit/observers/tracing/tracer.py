@@ -234,12 +234,8 @@ class Tracer(TorchDispatchMode):
             return self._run(operator, args, kwargs, operands)
 
     def _run(self, operator: Any, args: Any, kwargs: dict[str, Any], operands: list[Tensor]) -> Any:
-        about, values = traits(operator), self.values
-        known = all(map(values.known, operands))
-        if about.name == "_to_copy" and isinstance(args[0], torch.nn.Parameter) and not values.everything:
-            known = False  # or every small model would be computed, with weights that no update reaches
-        elif not known and all(values.known(t) or t.numel() == 1 for t in operands) and not in_backward():
-            known = self.may_guess()  # a loss of 1 is finite, and less than the best so far
+        """An operator on the GPU: its result's shape, its allocations, and its values where they are known."""
+        about, known = traits(operator), self._has_values(operator, args, operands)
         written = [
             tensor
             for at, name in about.writes
@@ -247,45 +243,67 @@ class Tracer(TorchDispatchMode):
         ]
         to_host = kwargs.get("device") not in (None, META) or not all(tensor.is_meta for tensor in written)
         if to_host or about.name in ("_local_scalar_dense", "equal", "allclose"):
-            if known or self.may_guess() or about.name.startswith("new_") or about.name.endswith("_like"):
-                return values.compute(operator, args, kwargs)
-            if self.updating and not to_host:
-                return 1
-            raise NeedsValues("a copy to the host" if to_host else "a tensor read as a number or a condition")
-
-        for operand in operands:
-            if self._destination or (about.name == "copy_" and operand is not args[0]):
-                continue
-            if operand.is_meta and self.memory.holding(operand) is None:
-                self.memory.hold(operand)  # made out of sight, as the index tensor of `x[[0, 1]]` is
-            elif not operand.is_meta and operand.is_floating_point() and operand.dim() and "copy" not in about.name:
-                self.memory.trace.caveats.add("host-operands")
+            return self._read(operator, args, kwargs, known, to_host)
+        self._account_for_operands(about.name, args, operands)
         try:
             result, actions = launch(operator, replace(args, _on_device), kwargs)
         except RuntimeError as error:
             if not (about.reads_values or isinstance(error, NotImplementedError)):
                 raise
             return self._shapes_from_host(operator, args, kwargs, operands)
-
         self._allocate(result, actions)
         if about.name in ("convolution", "convolution_backward") and torch.backends.cudnn.enabled:
             self._allow_for_cudnn(operands, result)
         if about.name in _FUSED_ATTENTION and (allocation := self.memory.allocation_of(result[0])):
             allocation.is_attention = True
         if not self.updating:  # the weights keep their first values
-            if known and not (about.name == "ones_like" and result.dim() == 0):  # that is backward's first gradient
-                if about.name in _UNINITIALISED:
-                    values.reserve(result)
-                else:
-                    values.follow(operator, args, kwargs, result, written)
-            elif about.name in ("any", "all") and result.dim() == 0 and self.may_guess():
-                values.write(result, torch.tensor(about.name == "all"))  # no NaN anywhere, and all is in range
-            elif about.name != "_amp_foreach_non_finite_check_and_unscale_":  # GradScaler finds nothing infinite
-                for tensor in written:
-                    values.forget(tensor)
+            self._update_values(operator, args, kwargs, result, written, known)
         if about.name in _IN_PLACE_UNTRACED and _would_be_in_place(about.name, args[0], result):
             self.memory.offer(args[0], result)
         return result
+
+    def _has_values(self, operator: Any, args: Any, operands: list[Tensor]) -> bool:
+        """Whether the operands' values are known, or may be made up."""
+        values = self.values
+        if traits(operator).name == "_to_copy" and isinstance(args[0], torch.nn.Parameter) and not values.everything:
+            return False  # or every small model would be computed, with weights that no update reaches
+        if all(map(values.known, operands)):
+            return True
+        only_numbers_unknown = all(values.known(operand) or operand.numel() == 1 for operand in operands)
+        return only_numbers_unknown and not in_backward() and self.may_guess()  # a loss of 1 is finite, and small
+
+    def _read(self, operator: Any, args: Any, kwargs: dict[str, Any], known: bool, to_host: bool) -> Any:
+        """An operator whose result the host sees, such as `.item()` or `.cpu()`."""
+        name = traits(operator).name
+        if known or self.may_guess() or name.startswith("new_") or name.endswith("_like"):
+            return self.values.compute(operator, args, kwargs)
+        if self.updating and not to_host:
+            return 1
+        raise NeedsValues("a copy to the host" if to_host else "a tensor read as a number or a condition")
+
+    def _account_for_operands(self, name: str, args: Any, operands: list[Tensor]) -> None:
+        for operand in operands:
+            if self._destination or (name == "copy_" and operand is not args[0]):
+                continue
+            if operand.is_meta and self.memory.holding(operand) is None:
+                self.memory.hold(operand)  # made out of sight, as the index tensor of `x[[0, 1]]` is
+            elif not operand.is_meta and operand.is_floating_point() and operand.dim() and "copy" not in name:
+                self.memory.trace.caveats.add("host-operands")
+
+    def _update_values(
+        self, operator: Any, args: Any, kwargs: dict[str, Any], result: Any, written: list[Tensor], known: bool
+    ) -> None:
+        name, values = traits(operator).name, self.values
+        if known and not (name == "ones_like" and result.dim() == 0):  # that is backward's first gradient
+            if name in _UNINITIALISED:
+                values.reserve(result)
+            else:
+                values.follow(operator, args, kwargs, result, written)
+        elif name in ("any", "all") and result.dim() == 0 and self.may_guess():
+            values.write(result, torch.tensor(name == "all"))  # no NaN anywhere, and all is in range
+        elif name != "_amp_foreach_non_finite_check_and_unscale_":  # GradScaler finds nothing infinite
+            for tensor in written:
+                values.forget(tensor)
 
     def _shapes_from_host(self, operator: Any, args: Any, kwargs: dict[str, Any], operands: list[Tensor]) -> Any:
         """Run an operator on the CPU to see what it returns. Guesses stand in for values that cannot matter."""

@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
+from trainkit.exhibits import Note
 from trainkit.observers.ddp.records import Plan
 from trainkit.report import Finding, Report
-from trainkit.report.exhibits import Note
 from trainkit.verbs.check import diagnosis, reporting, switches
 from trainkit.verbs.check.diagnosis.comparison import Comparison, compare, repeats
 from trainkit.verbs.check.diagnosis.evidence import Evidence

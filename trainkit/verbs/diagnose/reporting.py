@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
+from trainkit.exhibits import Listing, Note, Table, Tone
 from trainkit.report import Finding, Report
-from trainkit.report.exhibits import Listing, Note, Table, Tone
 
 # In order of harm: a job that trains wrongly, one that cannot start, and one that dies later.
 QUESTIONS = {"check": "Right under DDP?", "fit": "Fits on the GPU?", "watch": "RAM steady?"}

@@ -2,13 +2,13 @@
 
 import re
 
+from trainkit.exhibits import Exhibit, Listing, Note, Table
 from trainkit.messages.reading import LogReader
 from trainkit.messages.rules.excerpts import LONGEST_LINE, Excerpt, Raised
 from trainkit.messages.rules.ranking import Conclusion, who
 from trainkit.messages.rules.simple import hint_for
 from trainkit.messages.rules.tracebacks import user_location
 from trainkit.report import Location, Report
-from trainkit.report.exhibits import Exhibit, Listing, Note, Table
 from trainkit.units import plural
 from trainkit.verbs.explain.diagnosis import next_command, symptom_in
 

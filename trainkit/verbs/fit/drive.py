@@ -44,7 +44,7 @@ def drive_functions(
     settings: Settings, effort: Effort, as_script: Callable[[], Run] | None, session: Session
 ) -> Report:
     """`as_script` is for a source that cannot be loaded, since it has a loop of its own beside the functions."""
-    driver = _Functions(settings, effort, session)
+    driver = _FunctionsDriver(settings, effort, session)
     report = driver.work()
     if as_script and not driver.loaded and not session.stopping.is_set():
         other = as_script().wait_within(session)
@@ -53,7 +53,7 @@ def drive_functions(
 
 
 def drive_script(program: Program, settings: Settings, effort: Effort, session: Session) -> Report:
-    return _with_state(_Script(program, settings, effort, session).work(), session)
+    return _with_state(_ScriptDriver(program, settings, effort, session).work(), session)
 
 
 def _with_state(report: Report, session: Session) -> Report:
@@ -61,7 +61,7 @@ def _with_state(report: Report, session: Session) -> Report:
     return report
 
 
-class _Listener(Follower):
+class _ChildFollower(Follower):
     """`hear` gets each entry of the job's journals, and says whether to end the job."""
 
     poll_seconds = 0.02
@@ -89,7 +89,7 @@ class _Driver:
         return None if observed.not_measured else device
 
     def _run(self, handle: JobHandle, hear: Callable[[str, Any], bool]) -> ChildRun:
-        listener = _Listener(handle, hear)
+        listener = _ChildFollower(handle, hear)
         record = self._session.follow(handle, listener)
         if record.too_old:
             listener.child.add("blind", f"The job runs on {record.too_old}, which is too old to be traced.")
@@ -112,7 +112,7 @@ class _Driver:
         return report_on(observed)
 
 
-class _Functions(_Driver):
+class _FunctionsDriver(_Driver):
     """One child traces the built-in loop many times, so that the source and its batches are loaded once."""
 
     loaded = False  # the source's own top level has run
@@ -213,7 +213,7 @@ class _Functions(_Driver):
         return False
 
 
-class _Script(_Driver):
+class _ScriptDriver(_Driver):
     """The script runs once for each trace."""
 
     def __init__(self, program: Program, settings: Settings, effort: Effort, session: Session) -> None:

@@ -3,10 +3,10 @@
 from dataclasses import replace
 from functools import partial
 
+from trainkit.exhibits import Note
 from trainkit.observers.heap import remedies
-from trainkit.observers.heap.records import Plan
+from trainkit.observers.heap.records import WatchPlan
 from trainkit.report import Report
-from trainkit.report.exhibits import Note
 from trainkit.runner.session import Session
 from trainkit.verbs.watch import proving
 from trainkit.verbs.watch.diagnosis.closer_look import NO_KERNEL_CACHE
@@ -15,14 +15,14 @@ from trainkit.verbs.watch.diagnosis.verdict import Diagnosis, diagnose_ranks
 from trainkit.verbs.watch.following import Watched
 from trainkit.verbs.watch.reporting import overlay
 from trainkit.verbs.watch.reporting.report import build
-from trainkit.verbs.watch.running import PATIENT_SECONDS, Started, Target
+from trainkit.verbs.watch.running import PATIENT_SECONDS, StartedWatch, Target
 from trainkit.verbs.watch.supervising import follow, run_trial
 
 _CLOSER_LOOK_SECONDS = 15.0
 _CLOSER_LOOK_STEPS = 200  # or a third of the first run, if that is more
 
 
-def drive(target: Target, session: Session, started: Started) -> Report:
+def drive(target: Target, session: Session, started: StartedWatch) -> Report:
     first = follow(session, target, started)
     diagnosis = _diagnose(session, target, first)
     report = build(first, diagnosis, target.ranks)
@@ -44,7 +44,7 @@ def _diagnose(session: Session, target: Target, first: Watched) -> Diagnosis:
     if diagnosis.wants_closer_look and (target.prove or not target.is_real) and not session.stopping.is_set():
         session.status("No object holds it: running again with the kernel caches off, and tracing")
         steps = first.recording.main.steps
-        plan = Plan(steps=min(steps, max(_CLOSER_LOOK_STEPS, steps // 3)), traced=True)
+        plan = WatchPlan(steps=min(steps, max(_CLOSER_LOOK_STEPS, steps // 3)), traced=True)
         second = run_trial(session, target, plan, _CLOSER_LOOK_SECONDS, Change(env=NO_KERNEL_CACHE))
         return diagnose_ranks(first.ranks, second.recording)
     return diagnose_ranks(first.ranks)
@@ -62,7 +62,7 @@ def _try_remedies(session: Session, target: Target, first: Watched, report: Repo
         label = remedies.REMEDIES[name].label
         session.status(f"Trying {label}")
         session.publish(report)
-        plan = Plan(steps=first.recording.main.steps, remedy=name)
+        plan = WatchPlan(steps=first.recording.main.steps, remedy=name)
         watched = run_trial(session, target, plan, max(target.seconds or 0, PATIENT_SECONDS), Change())
         tried[label] = build(watched, diagnose_ranks(watched.ranks, is_final=False))
         fixes.append(proving.remedy_as_fix(name, report, tried[label]))

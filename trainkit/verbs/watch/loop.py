@@ -17,14 +17,14 @@ from trainkit.meters import host
 from trainkit.observers.heap import loaders, roots
 from trainkit.observers.heap.objects import claimed_length
 from trainkit.observers.heap.recorder import Recorder
-from trainkit.observers.heap.records import Cap, End, Plan, Start
+from trainkit.observers.heap.records import Cap, End, Start, WatchPlan
 from trainkit.observers.heap.steps import LOOK_SECONDS
 from trainkit.observers.waiting import Position, report_waiting
 
 _EXHAUSTED = object()
 
 
-def run(shipped: dict[str, Any], plan: Plan) -> None:
+def run(shipped: dict[str, Any], plan: WatchPlan) -> None:
     epochs = plan.epochs
     if epochs is None and plan.steps is None and shipped.get("EPOCHS") is not None:
         epochs = require_count("EPOCHS", shipped["EPOCHS"])
@@ -32,7 +32,7 @@ def run(shipped: dict[str, Any], plan: Plan) -> None:
         require_callable("step", shipped["step"])
     _use_idle_cores_only()
     loaders.shipped = shipped
-    _Loop(shipped, plan).run(epochs)
+    _LoaderLoop(shipped, plan).run(epochs)
 
 
 def _use_idle_cores_only() -> None:
@@ -42,8 +42,8 @@ def _use_idle_cores_only() -> None:
         torch.set_num_threads(max(1, min(idle, torch.get_num_threads())))
 
 
-class _Loop:
-    def __init__(self, shipped: dict[str, Any], plan: Plan) -> None:
+class _LoaderLoop:
+    def __init__(self, shipped: dict[str, Any], plan: WatchPlan) -> None:
         self._plan, self._shipped = plan, shipped
         self._make_loader = shipped["make_loader"]
         self._step = shipped.get("step")

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from trainkit.observers.heap.records import Plan
+from trainkit.observers.heap.records import WatchPlan
 from trainkit.observers.heap.remedies import REMEDIES
 from trainkit.report import Fix, Report
 from trainkit.runner.session import Session
@@ -25,7 +25,7 @@ _FEWEST_STEPS = 200
 _BETTER_THAN = {"leak": ("bounded", "flat"), "undecided": ("flat",)}
 _MOST_KEPT_IN_HOLES = 0.5  # of the memory that was gained before the edit
 
-RunTrial = Callable[[Plan, float, Change], Watched]
+RunTrial = Callable[[WatchPlan, float, Change], Watched]
 
 
 def prove(session: Session, run: RunTrial, first: Watched, diagnosis: Diagnosis, report: Report) -> dict[str, Report]:
@@ -46,7 +46,7 @@ def prove(session: Session, run: RunTrial, first: Watched, diagnosis: Diagnosis,
         session.status(f"Trying {change.label}")
         session.publish(report)
         wanted = round(steps * change.longer)
-        trial = run(Plan(steps=wanted), max(_SHORTEST_BUDGET, 2 * seconds * change.longer), change)
+        trial = run(WatchPlan(steps=wanted), max(_SHORTEST_BUDGET, 2 * seconds * change.longer), change)
         after = diagnose_ranks(trial.ranks, is_final=False)
         fix = wording.as_fix(change, diagnosis.code)
         left = _judge(fix, trial, after, root, first, min(wanted, steps))

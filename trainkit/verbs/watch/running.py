@@ -7,7 +7,7 @@ from typing import Any
 
 from trainkit.job import startup
 from trainkit.meters.samples import TreeSample
-from trainkit.observers.heap.records import Plan
+from trainkit.observers.heap.records import WatchPlan
 from trainkit.runner.history import keep_sample
 from trainkit.runner.job_handle import JobHandle
 from trainkit.runner.real_job import RealJob
@@ -46,15 +46,17 @@ class Target:
 
 
 @dataclass(frozen=True)
-class Started:
-    plan: Plan
+class StartedWatch:
+    plan: WatchPlan
     is_trial: bool  # a further run: in a sandbox, and out of sight
     handle: JobHandle | RealJob
     watched: Watched
 
 
 @contextmanager
-def start(session: Session, target: Target, plan: Plan, edits: Mapping[str, str] | None = None) -> Iterator[Started]:
+def start(
+    session: Session, target: Target, plan: WatchPlan, edits: Mapping[str, str] | None = None
+) -> Iterator[StartedWatch]:
     """With `edits`, even empty ones, it is a trial."""
     watched = Watched(plan.has_own_loop, plan.is_real, reruns_source=target.reruns_source)
 
@@ -70,16 +72,16 @@ def start(session: Session, target: Target, plan: Plan, edits: Mapping[str, str]
         session.history.begin()
         with real_job.running(orders, lambda sample: session.history.add(on_sample(sample))):
             watched.output, watched.shares_terminal = real_job.output, real_job.shares_terminal
-            yield Started(plan, False, real_job, watched)
+            yield StartedWatch(plan, False, real_job, watched)
         return
     program, orders = _trial(target, plan, edits or {})
     job = Job(args=(plan,), process_group=False, memory_limit=target.memory_limit)
     handle = replace(program, env=target.env).start(session, orders, job, edits is None, on_sample)
     watched.record = handle.record
-    yield Started(plan, edits is not None, handle, watched)
+    yield StartedWatch(plan, edits is not None, handle, watched)
 
 
-def _trial(target: Target, plan: Plan, edits: Mapping[str, str]) -> tuple[Program, startup.Orders]:
+def _trial(target: Target, plan: WatchPlan, edits: Mapping[str, str]) -> tuple[Program, startup.Orders]:
     orders = startup.Orders(f"{OBSERVER_MODULE}:observe", plan, claim_gpus=False, edits=edits)
     if target.on_cpu:
         orders = replace(orders, on_cpu="always")
@@ -90,7 +92,7 @@ def _trial(target: Target, plan: Plan, edits: Mapping[str, str]) -> tuple[Progra
     return target.program or Program(loop=_loop), orders
 
 
-def _loop(shipped: dict[str, Any], plan: Plan) -> None:
+def _loop(shipped: dict[str, Any], plan: WatchPlan) -> None:
     from trainkit.verbs.watch import loop  # it imports torch, which the kernel should not
 
     loop.run(shipped, plan)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from trainkit.meters import activity
-from trainkit.observers.heap.records import Plan
+from trainkit.observers.heap.records import WatchPlan
 from trainkit.observers.journal import STOP
 from trainkit.runner.following import Follower
 from trainkit.runner.job_handle import JobHandle
@@ -21,7 +21,7 @@ from trainkit.verbs.watch.diagnosis.verdict import diagnose_ranks, is_settled
 from trainkit.verbs.watch.following import Collector, Watched
 from trainkit.verbs.watch.reporting import endings
 from trainkit.verbs.watch.reporting.report import so_far
-from trainkit.verbs.watch.running import PATIENT_SECONDS, USUAL_SECONDS, Started, Target
+from trainkit.verbs.watch.running import PATIENT_SECONDS, USUAL_SECONDS, StartedWatch, Target
 
 BUILD_SECONDS = 300.0  # indexing a large dataset takes minutes
 _SCRIPT_START_SECONDS = 120.0  # a script may have no steps that can be seen
@@ -33,14 +33,14 @@ _LONGEST_STRETCH = 6  # times a budget, on a machine that is busy with other thi
 _SETTLED_FOR = 1.3  # times the steps at which the verdict was first reached
 
 
-def run_trial(session: Session, target: Target, plan: Plan, seconds: float, change: Change) -> Watched:
+def run_trial(session: Session, target: Target, plan: WatchPlan, seconds: float, change: Change) -> Watched:
     plan = replace(plan, has_own_loop=target.program is None, after_epoch=change.after_epoch, cap=change.cap)
     target = replace(target, seconds=seconds, env={**target.env, **change.env})
     with running.start(session, target, plan, change.sources) as started:
         return follow(session, target, started)
 
 
-def follow(session: Session, target: Target, started: Started) -> Watched:
+def follow(session: Session, target: Target, started: StartedWatch) -> Watched:
     supervisor = _Supervisor(session, target, started)
     session.follow(started.handle, supervisor)
     supervisor.finish()
@@ -48,7 +48,7 @@ def follow(session: Session, target: Target, started: Started) -> Watched:
 
 
 class _Supervisor(Follower):
-    def __init__(self, session: Session, target: Target, started: Started) -> None:
+    def __init__(self, session: Session, target: Target, started: StartedWatch) -> None:
         self._session, self._target, self._seconds, self._handle = session, target, target.seconds, started.handle
         self._plan, self._is_trial, self._watched = started.plan, started.is_trial, started.watched
         self.poll_seconds = _REAL_POLL_SECONDS if self._plan.is_real else _TRIAL_POLL_SECONDS

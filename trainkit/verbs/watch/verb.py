@@ -12,7 +12,7 @@ from typing import Any
 from trainkit.errors import BadInput, require_callable, require_count, require_env, require_seconds
 from trainkit.job.commands import runnable_command
 from trainkit.observers.heap import remedies as known_remedies
-from trainkit.observers.heap.records import Plan
+from trainkit.observers.heap.records import WatchPlan
 from trainkit.report import Report
 from trainkit.runner import gpu_probe
 from trainkit.runner.real_job import RealJob
@@ -107,7 +107,7 @@ def _drive(target: Target, session: Session) -> Report:
     obstacle = "" if target.is_real else gpu_probe.why_not_on_gpus(session, ranks, True, target.env)
     target = replace(target, on_cpu=bool(obstacle))
     session.status(shlex.join(target.command))
-    with running.start(session, target, Plan(target.program is None, target.is_real, target.epochs)) as started:
+    with running.start(session, target, WatchPlan(target.program is None, target.is_real, target.epochs)) as started:
         report = import_module("trainkit.verbs.watch.drive").drive(target, session, started)  # while the job starts up
     return gpu_probe.with_fallback(report, obstacle)
 

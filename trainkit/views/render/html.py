@@ -16,8 +16,8 @@ from pathlib import Path, PurePath
 from typing import Any
 from urllib.parse import quote
 
+from trainkit.exhibits import Curves, Exhibit, Lanes, Listing, Note, Table, Tone
 from trainkit.report import Location, Report
-from trainkit.report.exhibits import Curves, Exhibit, Lanes, Listing, Note, Table, Tone
 from trainkit.report.masking import mask
 from trainkit.views.render import outline, text
 from trainkit.views.render.outline import Badged, Block, Folded, Headline, Lesson, SmallPrint, printable

@@ -3,8 +3,8 @@
 import html
 import re
 
+from trainkit.exhibits import Curves, Lanes, Listing, Note, Table
 from trainkit.report import Location, Report
-from trainkit.report.exhibits import Curves, Lanes, Listing, Note, Table
 from trainkit.views.render import outline
 from trainkit.views.render.outline import Badged, Block, Folded, Headline, Lesson, SmallPrint, printable
 

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
+from trainkit.exhibits import Curves, Exhibit, Lanes, Listing, Note, Table, Tone, Unit
 from trainkit.report import Finding, Fix, Location, Report, catalog
-from trainkit.report.exhibits import Curves, Exhibit, Lanes, Listing, Note, Table, Tone, Unit
 from trainkit.units import format_bytes, format_seconds, plural
 
 MOST_NAMES = 6

@@ -20,7 +20,7 @@ from matplotlib.text import Text
 from matplotlib.ticker import MaxNLocator
 from PIL import Image, ImageDraw, ImageFont
 
-from trainkit.report.exhibits import Curves, Lanes, Line, Mark, Unit
+from trainkit.exhibits import Curves, Lanes, Line, Mark, Unit
 from trainkit.units import byte_unit
 from trainkit.views.render.outline import printable
 

@@ -3,8 +3,8 @@
 import textwrap
 from itertools import zip_longest
 
+from trainkit.exhibits import Curves, Exhibit, Lanes, Listing, Note, Table
 from trainkit.report import Location, Report
-from trainkit.report.exhibits import Curves, Exhibit, Lanes, Listing, Note, Table
 from trainkit.views.render import outline
 from trainkit.views.render.outline import Badged, Block, Folded, Headline, Lesson, SmallPrint, printable
 

@@ -11,9 +11,9 @@ import ipywidgets as widgets
 from traitlets import TraitError
 
 from trainkit.errors import BadInput, require_callable
+from trainkit.exhibits import Exhibit, Listing, Note
 from trainkit.meters import machine
 from trainkit.report import Report
-from trainkit.report.exhibits import Exhibit, Listing, Note
 from trainkit.runner.run import Run
 from trainkit.views.render import html
 from trainkit.views.widgets import front_end, live

@@ -6,7 +6,7 @@ from html import escape
 
 import ipywidgets as widgets
 
-from trainkit.report.exhibits import Note
+from trainkit.exhibits import Note
 from trainkit.report.masking import mask
 from trainkit.units import MiB, format_bytes
 from trainkit.verbs.explain.verb import explain

@@ -7,7 +7,7 @@ from typing import Any
 
 import ipywidgets as widgets
 
-from trainkit.report.exhibits import Listing
+from trainkit.exhibits import Listing
 from trainkit.runner.records import JobRecord, RankRecord
 from trainkit.runner.run import Run
 from trainkit.units import format_seconds

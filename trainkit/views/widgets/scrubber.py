@@ -5,7 +5,7 @@ from os import PathLike
 
 import ipywidgets as widgets
 
-from trainkit.report.exhibits import Exhibit, Mark
+from trainkit.exhibits import Exhibit, Mark
 from trainkit.verbs.replay.drive import choose_device, load_recordings
 from trainkit.verbs.replay.reporting.exhibits import moment, timeline
 from trainkit.verbs.replay.snapshot.recording import Recording

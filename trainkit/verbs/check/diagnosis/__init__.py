@@ -3,10 +3,10 @@
 import re
 from pathlib import Path
 
+from trainkit.exhibits import Listing
 from trainkit.messages import crashes, refusals
 from trainkit.observers.frames import Crash, is_trainkit
 from trainkit.report import Finding
-from trainkit.report.exhibits import Listing
 from trainkit.verbs.check.diagnosis import checkpoint_causes, ddp_causes, rank_causes
 from trainkit.verbs.check.diagnosis.evidence import Evidence, named
 from trainkit.verbs.check.trial import Trial

@@ -39,7 +39,7 @@ def weigh(shipped: dict[str, Any], plan: Plan) -> ModelSize:
     )
 
 
-class _StandIn(DistributedDataParallel):
+class _DdpWithoutReducer(DistributedDataParallel):
     """Has DDP's attributes, and no reducer."""
 
     def __init__(self, model: Model, observer: Observer) -> None:
@@ -68,7 +68,7 @@ def trace_on_fake_tensors(shipped: dict[str, Any], plan: Plan) -> None:
     module = _build_empty(shipped["make_model"])
     mode = FakeTensorMode(allow_non_fake_inputs=True)
     _make_fake(module, mode)
-    loss_of = loss_function(shipped, _StandIn(models.add(module, keywords, "none"), observer), _CPU)
+    loss_of = loss_function(shipped, _DdpWithoutReducer(models.add(module, keywords, "none"), observer), _CPU)
     make_batch, start = batch_maker(shipped["make_batch"]), time.process_time()
     for index in range(plan.steps):
         inside.progress(index, plan.steps)

@@ -3,9 +3,9 @@
 from copy import deepcopy
 from dataclasses import asdict
 
+from trainkit.exhibits import Listing, Note, Table, Tone
 from trainkit.observers.ddp.records import Plan, Setup
 from trainkit.report import Finding, Fix, Outcome, Report
-from trainkit.report.exhibits import Listing, Note, Table, Tone
 from trainkit.units import format_bytes, format_seconds, plural
 from trainkit.verbs.check import diagnosis
 from trainkit.verbs.check.diagnosis import rank_causes

@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from trainkit.report.exhibits import Color, Lane, Lanes, Span
+from trainkit.exhibits import Color, Lane, Lanes, Span
 from trainkit.verbs.check.diagnosis.evidence import Evidence
 
 MOST_LANES = 10

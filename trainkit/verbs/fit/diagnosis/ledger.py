@@ -7,9 +7,9 @@ from functools import cached_property
 from typing import get_args
 
 from trainkit.allocator.segments import bytes_in
+from trainkit.exhibits import Basis
 from trainkit.observers.frames import Frame
 from trainkit.observers.tracing.records import Kind, Trace
-from trainkit.report.exhibits import Basis
 from trainkit.verbs.fit.diagnosis.accounting import Moment, Usage, kinds, moment, phase_at, replay
 from trainkit.verbs.fit.records import Settings
 

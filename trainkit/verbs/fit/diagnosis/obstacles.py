@@ -4,11 +4,11 @@ import re
 from dataclasses import replace
 
 from trainkit.errors import first_line
+from trainkit.exhibits import Listing
 from trainkit.messages import crashes, refusals
 from trainkit.observers.frames import Crash, Frame
 from trainkit.observers.tracing.records import Trace
 from trainkit.report import Finding, Location, Report
-from trainkit.report.exhibits import Listing
 from trainkit.units import format_bytes
 from trainkit.verbs.fit.records import FIGURES, ChildRun, Observations, file_and_line
 

@@ -41,10 +41,10 @@ _for_good = ExitStack()  # what stays entered until the process ends
 
 def observe(plan: ScriptPlan, patcher: Patcher) -> None:
     """Tells the journal "trace" as it goes, and "obstacle", "deepspeed" or "done" before it waits to be ended."""
-    _Follower(plan, patcher)
+    _ScriptObserver(plan, patcher)
 
 
-class _Follower(Listener):
+class _ScriptObserver(Listener):
     def __init__(self, plan: ScriptPlan, patcher: Patcher) -> None:
         self._settings, self._pid = plan.settings, os.getpid()
         self._recorder = recorder = TraceRecorder(plan.settings, plan.real_values)

@@ -4,7 +4,7 @@ from bisect import bisect_right
 from dataclasses import replace
 
 from trainkit.allocator.segment_map import segment_map
-from trainkit.report.exhibits import Color, Curves, Lane, Lanes, Line, Mark, Span, Table, Tone
+from trainkit.exhibits import Color, Curves, Lane, Lanes, Line, Mark, Span, Table, Tone
 from trainkit.runner.history import memory_lines
 from trainkit.units import format_bytes
 from trainkit.verbs.fit.diagnosis.ledger import Breakdown

@@ -4,9 +4,9 @@ from dataclasses import replace
 from typing import Any
 
 from trainkit.allocator.cards import CARD_SIZES
+from trainkit.exhibits import Exhibit, Note
 from trainkit.observers.tracing.records import Trace
 from trainkit.report import Report, Verdict
-from trainkit.report.exhibits import Exhibit, Note
 from trainkit.units import MiB, format_bytes, plural
 from trainkit.verbs.fit.diagnosis import safety
 from trainkit.verbs.fit.diagnosis.accounting import phase_at, replay

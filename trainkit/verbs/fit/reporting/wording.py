@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from trainkit.exhibits import Note
 from trainkit.observers.tracing.records import Chip, Trace
-from trainkit.report.exhibits import Note
 from trainkit.verbs.fit.records import SHARDINGS, Observations, Settings, file_and_line
 
 # The figures are not of the job as it would run, so these stand right after the answer.

@@ -4,8 +4,8 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from trainkit.exhibits import Listing, Table
 from trainkit.report import Location
-from trainkit.report.exhibits import Listing, Table
 from trainkit.units import format_bytes, plural
 from trainkit.verbs.replay.snapshot.recording import BEFORE, Recording
 from trainkit.verbs.replay.snapshot.stacks import Stack, name_of, own_line, site

@@ -2,7 +2,7 @@
 
 from trainkit.allocator.cards import ASSUMED_CONTEXT
 from trainkit.allocator.segment_map import segment_map
-from trainkit.report.exhibits import Curves, Exhibit, Mark, Note, Table, Tone
+from trainkit.exhibits import Curves, Exhibit, Mark, Note, Table, Tone
 from trainkit.runner.history import memory_lines
 from trainkit.units import format_bytes, plural
 from trainkit.verbs.replay.diagnosis.holders import holder_table, holders, in_use_at

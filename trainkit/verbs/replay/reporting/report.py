@@ -2,8 +2,8 @@
 
 from trainkit.allocator.segment_map import segment_map
 from trainkit.allocator.segments import bytes_in
+from trainkit.exhibits import Mark, Note
 from trainkit.report import Report
-from trainkit.report.exhibits import Mark, Note
 from trainkit.units import format_bytes, plural
 from trainkit.verbs.replay.diagnosis.failures import imbalance, modelled_failure, recorded_failure
 from trainkit.verbs.replay.diagnosis.growth import find_steps, growth_finding, step_table

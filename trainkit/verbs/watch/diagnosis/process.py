@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
 
-from trainkit.observers.heap.records import Census, HeapRecording, Loader, ProcessLog
+from trainkit.observers.heap.records import Census, HeapRecording, LoaderSettings, ProcessLog
 from trainkit.verbs.watch.diagnosis.cause import LEAST_LEAK, Where
 from trainkit.verbs.watch.diagnosis.trend import Trend, trend
 
@@ -17,7 +17,7 @@ class Process:
     recording: HeapRecording
 
     @property
-    def loader(self) -> Loader | None:
+    def loader(self) -> LoaderSettings | None:
         """A worker's loader. For the main process, the job's if it has only one."""
         if self.log.worker:
             return self.log.worker.loader

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Sequence
 
+from trainkit.exhibits import Curves, Line, Mark
 from trainkit.meters.samples import TreeSample
 from trainkit.observers.heap.records import HeapRecording
-from trainkit.report.exhibits import Curves, Line, Mark
 from trainkit.runner.history import Placed
 from trainkit.verbs.watch.diagnosis.trend import interpolate
 

@@ -9,11 +9,11 @@ from dataclasses import replace
 
 import trainkit
 from trainkit.errors import BadInput
+from trainkit.exhibits import Listing, Note
 from trainkit.messages import crashes, rules
 from trainkit.observers.frames import Crash
 from trainkit.observers.waiting import Waiting
 from trainkit.report import Finding, Fix, Location, Report
-from trainkit.report.exhibits import Listing, Note
 from trainkit.runner.records import JobRecord, RankRecord
 from trainkit.runner.stalls import NoProgress
 from trainkit.units import format_seconds, name_ranks, plural

@@ -1,8 +1,8 @@
 """Things that look like a leak in `top` and are not one, explained when they were seen."""
 
+from trainkit.exhibits import Note
 from trainkit.meters.samples import TreeSample
 from trainkit.observers.heap.records import HeapRecording
-from trainkit.report.exhibits import Note
 from trainkit.runner.history import Placed
 from trainkit.units import GiB, MiB, format_bytes
 from trainkit.verbs.watch.diagnosis.cause import MANY_ITEMS

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from trainkit.errors import BadInput
+from trainkit.exhibits import Color, Curves, Exhibit, Line, Table, Tone
 from trainkit.report import Report
-from trainkit.report.exhibits import Color, Curves, Exhibit, Line, Table, Tone
 from trainkit.runner.history import HOST_MEMORY, TOTAL
 from trainkit.units import format_bytes, format_seconds
 

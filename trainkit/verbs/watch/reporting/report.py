@@ -3,9 +3,9 @@
 from dataclasses import replace
 from typing import Any
 
+from trainkit.exhibits import Note
 from trainkit.observers.heap.records import HeapRecording
 from trainkit.report import Fix, Report, Verdict
-from trainkit.report.exhibits import Note
 from trainkit.runner.history import Placed, host_curves
 from trainkit.units import GiB, format_bytes, format_seconds, plural
 from trainkit.verbs.watch.diagnosis import edits, from_outside

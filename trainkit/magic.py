@@ -3,8 +3,8 @@
 from typing import Any
 
 import trainkit
-from trainkit.doors.flags import parser_for
 from trainkit.errors import BadInput
+from trainkit.flags import parser_for
 from trainkit.job.commands import split_words
 from trainkit.runner.source import Source
 from trainkit.verbs import JOB_VERBS

@@ -56,7 +56,7 @@ def _takes_value(argument: str) -> bool:
 
 def lessons() -> list[Path]:
     """A wheel carries them inside the package. In a checkout they lie beside it."""
-    package = Path(__file__).parent.parent
+    package = Path(__file__).parent
     return sorted(package.glob("notebooks/*.ipynb")) or sorted(package.parent.glob("notebooks/*.ipynb"))
 
 

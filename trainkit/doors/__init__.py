@@ -1,1 +1,0 @@
-"""The ways in: the command, the cell magic and `trainkit lab`."""
