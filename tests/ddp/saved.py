@@ -15,10 +15,12 @@ from unittest import mock
 
 import trainkit as tk
 from tests.ddp import scripts
+from trainkit.job.loop.options import TrainingOptions
 from trainkit.observers import frames, waiting
 from trainkit.observers.ddp import records as ddp_records
 from trainkit.runner import records
 from trainkit.runner.records import Job
+from trainkit.runner.scripts import Program
 from trainkit.verbs.check.drive import Investigation
 from trainkit.verbs.check.trial import Trial
 from trainkit.verbs.check.trials import Resources, Trials
@@ -72,12 +74,12 @@ def replay(name, change=lambda trial: None, fixes=True):
         return trial
 
     session = SimpleNamespace(status=print, publish=lambda _: None, stopping=threading.Event())
-    program = SimpleNamespace(script=None, ranks=2, command=())
+    program = Program(ranks=2, loop=TrainingOptions() if name in FUNCTIONS else None)
     trials = SimpleNamespace(
         run=run, session=session, program=program, resources=Resources(2, None, None), cluster=None, agreed=str
     )
-    plan = dataclasses.replace(saved[0].plan, observe=False, size_guard=False)
-    return Investigation(trials, plan, try_fixes=fixes, fake=None).run()
+    plan = dataclasses.replace(saved[0].plan, is_detailed=False).launched(guards_size=False)
+    return Investigation(trials, plan, try_fixes=fixes, fake=None if program.loop else False).run()
 
 
 def record(name, text):

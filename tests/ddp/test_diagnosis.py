@@ -55,7 +55,7 @@ def blind(trial):
 
 
 def reference_cut_short(trial):
-    for log in trial.logs if trial.plan.reference else ():
+    for log in trial.logs if trial.plan.is_reference else ():
         log.done, log.steps = False, log.steps[:3]
 
 
@@ -70,7 +70,7 @@ def test_a_healthy_run_that_was_not_seen_whole_is_not_healthy(change):
 
 def test_one_wrong_gradient_in_one_step_is_enough():
     def double_one(trial):
-        for log in () if trial.plan.reference else trial.logs:
+        for log in () if trial.plan.is_reference else trial.logs:
             sketch = log.steps[5].gradients["3.bias"]
             log.steps[5].gradients["3.bias"] = sketch._replace(values=[2 * value for value in sketch.values])
 

@@ -177,7 +177,7 @@ def test_a_torch_that_is_too_old_is_watched_from_outside(tmp_path):
     [
         ({}, "takes one job"),
         ({"make_model": tk.Source(PLAIN), "command": ["python"]}, "takes one job"),
-        ({"make_model": tk.Source(PLAIN), "ddp": {}}, "its own batches"),
+        ({"make_model": tk.Source(PLAIN), "ddp": {}}, "its own ddp"),
         ({"make_model": tk.Source(PLAIN), "fake": True}, "Fake tensors need"),
         ({"command": [str(Path("no", "such", "program"))]}, "program"),
     ],

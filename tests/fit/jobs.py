@@ -1,17 +1,23 @@
 """The recorded cases, and small jobs that the tests share."""
 
+import atexit
 import json
+import os
 import runpy
+from dataclasses import fields
 from pathlib import Path
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
 from torch import nn
 
 import trainkit as tk
-from trainkit.errors import require_dtype
-from trainkit.verbs.fit.in_job.predicting import TracedJob
-from trainkit.verbs.fit.records import Settings
+from trainkit.job.loop.options import TrainingOptions
+from trainkit.job.loop.training import Training
+from trainkit.observers import journal
+from trainkit.observers.patches import Patcher
+from trainkit.verbs.fit.records import FitPlan, Settings
 
 CASES = Path(__file__).parent / "cases"
 TRUTH = json.loads((CASES / "truth.json").read_text())
@@ -19,11 +25,39 @@ WIDTH, ROWS = 1024, 4096
 WEIGHT_BYTES = 3 * 2 * (WIDTH * WIDTH + WIDTH) * 4
 
 
+class Ended(BaseException):
+    pass
+
+
+def trace_job(job, real_values=False, **options):
+    """Trace the built-in script in this process, and leave torch as it was. `Ended` holds an obstacle."""
+    told = {}
+    names = {field.name for field in fields(Settings)}
+    loop = TrainingOptions(**{name: value for name, value in options.items() if name not in names})
+    settings = Settings(loop=loop, **{name: value for name, value in options.items() if name in names})
+
+    def end(kind, payload=None):
+        raise Ended(payload)
+
+    with Patcher() as patcher, torch.backends.cudnn.flags(enabled=True, benchmark=torch.backends.cudnn.benchmark):
+        patcher.enter(mock.patch.dict(os.environ, WORLD_SIZE=str(settings.cards)))
+        patcher.replace(journal, "tell", lambda kind, payload=None: told.update({kind: payload}))
+        patcher.replace(journal, "wait_to_be_ended", end)
+        patcher.replace(atexit, "register", id)
+        FitPlan(settings, "values" if real_values else "shapes").observe(patcher)
+        try:
+            Training(job() if callable(job) else job, loop).run()
+        except Ended as ended:
+            if ended.args[0]:
+                raise
+        finally:
+            if torch.distributed.is_initialized():
+                torch.distributed.destroy_process_group()
+    return told["trace"]
+
+
 def trace_case(name):
-    """Trace a case in this process, leaving torch's switches as they were."""
-    with torch.backends.cudnn.flags(enabled=True):
-        case = runpy.run_path(str(CASES / f"{name}.py"))
-        return TracedJob(case).trace(Settings(autocast=require_dtype("AUTOCAST", case["AUTOCAST"])))
+    return trace_job(lambda: runpy.run_path(str(CASES / f"{name}.py")))
 
 
 def make_model():
@@ -40,8 +74,7 @@ def step(model, batch):
 
 
 def trace(make_model=make_model, make_batch=make_batch, step=step, real_values=False, **settings):
-    shipped = {"make_model": make_model, "make_batch": make_batch, "step": step}
-    return TracedJob(shipped, real_values).trace(Settings(**settings))
+    return trace_job({"make_model": make_model, "make_batch": make_batch, "step": step}, real_values, **settings)
 
 
 def fit(make_model=make_model, make_batch=make_batch, step=step, **options):

@@ -1,6 +1,7 @@
 """Operators whose CUDA kernels take scratch memory. Run on the mock driver, this prints what each really allocates."""
 
 import json
+import os
 
 import torch
 import torch.nn.functional as F
@@ -38,4 +39,5 @@ def really_allocated(name):
 
 
 if __name__ == "__main__":
-    print(json.dumps({name: really_allocated(name) for name in OPERATORS}))
+    print(json.dumps({name: really_allocated(name) for name in OPERATORS}), flush=True)
+    os._exit(0)  # autograd's CUDA thread sometimes aborts the process while Python shuts down

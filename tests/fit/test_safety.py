@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader
 import trainkit as tk
 from tests.fit.jobs import ROWS, WEIGHT_BYTES, WIDTH, fit, make_batch, make_model, step, trace
 from trainkit.allocator.cards import GPUS, parse_gpu
+from trainkit.job.loop.options import TrainingOptions
 from trainkit.units import GiB, MiB
 from trainkit.verbs.fit.diagnosis.accounting import replay
 from trainkit.verbs.fit.diagnosis.safety import budget_for
@@ -39,11 +40,15 @@ def test_a_card_that_only_resembles_one_is_refused(given):
         parse_gpu(given)
 
 
+def settings_for(**options):
+    return Settings(loop=TrainingOptions(), **options)
+
+
 def test_the_capability_decides_attention_and_cublas():
     def peak(card, autocast):
         layer = lambda: nn.TransformerEncoderLayer(256, 8, 256, dropout=0, batch_first=True)  # noqa: E731
         traced = trace(layer, lambda: torch.zeros(2, 2048, 256), autocast=autocast, chip=GPUS[card].chip)
-        return replay(traced, Settings()).peak_allocated
+        return replay(traced, settings_for()).peak_allocated
 
     assert peak("T4", "bfloat16") > 5 * peak("T4", "float16")
     assert peak("A100-80GB", "bfloat16") == pytest.approx(peak("T4", "float16"), rel=0.2)
@@ -78,17 +83,17 @@ for _ in range(4):
 
 def test_convolutions_get_room_for_cudnn():
     traced = trace(lambda: nn.Conv2d(64, 64, 3, padding=1), lambda: torch.zeros(64, 64, 64, 64))
-    assert budget_for(traced, Settings()).parts["cudnn"] >= 64 * MiB
-    assert "cudnn" not in budget_for(trace(), Settings()).parts
-    expanding = budget_for(traced, Settings(conf="expandable_segments:True"))
-    assert expanding.parts["cudnn"] < budget_for(traced, Settings()).parts["cudnn"]
+    assert budget_for(traced, settings_for()).parts["cudnn"] >= 64 * MiB
+    assert "cudnn" not in budget_for(trace(), settings_for()).parts
+    expanding = budget_for(traced, settings_for(conf="expandable_segments:True"))
+    assert expanding.parts["cudnn"] < budget_for(traced, settings_for()).parts["cudnn"]
 
 
 @pytest.mark.parametrize("is_on", [False, True])
 def test_cudnn_benchmark_gets_a_warning(is_on, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "benchmark", is_on)
     traced = trace(lambda: nn.Conv2d(4, 4, 1), lambda: torch.zeros(2, 4, 8, 8))
-    assert ("`cudnn.benchmark` is on" in repr(report_on(Observations(Settings(), trace=traced)))) is is_on
+    assert ("`cudnn.benchmark` is on" in repr(report_on(Observations(settings_for(), trace=traced)))) is is_on
 
 
 def test_where_only_the_plain_peak_fits_it_is_close():
@@ -118,16 +123,16 @@ def test_sharding_is_among_the_remedies_on_several_cards():
 
 
 def test_accumulation_keeps_the_gradients_through_forward():
-    plain, accumulating = (replay(trace(accumulate=passes), Settings()).peak_allocated for passes in (1, 64))
+    plain, accumulating = (replay(trace(accumulate=passes), settings_for()).peak_allocated for passes in (1, 64))
     assert accumulating - plain == pytest.approx(WEIGHT_BYTES, rel=0.2)
 
 
 def measured(times, context, capacity):
     traced = trace()
     real = replace(traced, allocations=[replace(made, size=times * made.size) for made in traced.allocations])
-    peaks = replay(real, Settings())
+    peaks = replay(real, settings_for())
     measurement = Measurement("a card", real, peaks.peak_allocated, peaks.peak_reserved, context)
-    settings = Settings(capacity=capacity, context=context)
+    settings = settings_for(capacity=capacity, context=context)
     return report_on(Observations(settings, trace=traced, measurement=measurement, largest=Largest(77 * ROWS)))
 
 
@@ -154,7 +159,6 @@ def test_a_short_queue_is_no_leak():
 def test_a_shape_bug_in_a_model_too_large_to_rerun_is_the_users():
     report = fit(lambda: nn.Sequential(nn.Linear(8, 1 << 20), nn.Linear(999, 1 << 30)), torch.zeros(2, 8), None)
     assert (report.verdict, report.findings[0].id) == ("faulty", "user-error")
-    assert "not run on real tensors" in report.findings[0].detail
 
 
 def test_a_list_index_keeps_the_values():

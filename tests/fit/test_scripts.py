@@ -202,9 +202,11 @@ def test_what_is_left_out_comes_right_after_the_answer():
     assert summary.startswith("Fits the T4. `torch.compile` is not modelled") and "No validation pass" in summary
 
 
-@pytest.mark.parametrize("job", [{"command": "deepspeed train.py"}, {"make_model": tk.Source("import deepspeed\nf()")}])
-def test_deepspeed_is_trainkits_limit(job):
-    report = tk.fit(**job, gpu="T4").wait()
+def test_deepspeed_is_trainkits_limit(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "deepspeed.py").write_text("def initialize(model): ...")
+    (tmp_path / "train.py").write_text("import torch, deepspeed\ndeepspeed.initialize(torch.nn.Linear(2, 2))")
+    report = tk.fit(tk.Source.from_file("train.py"), gpu="T4").wait()
     assert (report.verdict, report.findings[0].headline) == ("inconclusive", "trainkit cannot model DeepSpeed")
 
 
@@ -257,7 +259,7 @@ def test_the_panel_takes_a_script():
         ({}, "takes one job"),
         ({"command": ["no-such-program"]}, "no such program"),
         ({"command": [sys.executable, "epochs.py"], "autocast": "bfloat16"}, "set autocast in the script"),
-        ({"command": [sys.executable, "epochs.py"], "make_batch": 1}, "its own batches"),
+        ({"command": [sys.executable, "epochs.py"], "make_batch": 1}, "its own make_batch"),
     ],
 )
 def test_bad_arguments_are_refused_at_once(options, message):

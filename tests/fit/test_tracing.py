@@ -8,10 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from tests.fit.jobs import ROWS, WEIGHT_BYTES, WIDTH, make_model, step, trace
+from tests.fit.jobs import ROWS, WEIGHT_BYTES, WIDTH, Ended, fit, make_model, step, trace
 from trainkit.errors import BadInput
-from trainkit.job.weightless import build
-from trainkit.observers.tracing.values import NeedsValues
 from trainkit.verbs.fit.diagnosis.accounting import replay
 from trainkit.verbs.fit.in_job.batches import resized, shapes_of, size_of
 from trainkit.verbs.fit.records import Settings
@@ -32,8 +30,8 @@ def test_the_step_sees_cuda_and_its_autocast():
         seen.append((batch.is_cuda, str(made.device), output.dtype, output.sum().dtype, exact.dtype, made.tolist()))
         return output.sum()
 
-    trace(step=looking, autocast="float16", steps=1)
-    assert seen == [(True, "cuda:0", torch.float16, torch.float32, torch.float32, [2, 5])]
+    trace(step=looking, autocast="float16")
+    assert seen == 3 * [(True, "cuda:0", torch.float16, torch.float32, torch.float32, [2, 5])]
 
 
 def test_torch_is_itself_again_afterwards():
@@ -74,8 +72,8 @@ def test_operators_that_read_lengths_need_no_weights():
         shapes.append((packed.data.shape, scores.shape))
         return F.ctc_loss(scores.log_softmax(-1), torch.ones(2, 2, dtype=torch.long), lengths, lengths // 3)
 
-    assert "cudnn-rnn" in trace(lambda: nn.GRU(3, 5), torch.zeros(6, 2, 3), speech, steps=1).caveats
-    assert shapes == [((10, 3), (6, 2, 5))]
+    assert "cudnn-rnn" in trace(lambda: nn.GRU(3, 5), torch.zeros(6, 2, 3), speech).caveats
+    assert shapes == 3 * [((10, 3), (6, 2, 5))]
 
 
 def test_large_weights_get_no_memory_even_when_copied():
@@ -84,9 +82,15 @@ def test_large_weights_get_no_memory_even_when_copied():
         rates = [rate.item() for rate in torch.linspace(0, 0.2, 3)]
         return nn.Sequential(*(nn.Sequential(copy.deepcopy(layer), nn.Dropout(rate)) for rate in rates))
 
-    model = build(copied, weightless=True)
-    assert [block[0].weight.is_meta for block in model] == [True] * 3
-    assert model[2][1].p == pytest.approx(0.2)
+    class Stack(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.blocks = copied()
+            assert [block[0].weight.is_meta for block in self.blocks] == [True] * 3
+            assert self.blocks[2][1].p == pytest.approx(0.2)
+
+    traced = trace(Stack, torch.zeros(1, 50_000), lambda model, x: model.blocks(x).sum())
+    assert traced.settings["parameters"] == 3 * 50_000 * 50_001
 
 
 def test_a_constructor_that_reads_its_weights_gets_real_ones():
@@ -95,7 +99,7 @@ def test_a_constructor_that_reads_its_weights_gets_real_ones():
         model[0][0].weight.data /= model[0][0].weight.std().item()
         return model
 
-    assert peak(make_model=rescaled) == peak()
+    assert fit(rescaled).facts["peak_allocated_bytes"] == peak()
 
 
 def test_a_torch_that_cannot_swap_tensors_gives_the_same_peak_and_keeps_ties(monkeypatch):
@@ -125,8 +129,8 @@ def test_selection_by_the_batchs_own_values_needs_no_weights():
         rows.append((len(chosen), int(keep.sum()), len(keep.unique())))
         return chosen.mean()
 
-    trace(make_batch=lambda: (torch.zeros(ROWS, WIDTH), (torch.arange(ROWS) < 37).long()), step=selecting, steps=1)
-    assert rows == [(37, 37, 2)]
+    trace(make_batch=lambda: (torch.zeros(ROWS, WIDTH), (torch.arange(ROWS) < 37).long()), step=selecting)
+    assert rows == 3 * [(37, 37, 2)]
 
 
 def test_a_value_that_is_overwritten_by_the_model_is_no_longer_known():
@@ -135,7 +139,7 @@ def test_a_value_that_is_overwritten_by_the_model_is_no_longer_known():
         total[1] += model(batch).sum()
         return total.sum() if total[1] > 0 else -total.sum()
 
-    with pytest.raises(NeedsValues):
+    with pytest.raises(Ended):
         trace(step=overwriting)
 
 
@@ -150,9 +154,9 @@ def test_logging_the_loss_is_harmless_but_deciding_by_it_is_not():
         return loss if 2 * loss.item() < 5 else loss / 2
 
     assert peak(step=logging) == peak()
-    with pytest.raises(NeedsValues) as need:
+    with pytest.raises(Ended) as need:
         trace(step=deciding)
-    assert "loss.item() < 5" in need.value.frames[0].code
+    assert "loss.item() < 5" in need.value.args[0].frames[0].code
 
 
 class Mixed(nn.Module):
@@ -200,7 +204,7 @@ def test_options_change_the_peak_as_they_should():
     assert peak(weights="bfloat16") < 0.6 * peak()
     assert peak(ddp={}) - peak() == pytest.approx(WEIGHT_BYTES, rel=0.05)
     assert peak(batch_size=2 * ROWS) == peak(make_batch=lambda: torch.zeros(2 * ROWS, WIDTH))
-    assert "no-blocks" in trace(make_model=lambda: nn.Linear(WIDTH, WIDTH), checkpoint=True).caveats
+    assert "`checkpoint` changed nothing" in repr(fit(lambda: nn.Linear(WIDTH, WIDTH), checkpoint=True))
 
 
 def test_empty_cache_in_the_step_is_replayed():

@@ -15,11 +15,10 @@ from tests.conftest import ROOT
 from tests.fit import jobs
 from tests.gpu.recorded import report_on
 from trainkit.allocator.cards import GPUS
-from trainkit.errors import require_dtype
+from trainkit.job.loop.options import TrainingOptions
 from trainkit.units import MiB
 from trainkit.verbs.fit.diagnosis.accounting import replay
 from trainkit.verbs.fit.diagnosis.safety import budget_for
-from trainkit.verbs.fit.in_job.predicting import TracedJob
 from trainkit.verbs.fit.records import Settings
 
 H100 = Path(__file__).parent / "recorded" / "h100"
@@ -29,9 +28,9 @@ KEYS = ("peak_allocated_bytes", "peak_reserved_bytes")
 
 
 def traced(path):
-    case = runpy.run_path(str(ROOT / "tests" / f"{path}.py"))
-    settings = Settings(autocast=require_dtype("AUTOCAST", case.get("AUTOCAST")), chip=GPUS["H100"].chip)
-    return TracedJob(case).trace(settings), settings
+    chip = GPUS["H100"].chip
+    trace = jobs.trace_job(lambda: runpy.run_path(str(ROOT / "tests" / f"{path}.py")), chip=chip)
+    return trace, Settings(loop=TrainingOptions(), chip=chip)
 
 
 def replayed(name):
@@ -88,5 +87,7 @@ def test_nets_that_the_allowance_was_not_chosen_on(name, request):
         optimizer=run["optimizer"],
         chip=gpu.chip,
     )
-    budget = budget_for(trace, Settings(capacity=gpu.memory, context=gpu.context, chip=gpu.chip))
+    budget = budget_for(
+        trace, Settings(loop=TrainingOptions(), capacity=gpu.memory, context=gpu.context, chip=gpu.chip)
+    )
     assert not budget.fits if run["peak_bytes"] is None else run["peak_bytes"] <= budget.safe_reserved

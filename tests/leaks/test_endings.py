@@ -100,7 +100,7 @@ def test_a_loader_that_is_never_built_is_ended_and_located(monkeypatch):
     monkeypatch.setattr("trainkit.verbs.watch.supervising.BUILD_SECONDS", 1)
     report = tk.watch(lambda: time.sleep(600), seconds=4).wait()
     assert (report.verdict, report.findings[0].id) == ("inconclusive", "timeout")
-    assert "still not built" in report.findings[0].headline and "`seconds`" in report.findings[0].detail
+    assert "taken no step" in report.findings[0].headline and "`seconds`" in report.findings[0].detail
     assert "time.sleep" in report.findings[0].locations[0].code
 
 

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
-from types import FrameType, SimpleNamespace
+from types import FrameType
 from typing import Any
 
 import torch
@@ -16,19 +16,17 @@ from torch.distributed import device_mesh
 from torch.jit._builtins import _find_builtin, _register_builtin
 from torch.utils._device import DeviceContext, _device_constructors
 
-from trainkit.job import frameworks
+from trainkit.job import frameworks, shown_gpu
 from trainkit.observers import journal
 from trainkit.observers.frames import is_trainkit, is_user_file
 from trainkit.observers.patches import Patcher, stand_in
+from trainkit.observers.tracing.records import Chip
+from trainkit.units import GiB
 
 _OTHER_FACTORIES = [f"{kind}_like" for kind in ("empty", "full", "ones", "rand", "randint", "randn", "zeros")]
 _OTHER_FACTORIES += ["normal", "hann_window", "hamming_window", "tril_indices", "triu_indices"]
 _TENSOR_METHODS = ["to", *(f"new_{kind}" for kind in ("empty", "full", "ones", "tensor", "zeros"))]
-_TYPED_TENSORS = [f"{kind}Tensor" for kind in ("Bool", "Byte", "Double", "Float", "Half", "Int", "Long")]
 _REFUSALS = (AssertionError, AttributeError, RuntimeError, ValueError)  # of `torch.cuda`, where there is no GPU
-_CARD = SimpleNamespace(
-    name="CPU", gcnArchName="CPU", major=8, minor=0, total_memory=80 * 2**30, multi_processor_count=108
-)
 _has_moved = False
 _on_first_request: list[Callable[[], None]] = []  # not empty while a real job has yet to ask for CUDA
 
@@ -160,7 +158,7 @@ def _replace_gpu_only_parts(patcher: Patcher) -> None:
     """A job that never asks for CUDA could notice these."""
     patcher.replace(torch.Tensor, "pin_memory", lambda self, *_, **__: self)
     patcher.replace(torch.Tensor, "record_stream", lambda *_: None)
-    for name in _TYPED_TENSORS:
+    for name in shown_gpu.TYPED_TENSORS:
         patcher.replace(torch.cuda, name, getattr(torch, name), optional=True)
     patcher.wrap(torch.cuda.device, "__init__", lambda init, self, _: init(self, -1))
     patcher.replace(torch.cuda, "Stream", _CpuStream)
@@ -214,21 +212,9 @@ def _local_batch_norm(self: nn.SyncBatchNorm, input: torch.Tensor) -> torch.Tens
 def _answer_questions(patcher: Patcher, gpus: int, reply: Callable[..., Any]) -> None:
     claims: dict[str, Any] = {"is_available": True, "device_count": gpus, "is_bf16_supported": True}
     claims["current_accelerator"] = torch.device("cuda")
-    answers: dict[str, Any] = {
-        **dict.fromkeys(("set_device", "set_device_index", "set_device_idx", "synchronize", "empty_cache"), None),
-        **dict.fromkeys(("reset_peak_memory_stats", "reset_max_memory_allocated", "set_rng_state"), None),
-        **dict.fromkeys(("set_per_process_memory_fraction", "init", "set_stream"), None),
-        **dict.fromkeys(("current_stream", "default_stream"), _CpuStream()),
-        **dict.fromkeys(("current_device", "current_device_index", "memory_allocated", "max_memory_allocated"), 0),
-        **dict.fromkeys(("memory_reserved", "max_memory_reserved"), 0),
-        **dict.fromkeys(("stream", "device"), nullcontext()),
-        "get_rng_state": torch.zeros(0, dtype=torch.uint8),
-        "get_device_name": _CARD.name,
-        "get_device_capability": (_CARD.major, _CARD.minor),
-        "get_device_properties": _CARD,
-        "mem_get_info": (_CARD.total_memory, _CARD.total_memory),
-        "memory_summary": "",
-    }
+    answers = shown_gpu.answers("CPU", Chip(), 80 * GiB) | dict.fromkeys(("empty_cache", "set_stream"))
+    answers |= dict.fromkeys(("current_stream", "default_stream"), _CpuStream())
+    answers |= dict.fromkeys(("stream", "device"), nullcontext())
     for module in filter(None, (torch.cuda, getattr(torch, "accelerator", None))):
         for name, answer in ((claims if gpus else {}) | answers).items():
             if not isinstance(getattr(module, name, None), type):

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from trainkit.observers import journal
-from trainkit.observers.patches import Patcher, after_import
+from trainkit.observers.patches import Patcher
 
 _LIGHTNING_CLASSES = {
     "lightning.pytorch.trainer.connectors.accelerator_connector": "_AcceleratorConnector",
@@ -20,14 +20,14 @@ _LIGHTNING_CLASSES = {
 def run_on_cpu(patcher: Patcher, gpus: int) -> None:
     """`gpus` is how many processes stand for "all GPUs"."""
     os.environ["ACCELERATE_USE_CPU"] = "true"
-    _wrap(patcher, "transformers.training_args", "TrainingArguments", "__post_init__", _training_arguments)
+    patcher.wrap_method("transformers.training_args", "TrainingArguments", "__post_init__", _training_arguments)
     run_fsdp_on_cpu(patcher)
     for module, owner in _LIGHTNING_CLASSES.items():
-        _wrap(patcher, module, owner, "__init__", partial(_lightning, gpus))
+        patcher.wrap_method(module, owner, "__init__", partial(_lightning, gpus))
 
 
 def run_fsdp_on_cpu(patcher: Patcher) -> None:
-    _wrap(patcher, "torch.distributed.fsdp", "FullyShardedDataParallel", "__init__", _fsdp)
+    patcher.wrap_method("torch.distributed.fsdp", "FullyShardedDataParallel", "__init__", _fsdp)
 
 
 def run_on_cpu_when_asked(patcher: Patcher, on_request: Callable[[], None]) -> None:
@@ -40,11 +40,7 @@ def run_on_cpu_when_asked(patcher: Patcher, on_request: Callable[[], None]) -> N
         _lightning(0, init, *args, **kwargs)
 
     for module, owner in _LIGHTNING_CLASSES.items():
-        _wrap(patcher, module, owner, "__init__", lightning)
-
-
-def _wrap(patcher: Patcher, module: str, owner: str, method: str, around: Callable[..., Any]) -> None:
-    after_import(module, lambda found: patcher.wrap(getattr(found, owner, None), method, around, optional=True))
+        patcher.wrap_method(module, owner, "__init__", lightning)
 
 
 def _training_arguments(post_init: Callable[..., None], arguments: Any) -> None:

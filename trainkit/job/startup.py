@@ -8,10 +8,9 @@ import traceback
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
-from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
 from trainkit.observers import journal
 from trainkit.observers.frames import crash_from
@@ -21,16 +20,23 @@ HOOK = str(Path(__file__).with_name("hook"))
 HOOK_FILE = Path(HOOK, "sitecustomize.py")
 OLDEST_TORCH = (2, 2)
 _GPU_DEVICES = ("/dev/nvidiactl", "/dev/kfd")  # NVIDIA's driver, and AMD's
+OnCpu = Literal["never", "when-asked", "no-accelerator", "if-needed", "always"]
 _entered: list["Orders"] = []
+
+
+class Observing(Protocol):
+    """A tool's plan for one run of a job."""
+
+    def observe(self, patcher: Patcher) -> None:
+        """Called in every process of the job, as soon as it has imported torch."""
 
 
 @dataclass(frozen=True)
 class Orders:
-    observer: str = ""  # "module:function", which is called with `plan` and a Patcher once torch has been imported
-    plan: Any = None
+    plan: Observing | None = None
     seed: bool = False  # make an unseeded script repeat, each rank in its own way
     # When CUDA code goes to the CPU. "when-asked" is "no-accelerator", but changes nothing until the job asks for CUDA.
-    on_cpu: Literal["never", "when-asked", "no-accelerator", "if-needed", "always"] = "if-needed"
+    on_cpu: OnCpu = "if-needed"
     gpus: int = 1  # how many the job needs
     claim_gpus: bool = True  # on the CPU, the user's own code is told that it has them, and takes its usual path
     edits: Mapping[str, str] = field(default_factory=dict)  # the text to run in place of some files
@@ -64,7 +70,9 @@ def enter(folder: str) -> None:
 
         sandbox.guard_python()
     if orders.edits:
-        import_module("trainkit.job.edits").install(orders.edits, patcher)
+        from trainkit.job import edits
+
+        edits.install(orders.edits, patcher)
     patcher.wrap(sys, "excepthook", _record_uncaught)
     after_import("multiprocessing.process", lambda module: patcher.wrap(module.BaseProcess, "run", _record_failure))
     after_import("torch", partial(_observe, orders, Patcher()))
@@ -76,7 +84,9 @@ def _observe(orders: Orders, patcher: Patcher, torch: Any) -> None:
     try:
         journal.tell("torch", str(torch.__version__))
         if _goes_to_cpu(orders, torch):
-            cpu, redirects = import_module("trainkit.job.cpu"), Patcher()
+            from trainkit.job import cpu
+
+            redirects = Patcher()
             if orders.on_cpu == "when-asked":
                 cpu.send_cuda_to_cpu_when_asked(redirects)
             else:
@@ -84,10 +94,11 @@ def _observe(orders: Orders, patcher: Patcher, torch: Any) -> None:
             patcher.wrap(torch, "compile", partial(cpu.make_way_for_compile, redirects, orders.claim_gpus))
             patcher.missing += redirects.missing
         if orders.seed:
-            import_module("trainkit.job.seeds").seed_process(patcher)
-        if orders.observer:
-            module, function = orders.observer.split(":")
-            getattr(import_module(module), function)(orders.plan, patcher)
+            from trainkit.job.seeds import seed_process
+
+            seed_process(patcher)
+        if orders.plan:
+            orders.plan.observe(patcher)
     except Exception:
         patcher.undo()
         journal.tell("blind", traceback.format_exc())

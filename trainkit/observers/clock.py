@@ -1,7 +1,7 @@
 """Where the job's own loop is, by its loaders, its backward passes and its optimizers."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +12,21 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from trainkit.observers.frames import Frame, user_site
 from trainkit.observers.patches import Patcher
+
+_GENERATOR = torch.Generator()
+
+
+class AnyLoader(DataLoader[Any]):
+    """Gives the batches of any iterable, unchanged. The built-in script draws from it, so that a `Clock` sees them."""
+
+    def __init__(self, batches: Iterable[Any]) -> None:
+        # The batches take the place of indices. With its own generator, it leaves the job's random numbers alone.
+        super().__init__(_Identity(), None, sampler=batches, collate_fn=_Identity().__getitem__, generator=_GENERATOR)  # type: ignore[arg-type]
+
+
+class _Identity:
+    def __getitem__(self, batch: Any) -> Any:
+        return batch
 
 
 @dataclass(eq=False)
@@ -61,17 +76,11 @@ class Clock:
         self._drawing = threading.local()
         patcher.wrap(DataLoader, "__iter__", self._iterate)
         patcher.wrap(_BaseDataLoaderIter, "__next__", self._draw)
-        self._hooks = []
         if sees_steps:
             patcher.wrap(torch.autograd, "backward", self._backward)
             patcher.wrap(torch.optim.Optimizer, "__init__", self._make_optimizer)
-            self._hooks.append(register_optimizer_step_pre_hook(self._before_step))
-            self._hooks.append(register_optimizer_step_post_hook(self._after_step))
-
-    def remove_hooks(self) -> None:
-        """What undoing the patcher leaves."""
-        for hook in self._hooks:
-            hook.remove()
+            patcher.enter(register_optimizer_step_pre_hook(self._before_step))
+            patcher.enter(register_optimizer_step_post_hook(self._after_step))
 
     def _iterate(self, iterate: Callable[..., Any], loader: DataLoader[Any]) -> Any:
         iterator = iterate(loader)

@@ -22,6 +22,7 @@ class _Link:
     pid: int | None = None
     scratch: Path | None = None
     device: str = "cpu"
+    epochs: int | None = None  # that the built-in script was asked to run
     progress: tuple[int, int | None] | None = None
     values: list[tuple[float, dict[str, float | None]]] = field(default_factory=list)
     lock: threading.RLock = field(default_factory=threading.RLock)

@@ -8,9 +8,12 @@ from __future__ import annotations
 import errno
 import os
 import pickle
+import sys
+import time
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
+from typing import NoReturn
 
 SUFFIX = ".journal"
 STOP = "stop"  # the kernel creates this file when it has seen enough
@@ -50,6 +53,16 @@ def tell(kind: str, payload: object = None) -> None:
             if os.getpid() not in _own:
                 _own[os.getpid()] = Journal(folder, os.getpid())
             _own[os.getpid()].write(kind, payload)
+
+
+def wait_to_be_ended(kind: str, payload: object = True) -> NoReturn:
+    """Tell why, and wait. An exception would run the script's own clean-up, and an exit a shell's next command."""
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(Exception):
+            stream.flush()
+    tell(kind, payload)
+    while True:
+        time.sleep(60)
 
 
 @lru_cache(maxsize=None)  # noqa: UP033

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
 from functools import lru_cache, update_wrapper
 from itertools import compress, repeat
 from operator import contains
@@ -18,7 +19,7 @@ class Patcher:
 
     def __init__(self) -> None:
         self.missing: list[str] = []
-        self._replaced: list[tuple[Any, str, Any]] = []
+        self._undoing = ExitStack()
 
     def __enter__(self) -> Patcher:
         return self
@@ -51,13 +52,22 @@ class Patcher:
                 if vars(module)[name] is original:
                     self._set(module, name, value)
 
+    def enter(self, context: AbstractContextManager[Any]) -> None:
+        """Stay in `context` until the patches are undone."""
+        self._undoing.enter_context(context)
+
+    def after_import(self, name: str, then: Callable[[Any], object]) -> None:
+        """For patches of a module that may be imported later, but not after `undo`."""
+        waiting = [then]
+        self._undoing.callback(waiting.clear)
+        after_import(name, lambda module: [each(module) for each in waiting])
+
+    def wrap_method(self, module: str, owner: str, name: str, around: Callable[..., Any]) -> None:
+        """For a library's class, which some of its releases lack."""
+        self.after_import(module, lambda found: self.wrap(getattr(found, owner, None), name, around, optional=True))
+
     def undo(self) -> None:
-        while self._replaced:
-            owner, name, original = self._replaced.pop()
-            if original is _ABSENT:
-                delattr(owner, name)
-            else:
-                setattr(owner, name, original)
+        self._undoing.close()
 
     def _find(self, owner: Any, name: str, optional: bool) -> Any:
         found = getattr(owner, name, _ABSENT)
@@ -66,7 +76,10 @@ class Patcher:
         return found
 
     def _set(self, owner: Any, name: str, value: Any) -> None:
-        self._replaced.append((owner, name, vars(owner).get(name, _ABSENT)))
+        if name in vars(owner):
+            self._undoing.callback(setattr, owner, name, vars(owner)[name])
+        else:
+            self._undoing.callback(delattr, owner, name)
         setattr(owner, name, value)
 
 

@@ -149,7 +149,9 @@ def _join_group(assignment: Assignment) -> None:
 
     journal.tell("torch", str(torch.__version__))
     job = assignment.job
-    if job.process_group:
+    if job.process_group and (at := job.rendezvous):
+        placement = devices.join(at.store(), at.rank, at.ranks, at.local_rank, at.local_ranks, job.device)
+    elif job.process_group:
         store = dist.FileStore(str(assignment.folder / "rendezvous"), job.ranks)
         placement = devices.join(store, assignment.rank, job.ranks, assignment.local_rank, job.ranks, job.device)
     else:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+from trainkit.job.rendezvous import Rendezvous
 from trainkit.job.sandbox_settings import Sandbox
 from trainkit.meters.samples import TreeSample
 from trainkit.observers.frames import Crash, Frame
@@ -31,6 +32,7 @@ class Job:
     ranks: int = 1
     device: str = "auto"  # "auto", "cpu" or "cuda"
     process_group: bool = True
+    rendezvous: Rendezvous | None = None  # for the group, if torchrun has started the other ranks
     like_torchrun: bool = False  # set torchrun's variables, and leave it to the job to join a group
     env: dict[str, str] = field(default_factory=dict)
     folder: Path | None = None  # for its journals, from `Session.new_folder`. Without one, the keeper makes it

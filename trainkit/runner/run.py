@@ -54,7 +54,7 @@ class Run:
         self._started = time.monotonic()
         self.done = threading.Event()
         self.views: list[Any] = []
-        self.source: Source | tuple[str, ...] | None = None  # the cell or command that was handed over, for a panel
+        self.source: Any = None  # the `Source` or `Program` that was handed over, for a panel
         self._job = {"job": os.path.basename(ship.filename)} if isinstance(ship, Source) else {}
         try:
             threading.Thread(target=self._work, args=(drive,), name=f"trainkit-{verb}", daemon=True).start()
@@ -100,10 +100,11 @@ class Run:
         assert self.report is not None
         return self.report
 
-    def wait_within(self, outer: Session) -> Report:
-        """The report, for a verb that runs another. Stopping the outer run stops this one."""
+    def wait_within(self, outer: Session, look: Callable[[], None] = lambda: None) -> Report:
+        """The report, for a tool that runs another. Stopping the outer run stops this one."""
         while not self.done.wait(0.05):
             outer.shown = self.session.shown
+            look()
             if outer.stopping.is_set() and not self.session.stopping.is_set():
                 self.session.stop()
         return self.wait()

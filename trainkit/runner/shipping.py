@@ -101,7 +101,7 @@ def pack(shipped: dict[str, Any] | Source) -> tuple[Parcel, list[Any]]:
 
 
 def unpack(parcel: Parcel) -> tuple[Any, list[Any]]:
-    """In a rank: the shipped object, or a source's globals, and the definitions that came by value."""
+    """In a rank: the shipped object, and the definitions that came by value."""
     if parcel.start_method:
         multiprocessing.set_start_method(parcel.start_method, force=True)
     try:
@@ -109,7 +109,7 @@ def unpack(parcel: Parcel) -> tuple[Any, list[Any]]:
     except (ModuleNotFoundError, AttributeError) as error:
         raise BadInput(f"What was sent cannot be rebuilt in a new process: {error}") from error
     publish_in_main(definitions)
-    return shipped.load() if isinstance(shipped, Source) else shipped, definitions
+    return shipped, definitions
 
 
 def publish_in_main(definitions: list[Any]) -> None:

@@ -8,9 +8,7 @@ from typing import Any
 
 from trainkit.observers.frames import SOURCE_MODULE
 from trainkit.runner.shipping import Shipper, publish_in_main
-from trainkit.runner.source import Source
-
-_plain_dump = reduction.dump
+from trainkit.runner.source import PLAIN_DUMP, Source
 
 
 class _WorkerShipper(Shipper):
@@ -34,7 +32,7 @@ def install() -> None:
 
 def _dump(obj: Any, file: Any, protocol: int | None = None) -> None:
     if not isinstance(obj, BaseProcess):
-        return _plain_dump(obj, file, protocol)
+        return PLAIN_DUMP(obj, file, protocol)
     # A source is run again before anything else is loaded, as spawn does with a script.
     source = getattr(sys.modules.get(SOURCE_MODULE), "__source__", None)
     shipper = _WorkerShipper(file, protocol)

@@ -70,7 +70,7 @@ class Epochs:
         epoch, is_far_enough = self.current, self._is_far_enough(steps)
         length = _UNKNOWN if epoch is None or epoch.length is None else epoch.length
         has_seen_an_end = epoch is None or self._count > 1 or (length == _UNKNOWN and steps >= MOST_STREAM_STEPS)
-        site, number = counted_loop() if self._plan.script else (None, 0)
+        site, number = counted_loop()
         passes = number - self._first_passes.setdefault(site, number) if site else _UNKNOWN
         skip = self._skippable(steps) if is_far_enough else 0
         enough, skips, *places = self._side_group.barrier(
@@ -99,13 +99,13 @@ class Epochs:
         if steps < self._plan.steps - 1 or self._side_group.suspended:
             return steps >= self._plan.steps
         self._compared_at = self._compared_at or time.monotonic()
-        is_slow = self._plan.observe and time.monotonic() - self._compared_at > _ONWARD_SECONDS
-        return steps >= self._plan.onward_steps - 1 or is_slow
+        is_slow = self._plan.is_detailed and time.monotonic() - self._compared_at > _ONWARD_SECONDS
+        return steps >= self._plan.onward.steps - 1 or is_slow
 
     def _skippable(self, steps: int) -> int:
         """Whole steps' worth of batches, so that accumulation keeps its rhythm."""
         epoch, taken = self.current, steps - self._first_step
-        if not (epoch and epoch.length and taken and self._plan.fast_forward) or steps < self._plan.steps:
+        if not (epoch and epoch.length and taken and self._plan.onward.skips_batches) or steps < self._plan.steps:
             return 0
         per_step, left = max(1, (epoch.drawn - 1) // taken), epoch.length - epoch.drawn
         if self._skipped or not _SHORT_STEPS * per_step < left < _LONGEST_SKIP:
@@ -131,7 +131,7 @@ class Epochs:
         has_sampler = len(args) > 2 or any(kwargs.get(name) is not None for name in ("sampler", "batch_sampler"))
         if caller and not has_sampler and not isinstance(dataset, IterableDataset):
             self._without_sampler[loader] = statement_at(caller.f_code.co_filename, caller.f_lineno)
-            if site == self._plan.split_loader:
+            if site == self._plan.changes.split_loader:
                 kwargs["sampler"] = DistributedSampler(dataset, shuffle=bool(kwargs.pop("shuffle", False)))
         init(loader, *args, **kwargs)
         self._created_at[loader] = site

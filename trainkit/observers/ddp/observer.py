@@ -258,7 +258,13 @@ class Observer:
             else next((number for number, _ in self._active), None)
         )
         region = self.trace.regions.get(-1 if number is None else number)
-        if not region or region.kind != "function" or type(output) is not torch.Tensor or not tensors_in(inputs):
+        if (
+            not region
+            or region.kind != "function"
+            or type(output) is not torch.Tensor
+            or output.is_meta
+            or not tensors_in(inputs)
+        ):
             return
         key = id(module), pickle.dumps([sketch(tensor) for tensor in tensors_in(inputs)])
         values = sketch(output).values

@@ -1,5 +1,6 @@
 """Sees the modules that a script calls itself, and puts them into DDP if the script has none."""
 
+import atexit
 import os
 import sys
 from collections.abc import Callable
@@ -12,19 +13,20 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parameter import is_lazy
 from torch.utils.weak import WeakIdKeyDictionary
 
+from trainkit.job.loop.models import ddp_keywords_for, ddp_keywords_in
 from trainkit.observers import journal
 from trainkit.observers.ddp.observer import Observer
 from trainkit.observers.ddp.records import DdpFlags
 from trainkit.observers.ddp.reference import average_gradients
 from trainkit.observers.ddp.side_group import SideGroup
-from trainkit.observers.ddp.wrappers import Model, Models, given_keywords, keywords_in
+from trainkit.observers.ddp.wrappers import Model
 from trainkit.observers.frames import is_model_code
 from trainkit.observers.patches import Patcher
 
 
 class OutermostCalls:
-    def __init__(self, patcher: Patcher, observer: Observer, models: Models, wrap: bool) -> None:
-        self._observer, self._models, self._wrap = observer, models, wrap
+    def __init__(self, patcher: Patcher, observer: Observer, wrap: bool) -> None:
+        self._observer, self._wrap = observer, wrap
         self._seen = WeakIdKeyDictionary()
         self._wrappers: dict[int, DistributedDataParallel] = {}
         self._in_call = False
@@ -79,10 +81,10 @@ class OutermostCalls:
             return
         if not dist.is_initialized():
             dist.init_process_group("gloo")
+            atexit.register(dist.destroy_process_group)  # or gloo's threads may abort the process as it exits
             # Or every rank would have the same dropout and the same shuffle.
             torch.manual_seed(torch.initial_seed() // 2 + int(os.environ["RANK"]))
-        self._models.wrapper = "script"
-        keywords = given_keywords(keywords_in(vars(sys.modules["__main__"])), parameters[0].device)
+        keywords = ddp_keywords_for(parameters[0].device, ddp_keywords_in(vars(sys.modules["__main__"])))
         self._wrappers[id(module)] = DistributedDataParallel(module, **keywords)
 
 

@@ -16,18 +16,20 @@ from torch import nn
 from torch.distributed.algorithms.join import Join
 from torch.nn.parallel import DistributedDataParallel
 
+from trainkit.job.loop.models import DDP_SIGNATURE
 from trainkit.observers import collectives, inside, journal
 from trainkit.observers.clock import Clock, Epoch, Listener
 from trainkit.observers.containers import tensors_in
 from trainkit.observers.ddp import checkpoints, reference, rendezvous, steps
+from trainkit.observers.ddp.built_in import BuiltInScript
 from trainkit.observers.ddp.epochs import Epochs
 from trainkit.observers.ddp.gathers import Gathers
 from trainkit.observers.ddp.observer import LOW_PRECISION, Observer, keep_functions_observable
 from trainkit.observers.ddp.outermost import OutermostCalls
 from trainkit.observers.ddp.records import Plan, Round, Step
-from trainkit.observers.ddp.side_group import BUFFER_BROADCAST, SideGroup, wait_to_be_ended
+from trainkit.observers.ddp.side_group import BUFFER_BROADCAST, SideGroup
 from trainkit.observers.ddp.sketches import fingerprints
-from trainkit.observers.ddp.wrappers import BUFFER_KEYWORD, SIGNATURE, Model, Models
+from trainkit.observers.ddp.wrappers import BUFFER_KEYWORD, Model, Models
 from trainkit.observers.frames import crash_from, frame_at, is_trainkit, user_site
 from trainkit.observers.graphs import graph_nodes
 from trainkit.observers.patches import Patcher, after_import
@@ -36,15 +38,19 @@ from trainkit.observers.waiting import Position, report_waiting
 _NUDGE = 1e-3
 
 
-def prepare(plan: Plan, patcher: Patcher) -> None:
-    """Runs in every process of a trial, before the user's code. The built-in script starts its own observer later."""
+def observe(plan: Plan, patcher: Patcher) -> None:
+    """Runs in every process of a trial, before the user's code."""
     keep_functions_observable()
     # A compiled graph would hide its checkpoints, and take longer to build than the whole check.
     patcher.wrap(torch, "compile", _compiling_is_off)
     after_import("torch._dynamo", lambda dynamo: setattr(dynamo.config, "disable", True))
     torch.backends.cudnn.benchmark = False
     torch.backends.cudnn.deterministic = True
-    if plan.script:
+    if plan.on_shapes:
+        from trainkit.observers.ddp.shapes_only import ShapeObserver  # the tracer is slow to import
+
+        ShapeObserver(plan, patcher)
+    else:
         RankObserver(plan, patcher)
 
 
@@ -60,12 +66,12 @@ def _compiling_is_off(compile: Callable[..., Any], *args: Any, **kwargs: Any) ->
 class RankObserver(Listener):
     def __init__(self, plan: Plan, patcher: Patcher) -> None:
         self.plan, self.steps = plan, 0
-        self.observer = Observer(patcher, plan.observe)
+        self.observer = Observer(patcher, plan.is_detailed)
         self.side_group = SideGroup(self._position)
         self.models = Models(patcher, self.observer)
         self.clock = Clock(patcher, self)
         self.epochs = Epochs(patcher, plan, self.side_group)
-        self._calls = OutermostCalls(patcher, self.observer, self.models, plan.wrap)
+        self._calls = OutermostCalls(patcher, self.observer, plan.launch.wraps_models)
         self._step = Step(Round(), None)
         self._began: float | None = None
         self._exchanges = self._reporting_for = 0
@@ -73,10 +79,10 @@ class RankObserver(Listener):
         self._steps_are_collective = False  # under FSDP
         self._outputs: list[torch.Tensor] = []  # of forwards that backward has not reached yet
         self._joining = ExitStack()
-        checkpoints.intercept("off" if plan.reference else plan.checkpointing, self.observer)
+        checkpoints.intercept("off" if plan.is_reference else plan.changes.checkpointing, self.observer)
         collectives.before_each(patcher, self._before_collective)
-        Gathers(patcher, self.observer, plan.exact_gathers)
-        rendezvous.make_private(patcher, plan.rendezvous, self.joined)
+        Gathers(patcher, self.observer, plan.changes.exact_gathers)
+        rendezvous.make_private(patcher, plan.launch.rendezvous, self.joined)
         patcher.wrap(dist, "init_process_group", self._join_group)
         patcher.wrap(DistributedDataParallel, "__init__", self._wrap)
         patcher.wrap(DistributedDataParallel, "forward", self._forward)
@@ -85,8 +91,11 @@ class RankObserver(Listener):
         patcher.wrap(dist.Reducer, "prepare_for_backward", self._prepare_for_backward)
         patcher.wrap(Join, "__enter__", self._enter_join)
         patcher.wrap(Join, "__exit__", self._leave_join)
-        if plan.reference:
+        if plan.is_reference:
             patcher.replace(dist.Reducer, "prepare_for_forward", lambda _: None)
+        BuiltInScript(patcher, plan, self.side_group, lambda: setattr(self, "is_recording", False))
+        if dist.is_initialized():
+            self.joined()
 
     def joined(self) -> None:
         """The default group exists."""
@@ -133,24 +142,24 @@ class RankObserver(Listener):
                 journal.tell("trace", self.observer.trace)
 
     def _wrap(self, init: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
-        keywords = SIGNATURE.bind(*args, **kwargs).arguments
+        keywords = DDP_SIGNATURE.bind(*args, **kwargs).arguments
         ddp, module = keywords.pop("self"), keywords.pop("module")
-        keywords |= {BUFFER_KEYWORD if name == "sync_buffers" else name: value for name, value in self.plan.ddp}
+        keywords |= {BUFFER_KEYWORD if name == "sync_buffers" else name: value for name, value in self.plan.changes.ddp}
         group = keywords.get("process_group") or (keywords.get("device_mesh") and keywords["device_mesh"].get_group(0))
         if group and group.size() < self.side_group.ranks:
             journal.tell("not_compared", "DDP runs on a part of the ranks")
             return init(ddp, module, **keywords)
         count = sum(p.numel() for p in module.parameters() if not nn.parameter.is_lazy(p))
         self.side_group.barrier(f"builds a model with {count:,} parameters")
-        plain = {"find_unused_parameters": False, "static_graph": False} if self.plan.reference else {}
+        plain = {"find_unused_parameters": False, "static_graph": False} if self.plan.is_reference else {}
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", FutureWarning)
             init(ddp, module, **keywords | plain)
         backend = "nccl" if "nccl" in dist.get_backend() else dist.get_backend()  # cpu:gloo,cuda:nccl
         model = self.models.add(module, keywords, backend, ddp)
-        for buffer in module.buffers() if self.plan.equal_start else ():
+        for buffer in module.buffers() if self.plan.changes.equal_start else ():
             buffer.data.copy_(self.side_group.broadcast(buffer))
-        for parameter in model.parameters.values() if self.plan.nudge else ():
+        for parameter in model.parameters.values() if self.plan.launch.offsets_gradients else ():
             parameter.register_hook(lambda gradient: gradient + _NUDGE * (self.side_group.rank + 1))
 
     def _forward(self, forward: Callable[..., Any], ddp: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -162,12 +171,12 @@ class RankObserver(Listener):
             if training:
                 self._require_reduced(model)
                 self._join_if_asked(ddp)
-                self._step.inputs += fingerprints((args, kwargs)) if self.plan.observe else []
+                self._step.inputs += fingerprints((args, kwargs)) if self.plan.is_detailed else []
             with self.observer.forwarding(synced=training and ddp.require_backward_grad_sync):
                 output = forward(ddp, *args, **kwargs)
             if training and ddp.require_backward_grad_sync:
                 self.observer.returned(output)
-        if self.plan.reference and ddp.modules_buffers:
+        if self.plan.is_reference and ddp.modules_buffers:
             self._outputs += [tensor for tensor in tensors_in(output) if tensor.requires_grad]
         return output
 
@@ -176,14 +185,14 @@ class RankObserver(Listener):
         model = next((model for model in self.models if getattr(model.ddp(), "reducer", None) is reducer), None)
         if model:
             model.listen(searched)
-        if not (model and self.plan.reference):
+        if not (model and self.plan.is_reference):
             prepare(reducer, searched)
 
     def _sync_buffers(self, sync: Callable[..., None], ddp: Any) -> None:
         if (model := self.models.of(ddp)) is None:
             return sync(ddp)
         self.side_group.barrier(BUFFER_BROADCAST)
-        if self.plan.reference:
+        if self.plan.is_reference:
             return reference.take_first_ranks_buffers(model, self._outputs, self.observer.trace, self.side_group)
         return sync(ddp)
 
@@ -199,18 +208,20 @@ class RankObserver(Listener):
 
     def _require_reduced(self, model: Model) -> None:
         """What DDP asks at its next forward, but while the trace that explains it is still the latest."""
-        if not self.plan.reference and hasattr(ddp := model.ddp(), "_check_reducer_finalized"):
+        if not self.plan.is_reference and hasattr(ddp := model.ddp(), "_check_reducer_finalized"):
             ddp._check_reducer_finalized()
 
     def backward(self, run: Callable[[], None], roots: list[Any]) -> None:
         if self.side_group.ranks == 1:
-            wait_to_be_ended("alone")
+            journal.wait_to_be_ended("alone")
         trace, roots = self.observer.trace, [root for root in roots if torch.is_tensor(root) and root.requires_grad]
         trace.backwards.append(user_site())
         self.epochs.before_backward(self.clock.epoch, self.steps)
         listening = [model for model in self.models if model.listening]
         reaches_ddp = self._announce(roots, listening)
-        if self.plan.wrap:  # the ranks may have the same data, and equal gradients look averaged even if they are not
+        if (
+            self.models.are_wrapped_by_check
+        ):  # the ranks may have the same data, and equal gradients would look averaged
             for root in roots:
                 root.register_hook(
                     lambda gradient: gradient * (0.5 + self.side_group.rank / (self.side_group.ranks - 1))
@@ -224,10 +235,10 @@ class RankObserver(Listener):
                 due = self._account(trace, {firing.parameter for firing in trace.firings[already:]}, listening)
             self._outputs.clear()
             self._exchanges += bool(due)
-            if self.plan.reference and reaches_ddp:
+            if self.plan.is_reference and reaches_ddp:
                 for model in self.models:
                     reference.average_gradients(model, model in due, self.side_group)
-            if self.plan.wrap:
+            if self.plan.launch.wraps_models:
                 self._calls.average_the_rest(self.side_group)
             for model in due:
                 try:
@@ -243,10 +254,11 @@ class RankObserver(Listener):
         """Tell the other ranks whether this backward starts DDP's all-reduce."""
         nodes = list(graph_nodes(roots))
         reached = [node.variable for node in nodes if type(node).__name__ == "AccumulateGrad"]
-        if self.plan.reference:
+        if self.plan.is_reference:
             dtypes = {meta.dtype for node in nodes for meta in getattr(node, "_input_metadata", ())}
             self.observer.trace.low_precision |= any(d in LOW_PRECISION for d in dtypes | {t.dtype for t in reached})
-        if not self.plan.script and any(isinstance(p, nn.Parameter) and not self._is_in_a_model(p) for p in reached):
+        outside = (leaf for leaf in reached if isinstance(leaf, nn.Parameter) and not self._is_in_a_model(leaf))
+        if self.models.are_wrapped_by_check and not self.plan.launch.wraps_models and any(True for _ in outside):
             journal.note("Some parameters outside the model get gradients. DDP does not synchronise those.")
         if not listening or not roots:  # without roots it raises, which is the better report
             if self._steps_are_collective:
@@ -277,7 +289,7 @@ class RankObserver(Listener):
         self.epochs.began(epoch)
 
     def batch_drawn(self, epoch: Epoch, batch: Any) -> None:
-        if self.plan.observe and self.plan.script and torch.is_grad_enabled() and self.steps < self.plan.steps:
+        if self.plan.is_detailed and torch.is_grad_enabled() and self.steps < self.plan.steps:
             self._step.batches += fingerprints(batch)
 
     def epoch_ended(self, epoch: Epoch) -> None:
@@ -286,15 +298,15 @@ class RankObserver(Listener):
 
     def _join_if_asked(self, ddp: Any) -> None:
         epoch = self.clock.epoch
-        if self.plan.join and epoch and not epoch.ended and not self.side_group.suspended:
+        if self.plan.changes.join and epoch and not epoch.ended and not self.side_group.suspended:
             self._joining.enter_context(ddp.join())
 
     def _enter_join(self, enter: Callable[..., None], join: Any) -> None:
-        if self.plan.reference:  # it has no reducer to stand in for, and ends where the first rank runs out
+        if self.plan.is_reference:  # it has no reducer to stand in for, and ends where the first rank runs out
             join._enable = False
             for joinable in join._joinables:
                 joinable._join_config = joinable._join_config._replace(enable=False)
-        self.side_group.suspended = not self.plan.reference
+        self.side_group.suspended = not self.plan.is_reference
         enter(join)
 
     def _leave_join(self, leave: Callable[..., None], join: Any, kind: Any, *details: Any) -> None:
@@ -305,7 +317,7 @@ class RankObserver(Listener):
             if len(set(counts)) > 1:
                 journal.tell("joined", True)
             if len(set(counts)) > 1 or self.steps >= self.plan.steps:
-                wait_to_be_ended("done")
+                journal.wait_to_be_ended("done")
 
     def gradients_ready(self, optimizer: torch.optim.Optimizer) -> None:
         parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
@@ -327,12 +339,12 @@ class RankObserver(Listener):
             torch.cuda.synchronize()
         step.seconds, self._began = time.perf_counter() - (self._began or time.perf_counter()), None
         step.site, step.exchanges, step.gradients = user_site(), self._exchanges, {}
-        steps.describe(step, parameters, self.models, None if self.plan.wrap else self._calls.name_of)
+        steps.describe(step, parameters, self.models, None if self.plan.launch.wraps_models else self._calls.name_of)
         self.steps += 1
         journal.tell("step", step)
         self.observer.begin()
 
     def _count_step(self) -> None:
         inside.progress(min(self.steps, self.plan.steps), self.plan.steps)
-        if self.plan.script and self.steps >= self.plan.steps and (self.plan.reference or self.epochs.enough):
-            wait_to_be_ended("done")
+        if self.steps >= self.plan.steps and (self.plan.is_reference or self.epochs.enough):
+            journal.wait_to_be_ended("done")

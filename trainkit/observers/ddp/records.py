@@ -1,10 +1,12 @@
 """What a trial is asked to do, and what its ranks report, as plain data."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
+from trainkit.job.rendezvous import Rendezvous
 from trainkit.observers.frames import Crash, Frame
+from trainkit.observers.patches import Patcher
 from trainkit.observers.waiting import Position, Waiting
 
 Checkpointing = Literal["as-written", "non-reentrant", "off"]
@@ -14,16 +16,37 @@ Wrapper = Literal["user", "library", "trainer", "accelerate", "lightning", "scri
 
 
 @dataclass(frozen=True)
-class Rendezvous:
-    """Where the ranks that torchrun started meet for one trial."""
+class Launch:
+    """What it takes to run this job on several ranks here. It is found in the first trials, and then stays."""
 
-    host: str
-    port: int
-    prefix: str
-    rank: int
-    ranks: int
-    local_rank: int
-    local_ranks: int
+    device: str = "auto"
+    claims_gpus: bool = False  # on the CPU, the job is told that it has GPUs
+    wraps_models: bool = False  # put the models of a script that has no DDP into it
+    offsets_gradients: bool = False  # add a number of the rank's own to each, since zeros would match anything
+    guards_size: bool = False  # give up on a large model, so that its size can be worked out before it is built
+    rendezvous: Rendezvous | None = None
+
+
+@dataclass(frozen=True)
+class Changes:
+    """How a trial differs from the job as it is written."""
+
+    checkpointing: Checkpointing = "as-written"
+    ddp: tuple[tuple[str, bool], ...] = ()  # overrides of the user's keywords; see `DdpFlags` for the names
+    join: bool = False  # run each training epoch under DDP's Join
+    exact_gathers: bool = False  # send gradients back through the collectives that drop them
+    split_loader: Frame | None = None  # give the DataLoader that is made there a DistributedSampler
+    accumulate: bool = False  # two batches a step, the first under no_sync()
+    equal_start: bool = False  # give every rank the buffers of rank 0, once
+
+
+@dataclass(frozen=True)
+class Onward:
+    """How far the job is followed once the compared steps are done."""
+
+    steps: int = 102  # if it is fast
+    seconds: float = 20.0  # to reach the end of the epoch
+    skips_batches: bool = True  # in the middle of a long epoch
 
 
 @dataclass(frozen=True)
@@ -31,26 +54,23 @@ class Plan:
     """One trial. A reference averages plain autograd's gradients itself, without DDP's reducer or checkpointing."""
 
     steps: int
-    script: bool = False  # the loop, its data and its optimizer are the user's
-    reference: bool = False
-    checkpointing: Checkpointing = "as-written"
-    ddp: tuple[tuple[str, bool], ...] = ()  # overrides of the user's keywords; see `DdpFlags` for the names
-    join: bool = False  # run each training epoch under DDP's Join
-    exact_gathers: bool = False  # send gradients back through the collectives that drop them
-    split_loader: Frame | None = None  # give the DataLoader that is made there a DistributedSampler
-    accumulate: bool = False  # two batches a step, the first under no_sync()
-    wrap: bool = False  # put the models of a script that has no DDP into it
-    nudge: bool = False  # add a number of the rank's own to every gradient, since zeros would match anything
-    fast_forward: bool = True  # skip the middle of a long epoch, to reach its end
-    onward_steps: int = 102  # follow it so far before that, if it is fast
-    equal_start: bool = False  # give every rank the buffers of rank 0, once
-    epoch_seconds: float = 20.0  # how long to go on towards that end, once the steps are done
-    observe: bool = False
-    measure_activations: bool = False
-    size_guard: bool = False  # give up on a large model, so that it can be weighed before it is built
-    claim_gpus: bool = False
-    device: str = "auto"
-    rendezvous: Rendezvous | None = None
+    launch: Launch = Launch()
+    changes: Changes = Changes()
+    onward: Onward = Onward()
+    is_reference: bool = False
+    is_detailed: bool = False  # also record the lines that use each parameter, and the batches
+    on_shapes: bool = False  # one rank, on tensors that hold no data
+
+    def launched(self, **how: Any) -> "Plan":
+        return replace(self, launch=replace(self.launch, **how))
+
+    def as_reference(self, **changes: Any) -> "Plan":
+        return replace(self, is_reference=True, changes=Changes(**changes))
+
+    def observe(self, patcher: Patcher) -> None:
+        from trainkit.observers.ddp.rank import observe  # it imports torch, which the kernel should not
+
+        observe(self, patcher)
 
 
 @dataclass(frozen=True)
@@ -84,6 +104,14 @@ class Setup:
     wrapper: Wrapper = "call"
     configured_by: list[Statement] = field(default_factory=list)  # the user's statements that decide the keywords
     models: int = 1
+
+    @property
+    def is_wrapped_by_check(self) -> bool:
+        return self.wrapper in ("script", "source", "call")
+
+    @property
+    def is_built_in_script(self) -> bool:
+        return self.wrapper in ("source", "call")
 
 
 @dataclass
@@ -248,6 +276,7 @@ class RankLog:
     same_order: Frame | None = None  # a loop that ran twice without `set_epoch`
     not_compared: str = ""  # why its gradients have no reference
     too_big: Literal["", "perhaps", "meta"] = ""  # it was not built, or has no values to train
+    size: "ModelSize | None" = None
     activation_bytes: int | None = None
     claimed_gpus: bool = False
     blind: str = ""
@@ -290,6 +319,5 @@ class ModelSize:
 
     total_bytes: int
     trainable_bytes: int
-    process_bytes: int  # a rank before it has built anything
     cards: int
     card_bytes: int | None

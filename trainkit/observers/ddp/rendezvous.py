@@ -9,15 +9,10 @@ from urllib.parse import parse_qsl, urlparse
 
 import torch.distributed as dist
 
-from trainkit.observers.ddp.records import Rendezvous
+from trainkit.job.rendezvous import Rendezvous
 from trainkit.observers.patches import Patcher
 
 _SIGNATURE = inspect.signature(dist.init_process_group)
-
-
-def store_at(where: Rendezvous, number: int = 0) -> Any:
-    connect = getattr(dist.TCPStore, "__wrapped__", dist.TCPStore)  # the sandbox keeps the job's own stores on loopback
-    return dist.PrefixStore(f"{where.prefix}/{number}", connect(where.host, where.port, is_master=False))
 
 
 def make_private(patcher: Patcher, where: Rendezvous | None, joined: Callable[[], None]) -> None:
@@ -29,7 +24,7 @@ def make_private(patcher: Patcher, where: Rendezvous | None, joined: Callable[[]
         if given.get("store") is None and (place := _place_in_group(given)):
             number = next(numbers)
             path = os.path.join(os.environ["TRAINKIT_JOB"], f"store-{number}")
-            store = store_at(where, number) if where else dist.FileStore(path, -1)
+            store = where.store(number) if where else dist.FileStore(path, -1)
             given |= {"store": store, "init_method": None, "rank": place[0], "world_size": place[1]}
         init_process_group(**given)
         joined()

@@ -4,14 +4,12 @@ Collectives pair up by order alone, so ranks that disagree hang, abort or exchan
 Asking first, on a group of our own, turns all three into an immediate account of who was where.
 """
 
-import sys
 import threading
-import time
 import zlib
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -54,7 +52,7 @@ class SideGroup:
             if len(set(plans)) == 1:
                 self.last_collective = doing
                 return [list(column) for column in columns[: len(numbers)]]
-        wait_to_be_ended("stop", Stop(self.rank, doing, user_site(), self._position()))
+        journal.wait_to_be_ended("stop", Stop(self.rank, doing, user_site(), self._position()))
 
     def all_reduce(self, tensors: list[torch.Tensor]) -> None:
         """In place, across ranks. They must be dense and on the CPU."""
@@ -67,13 +65,3 @@ class SideGroup:
         if copy.layout == torch.strided and copy.numel():
             self._group.broadcast([copy.reshape(-1).view(torch.uint8)]).wait()
         return copy.to(tensor.device)
-
-
-def wait_to_be_ended(kind: str, payload: object = True) -> NoReturn:
-    """Tell the journal why, and wait to be ended. An exception would run the script's own clean-up."""
-    for stream in (sys.stdout, sys.stderr):
-        with suppress(Exception):
-            stream.flush()
-    journal.tell(kind, payload)
-    while True:
-        time.sleep(60)

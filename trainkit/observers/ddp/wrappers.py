@@ -1,6 +1,6 @@
 """Sees every model that goes into DistributedDataParallel, and applies a trial's keywords to it."""
 
-import inspect
+import sys
 import weakref
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -8,20 +8,18 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.parallel import DistributedDataParallel
 
-from trainkit.errors import BadInput
+from trainkit.job.loop import training
+from trainkit.job.loop.models import DDP_KEYWORDS
 from trainkit.observers import journal
 from trainkit.observers.ddp.observer import Observer
 from trainkit.observers.ddp.records import DdpFlags, Round, Setup, Statement, Wrapper
 from trainkit.observers.ddp.statements import calls_on_stack, statement_at
-from trainkit.observers.frames import Frame, is_trainkit, is_users, site_of, stack, user_site
+from trainkit.observers.frames import SOURCE_MODULE, Frame, is_trainkit, is_users, site_of, stack, user_site
 from trainkit.observers.graphs import leaves
 from trainkit.observers.patches import Patcher
 
-SIGNATURE = inspect.signature(DistributedDataParallel.__init__)
-_KEYWORDS = list(SIGNATURE.parameters)[2:]
-BUFFER_KEYWORD = "forward_sync_buffers" if "forward_sync_buffers" in _KEYWORDS else "broadcast_buffers"
+BUFFER_KEYWORD = "forward_sync_buffers" if "forward_sync_buffers" in DDP_KEYWORDS else "broadcast_buffers"
 # A package on the stack, what it is called here, and the calls in the user's code that configure it.
 _FRAMEWORKS: tuple[tuple[str, Wrapper, str], ...] = (
     ("transformers.trainer", "trainer", r"TrainingArguments|(SFT|DPO|GRPO|Reward)Config"),
@@ -63,7 +61,6 @@ class Model:
 
 class Models(list[Model]):
     def __init__(self, patcher: Patcher, observer: Observer) -> None:
-        self.wrapper: Wrapper | None = None  # set it when trainkit does the wrapping
         # By id, since `to_empty` refuses to swap a parameter that has a weak reference.
         self.created_at: dict[int, Frame | None] = {}
         self._observer = observer
@@ -85,6 +82,10 @@ class Models(list[Model]):
         self._describe(model, keywords, backend)
         return model
 
+    @property
+    def are_wrapped_by_check(self) -> bool:
+        return bool(self._setup and self._setup.is_wrapped_by_check)
+
     def of(self, ddp: Any) -> Model | None:
         return next((model for model in self if model.ddp() is ddp), None)
 
@@ -98,7 +99,7 @@ class Models(list[Model]):
         return parameter
 
     def _describe(self, model: Model, keywords: Mapping[str, Any], backend: str) -> None:
-        wrapper, statements = (self.wrapper, []) if self.wrapper else _whose_wrapper()
+        wrapper, statements = _whose_wrapper()
         device = next(model.module.parameters()).device.type
         plain = {name: value for name, value in keywords.items() if isinstance(value, bool | int | float)}
         first = Setup(model.flags, [], {}, 0, device, backend, BUFFER_KEYWORD, keywords=plain, wrapper=wrapper)
@@ -113,6 +114,10 @@ class Models(list[Model]):
 
 
 def _whose_wrapper() -> tuple[Wrapper, list[Statement]]:
+    if any(frame.f_code is training.Training.__init__.__code__ for frame in stack()):
+        return "source" if SOURCE_MODULE in sys.modules else "call", []
+    if any(frame.f_code.co_name == "_put_in_ddp" for frame in stack()):
+        return "script", []
     callers = [frame for frame in stack() if not is_trainkit(frame.f_code.co_filename)]
     if is_users(frame := callers[0]):
         return "user", [Statement(site_of(frame), statement_at(frame.f_code.co_filename, frame.f_lineno))]
@@ -121,24 +126,6 @@ def _whose_wrapper() -> tuple[Wrapper, list[Statement]]:
         if any(module.startswith(package) for module in modules):
             return wrapper, calls_on_stack(calls)
     return "library", []
-
-
-def given_keywords(given: Any, device: torch.device) -> dict[str, Any]:
-    """The keywords for a model that trainkit wraps. The device is the rank's own, whatever they say."""
-    if given is DistributedDataParallel:  # the usual import alias
-        given = None
-    if not isinstance(given, Mapping | None):
-        raise BadInput(f"DDP must be a dict of DistributedDataParallel's keywords, not {type(given).__name__}")
-    keywords = dict(given or {})
-    if unknown := [name for name in keywords if name not in _KEYWORDS]:
-        raise BadInput(f"DistributedDataParallel has no keyword {unknown[0]!r}. It takes {', '.join(_KEYWORDS)}.")
-    return keywords | {"device_ids": [device] if device.type == "cuda" else None, "output_device": None}
-
-
-def keywords_in(namespace: Mapping[str, Any]) -> Any:
-    """What a file or a cell has under the name `DDP`, or else `ddp`."""
-    dictionaries = (namespace[name] for name in ("DDP", "ddp") if isinstance(namespace.get(name), Mapping))
-    return next(dictionaries, namespace.get("DDP"))
 
 
 def flags_of(keywords: Mapping[str, Any]) -> DdpFlags:

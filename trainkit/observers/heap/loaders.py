@@ -2,7 +2,6 @@
 
 import multiprocessing
 import multiprocessing.util
-import sys
 import traceback
 import weakref
 from collections import Counter
@@ -14,7 +13,7 @@ from typing import Any
 from torch.utils.data import DataLoader, IterableDataset, _DatasetKind, get_worker_info
 
 from trainkit.observers import journal
-from trainkit.observers.frames import SOURCE_MODULE
+from trainkit.observers.clock import AnyLoader
 from trainkit.observers.heap import roots
 from trainkit.observers.heap.objects import claimed_length
 from trainkit.observers.heap.recorder import Recorder, write
@@ -26,7 +25,6 @@ WORKERS_RECORDED = 4  # of each set; the others count in the totals only
 _GENERATIONS_RECORDED = 4  # and after those, every power of two
 _MOST_LOADERS = 32  # that differ in their settings
 _settings: weakref.WeakKeyDictionary[DataLoader, LoaderSettings] = weakref.WeakKeyDictionary()
-shipped: dict[str, Any] = {}  # the functions that trainkit's own loop was given, for a forked worker
 
 
 def end_workers() -> None:
@@ -44,7 +42,7 @@ class LoaderWatch:
 
     def _iterate(self, iterate: Callable[[DataLoader], Any], loader: DataLoader) -> Any:
         try:
-            workers = None if get_worker_info() else self._next_workers(loader)
+            workers = None if get_worker_info() or isinstance(loader, AnyLoader) else self._next_workers(loader)
         except Exception:
             workers = None
             journal.tell("blind", traceback.format_exc())
@@ -155,4 +153,4 @@ class _RecordedFetcher:
     def _roots(self) -> roots.Roots:
         parts = {"dataset": "dataset", "collate_fn": "collate_fn", "iter(dataset)": "dataset_iter"}
         variables = {path: getattr(self._fetcher, name, None) for path, name in parts.items()}
-        return roots.Roots(shipped or vars(sys.modules.get(SOURCE_MODULE) or sys.modules["__main__"]), variables)
+        return roots.Roots(roots.job_globals(), variables)

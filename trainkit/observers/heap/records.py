@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from trainkit.meters.samples import HostLimits, TreeSample
+from trainkit.observers.patches import Patcher
 
 Kind = Literal["sequence", "mapping", "queue", "lru_cache", "cycle", "array", "graph", "thread"]
 Trait = Literal[
@@ -28,14 +29,17 @@ class Cap:
 class WatchPlan:
     """One run of a job."""
 
-    has_own_loop: bool = False  # the job is a loader and a step, and trainkit's loop says when it is measured
     is_real: bool = False  # someone is waiting for its results, so measuring it has a budget
     epochs: int | None = None
     steps: int | None = None
     remedy: str | None = None
     traced: bool = False  # follow a few steps line by line
-    after_epoch: str = ""  # a statement for trainkit's loop to run
     cap: Cap | None = None
+
+    def observe(self, patcher: Patcher) -> None:
+        from trainkit.observers.heap.steps import observe  # it imports torch, which the kernel should not
+
+        observe(self, patcher)
 
 
 @dataclass(frozen=True)
@@ -173,7 +177,7 @@ class Collected:
 
 @dataclass(frozen=True)
 class End:
-    reason: Literal["epochs", "steps", "asked", "empty"]
+    reason: Literal["epochs", "steps", "asked"]
 
 
 Entry = (

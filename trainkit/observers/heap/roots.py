@@ -50,7 +50,12 @@ def of_main_thread() -> Roots:
     frame = sys._current_frames()[threading.main_thread().ident or 0]
     stack = [each for each, _ in traceback.walk_stack(frame) if not is_trainkit(each.f_code.co_filename)]
     del frame  # it may be this one, which would then hold itself
-    return Roots(vars(sys.modules["__main__"]), stack=stack[::-1])
+    variables = vars(sys.modules["__main__"]) if SOURCE_MODULE in sys.modules else {}  # those of the built-in script
+    return Roots(job_globals(), {name: value for name, value in variables.items() if name[:2] != "__"}, stack[::-1])
+
+
+def job_globals() -> dict[str, Any]:
+    return vars(sys.modules.get(SOURCE_MODULE) or sys.modules["__main__"])
 
 
 def library_modules(names: Iterable[str]) -> Iterator[tuple[str, ModuleType]]:

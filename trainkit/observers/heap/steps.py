@@ -1,24 +1,29 @@
-"""`watch` inside a script or a command: the job's own loop says when a process is measured."""
+"""`watch` inside a job: the job's own loop says when a process is measured."""
 
+import gc
 import os
 import sys
 import threading
 import traceback
 import weakref
+from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
+from types import CellType
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.utils.data import get_worker_info
 
-from trainkit.observers import collectives, exits, journal
+from trainkit.meters.samples import TreeSample
+from trainkit.observers import collectives, exits, inside, journal
 from trainkit.observers.clock import Clock, Epoch, Listener
-from trainkit.observers.heap import roots, snapshots
+from trainkit.observers.heap import loaders, roots, snapshots
 from trainkit.observers.heap.loaders import LoaderWatch
 from trainkit.observers.heap.recorder import Recorder, write
-from trainkit.observers.heap.records import End, Rank, Start, WatchPlan
+from trainkit.observers.heap.records import Cap, End, Rank, Start, WatchPlan
 from trainkit.observers.patches import Patcher
 from trainkit.observers.waiting import Position, report_waiting
 
@@ -37,8 +42,7 @@ def observe(plan: WatchPlan, patcher: Patcher) -> None:
     snapshots.keep_if_memory_runs_out()
     if plan.is_real:
         exits.record_messages(patcher)
-    if not plan.has_own_loop:
-        _StepObserver(plan, patcher)
+    _StepObserver(plan, patcher)
 
 
 def _harmless(method: Callable[..., None]) -> Callable[..., None]:
@@ -71,14 +75,18 @@ class _StepObserver(Listener):
         self._report_waiting()
 
     def _begin(self) -> None:
-        self.recorder = Recorder(self._plan, roots.of_main_thread)
-        self._is_reporting = self._has_trained = False
+        self.recorder = Recorder(self._plan, roots.of_main_thread, _own_sampler())
+        self._is_reporting = self._has_trained = self._main_thread_draws = False
         self._backwards_since_batch = _BACKWARDS_TO_A_BATCH
         self._latest: Epoch | None = None
         self._ended: weakref.WeakSet[Epoch] = weakref.WeakSet()
         self._passes: weakref.WeakKeyDictionary[Any, Epoch] = weakref.WeakKeyDictionary()  # each loader's latest
         self._validations, self._next_validation, self._measures_validation = 0, 1, False
         self._batches, self._epoch_ended, self._last_collective = 0, False, ""
+
+    @property
+    def _epochs(self) -> int | None:
+        return None if self._plan.steps else self._plan.epochs or inside.link.epochs
 
     def _report_waiting(self) -> None:
         if not self._is_reporting:
@@ -108,7 +116,6 @@ class _StepObserver(Listener):
     def _compile(self, patcher: Patcher, compile: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if self._clock.sees_steps and not kwargs.get("disable"):
             self._in_steps.undo()
-            self._clock.remove_hooks()
             self._clock = Clock(patcher, self, sees_steps=False)
             self.recorder.tracer, self.recorder.may_trace = None, False
             self._has_trained = False
@@ -119,6 +126,8 @@ class _StepObserver(Listener):
     def epoch_began(self, epoch: Epoch) -> None:
         if not self.recorder.steps:
             self._announce(None)
+            if self._plan.cap:
+                _lower(self._plan.cap)
         if earlier := self._passes.get(epoch.loader):  # Trainer draws several batches before its first backward pass
             epoch.trains = earlier.trains
         self._passes[epoch.loader] = epoch
@@ -130,12 +139,17 @@ class _StepObserver(Listener):
     def epoch_ended(self, epoch: Epoch) -> None:
         if epoch.drawn and self._ends_epoch(epoch):
             self.recorder.end_epoch()
+            if self.recorder.epochs == self._epochs:
+                self._finish(End("epochs"))
 
     @_harmless
     def batch_drawn(self, epoch: Epoch, _: Any) -> None:
         is_last = epoch.drawn == epoch.length and epoch.drawn > 1
         is_main = threading.current_thread() is threading.main_thread()
-        if not is_main and self._has_trained:  # a prefetch thread runs ahead, in the middle of a step
+        self._main_thread_draws |= is_main
+        if not is_main and (
+            self._has_trained or self._main_thread_draws
+        ):  # a prefetch thread runs ahead, in the middle of a step
             return
         is_validation = self._has_trained and not epoch.trains and self._latest is epoch
         self._latest, self._backwards_since_batch = epoch, 0 if is_main else _BACKWARDS_TO_A_BATCH
@@ -180,11 +194,43 @@ class _StepObserver(Listener):
         recorder = self.recorder
         if not recorder.steps:
             self._announce(None)
-            recorder.begin(Start(epoch_steps))
+            recorder.begin(Start(epoch_steps, self._epochs))
         if recorder.tracer:
             recorder.tracer.pause()
         recorder.step(ends_epoch, wants_census)
-        if end := End("epochs") if recorder.epochs == self._plan.epochs else recorder.reason_to_end():
-            recorder.finish(end)
+        if end := End("epochs") if recorder.epochs == self._epochs else recorder.reason_to_end():
+            self._finish(end)
         elif recorder.tracer and threading.current_thread() is threading.main_thread():
             recorder.tracer.resume(recorder.steps, sys._getframe())
+
+    def _finish(self, end: End) -> None:
+        """Only a trial comes here. One of several ranks goes on, since the others may need it for their last step."""
+        self.recorder.census()  # while the workers are still there
+        if dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
+            return self.recorder.finish(end)
+        loaders.end_workers()
+        self.recorder.finish(end)
+        journal.wait_to_be_ended("done")
+
+
+def _own_sampler() -> Callable[[], TreeSample] | None:
+    """A short trial needs more samples than are taken from outside. Only trainkit's own Python surely has psutil."""
+    if inside.link.pid != os.getpid():
+        return None
+    from trainkit.meters.host import TreeSampler
+
+    sampler = TreeSampler({os.getpid(): "main"})
+    return lambda: sampler.sample().standalone()
+
+
+def _lower(cap: Cap) -> None:
+    """A notebook's objects arrive built, so an edit to the line that builds one would come too late."""
+    for cell in [each for each in gc.get_objects() if type(each) is CellType]:
+        with suppress(ValueError):  # an empty one
+            if type(pool := cell.cell_contents) is deque and pool.maxlen == cap.old:
+                cell.cell_contents = deque(pool, cap.new)
+    for namespace in [each for each in gc.get_objects() if type(each) is dict and cap.holder in each]:
+        if type(pool := namespace[cap.holder]) is deque and pool.maxlen == cap.old:
+            namespace[cap.holder] = deque(pool, cap.new)
+        elif type(limit := namespace.get(cap.limit)) is int and limit == cap.old:
+            namespace[cap.limit] = cap.new

@@ -5,7 +5,7 @@ import time
 import traceback
 from collections import Counter, defaultdict
 from collections.abc import Callable
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from types import FrameType
 from typing import Any
 
@@ -49,8 +49,7 @@ class LineTracer(TorchFunctionMode):
     def call(self, step: int, function: Callable[..., Any], *args: Any) -> Any:
         self.resume(step, None)
         try:
-            with self if self._is_on and self._is_trial else nullcontext():
-                return function(*args)
+            return function(*args)
         finally:
             self.pause()
 
@@ -65,12 +64,16 @@ class LineTracer(TorchFunctionMode):
             self._charge(each, None)
             each.f_trace = self._follow
         self._lines = [_line_of(each) for each in running]
+        if self._is_trial:
+            self.__enter__()
         sys.settrace(self._enter)
 
     def pause(self) -> None:
         if self._is_on:
             self._is_on = False
             sys.settrace(None)
+            if torch.overrides._get_current_function_mode() is self:
+                self.__exit__(None, None, None)
             for frame, _ in traceback.walk_stack(sys._getframe()):
                 frame.f_trace = None
 

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from types import FrameType
 from typing import Any
 
-from trainkit.observers.frames import is_user_file
+from trainkit.observers.frames import is_user_file, user_stack
 
 
 class _Due(int):
@@ -55,14 +55,6 @@ class Count(int):
 
 def _for_user(holds: Callable[[], bool]) -> bool:
     return holds() and is_user_file(sys._getframe(2).f_code.co_filename)
-
-
-def user_stack() -> Iterator[FrameType]:
-    frame: FrameType | None = sys._getframe(1)
-    while frame:
-        if is_user_file(frame.f_code.co_filename):
-            yield frame
-        frame = frame.f_back
 
 
 class Counters:

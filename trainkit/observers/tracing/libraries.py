@@ -3,7 +3,6 @@
 import sys
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cache
 from importlib import import_module
 from typing import Any
 
@@ -13,15 +12,12 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from trainkit.observers.containers import map_tensors, tensors_in
 from trainkit.observers.frames import is_user_file
-from trainkit.observers.patches import Patcher, after_import, stand_in
+from trainkit.observers.patches import Patcher, stand_in
 from trainkit.observers.tracing.pretend import HOST, is_gpu
 from trainkit.observers.tracing.tracer import Tracer
 
 
-@cache
-def load_no_weights() -> None:
-    patcher = Patcher()
-
+def load_no_weights(patcher: Patcher) -> None:
     def transformers(module: Any) -> None:
         patcher.replace(module.PreTrainedModel, "from_pretrained", classmethod(_from_config))
         patcher.replace(module.PreTrainedModel, "save_pretrained", lambda *_, **__: None)
@@ -32,12 +28,12 @@ def load_no_weights() -> None:
             module, "get_paged", lambda *shape, dtype, device: torch.zeros(shape, dtype=dtype, device=device)
         )
 
-    after_import("transformers.modeling_utils", transformers)
-    after_import("bitsandbytes.functional", bitsandbytes)
+    patcher.after_import("transformers.modeling_utils", transformers)
+    patcher.after_import("bitsandbytes.functional", bitsandbytes)
 
 
-def for_a_script(patcher: Patcher, tracer: Tracer) -> None:
-    """Saving, loading, compiling and naming devices, which three functions do not get to."""
+def adapt(patcher: Patcher, tracer: Tracer) -> None:
+    """Saving, loading, compiling and naming devices."""
 
     def compiled(compile: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if is_user_file(sys._getframe(2).f_code.co_filename):
@@ -76,7 +72,9 @@ def for_a_script(patcher: Patcher, tracer: Tracer) -> None:
     patcher.wrap(torch, "compile", compiled)
     patcher.wrap(torch, "save", save)
     patcher.wrap(torch, "load", load)
-    after_import("safetensors.torch", lambda module: patcher.replace(module, "save_file", lambda *_, **__: None))
+    patcher.after_import(
+        "safetensors.torch", lambda module: patcher.replace(module, "save_file", lambda *_, **__: None)
+    )
 
 
 def _from_config(cls: Any, name: Any, *args: Any, config: Any = None, **kwargs: Any) -> Any:

@@ -10,13 +10,13 @@ from functools import cache
 from types import FunctionType, ModuleType
 from typing import Any
 
-from trainkit.observers.frames import is_user_file
+from trainkit.job.loop.options import PASSES_THAT_DIFFER
+from trainkit.observers.frames import is_user_file, user_stack
 from trainkit.observers.patches import stand_in
-from trainkit.observers.tracing.counters import Count, Counters, user_stack
+from trainkit.observers.tracing.counters import Count, Counters
 from trainkit.observers.tracing.memory import DeviceMemory
 from trainkit.units import MiB
 
-PASSES_THAT_DIFFER = 3  # of those that accumulate: the first has no gradients yet, and the last synchronises
 MOST_EVENTS = 150_000  # spent on any one loop that cannot be cut, or on looking for validation
 _SHORT_LOOP = 8  # a validation loop of no more turns runs whole
 _TURNS_TO_JUDGE = 3

@@ -15,39 +15,35 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from trainkit.observers.containers import map_tensors
-from trainkit.observers.patches import Patcher, after_import
+from trainkit.observers.patches import Patcher
 from trainkit.observers.tracing.pretend import META
-from trainkit.observers.tracing.records import torchrun_variables
-from trainkit.observers.tracing.tracer import Tracer
+from trainkit.observers.tracing.records import Trace, torchrun_variables
 from trainkit.units import MiB
 
 _FIRST_BUCKET, _BUCKET_MB, _BROADCAST_BUCKET = 1 * MiB, 25, 250 * MiB  # DistributedDataParallel's defaults
 _start_group = dist.init_process_group
 
 
-def join_as_first_of(ranks: int) -> None:
-    """Start torch's fake process group, which opens no socket."""
-    store = import_module("torch.testing._internal.distributed.fake_pg").FakeStore()
-    _start_group("fake", store=store, rank=0, world_size=ranks)
-
-
-def be_the_only_rank(patcher: Patcher, tracer: Tracer) -> None:
-    """For every process of a script: launchers start rank 0 alone, and a rank that starts anyway leaves."""
+def be_the_only_rank(
+    patcher: Patcher, trace: Trace, label_bucket: Callable[[Tensor], None], show_gpus: Callable[[int], None]
+) -> None:
+    """For every process of a job: launchers start rank 0 alone, and a rank that starts anyway leaves."""
     if os.environ.get("LOCAL_RANK", "0") not in ("0", "-1"):
         os._exit(0)
-    tracer.cards = max(tracer.cards, int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+    show_gpus(int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
 
     def join(backend: Any = None, init_method: Any = None, timeout: Any = None, *args: Any, **kwargs: Any) -> None:
         given = dict(zip(("world_size", "rank"), args, strict=False)) | kwargs
         if given.get("rank", 0) > 0:
             os._exit(0)
         ranks = int(given["world_size"] if given.get("world_size", -1) > 0 else os.environ.get("WORLD_SIZE", 1))
-        join_as_first_of(ranks)
-        tracer.memory.trace.settings["cards"] = ranks
-        tracer.memory.trace.caveats.add("nccl")
+        store = import_module("torch.testing._internal.distributed.fake_pg").FakeStore()
+        _start_group("fake", store=store, rank=0, world_size=ranks)  # torch's fake group opens no socket
+        trace.settings["cards"] = ranks
+        trace.caveats |= {"nccl"} if ranks > 1 else set()
 
     def spawn(fn: Any, args: Any = (), nprocs: int = 1, *_: Any, **__: Any) -> Any:
-        tracer.cards = max(tracer.cards, nprocs)
+        show_gpus(nprocs)
         fn(0, *args)
         return SimpleNamespace(join=lambda *_, **__: True, processes=[], pids=list)
 
@@ -61,8 +57,8 @@ def be_the_only_rank(patcher: Patcher, tracer: Tracer) -> None:
         patcher.replace_everywhere(dist, name, lambda *_, **__: None)
     patcher.replace_everywhere(dist, "is_nccl_available", lambda: True)
     patcher.replace_everywhere(torch.multiprocessing, "start_processes", spawn)
-    after_import("torch.distributed.launcher.api", lambda api: patcher.replace(api, "launch_agent", _launch))
-    _stand_in_for_wrappers(patcher, tracer)
+    patcher.after_import("torch.distributed.launcher.api", lambda api: patcher.replace(api, "launch_agent", _launch))
+    _stand_in_for_wrappers(patcher, trace, label_bucket)
     _without_meta(patcher, "_fully_shard._fsdp_param", "FSDPParam", "reset_sharded_param")
     _without_meta(patcher, "fully_sharded_data_parallel", "FullyShardedDataParallel", "__init__")
 
@@ -80,7 +76,7 @@ def _without_meta(patcher: Patcher, module: str, owner: str, method: str) -> Non
             meanwhile.replace(Tensor, "is_meta", property(is_meta))
             return run(*args, **kwargs)
 
-    after_import(f"torch.distributed.fsdp.{module}", lambda found: patcher.wrap(getattr(found, owner), method, told))
+    patcher.wrap_method(f"torch.distributed.fsdp.{module}", owner, method, told)
 
 
 def _launch(config: Any, entrypoint: Any, args: list[Any], **_: Any) -> dict[int, Any]:
@@ -91,15 +87,9 @@ def _launch(config: Any, entrypoint: Any, args: list[Any], **_: Any) -> dict[int
     sys.exit(subprocess.call([entrypoint, *(str(word).replace("${local_rank}", "0") for word in args)]))
 
 
-def _stand_in_for_wrappers(patcher: Patcher, tracer: Tracer) -> None:
-    trace = tracer.memory.trace
-
+def _stand_in_for_wrappers(patcher: Patcher, trace: Trace, label_bucket: Callable[[Tensor], None]) -> None:
     def nothing(*_: Any, **__: Any) -> Any:
         return {}
-
-    def as_gradients(bucket: Tensor) -> None:
-        if allocation := tracer.memory.allocation_of(bucket):
-            allocation.kind, allocation.module, allocation.site = "gradients", None, None
 
     def wrap(self: Any, module: nn.Module, device_ids: Any = None, *_: Any, **keywords: Any) -> None:
         nn.Module.__init__(self)
@@ -109,8 +99,9 @@ def _stand_in_for_wrappers(patcher: Patcher, tracer: Tracer) -> None:
         self.reducer = SimpleNamespace(_rebuild_buckets=nothing, prepare_for_backward=nothing)
         if keywords.get("init_sync", True):
             _broadcast(module)
-        self.buckets = Buckets(module, keywords, as_gradients)
+        self.buckets = Buckets(module, keywords, label_bucket)
         trace.settings["ddp"] = True
+        trace.caveats.add("nccl")
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         if isinstance(self, nn.DataParallel):
@@ -134,7 +125,8 @@ def _stand_in_for_wrappers(patcher: Patcher, tracer: Tracer) -> None:
 def _broadcast(model: nn.Module) -> None:
     """DDP starts by sending the weights in flat copies, two at a time."""
     in_flight: list[Tensor] = []
-    for group in _grouped([*model.parameters(), *model.buffers()], _BROADCAST_BUCKET, _BROADCAST_BUCKET):
+    weights = [tensor for tensor in (*model.parameters(), *model.buffers()) if not nn.parameter.is_lazy(tensor)]
+    for group in _grouped(weights, _BROADCAST_BUCKET, _BROADCAST_BUCKET):
         del in_flight[:-1]
         in_flight.append(group[0].new_empty(sum(map(Tensor.numel, group)) if len(group) > 1 else 0))
 
@@ -158,6 +150,7 @@ class Buckets:
 
     def __init__(self, model: nn.Module, keywords: dict[str, Any], note: Callable[[Tensor], None]) -> None:
         self._parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        self._parameters = [parameter for parameter in self._parameters if not nn.parameter.is_lazy(parameter)]
         self._limit = (keywords.get("bucket_cap_mb") or _BUCKET_MB) * MiB
         self._first_limit = self._limit if keywords.get("bucket_cap_mb") else _FIRST_BUCKET
         self._note = note

@@ -4,7 +4,6 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
 
@@ -13,21 +12,13 @@ import torch._dynamo  # optimizers import it, and it must not catalogue the patc
 from torch import Tensor
 from torch.utils import _device as default_device
 
+from trainkit.job import shown_gpu
 from trainkit.observers.patches import Patcher
 from trainkit.observers.tracing.records import Chip
 
 CUDA, META, HOST = torch.device("cuda", 0), torch.device("meta"), torch.device("cpu")
 _native: Any = Tensor.__base__  # the C++ class, whose attributes the patches only hide
 _device, _to = _native.device.__get__, _native.to
-_TYPED_TENSORS = ("Bool", "Byte", "Float", "Half", "Int", "Long")
-_DO_NOTHING = (
-    *("set_rng_state", "set_rng_state_all", "init", "reset_peak_memory_stats", "reset_max_memory_allocated"),
-    *("set_per_process_memory_fraction", "manual_seed", "manual_seed_all", "ipc_collect"),
-)
-_ACCELERATOR_DOES_NOTHING = (
-    *("set_device_index", "set_device_idx", "current_device_index", "synchronize", "reset_peak_memory_stats"),
-    *("memory_allocated", "max_memory_allocated", "memory_reserved", "max_memory_reserved"),
-)
 
 # Carries out `tensor.to`, given the tensor, the device asked for, and the native call as a function of a device.
 Move = Callable[[Tensor, torch.device, Callable[..., Tensor]], Tensor]
@@ -52,21 +43,16 @@ def native_to(tensor: Tensor, device: torch.device | None, **options: Any) -> Te
         return _to(tensor, device=device, **options)
 
 
-def to_host(tensor: Tensor, device: torch.device, call: Callable[..., Tensor]) -> Tensor:
-    """The `Move` for building: what has no memory stays without, and the rest stays on the host."""
-    return call(META if tensor.is_meta or device == META else HOST)
-
-
 def can_swap_tensors() -> bool:
     return hasattr(torch._C, "_swap_tensor_impl")
 
 
-def move_by_new_parameters(patcher: Patcher) -> None:
-    """For a torch that cannot swap tensors. Ties are kept, but an optimizer made earlier would be left behind."""
+def move_by_new_parameters(patcher: Patcher, has_optimizer: Callable[[], bool]) -> None:
+    """For a torch that cannot swap tensors. Ties are kept. An optimizer would be left with the old parameters."""
     moved: dict[Tensor, torch.nn.Parameter] = {}
 
     def apply(original: Callable[..., Any], module: Any, convert: Any, *args: Any, **kwargs: Any) -> Any:
-        for name, old in module.named_parameters(recurse=False, remove_duplicate=False):
+        for name, old in () if has_optimizer() else module.named_parameters(recurse=False, remove_duplicate=False):
             if old not in moved:
                 moved[old] = torch.nn.Parameter(convert(old.data), old.requires_grad)
                 moved[old].__class__ = type(old)  # a lazy one stays lazy
@@ -133,7 +119,7 @@ def moving(move: Move) -> Iterator[None]:
         replaced(torch.nn.Module, to=module_to),
         replaced(torch, _has_compatible_shallow_copy_type=_always(True)),
         replaced(torch, **{name: by_way_of_host(getattr(torch, name)) for name in ("tensor", "as_tensor", "asarray")}),
-        replaced(torch.cuda, _lazy_init=_always(None), synchronize=_always(None), set_device=_always(None)),
+        replaced(torch.cuda, _lazy_init=_always(None)),
         replaced(torch.jit._state._enabled, enabled=False),  # TorchScript would try to compile the patches
         torch._dynamo.config.patch(disable=True),
         patch.dict(os.environ, USE_HUB_KERNELS="0"),  # or transformers downloads kernels, which cannot be traced
@@ -146,33 +132,13 @@ def showing_a_card(
     chip: Chip, memory: int, count: Callable[[], int], place: Callable[[Tensor], torch.device]
 ) -> Iterator[None]:
     """Report `count` CUDA cards, and have each meta tensor say that it is where `place` puts it."""
-    (major, minor), accelerator = chip.capability, getattr(torch, "accelerator", None)
-    properties = SimpleNamespace(
-        name=f"NVIDIA {chip.name} (modelled)",
-        major=major,
-        minor=minor,
-        multi_processor_count=chip.multiprocessors,
-        total_memory=memory,
-        memory_clock_rate=1_593_000,
-        memory_bus_width=5120,
-        is_integrated=False,
-    )
-    answers: dict[str, Any] = {
-        **dict.fromkeys(_DO_NOTHING),
-        "is_initialized": True,
-        **dict.fromkeys(("current_device", "_exchange_device", "_maybe_exchange_device"), 0),
-        **dict.fromkeys(("memory_allocated", "max_memory_allocated", "memory_reserved", "max_memory_reserved"), 0),
-        "get_device_properties": properties,
-        "mem_get_info": (memory, memory),
-        "memory_summary": "",
-        "memory_stats": {},
-        "is_current_stream_capturing": False,
-        "get_rng_state": torch.zeros(0, dtype=torch.uint8),
-        "get_rng_state_all": [],
-    }
+    accelerator = getattr(torch, "accelerator", None)
+    shared = shown_gpu.answers(f"NVIDIA {chip.name} (modelled)", chip, memory)
+    answers = shared | {"is_initialized": True, "is_current_stream_capturing": False}
+    answers |= dict.fromkeys(("_exchange_device", "_maybe_exchange_device"), 0)
 
     def typed(name: str) -> Any:
-        return lambda *args: getattr(torch, f"{name}Tensor")(*args).cuda()
+        return lambda *args: getattr(torch, name)(*args).cuda()
 
     def type_as(self: Tensor, other: Tensor) -> Tensor:
         return self.to(other)
@@ -188,14 +154,17 @@ def showing_a_card(
         ),
         replaced(torch.cuda, **{name: _always(answer) for name, answer in answers.items()}),
         replaced(torch.cuda, device_count=count, is_available=_is_available),
-        replaced(torch.cuda, is_bf16_supported=lambda including_emulation=True: including_emulation or major >= 8),
-        replaced(torch.cuda, **{f"{name}Tensor": typed(name) for name in _TYPED_TENSORS}),
+        replaced(
+            torch.cuda,
+            is_bf16_supported=lambda including_emulation=True: including_emulation or chip.capability[0] >= 8,
+        ),
+        replaced(torch.cuda, **{name: typed(name) for name in shown_gpu.TYPED_TENSORS}),
         replaced(torch.cuda.amp.common, amp_definitely_not_available=_always(False)),
         replaced(grad_scaler, amp_definitely_not_available=_always(False)),
         replaced(torch.backends.cudnn, is_acceptable=_always(False)),  # RNNs ask before flattening their weights
         replaced(accelerator, current_accelerator=_outside_torch(torch.device("cuda"), None)),
         replaced(accelerator, is_available=_outside_torch(True, False), device_count=count),
-        replaced(accelerator, **dict.fromkeys(_ACCELERATOR_DOES_NOTHING, _always(0))),
+        replaced(accelerator, **{name: _always(answer) for name, answer in shared.items()}),
     ):
         yield
 

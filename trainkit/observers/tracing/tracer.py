@@ -61,7 +61,7 @@ class ShownMachine:
     memory: int = 80 * GiB
     cards: int = 1
     # A script was told of the card from its first line. Functions may hold a `device` that was chosen without one.
-    cpu_means_cpu: bool = False
+    cpu_means_gpu: bool = False
 
 
 class Tracer(TorchDispatchMode):
@@ -117,7 +117,7 @@ class Tracer(TorchDispatchMode):
         with (
             moving(self._move),
             showing_a_card(machine.chip, machine.memory, lambda: self.cards, self._shown_place),
-            nullcontext() if machine.cpu_means_cpu else cpu_autocast_as_cudas(self._note_cpu_read_as_cuda),
+            cpu_autocast_as_cudas(self._note_cpu_read_as_cuda) if machine.cpu_means_gpu else nullcontext(),
             counting_streams(self.memory),
             replaced(Tensor, item=item, __format__=formatted, tolist=lambda tensor: native_tolist(tensor.cpu())),
             replaced(Tensor, cpu=lambda tensor, **_: self._move(tensor, HOST, partial(native_to, tensor), True)),
@@ -139,6 +139,13 @@ class Tracer(TorchDispatchMode):
         finally:
             self._hidden = before
 
+    def show_gpus(self, count: int) -> None:
+        self.cards = max(self.cards, count)
+
+    def label_as_gradients(self, bucket: Tensor) -> None:
+        if allocation := self.memory.allocation_of(bucket):
+            allocation.kind, allocation.module, allocation.site = "gradients", None, None
+
     def _shown_place(self, tensor: Tensor) -> torch.device:
         return META if self._hidden else self.memory.place_of(tensor)
 
@@ -153,7 +160,7 @@ class Tracer(TorchDispatchMode):
         if (place, device) == (HOST, CUDA):
             call = partial(call, tensor=self.arriving(tensor))
         if place == CUDA and device == HOST:
-            if not (meant or self._machine.cpu_means_cpu):
+            if self._machine.cpu_means_gpu and not meant:
                 self._note_cpu_read_as_cuda()
                 return call(META)
             if not isinstance(tensor, torch.nn.Parameter) or self.values.known(tensor):

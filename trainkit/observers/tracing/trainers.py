@@ -6,16 +6,14 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from trainkit.observers.patches import Patcher, after_import
-from trainkit.observers.tracing.loops import PASSES_THAT_DIFFER, Pace
+from trainkit.job.loop.options import PASSES_THAT_DIFFER
+from trainkit.observers.patches import Patcher
+from trainkit.observers.tracing.loops import Pace
 from trainkit.observers.tracing.tracer import Tracer
 
 
 def hurry(patcher: Patcher, pace: Pace, tracer: Tracer, prefetches: Callable[[int], None]) -> None:
     """`prefetches` is told how many more batches would be on the card, had the accumulation not been cut."""
-
-    def wrap(module: str, owner: str, method: str, around: Callable[..., Any]) -> None:
-        after_import(module, lambda found: patcher.wrap(getattr(found, owner, None), method, around, optional=True))
 
     def train(run: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
         passes = trainer.args.gradient_accumulation_steps
@@ -35,20 +33,22 @@ def hurry(patcher: Patcher, pace: Pace, tracer: Tracer, prefetches: Callable[[in
             accelerator.step = accelerator.gradient_state.num_steps - 1
         decide(accelerator, *args, **kwargs)
 
-    wrap("transformers.trainer", "Trainer", "train", train)
-    wrap("transformers.trainer", "Trainer", "_save_checkpoint", _nothing)
-    wrap("transformers.trainer", "Trainer", "save_model", _nothing)
-    wrap("transformers.trainer_callback", "DefaultFlowCallback", "on_step_end", step_ended)
-    wrap("accelerate.accelerator", "Accelerator", "_do_sync", synchronise)
+    patcher.wrap_method("transformers.trainer", "Trainer", "train", train)
+    patcher.wrap_method("transformers.trainer", "Trainer", "_save_checkpoint", _nothing)
+    patcher.wrap_method("transformers.trainer", "Trainer", "save_model", _nothing)
+    patcher.wrap_method("transformers.trainer_callback", "DefaultFlowCallback", "on_step_end", step_ended)
+    patcher.wrap_method("accelerate.accelerator", "Accelerator", "_do_sync", synchronise)
     for package in ("lightning.pytorch", "pytorch_lightning"):
-        wrap(f"{package}.trainer.trainer", "Trainer", "fit", _fit)
-        wrap(f"{package}.trainer.trainer", "Trainer", "__init__", partial(_show_cards, tracer))
-        wrap(f"{package}.loops.training_epoch_loop", "_TrainingEpochLoop", "_should_check_val_fx", partial(_due, pace))
+        patcher.wrap_method(f"{package}.trainer.trainer", "Trainer", "fit", _fit)
+        patcher.wrap_method(f"{package}.trainer.trainer", "Trainer", "__init__", partial(_show_cards, tracer))
+        patcher.wrap_method(
+            f"{package}.loops.training_epoch_loop", "_TrainingEpochLoop", "_should_check_val_fx", partial(_due, pace)
+        )
     for package in ("lightning.fabric", "lightning_fabric"):
-        wrap(f"{package}.fabric", "Fabric", "__init__", partial(_show_cards, tracer))
+        patcher.wrap_method(f"{package}.fabric", "Fabric", "__init__", partial(_show_cards, tracer))
     for package in ("lightning.pytorch", "pytorch_lightning", "lightning.fabric", "lightning_fabric"):
         launchers = f"{package}.strategies.launchers.subprocess_script"
-        wrap(launchers, "_SubprocessScriptLauncher", "_call_children_scripts", _start_no_ranks)
+        patcher.wrap_method(launchers, "_SubprocessScriptLauncher", "_call_children_scripts", _start_no_ranks)
 
 
 def _nothing(*_: Any, **__: Any) -> None:
@@ -71,7 +71,7 @@ def _show_cards(tracer: Tracer, init: Callable[..., None], *args: Any, **kwargs:
     """As many as `devices` asks for: 4, "4", [0, 1, 2, 3] or "0,1,2,3"."""
     devices = str(kwargs.get("devices"))
     indices = [int(word) for word in re.findall(r"(?<!-)\d+", devices)]
-    tracer.cards = max(tracer.cards, int(devices) if devices.isdigit() else max(indices, default=0) + 1)
+    tracer.show_gpus(int(devices) if devices.isdigit() else max(indices, default=0) + 1)
     init(*args, **kwargs)
 
 

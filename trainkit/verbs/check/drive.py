@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from trainkit.exhibits import Note
-from trainkit.observers.ddp.records import Plan
+from trainkit.observers.ddp.records import Changes, Onward, Plan
 from trainkit.report import Finding, Report
 from trainkit.verbs.check import diagnosis, reporting, switches
 from trainkit.verbs.check.diagnosis.comparison import Comparison, compare, repeats
@@ -11,7 +11,7 @@ from trainkit.verbs.check.diagnosis.evidence import Evidence
 from trainkit.verbs.check.first_trial import first_trial
 from trainkit.verbs.check.switches import Attempt, Switch
 from trainkit.verbs.check.trial import Trial
-from trainkit.verbs.check.trials import Trials, trace_on_fake_tensors
+from trainkit.verbs.check.trials import Trials
 
 _MOST_COMBINATIONS = 8
 _BRIEF_EPOCH_SECONDS = 5.0  # for a fix of something that went wrong in the first steps
@@ -28,10 +28,10 @@ class Investigation:
         if self.fake:
             return self._on_fake_tensors("Fake tensors were asked for.")
         self.session.status("running as written")
-        trial = first_trial(self.trials, replace(self.plan, observe=True), may_fake=self.fake is None)
+        trial = first_trial(self.trials, replace(self.plan, is_detailed=True), may_fake=self.fake is None)
         if isinstance(trial, str):
             return self._on_fake_tensors(trial)
-        self.plan = replace(trial.plan, observe=False, size_guard=False)
+        self.plan = replace(trial.plan, is_detailed=False).launched(guards_size=False)
         evidence = Evidence(trial)
         if faults := diagnosis.without_reference(evidence):
             report = reporting.build(evidence, faults, switches.likely_cures(evidence, faults), run_fixes=False)
@@ -40,7 +40,7 @@ class Investigation:
             self.session.publish(report)
         if diagnosis.needs_reference(trial):
             evidence = self._beside_the_reference(trial)
-            if self.fake is None and not self.plan.script and self.reference.ran_out_of_memory:
+            if self.fake is None and self.reference.ran_out_of_memory:
                 return self._on_fake_tensors("Without checkpointing, the model ran out of memory here.")
         elif trial.steps_done:
             evidence.comparison = compare(trial, None)
@@ -48,7 +48,7 @@ class Investigation:
         attempts: list[Attempt] = []
         if not self.try_fixes:
             attempts = switches.likely_cures(evidence, faults)
-        elif not faults and evidence.reference and trial.complete and not self.plan.script:
+        elif not faults and evidence.reference and trial.complete and self.trials.program.loop:
             attempts = self._try_other_loops(evidence)
         elif faults and evidence.reference and not diagnosis.is_beyond_switches(evidence, faults[0]):
             attempts = self._try_switches(evidence, faults)
@@ -56,7 +56,7 @@ class Investigation:
 
     def _beside_the_reference(self, trial: Trial) -> Evidence:
         self.session.status("running without DDP's reducer or checkpointing, as a reference")
-        self.reference = self.trials.run(replace(self.plan, reference=True, observe=True))
+        self.reference = self.trials.run(replace(self.plan.as_reference(), is_detailed=True))
         evidence = Evidence(trial, self.reference, self._compare(trial, self.reference))
         comparison = evidence.comparison
         assert comparison is not None
@@ -65,11 +65,11 @@ class Investigation:
             evidence.right_without_checkpoints = self._attempt(switches.NO_CHECKPOINT).outcome == "works"
         if any(trace.gathers for trace in self.reference.traces()):
             self.session.status("running with gradients sent back through its collectives")
-            evidence.exact = self._confirmed(replace(self.plan, reference=True, exact_gathers=True))
+            evidence.exact = self._confirmed(self.plan.as_reference(exact_gathers=True))
         if comparison.buffers_apart:
             self.session.status("running with rank 0's buffers on every rank")
-            evidence.same_buffers = self._confirmed(switches.BUFFER_SYNC.applied_to(replace(self.plan, reference=True)))
-            evidence.equal_start = self.trials.run(replace(self.plan, reference=True, equal_start=True))
+            evidence.same_buffers = self._confirmed(switches.BUFFER_SYNC.applied_to(self.plan.as_reference()))
+            evidence.equal_start = self.trials.run(self.plan.as_reference(equal_start=True))
         return evidence
 
     def _once(self, plan: Plan) -> Trial:
@@ -84,13 +84,13 @@ class Investigation:
 
     def _reference_for(self, plan: Plan) -> Trial:
         """Of the switches, only those for buffers, gathers and samplers change what the right gradients are."""
-        buffers = tuple(setting for setting in plan.ddp if setting[0] == "sync_buffers")
+        buffers = tuple(setting for setting in plan.changes.ddp if setting[0] == "sync_buffers")
         if self.reference.complete and not any(trace.buffers_differ for trace in self.reference.traces()):
             buffers = tuple(setting for setting in buffers if setting[1])
-        if not (buffers or plan.accumulate or plan.exact_gathers or plan.split_loader):
+        changes = replace(plan.changes, checkpointing="as-written", join=False, ddp=buffers)
+        if changes == Changes():
             return self.reference
-        changes = {name: getattr(plan, name) for name in ("accumulate", "exact_gathers", "split_loader")}
-        return self._once(replace(self.plan, reference=True, ddp=buffers, steps=plan.steps, **changes))
+        return self._once(replace(self.plan, is_reference=True, changes=changes, steps=plan.steps))
 
     def _compare(self, trial: Trial, reference: Trial) -> Comparison:
         """Before a difference counts against a trial, the reference has to agree with itself."""
@@ -107,12 +107,11 @@ class Investigation:
 
     def _attempt(self, switch: Switch, accumulate: bool = False, late_step: int | None = None) -> Attempt:
         self.session.status(f"trying {switch.id}" + (" with no_sync()" if accumulate else ""))
-        plan = replace(switch.applied_to(self.plan), accumulate=accumulate, measure_activations=not accumulate)
+        plan = switch.applied_to(self.plan)
         if accumulate:
-            plan = replace(plan, steps=max(2, plan.steps // 2))
-        plan = replace(plan, onward_steps=0 if late_step is None else late_step + 2)
-        if late_step is None:
-            plan = replace(plan, epoch_seconds=_BRIEF_EPOCH_SECONDS)
+            plan = replace(plan, steps=max(2, plan.steps // 2), changes=replace(plan.changes, accumulate=True))
+        onward = Onward(0, _BRIEF_EPOCH_SECONDS) if late_step is None else Onward(late_step + 2)
+        plan = replace(plan, onward=replace(onward, skips_batches=plan.onward.skips_batches))
         trial = self._once(plan)
         comparison = self._compare(trial, self._reference_for(plan) if trial.complete else self.reference)
         if switch != switches.NO_CHECKPOINT:
@@ -138,7 +137,7 @@ class Investigation:
         single = switches.candidates(evidence, faults[0])
         attempts = [Attempt(switch, seen="waiting") for switch in single]
         is_late = evidence.step >= self.plan.steps or faults[0].id == "ddp-rank-mismatch"
-        late_step = evidence.step if is_late and self.plan.script else None
+        late_step = evidence.step if is_late else None
 
         def settle(index: int, switch: Switch) -> Attempt:
             self.session.publish(reporting.build(evidence, faults, attempts))
@@ -153,15 +152,15 @@ class Investigation:
                     break
                 attempts.pop()  # a combination earns its row only by working
         for attempt in attempts:
-            if attempt.outcome == "works" and not self.plan.script:
+            if attempt.outcome == "works" and self.trials.program.loop:
                 self.session.publish(reporting.build(evidence, faults, attempts))
                 attempt.accumulation = self._attempt(attempt.switch, accumulate=True).outcome
         return attempts
 
     def _on_fake_tensors(self, reason: str) -> Report:
         self.session.status("tracing on fake tensors")
-        trial = self.trials.run_alone(trace_on_fake_tensors, replace(self.plan, device="cpu"))
-        evidence = Evidence(trial, predicted=True)
+        trial = self.trials.run(replace(self.plan, on_shapes=True))
+        evidence = Evidence(trial)
         faults = diagnosis.predict(evidence)
         report = reporting.build(evidence, faults, switches.likely_cures(evidence, faults), run_fixes=False)
         report.exhibits.append(Note(f"{reason} To prove a fix, check a smaller configuration.", "Why fake tensors"))
@@ -175,7 +174,7 @@ def _distrusted(attempt: Attempt, evidence: Evidence, root: Finding) -> Attempt:
     # The reference runs a hand-written Function too, so it shares the fault.
     if root.facts.get("hand_written") or any(region.unstable for region in evidence.trial.regions()):
         return replace(attempt, outcome="wrong-gradients", seen="the hand-written Function's fault remains")
-    if root.id == "ddp-gather-gradient" and not attempt.switch.exact_gathers:
+    if root.id == "ddp-gather-gradient" and not attempt.switch.changes.exact_gathers:
         return replace(attempt, outcome="wrong-gradients", seen="the gradient is still lost at the collective")
     if attempt.switch == switches.STATIC_GRAPH and evidence.usage_changes:
         return replace(attempt, outcome="untested", seen="it passed, but only by luck: the graph is not static")

@@ -1,16 +1,17 @@
-"""Finds out how a job has to be run: a script on several ranks, and functions on real tensors or fake ones."""
+"""Finds out how a job has to be run: on how many processes, on which device, and on real tensors or fake ones."""
 
 import math
 from dataclasses import replace
 
 from trainkit.job.sandbox_settings import Sharing
 from trainkit.meters.host import limits
-from trainkit.observers.ddp.records import ModelSize, Plan
-from trainkit.units import format_bytes, plural
+from trainkit.observers.ddp.records import Onward, Plan
+from trainkit.units import MiB, format_bytes, plural
 from trainkit.verbs.check import diagnosis
 from trainkit.verbs.check.trial import Trial
-from trainkit.verbs.check.trials import Trials, weigh
+from trainkit.verbs.check.trials import Trials
 
+_PROCESS_BYTES = 300 * MiB  # of a rank before it has built anything
 _FULLEST = 0.8  # of the memory, for weights and gradients; the rest is for activations
 
 
@@ -19,8 +20,16 @@ def first_trial(trials: Trials, plan: Plan, may_fake: bool) -> Trial | str:
 
     Its plan, and the program that `trials` is left with, are those for every later trial.
     """
-    trial = _of_script(trials, plan) if plan.script else _of_functions(trials, plan, may_fake)
-    if isinstance(trial, Trial) and trials.agreed(_why_it_differs(trial)):
+    trial = _where_it_runs(trials, plan.launched(guards_size=may_fake))
+    if any(log.too_big == "perhaps" for log in trial.logs):
+        if reason := _too_large(trials, plan):
+            return reason
+        trial = _where_it_runs(trials, plan)
+    if any(log.too_big == "meta" for log in trial.logs):
+        return "The model's parameters are on the meta device."
+    if may_fake and trial.ran_out_of_memory:
+        return "With DDP, the model ran out of memory here."
+    if trials.agreed(_why_it_differs(trial)):
         trials.session.status("running again, with the files that it downloaded")
         return trials.run(trial.plan)
     return trial
@@ -31,19 +40,24 @@ def _why_it_differs(trial: Trial) -> str:
     return "downloads" if trial.record.protection and trial.record.protection.kept_downloads else ""
 
 
-def _of_script(trials: Trials, plan: Plan) -> Trial:
+def _where_it_runs(trials: Trials, plan: Plan) -> Trial:
     trial = _on_several_ranks(trials, plan)
     if trial.failure and not trial.steps_done and trial.logs[0].claimed_gpus and not _is_ddps(trial):
         # Its path for GPUs may need more than the CPU can stand in for, and it has one without them.
         trials.session.status("running again, without claiming a GPU")
-        second = _on_several_ranks(trials, replace(plan, claim_gpus=False))
+        second = _on_several_ranks(trials, plan.launched(claims_gpus=False))
         trial = second if second.steps_done or _is_ddps(second) else trial
+    if diagnosis.mixes_devices(trial) and plan.launch.device == "auto" and trials.program.loop:
+        on_cpu = trials.run(trial.plan.launched(device="cpu"))  # the functions may have been written for the CPU
+        if not (on_cpu.failure and on_cpu.failure[1].frames == (trial.failure or on_cpu.failure)[1].frames):
+            on_cpu.logs[0].notes.append("On a GPU the code mixes devices and raises, so it was run on the CPU.")
+            trial = on_cpu
     if trial.failure and any(log.fast_forwarded for log in trial.logs):
         trials.session.status("running again, without skipping batches")
-        trial = trials.run(replace(trial.plan, fast_forward=False))
-    if trial.setup and trial.complete and _has_only_zeros(trial):
+        trial = trials.run(replace(trial.plan, onward=Onward(skips_batches=False)))
+    if trial.setup and not trial.setup.is_built_in_script and trial.complete and _has_only_zeros(trial):
         trials.session.status("running again, with gradients that are not zero")
-        trial = trials.run(replace(trial.plan, nudge=True))
+        trial = trials.run(trial.plan.launched(offsets_gradients=True))
         trial.logs[0].notes.append("Every gradient was zero, so each rank added a small number of its own to them.")
     return trial
 
@@ -54,10 +68,14 @@ def _has_only_zeros(trial: Trial) -> bool:
 
 
 def _on_several_ranks(trials: Trials, plan: Plan) -> Trial:
-    assert trials.program is not None
-    program, ranks = trials.program, trials.resources.ranks
-    # Lightning would start the other ranks from the script's file, which a cell does not have.
-    if program.script and not program.script.folder and "lightning" in program.script.text and not trials.cluster:
+    program, ranks, source = trials.program, trials.resources.ranks, trials.program.source
+    if trials.cluster or program.ranks:
+        pass
+    elif program.loop:
+        trials.program = program.on_ranks(ranks, Sharing.OWN_COPIES)
+    elif program.needs_torchrun:
+        trials.program = program.on_ranks(ranks)
+    elif source and not (source.folder or source.starts_ranks()):  # no library can start ranks from a cell
         trials.program = program.on_ranks(ranks, Sharing.UNTIL_JOINED)
     trial = trials.run(plan)
     if _needs_ranks(trial) and (trials.program.ranks or 1) == 1 and not trials.cluster and not _starts_ranks(trials):
@@ -69,7 +87,7 @@ def _on_several_ranks(trials: Trials, plan: Plan) -> Trial:
     if on_ranks and _needs_ranks(trial) and trial.loaded:
         trials.session.status(f"running on {ranks} ranks, with its models wrapped in DDP")
         trials.program = replace(trials.program, sharing=Sharing.OWN_COPIES)
-        trial = trials.run(replace(plan, wrap=True))
+        trial = trials.run(plan.launched(wraps_models=True))
     return trial
 
 
@@ -80,7 +98,7 @@ def _needs_ranks(trial: Trial) -> bool:
 
 def _starts_ranks(trials: Trials) -> bool:
     """Two copies of such a launcher would be two jobs."""
-    words = trials.program.command if trials.program else ()
+    words = trials.program.command
     return any(word.endswith(("torchrun", "torch.distributed.run", "torch.distributed.launch")) for word in words)
 
 
@@ -90,29 +108,10 @@ def _is_ddps(trial: Trial) -> bool:
     return any(frame.function in ("backward", "_check_reducer_finalized") for frame in frames)
 
 
-def _of_functions(trials: Trials, plan: Plan, may_fake: bool) -> Trial | str:
-    trial = trials.run(replace(plan, size_guard=may_fake))
-    if any(log.too_big == "perhaps" for log in trial.logs):
-        if reason := _too_large(trials, replace(plan, observe=False)):
-            return reason
-        trial = trials.run(plan)
-    if any(log.too_big == "meta" for log in trial.logs):
-        return "The model's parameters are on the meta device."
-    if may_fake and trial.ran_out_of_memory:
-        return "With DDP, the model ran out of memory here."
-    if diagnosis.mixes_devices(trial) and plan.device == "auto":  # written for the CPU, perhaps
-        on_cpu = trials.run(replace(plan, device="cpu"))
-        if not (on_cpu.failure and on_cpu.failure[1].frames == (trial.failure or on_cpu.failure)[1].frames):
-            on_cpu.logs[0].notes.append("On a GPU the code mixes devices and raises, so it was run on the CPU.")
-            return on_cpu
-    return trial
-
-
 def _too_large(trials: Trials, plan: Plan) -> str:
     """Why the model cannot be run for real, or nothing."""
     trials.session.status("weighing the model")
-    weighing = trials.run_alone(weigh, plan)
-    size: ModelSize | None = weighing.record.ranks[0].result
+    size = trials.run(replace(plan, steps=0, on_shapes=True)).logs[0].size
     if size is None:
         return ""  # the memory limit still guards the real run
     ranks, cluster = trials.resources.ranks, trials.cluster
@@ -122,7 +121,7 @@ def _too_large(trials: Trials, plan: Plan) -> str:
     if size.card_bytes and (on_a_card := each * math.ceil(here / size.cards)) > size.card_bytes:
         needed, there, place = on_a_card, size.card_bytes, "each GPU has"
     else:
-        needed = here * (size.process_bytes + (size.total_bytes if size.cards else each))
+        needed = here * (_PROCESS_BYTES + (size.total_bytes if size.cards else each))
         there, place = trials.resources.memory_limit or limits().usable_bytes, "the run may use"
     reason = (
         f"On {plural(here, 'rank')} the model would need about {format_bytes(needed)} before activations "

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from itertools import combinations
 from statistics import median
 
-from trainkit.observers.ddp.records import Checkpointing, Loader, Plan
+from trainkit.observers.ddp.records import Changes, Plan
 from trainkit.report import Finding, Outcome
 from trainkit.report.remedies import advice, remedy
 from trainkit.verbs.check.diagnosis.comparison import Comparison
@@ -18,41 +18,38 @@ from trainkit.verbs.check.trial import Trial
 class Switch:
     id: str
     summary: str
-    checkpointing: Checkpointing = "as-written"
-    ddp: tuple[tuple[str, bool], ...] = ()
-    join: bool = False
-    exact_gathers: bool = False
-    loader: Loader | None = None  # to be given a DistributedSampler
+    changes: Changes = Changes()
 
     def applied_to(self, plan: Plan) -> Plan:
-        if self.loader:  # observed, to see whether the batches now differ
-            plan = replace(plan, split_loader=self.loader.created_at, observe=True)
-        return replace(
-            plan, checkpointing=self.checkpointing, ddp=self.ddp, join=self.join, exact_gathers=self.exact_gathers
-        )
+        """With a new sampler the batches are recorded, to see whether they now differ."""
+        return replace(plan, changes=self.changes, is_detailed=plan.is_detailed or bool(self.changes.split_loader))
 
 
 AS_WRITTEN = Switch("as-written", "")
-NON_REENTRANT = Switch("non-reentrant", remedy("non-reentrant").summary, "non-reentrant")
-NO_CHECKPOINT = Switch("no-checkpoint", advice("no-checkpoint"), "off")
-FIND_UNUSED_OFF = Switch("find-unused-off", advice("find-unused-off"), ddp=(("find_unused_parameters", False),))
-FIND_UNUSED_ON = Switch("find-unused-on", advice("find-unused-on"), ddp=(("find_unused_parameters", True),))
-NO_BUFFER_SYNC = Switch("no-buffer-sync", advice("no-buffer-sync"), ddp=(("sync_buffers", False),))
-STATIC_GRAPH_OFF = Switch("static-graph-off", advice("static-graph-off"), ddp=(("static_graph", False),))
-STATIC_GRAPH = Switch("static-graph", advice("static-graph"), ddp=(("static_graph", True),))
+NON_REENTRANT = Switch("non-reentrant", remedy("non-reentrant").summary, Changes("non-reentrant"))
+NO_CHECKPOINT = Switch("no-checkpoint", advice("no-checkpoint"), Changes("off"))
+FIND_UNUSED_OFF = Switch(
+    "find-unused-off", advice("find-unused-off"), Changes(ddp=(("find_unused_parameters", False),))
+)
+FIND_UNUSED_ON = Switch("find-unused-on", advice("find-unused-on"), Changes(ddp=(("find_unused_parameters", True),)))
+NO_BUFFER_SYNC = Switch("no-buffer-sync", advice("no-buffer-sync"), Changes(ddp=(("sync_buffers", False),)))
+STATIC_GRAPH_OFF = Switch("static-graph-off", advice("static-graph-off"), Changes(ddp=(("static_graph", False),)))
+STATIC_GRAPH = Switch("static-graph", advice("static-graph"), Changes(ddp=(("static_graph", True),)))
 BUFFER_SYNC = Switch(
     "buffer-sync-on",
     "Let DDP broadcast the buffers before each forward. They then follow rank 0's batches alone.",
-    ddp=(("sync_buffers", True),),
+    Changes(ddp=(("sync_buffers", True),)),
 )
 JOIN = Switch(
     "join",
     "Run each epoch under `model.join()`. A rank that has run out then answers the others, but takes no optimizer "
     "steps, so its momentum falls behind.",
-    join=True,
+    Changes(join=True),
 )
 GATHER_WITH_GRAD = Switch(
-    "gather-with-grad", "Give the collective a backward that sums the gradient over all ranks.", exact_gathers=True
+    "gather-with-grad",
+    "Give the collective a backward that sums the gradient over all ranks.",
+    Changes(exact_gathers=True),
 )
 DISTRIBUTED_SAMPLER = Switch(
     "distributed-sampler", "Give the loader a `DistributedSampler`, and call its `set_epoch` before each epoch."
@@ -99,7 +96,11 @@ def candidates(evidence: Evidence, fault: Finding) -> list[Switch]:
         return []
     if fault.id == "ddp-same-data":
         loader = evidence.trial.logs[0].loader
-        return [replace(DISTRIBUTED_SAMPLER, loader=loader)] if loader and loader.without_sampler else []
+        return (
+            [replace(DISTRIBUTED_SAMPLER, changes=Changes(split_loader=loader.created_at))]
+            if loader and loader.without_sampler
+            else []
+        )
     if fault.id == "ddp-state-drift":
         return [BUFFER_SYNC] if fault.facts["route"] == "buffers" else []
     if fault.id == "ddp-rank-mismatch":
@@ -130,10 +131,10 @@ def combined(switches: list[Switch]) -> list[Switch]:
         Switch(
             "+".join(switch.id for switch in group),
             " ".join(switch.summary for switch in group),
-            next((switch.checkpointing for switch in group if switch.checkpointing != "as-written"), "as-written"),
-            tuple(setting for switch in group for setting in switch.ddp),
-            any(switch.join for switch in group),
-            any(switch.exact_gathers for switch in group),
+            Changes(
+                next((s.changes.checkpointing for s in group if s in (NON_REENTRANT, NO_CHECKPOINT)), "as-written"),
+                tuple(setting for switch in group for setting in switch.changes.ddp),
+            ),
         )
         for group in sorted(groups, key=lambda group: NO_CHECKPOINT in group)
     ]
@@ -166,7 +167,7 @@ def judge(switch: Switch, trial: Trial, comparison: Comparison) -> Attempt:
             "wrong-gradients",
             f"off by up to {format_error(max(comparison.wrong.values()))}",
         )
-    elif switch.loader and same_data(Evidence(trial)):
+    elif switch.changes.split_loader and same_data(Evidence(trial)):
         attempt.outcome, attempt.seen = "fails", "the ranks still get the same batches"
     elif doubt := comparison.doubt or trial.unsettled:
         attempt.seen = f"ran, but {doubt}"

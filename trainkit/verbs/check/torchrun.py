@@ -10,7 +10,7 @@ from datetime import timedelta
 from functools import cache
 from typing import Any
 
-from trainkit.observers.ddp.records import Rendezvous
+from trainkit.job.rendezvous import Rendezvous
 
 _NAMES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 _WAIT = timedelta(hours=1)

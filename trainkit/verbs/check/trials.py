@@ -1,7 +1,6 @@
 """Runs one trial as a job, follows its journals, and ends it once there is nothing more to see."""
 
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -9,10 +8,10 @@ from typing import Any
 import psutil
 
 from trainkit.job import startup
-from trainkit.job.sandbox_settings import Sharing
 from trainkit.meters import tree
 from trainkit.meters.activity import IdleClock
-from trainkit.observers.ddp.records import ModelSize, Plan, RankLog
+from trainkit.observers.ddp.records import Plan, RankLog
+from trainkit.observers.tracing.records import torchrun_variables
 from trainkit.runner.children import is_alive
 from trainkit.runner.following import Follower
 from trainkit.runner.job_handle import JobHandle
@@ -23,12 +22,7 @@ from trainkit.runner.stalls import Stall
 from trainkit.verbs.check.torchrun import Cluster
 from trainkit.verbs.check.trial import Journals, Trial
 
-RANK_MODULES = [
-    "trainkit.verbs.check.in_job.training",
-    "trainkit.verbs.check.in_job.fake",
-    "trainkit.job.cpu",
-]
-Loop = Callable[[dict[str, Any], Plan], Any]  # in in_job/. It runs only where the user gave no program
+_ON_CPU: dict[str, startup.OnCpu] = {"cpu": "always", "cuda": "never", "auto": "if-needed"}
 OUTSIDE_SECONDS = 60.0  # for a job that can only be watched from outside
 _PEERS_SECONDS = 0.3  # after a crash, for the other ranks to tell their side
 _EXIT_SECONDS = 2.0  # after a rank has gone, for its launcher to say why
@@ -42,44 +36,26 @@ class Resources:
     memory_limit: int | None
 
 
-def _train(shipped: dict[str, Any], plan: Plan) -> None:
-    from trainkit.verbs.check.in_job import training  # here and below, so that the kernel never imports torch
-
-    training.run_trial(shipped, plan)
-
-
-def weigh(shipped: dict[str, Any], plan: Plan) -> ModelSize:
-    from trainkit.verbs.check.in_job import fake
-
-    return fake.weigh(shipped, plan)
-
-
-def trace_on_fake_tensors(shipped: dict[str, Any], plan: Plan) -> None:
-    from trainkit.verbs.check.in_job import fake
-
-    fake.trace_on_fake_tensors(shipped, plan)
-
-
 class Trials:
-    """Of `program`, or without one of the built-in script."""
-
-    def __init__(
-        self, session: Session, resources: Resources, cluster: Cluster | None, program: Program | None
-    ) -> None:
+    def __init__(self, session: Session, resources: Resources, cluster: Cluster | None, program: Program) -> None:
         self.session, self.resources, self.cluster, self.program = session, resources, cluster, program
 
     def run(self, plan: Plan) -> Trial:
+        program = self.program.with_loop(steps=plan.steps, accumulate=1 + plan.changes.accumulate)
+        if plan.on_shapes:
+            return self._run_once(replace(program, ranks=None, env=torchrun_variables(self.resources.ranks)), plan)
         if self.cluster is None:
-            return self._run(_train, plan, self.resources.ranks)
+            return self._run(program, plan)
         # Each of torchrun's workers runs one rank, and then all read the same records and decide alike.
-        own = self._run(_train, replace(plan, rendezvous=self.cluster.next_rendezvous()), 1)
+        program = replace(program, env={**program.env, **self.cluster.environment()})
+        own = self._run(program, plan.launched(rendezvous=self.cluster.next_rendezvous()))
         return _merge(plan, self.cluster.exchange(own))
 
-    def run_alone(self, loop: Loop, plan: Plan) -> Trial:
-        """A one-process job. Under torchrun, every worker gets the result of rank 0."""
+    def _run_once(self, program: Program, plan: Plan) -> Trial:
+        """Under torchrun, every worker gets the result of rank 0."""
         if self.cluster is None:
-            return self._run(loop, plan, 1)
-        own = self._run(loop, plan, 1) if self.cluster.rank == 0 else None
+            return self._run(program, plan)
+        own = self._run(program, plan) if self.cluster.rank == 0 else None
         self.cluster.next_rendezvous()
         return self.cluster.exchange(own)[0]
 
@@ -90,23 +66,20 @@ class Trials:
         self.cluster.next_rendezvous()
         return next(filter(None, self.cluster.exchange(value)), "")
 
-    def _run(self, loop: Loop, plan: Plan, ranks: int) -> Trial:
-        cluster = self.cluster if plan.rendezvous else None
-        program = self.program or Program(loop=loop, sharing=Sharing.OWN_COPIES)
-        program = replace(program, env={**program.env, **(cluster.environment() if cluster else {})})
+    def _run(self, program: Program, plan: Plan) -> Trial:
+        launch = plan.launch
+        cluster = self.cluster if launch.rendezvous else None
         orders = startup.Orders(
-            "trainkit.observers.ddp.rank:prepare",
             plan,
             seed=True,
-            on_cpu={"cpu": "always", "cuda": "never"}.get(plan.device, "if-needed"),  # type: ignore[arg-type]
-            gpus=(self.program.ranks or self.resources.ranks) if self.program else 1,
-            claim_gpus=plan.claim_gpus,
+            on_cpu="never" if plan.on_shapes else _ON_CPU[launch.device],
+            gpus=1 if program.loop else program.ranks or self.resources.ranks,  # the built-in script can share a GPU
+            claim_gpus=launch.claims_gpus,
         )
         job = Job(
-            args=(plan,),
-            ranks=ranks,
-            device=plan.device,
-            process_group=not cluster,
+            device="cpu" if plan.on_shapes else launch.device,
+            process_group=not plan.on_shapes,
+            rendezvous=launch.rendezvous,
             timeout=self.resources.timeout,
             memory_limit=self.resources.memory_limit,
             sample_seconds=0.25,
@@ -174,10 +147,10 @@ class _Monitor(Follower):
             return True
         steps = min(sum(step.gradients is not None for step in log.steps) for log in ranks.values())
         is_done = any(log.done for log in ranks.values())
-        if self._for("steps are done", plan.script and steps >= plan.steps, plan.epoch_seconds):
+        if self._for("steps are done", steps >= plan.steps, plan.onward.seconds):
             self.out_of_time = not is_done
             return True
-        waiting = {pid for pid, log in ranks.items() if log.done or log.stop}
+        waiting = {pid for pid, log in ranks.items() if log.done or log.stop or log.too_big}
         gone = {pid for pid in ranks.keys() - waiting if not _is_alive(pid)}
         others = [(pid, log.waiting) for pid, log in ranks.items() if pid not in waiting | gone]
         on_nccl = any(log.setup and log.setup.backend == "nccl" for log in ranks.values())

@@ -2,26 +2,25 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from trainkit.errors import BadInput, require_choice, require_count, require_flag, require_seconds
-from trainkit.observers.ddp.records import Plan
+from trainkit.job.loop.options import TrainingOptions
+from trainkit.observers.ddp.records import Launch, Plan
 from trainkit.report import Report
 from trainkit.runner import gpu_probe
-from trainkit.runner.handover import functions_in, program_in
 from trainkit.runner.run import Run
-from trainkit.runner.scripts import Program, is_script
+from trainkit.runner.scripts import Program
 from trainkit.runner.session import Session
-from trainkit.runner.source import Source
 from trainkit.units import parse_size
 from trainkit.verbs.check import torchrun
 from trainkit.verbs.check.drive import Investigation
 from trainkit.verbs.check.reporting import has_failed
-from trainkit.verbs.check.trials import RANK_MODULES, Resources, Trials
+from trainkit.verbs.check.trials import Resources, Trials
 
 MOST_RANKS = 64
 MOST_STEPS = 200
+_PRELOADED = ["trainkit.observers.ddp.rank", "trainkit.job.loop.loading", "trainkit.job.cpu"]
 
 
 def check(
@@ -56,46 +55,29 @@ def check(
     require_flag("fixes", fixes)
     require_flag("fake", False if fake is None else fake)
     require_choice("device", device, ("auto", "cpu", "cuda"))
-    plan = Plan(require_count("steps", steps, least=2, most=MOST_STEPS), device=device)
+    require_count("steps", steps, least=2, most=MOST_STEPS)
     launched = torchrun.torchrun_ranks()
     resources = Resources(
         launched or require_count("ranks", ranks, least=2, most=MOST_RANKS),
         None if timeout is None else require_seconds("timeout", timeout),
         None if memory_limit is None else parse_size(memory_limit, "memory_limit"),
     )
+    if not isinstance(ddp, Mapping | None):
+        raise BadInput(f"ddp must be a dict of DistributedDataParallel's keywords, not {type(ddp).__name__}")
+    loop = TrainingOptions(steps, compares_gradients=True)
+    program = Program.of("check", make_model, command, loop, make_batch=make_batch, step=step, ddp=ddp and dict(ddp))
+    if fake and not program.loop:
+        raise BadInput("Fake tensors need make_model and make_batch. Check a script with a smaller configuration.")
 
-    def investigate(program: Program | None, session: Session) -> Report:
-        trials = Trials(session, resources, torchrun.cluster() if launched else None, program)
-        first, obstacle = replace(plan, script=bool(program), claim_gpus=bool(program)), ""
+    def drive(session: Session) -> Report:
+        picks_its_gpus = program.loop is None
+        launch, obstacle = Launch(device, claims_gpus=picks_its_gpus), ""
         if device == "auto" and not (launched or fake):
-            obstacle = gpu_probe.why_not_on_gpus(session, (program and program.ranks) or ranks, bool(program))
-        report = Investigation(trials, replace(first, device="cpu") if obstacle else first, fixes, fake).run()
+            obstacle = gpu_probe.why_not_on_gpus(session, program.ranks or ranks, picks_its_gpus)
+        plan = Plan(steps, replace(launch, device="cpu") if obstacle else launch)
+        trials = Trials(session, resources, torchrun.cluster() if launched else None, program)
+        report = Investigation(trials, plan, fixes, fake if program.loop else False).run()
         session.failed = has_failed(report)
         return gpu_probe.with_fallback(report, obstacle)
 
-    start = partial(Run, verb="check", preload_modules=RANK_MODULES, allow_network=allow_network)
-
-    def run_program(program: Program) -> Run:
-        return start(partial(investigate, program), **program.run_options)
-
-    def call_functions(session: Session) -> Report:
-        report = investigate(None, session)
-        if isinstance(make_model, Source) and is_script(make_model) and report.facts.get("failed_to_load"):
-            # A leftover loop or `init_process_group` beside the functions makes it a script after all.
-            as_script = run_program(Program.of_source(make_model)).wait_within(session)
-            report = report if as_script.verdict == "inconclusive" else as_script
-            session.failed = has_failed(report)
-        return report
-
-    if program := program_in("check", make_model, command):
-        if not (make_batch is None and step is None and ddp is None):
-            raise BadInput("A script has its own batches, step and DDP keywords, so leave those arguments out")
-        if fake:
-            raise BadInput("Fake tensors need make_model and make_batch. Check a script with a smaller configuration.")
-        return run_program(program)
-    if not isinstance(ddp, Mapping | None):
-        raise BadInput(f"ddp must be a dict of DistributedDataParallel's keywords, not {type(ddp).__name__}")
-    if isinstance(make_model, Source) and ddp is not None:
-        raise BadInput("A file or cell defines DDP itself")
-    ship = functions_in("check", make_model, make_batch, step, DDP=dict(ddp or {}))
-    return start(call_functions, ship=ship, preload=True)
+    return Run(drive, verb="check", preload_modules=_PRELOADED, allow_network=allow_network, **program.run_options)

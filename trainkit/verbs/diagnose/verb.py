@@ -9,7 +9,7 @@ from trainkit.allocator.cards import parse_gpu
 from trainkit.errors import BadInput
 from trainkit.job.commands import runnable_command
 from trainkit.runner.run import Run
-from trainkit.runner.scripts import Script, is_script
+from trainkit.runner.scripts import Program
 from trainkit.runner.source import Source
 from trainkit.verbs.diagnose.drive import drive, parts_for
 
@@ -39,7 +39,7 @@ def diagnose(
     return run
 
 
-def _job(given: object) -> Source | tuple[str, ...]:
+def _job(given: object) -> Source | Program:
     if isinstance(given, Source):
         return _as_it_runs(given)
     if isinstance(given, str) and "\n" in given.strip():
@@ -49,13 +49,13 @@ def _job(given: object) -> Source | tuple[str, ...]:
         return _as_it_runs(Source.from_file(os.path.expanduser(given)))  # type: ignore[call-overload]
     if not isinstance(given, str | list | tuple):
         raise BadInput(f"diagnose takes a script or a command, not a {type(given).__name__}. A model goes to `check`.")
-    return runnable_command(given, {})
+    return Program.of_command(runnable_command(given, {}))
 
 
-def _as_it_runs(source: Source) -> Source:
+def _as_it_runs(source: Source) -> Source | Program:
     """A program that calls its own `make_model` is a script."""
     called = {ast.unparse(node.func) for node in ast.walk(ast.parse(source.text)) if isinstance(node, ast.Call)}
     offered = {name for name in _FUNCTIONS if source.binds(name)}
-    if is_script(source) and (offered & called or not offered & {"make_batch", "make_loader"}):
-        return Script(source.text, source.filename, source.inherited)
+    if source.acts() and (offered & called or not offered & {"make_batch", "make_loader"}):
+        return Program(code=source)
     return source

@@ -1,15 +1,13 @@
-"""The child processes that `fit` runs, and their order: trace, fall back on real values, measure, and explore."""
+"""The runs that `fit` makes, in order: trace, fall back on real values, measure, and search."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 from trainkit.allocator.cards import ASSUMED_CONTEXT
 from trainkit.allocator.settings import parse_conf
 from trainkit.errors import BadInput
 from trainkit.job import startup
-from trainkit.messages import crashes
 from trainkit.meters import cuda, host
 from trainkit.observers.tracing.records import Trace, torchrun_variables
 from trainkit.report import Finding, Report
@@ -23,136 +21,122 @@ from trainkit.units import format_bytes, plural
 from trainkit.verbs.fit.diagnosis import obstacles
 from trainkit.verbs.fit.diagnosis.accounting import replay
 from trainkit.verbs.fit.diagnosis.exploring import explore
-from trainkit.verbs.fit.in_job import entry
-from trainkit.verbs.fit.records import ChildRun, Device, Largest, Observations, Obstacle, ScriptPlan, Settings
+from trainkit.verbs.fit.records import ChildRun, Device, FitPlan, Largest, Measurement, Observations, Obstacle, Settings
 from trainkit.verbs.fit.reporting.report import report_on
 
-_HEADROOM = 1.1  # over the predicted peak, before a card that others may be using is tried
+_HEADROOM = 1.1  # over the predicted peak, before a GPU that others may be using is tried
 _SAME_ROOM = 1.05
 _CONFIRMING_SECONDS = 60
-_LAST_WORDS = ("done", "obstacle", "deepspeed", "blind")  # after these, a script waits to be ended
+_LAST_ENTRIES = ("done", "obstacle", "deepspeed", "blind")  # after these, a job waits to be ended
+_DOING = {
+    "shapes": "tracing the steps on shapes",
+    "values": "shapes depend on values, so the forward passes run on the CPU",
+    "cuda": "measuring on the GPU",
+    "host": "checking whether the job also fails on real tensors",
+}
 
 
 @dataclass(frozen=True)
 class Effort:
     measure: bool
     search: bool
-    timeout: float | None  # for each child process
+    timeout: float | None  # for each run
 
 
-def drive_functions(
-    settings: Settings, effort: Effort, as_script: Callable[[], Run] | None, session: Session
-) -> Report:
-    """`as_script` is for a source that cannot be loaded, since it has a loop of its own beside the functions."""
-    driver = _FunctionsDriver(settings, effort, session)
-    report = driver.work()
-    if as_script and not driver.loaded and not session.stopping.is_set():
-        other = as_script().wait_within(session)
-        report = report if other.facts.get("peak_allocated_bytes") is None else other
-    return _with_state(report, session)
-
-
-def drive_script(program: Program, settings: Settings, effort: Effort, session: Session) -> Report:
-    return _with_state(_ScriptDriver(program, settings, effort, session).work(), session)
-
-
-def _with_state(report: Report, session: Session) -> Report:
+def drive(program: Program, settings: Settings, effort: Effort, session: Session) -> Report:
+    report = _FitRuns(program, settings, effort, session).work()
     session.failed = bool(report.findings) and report.facts["peak_allocated_bytes"] is report.facts["fits"] is None
     return report
 
 
-class _ChildFollower(Follower):
-    """`hear` gets each entry of the job's journals, and says whether to end the job."""
+class _FitRuns:
+    def __init__(self, program: Program, settings: Settings, effort: Effort, session: Session) -> None:
+        self._program, self._effort, self._session = program, effort, session
+        self._observed, self._plan = Observations(settings), FitPlan(settings)
 
-    poll_seconds = 0.02
+    def work(self) -> Report:
+        observed, device = self._observed, self._find_gpu()
+        # Where a script's batches come from is known only once it has run as it is written.
+        child = self._run(observed.settings if self._program.loop else replace(observed.settings, batch_size=None))
+        if "deepspeed" in child.told:
+            return obstacles.deepspeed()
+        if not (device and child.latest("obstacle")):
+            child = self._with_real_values(child)
+        self._take_trace(child)
+        if device and self._has_room(device) and (findings := self._measure(device)):
+            return obstacles.without_figures(findings)
+        if not (observed.trace or observed.measurement):
+            return obstacles.without_trace(observed, child, self._on_real_tensors(child))
+        if self._effort.search and observed.trace and not observed.obstacle:
+            self._session.publish(report_on(observed))
+            self._search(observed.trace)
+        observed.largest = observed.largest or Largest(None, self._why_no_largest())
+        return report_on(observed)
 
-    def __init__(self, handle: JobHandle, hear: Callable[[str, Any], bool]) -> None:
-        self.child, self._handle, self._hear = ChildRun(handle.record), handle, hear
-
-    def entry(self, pid: int, kind: str, payload: Any) -> None:
-        self.child.add(kind, payload)
-        if self._hear(kind, payload):
-            self._handle.stop()
-
-
-class _Driver:
-    def __init__(self, settings: Settings, effort: Effort, session: Session) -> None:
-        self._observed, self._effort, self._session = Observations(settings), effort, session
-
-    def _find_card(self, why_not_measured: Callable[[Device | None], str], may_measure: bool) -> Device | None:
-        """Takes what the caller left open from this machine's card, and returns the card if it can be measured on."""
+    def _find_gpu(self) -> Device | None:
+        """Takes what the caller left open from this machine's GPU, and returns the GPU if it can be measured on."""
         observed, settings = self._observed, self._observed.settings
+        may_measure = self._effort.measure and settings.loop
         device = _survey(self._session) if may_measure or settings.capacity is None else None
-        observed.not_measured = why_not_measured(device)
+        observed.not_measured = self._why_not_measured(device)
         if device and (settings.capacity is None or not observed.not_measured):
             observed.settings = _on_device(settings, device)
         return None if observed.not_measured else device
 
-    def _run(self, handle: JobHandle, hear: Callable[[str, Any], bool]) -> ChildRun:
-        listener = _ChildFollower(handle, hear)
-        record = self._session.follow(handle, listener)
-        if record.too_old:
-            listener.child.add("blind", f"The job runs on {record.too_old}, which is too old to be traced.")
-        return listener.child
-
-    def _publish(self) -> None:
-        self._session.publish(report_on(self._observed))
-
-    def _report(self) -> Report:
-        observed = self._observed
-        if observed.settings.capacity is None:
-            why = 'no card was named: pass `gpu="T4"` or `gpu="24GiB"`'
-        elif not self._effort.search:
-            why = "`search` is off"
-        elif observed.obstacle or not observed.trace:
-            why = "the step cannot be traced on shapes alone: try sizes with `batch_size`"
-        else:
-            why = "the search was stopped" if self._session.stopping.is_set() else "the search did not finish"
-        observed.largest = observed.largest or Largest(None, why)
-        return report_on(observed)
-
-
-class _FunctionsDriver(_Driver):
-    """One child traces the built-in loop many times, so that the source and its batches are loaded once."""
-
-    loaded = False  # the source's own top level has run
-
-    def work(self) -> Report:
-        observed, search = self._observed, self._effort.search
-        device = self._find_card(self._why_not_measured, self._effort.measure)
-        self._session.status("tracing the steps on shapes")
-        child = self._call("predicting.predict", False, search and device is None)
-        if device and self._has_room(device) and (findings := self._measure(device)):
-            return obstacles.without_figures(findings)
-        if device and search and observed.trace and not observed.obstacle:
-            self._publish()
-            self._call("predicting.predict", False, True)
-        is_blocked = not (observed.trace or observed.measurement)
-        if is_blocked and observed.obstacle and _has_host_room(observed.obstacle.host_bytes):
-            observed.tried_on_host = True
-            self._session.status("shapes depend on values, so the forward passes run on the CPU")
-            child = self._call("predicting.predict", True, False)
-        if observed.trace or observed.measurement:
-            return self._report()
-        on_real_tensors = None
-        if obstacles.needs_confirming(child) and _has_host_room(child.latest("weights") or 0):
-            self._session.status("checking whether the step also fails on real tensors")
-            on_real_tensors = self._call("predicting.run_on_host", timeout=_CONFIRMING_SECONDS)
-        return obstacles.of_functions(observed, child, on_real_tensors)
-
     def _why_not_measured(self, device: Device | None) -> str:
         settings = self._observed.settings
+        if settings.loop is None:
+            return "a script is only traced"
         if not self._effort.measure:
             return "`measure` is off"
         if device is None:
             return "there is no CUDA device"
         if (backend := device.allocator) != "native":
             return f"trainkit measures and models only PyTorch's native allocator, and `backend:{backend}` is set"
-        if settings.shard:
+        if settings.loop.shard:
             return "sharding takes several ranks"
         if settings.chip and settings.chip.capability[0] != device.chip.capability[0]:
             return f"{device.chip.name} runs other kernels than {settings.card}"
         return ""
+
+    def _with_real_values(self, first: ChildRun) -> ChildRun:
+        """Again, with weights, if the job turns out to read them."""
+        observed, obstacle, crash = self._observed, first.latest("obstacle"), first.crash
+        reads_weights = crash and not first.latest("trace") and obstacles.is_about_meta(crash)
+        if not (_has_host_room(obstacle.host_bytes) if obstacle else reads_weights):
+            return first
+        observed.tried_on_host = True
+        second = self._run(self._plan.settings, method="values")
+        if second.latest("trace") is None:
+            return first if obstacle is None or second.crash is None or obstacles.needs_confirming(second) else second
+        self._plan = replace(self._plan, method="values")
+        observed.obstacle = obstacle or Obstacle("the values of its weights", obstacles.user_frames_of(crash), 0)
+        return second
+
+    def _take_trace(self, child: ChildRun) -> None:
+        observed, trace = self._observed, child.latest("trace")
+        if trace is None or not trace.step_ends() or not trace.settings.get("on_card"):
+            return
+        observed.notes = list(dict.fromkeys(child.told.get("note", ())))
+        observed.cut_short = obstacles.cut_short(child)
+        observed.settings = _with_its_conf(observed.settings, trace)
+        if self._plan.settings.batch_size is None:
+            self._plan = replace(self._plan, written_batch=trace.batch_size or 0, has_loader=trace.settings["loader"])
+        if (
+            (size := observed.settings.batch_size)
+            and self._plan.settings.batch_size is None
+            and size != trace.batch_size
+        ):
+            trace = self._retrace(observed.settings) if trace.batch_size else "no batch was seen"
+            if isinstance(trace, str):
+                raise BadInput(f"batch_size={size:,} cannot be tried on this script: {trace}. Change the script's.")
+        observed.trace = trace
+
+    def _on_real_tensors(self, child: ChildRun) -> ChildRun | None:
+        if not obstacles.needs_confirming(child) or not _has_host_room(child.latest("weights") or 0):
+            return None
+        plain = self._plan.settings.with_loop(ddp=False, shard=None, optimizer="SGD")
+        return self._run(replace(plain, batch_size=None), method="host")
 
     def _has_room(self, device: Device) -> bool:
         observed = self._observed
@@ -170,128 +154,88 @@ class _FunctionsDriver(_Driver):
     def _measure(self, device: Device) -> list[Finding]:
         """Adds the measurement to the observations, or returns what went wrong."""
         observed, settings = self._observed, self._observed.settings
-        self._session.status(f"measuring on {device.chip.name}")
-        child = self._call("measuring.measure", on_cuda=True)
-        if (measurement := child.latest("measurement")) is None:
-            observed.not_measured = "the measuring process did not finish"
-            return crashes.diagnose(child.record)
-        if measurement.context is not None:
-            observed.settings = replace(settings, context=measurement.context)
-        if measurement.error and (device.free + observed.settings.context) * _SAME_ROOM < (settings.capacity or 0):
-            # That says nothing about a card with more room than this one had.
-            observed.not_measured = f"it ran out of the {format_bytes(device.free)} that {device.chip.name} had free"
-            observed.settings = settings
+        steps = len(observed.trace.step_ends()) if observed.trace else settings.steps
+        child = self._run(replace(settings, steps=steps), method="cuda")
+        if child.crash and child.crash.type == "OutOfMemoryError":
+            if (device.free + settings.context) * _SAME_ROOM < (settings.capacity or 0):  # another GPU may have room
+                observed.not_measured = (
+                    f"it ran out of the {format_bytes(device.free)} that {device.chip.name} had free"
+                )
+            else:
+                observed.measurement = Measurement(device.chip.name, Trace(), 0, 0, None, child.crash.message)
+        elif measurement := child.latest("measurement"):
+            observed.measurement, observed.notes = measurement, list(dict.fromkeys(child.told.get("note", ())))
+            observed.settings = replace(settings, context=measurement.context or settings.context)
         else:
-            observed.measurement = measurement
+            observed.not_measured = "the measuring process did not finish"
+            return obstacles.findings_of(child)
         return []
 
-    def _call(self, task: str, *args: Any, on_cuda: bool = False, timeout: float | None = None) -> ChildRun:
-        settings = self._observed.settings
-        # Both names are set, so that options in the caller's environment cannot differ from the ones reported.
-        env = dict.fromkeys(("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"), settings.conf) if on_cuda else {}
-        job = Job(
-            args=(task, settings, *args),
-            device="auto" if on_cuda else "cpu",
-            process_group=False,
-            timeout=timeout or self._effort.timeout,
-            sample_seconds=0.1 if on_cuda else None,
-        )
-        handle = Program(loop=entry.run, env=env).start(self._session, startup.Orders(on_cpu="never"), job, on_cuda)
-        return self._run(handle, self._hear)
-
-    def _hear(self, kind: str, found: Any) -> bool:
-        if kind in ("trace", "longer", "obstacle", "largest"):
-            setattr(self._observed, kind, found)
-        if kind == "loaded":
-            self.loaded = True
-        elif kind == "remedy":
-            self._observed.remedies.append(found)
-        elif kind == "slow":
-            self._publish()
-        elif kind in ("trace", "largest"):
-            self._session.status("searching for the largest batch" if kind == "trace" else "trying remedies")
-        return False
-
-
-class _ScriptDriver(_Driver):
-    """The script runs once for each trace."""
-
-    def __init__(self, program: Program, settings: Settings, effort: Effort, session: Session) -> None:
-        super().__init__(settings, effort, session)
-        self._program, self._plan = program, ScriptPlan(settings)
-
-    def work(self) -> Report:
+    def _search(self, trace: Trace) -> None:
         observed = self._observed
-        if Path(*self._program.command[:1]).name == "deepspeed":
-            return obstacles.deepspeed()
-        self._find_card(lambda _: "a script is only traced", may_measure=False)
-        child = self._trace(replace(observed.settings, batch_size=None))
-        if obstacles.needs_deepspeed(child):
-            return obstacles.deepspeed()
-        child = self._with_real_values(child)
-        trace = child.latest("trace")
-        if trace is None or not trace.step_ends() or not trace.settings.get("on_card"):
-            return obstacles.of_script(observed, child, self._session.stopping.is_set())
+        for found in explore(trace, observed.settings, self._retrace):
+            if not isinstance(found, Largest):
+                observed.remedies.append(found)
+            elif not self._session.stopping.is_set():
+                observed.largest = found
 
-        observed.notes = list(dict.fromkeys(child.told.get("note", ())))
-        observed.cut_short = obstacles.cut_short(child)
-        observed.settings = _with_its_conf(observed.settings, trace)
-        self._plan = replace(self._plan, written_batch=trace.batch_size or 0, has_loader=bool(trace.settings["loader"]))
-        if (size := observed.settings.batch_size) and size != trace.batch_size:
-            trace = self._retrace(observed.settings)
-            if isinstance(trace, str):
-                raise BadInput(f"batch_size={size:,} cannot be tried on this script: {trace}. Change the script's.")
-        observed.trace = trace
-        if self._effort.search and not observed.obstacle:
-            self._publish()
-            for _, found in explore(trace, observed.settings, self._retrace):
-                if not isinstance(found, Largest):
-                    observed.remedies.append(found)
-                elif not self._session.stopping.is_set():
-                    observed.largest = found
-        return self._report()
-
-    def _with_real_values(self, first: ChildRun) -> ChildRun:
-        """Again, with weights, if the script turns out to read them."""
-        observed, obstacle, crash = self._observed, first.latest("obstacle"), first.crash
-        reads_weights = crash and not first.latest("trace") and obstacles.is_about_meta(crash)
-        if not (_has_host_room(obstacle.host_bytes) if obstacle else reads_weights):
-            return first
-        observed.tried_on_host = True
-        self._plan = replace(self._plan, real_values=True)
-        second = self._trace(replace(observed.settings, batch_size=None))
-        if second.latest("trace") is None:
-            self._plan = replace(self._plan, real_values=False)
-            return first
-        observed.obstacle = obstacle or Obstacle("the values of its weights", obstacles.user_frames_of(crash), 0)
-        return second
+    def _why_no_largest(self) -> str:
+        if self._observed.settings.capacity is None:
+            return 'no card was named: pass `gpu="T4"` or `gpu="24GiB"`'
+        if not self._effort.search:
+            return "`search` is off"
+        if self._observed.obstacle or not self._observed.trace:
+            return "the step cannot be traced on shapes alone: try sizes with `batch_size`"
+        return "the search was stopped" if self._session.stopping.is_set() else "the search did not finish"
 
     def _retrace(self, settings: Settings) -> Trace | str:
-        if not self._plan.written_batch:
-            return "no batch was seen"
-        child, first = self._trace(settings), self._observed.trace
+        """Another trace, or why there is none. The job ran as given, so a failure now is not the user's error."""
+        child, first = self._run(settings), self._observed.trace
         trace = child.latest("trace")
-        if trace and trace.batch_size != settings.batch_size:
+        if trace and settings.batch_size not in (None, trace.batch_size):
             return "its batches stayed as they were, since they are cut from data that is on the card"
         if trace and not (first and "no-validation" in trace.caveats - first.caveats):
             return trace
         return obstacles.cut_short(child) or "it took another path"
 
-    def _trace(self, settings: Settings) -> ChildRun:
-        doing = f"trying batch {settings.batch_size:,}" if settings.batch_size else "tracing the script"
+    def _run(self, settings: Settings, **how: Any) -> ChildRun:
+        plan = replace(self._plan, settings=settings, **how)
+        self._plan = self._plan if self._observed.trace or how else plan
+        doing = f"trying batch {settings.batch_size:,}" if settings.batch_size else _DOING[plan.method]
         self._session.status(doing)
+        is_measured, ranks = plan.method == "cuda", self._program.ranks
+        env = {**self._program.env, **(torchrun_variables(ranks) if ranks else {})}
+        # Both names are set, so that options in the caller's environment cannot differ from the ones reported.
+        conf = dict.fromkeys(("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"), settings.conf)
+        env |= conf if is_measured else {"CUDA_VISIBLE_DEVICES": ""}
+        job = Job(
+            device="auto" if is_measured else "cpu",
+            process_group=False,
+            timeout=_CONFIRMING_SECONDS if plan.method == "host" else self._effort.timeout,
+            sample_seconds=0.1 if is_measured else None,
+            exits_as_script=True,
+        )
+        orders = startup.Orders(plan, seed=True, on_cpu="always" if plan.method == "host" else "never")
+        program = replace(self._program, ranks=None, env=env, loop=settings.loop)
+        handle = program.start(self._session, orders, job, shown=is_measured)
+        follower = _ChildFollower(handle, lambda steps: self._session.status(f"{doing}: {plural(steps, 'step')}"))
+        if too_old := self._session.follow(handle, follower).too_old:
+            follower.child.add("blind", f"The job runs on {too_old}, which is too old to be traced.")
+        return follower.child
 
-        def hear(kind: str, payload: Any) -> bool:
-            if kind == "steps":
-                self._session.status(f"{doing}: {plural(payload, 'step')}")
-            return kind in _LAST_WORDS
 
-        observer, plan = "trainkit.verbs.fit.in_job.following:observe", replace(self._plan, settings=settings)
-        orders = startup.Orders(observer, plan, seed=True, on_cpu="never")
-        ranks = torchrun_variables(self._program.ranks) if self._program.ranks else {}
-        program = replace(self._program, ranks=None, env={**self._program.env, **ranks, "CUDA_VISIBLE_DEVICES": ""})
-        job = Job(timeout=self._effort.timeout, sample_seconds=None, exits_as_script=True)
-        return self._run(program.start(self._session, orders, job), hear)
+class _ChildFollower(Follower):
+    poll_seconds = 0.02
+
+    def __init__(self, handle: JobHandle, show_steps: Callable[[int], None]) -> None:
+        self.child, self._handle, self._show_steps = ChildRun(handle.record), handle, show_steps
+
+    def entry(self, pid: int, kind: str, payload: Any) -> None:
+        self.child.add(kind, payload)
+        if kind == "steps":
+            self._show_steps(payload)
+        elif kind in _LAST_ENTRIES:
+            self._handle.stop()
 
 
 def _survey(outer: Session) -> Device | None:
@@ -299,13 +243,19 @@ def _survey(outer: Session) -> Device | None:
     found: list[Device | None] = [None]
 
     def ask(session: Session) -> Report:
-        job = Job(entry.survey, process_group=False, sample_seconds=None)
+        job = Job(_look_at_gpu, process_group=False, sample_seconds=None)
         found[0] = session.run(job, shown=False).ranks[0].result
         return Report("fit", "healthy", "")
 
     if cuda.cards():
         Run(ask, verb="fit").wait_within(outer)
     return found[0]
+
+
+def _look_at_gpu(_: object) -> Device | None:
+    from trainkit.verbs.fit.in_job.measuring import survey  # it imports torch, which the kernel should not
+
+    return survey()
 
 
 def _on_device(settings: Settings, device: Device) -> Settings:
@@ -322,7 +272,7 @@ def _has_host_room(size: int) -> bool:
 
 def _with_its_conf(settings: Settings, trace: Trace) -> Settings:
     """The allocator options in the job's own environment, unless others were asked for."""
-    conf = settings.conf or str(trace.settings["conf"])
+    conf = settings.conf or ("" if settings.loop else str(trace.settings["conf"]))
     try:
         parse_conf(conf)
     except BadInput:

@@ -1,15 +1,16 @@
 """What goes to `fit`'s child processes and what comes back."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import PureWindowsPath
-from typing import Any
+from typing import Any, Literal
 
 from trainkit.allocator.cards import ASSUMED_CONTEXT, Gpu
+from trainkit.job.loop.options import TrainingOptions
 from trainkit.observers.frames import Crash, Frame
+from trainkit.observers.patches import Patcher
 from trainkit.observers.tracing.records import Chip, Trace
 from trainkit.runner.records import JobRecord
 
-SHARDINGS = {"optimizer": "ZeroRedundancyOptimizer", "full": "FSDP2"}
 MOST_STEPS_TO_JUDGE = 48  # for telling a leak from a queue that is filling
 FIGURES = ("peak_allocated_bytes", "peak_reserved_bytes", "safe_reserved_bytes", "largest_batch")
 
@@ -20,40 +21,45 @@ def file_and_line(frame: Frame) -> str:
 
 @dataclass(frozen=True)
 class Settings:
-    """One way to run the job. Dtypes are named as torch names them."""
+    """One way to run the job."""
 
     steps: int = 3
-    autocast: str | None = None
-    weights: str | None = None
-    optimizer: Any = "AdamW"  # a name, or a function of the parameters; None means the one that was shipped
-    checkpoint: bool = False
-    ddp: dict[str, Any] | None = None
     cards: int = 1
-    shard: str | None = None  # one of SHARDINGS
-    accumulate: int = 1
-    own_loop: bool = False  # the job is a script, so nothing above but `steps` and `cards` applies
+    loop: TrainingOptions | None = None  # a script has a loop of its own
     batch_size: int | None = None
     batch_dim: int = 0
     conf: str = ""
     capacity: int | None = None
     context: int = ASSUMED_CONTEXT
     chip: Chip | None = None  # None where only the card's size is known
-    switched_off: tuple[str, ...] = ()  # backends that the caller has disabled: cudnn, flash_sdp, mem_efficient_sdp
-    from_source: tuple[str, ...] = ()  # the constants, such as AUTOCAST, that no option overrides
 
     @property
     def card(self) -> str:
         return str(Gpu(self.capacity or 0, self.context, self.chip))
 
+    def with_loop(self, **changes: Any) -> "Settings":
+        return replace(self, loop=self.loop and replace(self.loop, **changes))
+
 
 @dataclass(frozen=True)
-class ScriptPlan:
-    """For one traced run of a script. Its batches are scaled by `settings.batch_size` over `written_batch`."""
+class FitPlan:
+    """One run of the job. Its batches are scaled by `settings.batch_size` over `written_batch`."""
 
     settings: Settings
-    real_values: bool = False
-    written_batch: int = 0
-    has_loader: bool = False
+    # "values" also computes the forward passes on the CPU. "host" only runs the job there, to see whether it raises.
+    method: Literal["shapes", "values", "cuda", "host"] = "shapes"
+    written_batch: int = 0  # 0 means the size of the first batch
+    has_loader: bool = True
+
+    @property
+    def skips_ahead(self) -> bool:
+        """Whether to cut the job's loops short, to reach its validation and its next epoch."""
+        return self.settings.loop is None
+
+    def observe(self, patcher: Patcher) -> None:
+        from trainkit.verbs.fit.in_job.following import observe  # it imports torch, which the kernel should not
+
+        observe(self, patcher)
 
 
 @dataclass(frozen=True)
@@ -134,7 +140,6 @@ class Observations:
 
     settings: Settings
     trace: Trace | None = None
-    longer: Trace | None = None  # more steps than were asked for, where those left a doubt
     obstacle: Obstacle | None = None  # with a trace too, the forward passes were computed on the CPU
     tried_on_host: bool = False
     measurement: Measurement | None = None

@@ -1,7 +1,5 @@
 """`fit`: account for a training job's GPU memory, and say whether it fits on a card."""
 
-import random
-import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -11,16 +9,15 @@ from typing import Any
 from trainkit.allocator.cards import ASSUMED_CONTEXT, parse_gpu
 from trainkit.allocator.settings import parse_conf
 from trainkit.errors import BadInput, require_callable, require_choice, require_count, require_dtype, require_seconds
-from trainkit.runner.handover import functions_in, program_in
+from trainkit.job.loop.options import SHARDINGS, TrainingOptions
 from trainkit.runner.run import Run
-from trainkit.runner.scripts import Program, is_script
-from trainkit.runner.source import Source
+from trainkit.runner.scripts import Program
 from trainkit.units import format_bytes, parse_size
-from trainkit.verbs.fit.drive import Effort, drive_functions, drive_script
-from trainkit.verbs.fit.records import SHARDINGS, Settings
+from trainkit.verbs.fit.drive import Effort, drive
+from trainkit.verbs.fit.records import Settings
 
 MOST_STEPS, MOST_CARDS = 500, 4096
-_READS_ITS_RANK = re.compile(r"environ\[.(LOCAL_)?RANK.\]")  # os.environ["LOCAL_RANK"]
+_PRELOADED = ["trainkit.verbs.fit.in_job.following", "trainkit.job.loop.training", "trainkit.job.loop.loading"]
 
 
 def fit(
@@ -67,12 +64,7 @@ def fit(
     `search=False` skips the search for the largest batch and for remedies, which takes most of the time.
     """
     parse_conf(conf)
-    program = _program(make_model, make_batch, step, command, require_count("cards", cards, most=MOST_CARDS))
-    loop = {"autocast": autocast, "weights": weights, "checkpoint": checkpoint, "ddp": ddp, "shard": shard}
-    loop |= {"optimizer": optimizer != "AdamW", "accumulate": accumulate != 1}
-    given = [name for name, value in loop.items() if value]
-    if program and given:
-        raise BadInput(f"A script is traced as it is written, so set {' and '.join(given)} in the script itself")
+    require_count("cards", cards, most=MOST_CARDS)
     if not (ddp is None or isinstance(ddp, bool | Mapping)):
         raise BadInput(f"ddp must be True, False or a dict of DistributedDataParallel's keywords, not {ddp!r:.80}")
     if getattr(optimizer, "__module__", "").startswith("torch.optim.") and isinstance(optimizer, type):
@@ -85,28 +77,35 @@ def fit(
         require_choice("shard", shard, SHARDINGS)
         if cards == 1:
             raise BadInput(f"shard={shard!r} divides among cards: give their number, as in cards=4")
+    loop = TrainingOptions(
+        optimizer=optimizer,
+        autocast=None if autocast is None else require_dtype("autocast", autocast) or "off",
+        weights=None if weights is None else require_dtype("weights", weights),
+        checkpoint=bool(checkpoint),
+        ddp={} if ddp is True else dict(ddp) if isinstance(ddp, Mapping) else ddp,
+        shard=shard,
+        accumulate=require_count("accumulate", accumulate),
+    )
+    given = [name for name, value in vars(loop).items() if value not in (getattr(TrainingOptions, name), False, "off")]
+    program = Program.of("fit", make_model, command, loop, make_batch=make_batch, step=step)
+    if given and not program.loop:
+        raise BadInput(f"A script is traced as it is written, so set {' and '.join(given)} in the script itself")
+    if isinstance(program.code, dict) and not isinstance(optimizer, str):  # it may be a cell's own function
+        program = replace(program, code=program.code | {"optimizer": optimizer}).with_loop(optimizer=None)
+    program = _on_gpus(program.with_loop(switched_off=_switched_off()), cards)
     card = None if gpu is None else parse_gpu(gpu)
     if context is None:
         context = card.context if card else ASSUMED_CONTEXT
-    is_source = isinstance(make_model, Source)
     settings = Settings(
         steps=require_count("steps", steps, most=MOST_STEPS),
-        autocast=None if autocast is None else require_dtype("autocast", autocast),
-        weights=None if weights is None else require_dtype("weights", weights),
-        optimizer=optimizer if is_source or isinstance(optimizer, str) else None,
-        checkpoint=bool(checkpoint),
-        ddp=dict(ddp) if isinstance(ddp, Mapping) else {} if ddp or (cards > 1 and shard != "full") else None,
         cards=cards,
-        shard=shard,
-        accumulate=require_count("accumulate", accumulate),
+        loop=program.loop if isinstance(program.loop, TrainingOptions) else None,
         batch_size=None if batch_size is None else require_count("batch_size", batch_size),
         batch_dim=require_count("batch_dim", batch_dim, least=0),
         conf=conf,
         capacity=card.memory if card else None,
         chip=card.chip if card else None,
         context=0 if context == 0 else parse_size(context, "context"),
-        switched_off=_switched_off(),
-        from_source=tuple(name for name, value in (("AUTOCAST", autocast), ("DDP", ddp)) if value is None),
     )
     if settings.capacity is not None and settings.capacity <= settings.context:
         raise BadInput(
@@ -114,38 +113,16 @@ def fit(
             'that the CUDA context takes. Give a size such as "24GiB".'
         )
     effort = Effort(bool(measure), bool(search), None if timeout is None else require_seconds("timeout", timeout))
-    if program:
-        return _run_script(program, settings, effort, allow_network)
-    ship = functions_in("fit", make_model, make_batch, step, optimizer=optimizer, random_state=random.getstate())
-    as_script = None
-    if is_source and is_script(make_model) and not given:
-        as_script = partial(_run_script, _script(make_model, cards), settings, effort, allow_network)
-    work = partial(drive_functions, settings, effort, as_script)
-    modules = ["trainkit.verbs.fit.in_job.predicting"]
-    return Run(work, verb="fit", ship=ship, preload=True, preload_modules=modules, allow_network=allow_network)
+    work = partial(drive, program, settings, effort)
+    return Run(work, verb="fit", preload_modules=_PRELOADED, allow_network=allow_network, **program.run_options)
 
 
-def _run_script(program: Program, settings: Settings, effort: Effort, allow_network: bool) -> Run:
-    work = partial(drive_script, program, replace(settings, own_loop=True), effort)
-    modules = ["trainkit.verbs.fit.in_job.following"]
-    return Run(work, verb="fit", preload_modules=modules, allow_network=allow_network, **program.run_options)
-
-
-def _program(job: Any, make_batch: Any, step: Any, command: Any, cards: int) -> Program | None:
-    words = command.split() if isinstance(command, str) else command
-    if isinstance(words, list | tuple) and [*words[:1]] == ["deepspeed"]:  # answered whether or not it is here
-        return Program(command=("deepspeed",))
-    program = program_in("fit", job, command)
-    if program and not (make_batch is None and step is None):
-        raise BadInput("A script has its own batches and step, so leave those arguments out")
-    return _script(job, cards) if program and command is None else program
-
-
-def _script(source: Source, cards: int) -> Program:
-    # In a notebook without a GPU, an earlier cell has settled on the CPU.
-    on_card = {name: type(to)("cuda") for name, to in source.inherited.items() if _is_cpu_device(name, to)}
-    program = Program.of_source(replace(source, inherited={**source.inherited, **on_card}))
-    return program.on_ranks(cards) if cards > 1 or _READS_ITS_RANK.search(source.text) else program
+def _on_gpus(program: Program, gpus: int) -> Program:
+    if source := program.source:  # in a notebook without a GPU, an earlier cell has chosen the CPU
+        on_gpu = {name: type(to)("cuda") for name, to in source.inherited.items() if _is_cpu_device(name, to)}
+        program = replace(program, code=replace(source, inherited={**source.inherited, **on_gpu}))
+    starts_ranks = program.command or program.ranks
+    return program.on_ranks(gpus) if program.needs_torchrun or (gpus > 1 and not starts_ranks) else program
 
 
 def _is_cpu_device(name: str, value: object) -> bool:

@@ -7,6 +7,7 @@ import sysconfig
 import time
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 
 import psutil
 
@@ -15,7 +16,9 @@ from trainkit.meters import host
 from trainkit.observers.frames import frame_at
 from trainkit.observers.waiting import Position, Waiting, doing
 from trainkit.report import Report
+from trainkit.runner.following import Follower
 from trainkit.runner.history import keep_sample
+from trainkit.runner.records import Job, JobRecord
 from trainkit.runner.session import Session
 from trainkit.runner.stalls import RankState, StallWatch
 from trainkit.verbs.watch.diagnosis import from_outside
@@ -49,36 +52,59 @@ def readable_process(pid: object) -> psutil.Process:
     return process
 
 
-def attach(process: psutil.Process, seconds: float | None, session: Session) -> Report:
-    sampler, watched = host.TreeSampler({process.pid: "main"}), Watched(is_real=True, limits=host.limits(process.pid))
-    stalls, stacks, next_look = StallWatch(), _Stacks(), 0.0
-    saw_start = time.time() - process.create_time() < _YOUNG_SECONDS
-    deadline = time.monotonic() + (seconds or USUAL_SECONDS)
-    longest_pause = seconds / _WANTED_SAMPLES if seconds else host.LONGEST_PAUSE
-    session.status(f"Watching process {process.pid}")
-    has_ended = False
-    while time.monotonic() < deadline or (not seconds and len(watched.samples) < _WANTED_SAMPLES):
-        sample = sampler.sample()
-        if not any(each.is_root for each in sample.processes) or not process.is_running():
-            has_ended, watched.stall = True, None
-            break
+class _Attached(Follower):
+    """A job that was not started here, and so keeps no journal. It ends, for `follow`, when the watch does."""
+
+    folder: Path | None = None
+
+    def __init__(self, process: psutil.Process, seconds: float | None, session: Session) -> None:
+        self.record = JobRecord(Job(), [])
+        self.watched, self.stacks = Watched(is_real=True, limits=host.limits(process.pid)), _Stacks()
+        self.has_exited = False
+        self._process, self._seconds, self._session = process, seconds, session
+        self._sampler, self._stalls = host.TreeSampler({process.pid: "main"}), StallWatch()
+        self._deadline, self._next_look = time.monotonic() + (seconds or USUAL_SECONDS), 0.0
+        self.poll_seconds = 0.0
+
+    def has_ended(self, within: float) -> bool:
+        has_enough = bool(self._seconds) or len(self.watched.samples) >= _WANTED_SAMPLES
+        is_stopped = self._session.stopping.wait(within)
+        return is_stopped or self.has_exited or (has_enough and time.monotonic() >= self._deadline)
+
+    def look(self) -> None:
+        watched, sample = self.watched, self._sampler.sample()
+        if not any(each.is_root for each in sample.processes) or not self._process.is_running():
+            self.has_exited, watched.stall, self.poll_seconds = True, None, 0.0
+            return
         keep_sample(watched.samples, sample)
-        session.history.add(sample)
-        if time.monotonic() >= next_look:
-            stacks.look(watched)
-            next_look = time.monotonic() + _LOOK_SECONDS
-            session.publish(so_far(watched))
-        watched.stall = stalls.look(stacks.ranks, sample)
-        if session.stopping.wait(min(sampler.pause(_SHORTEST_PAUSE), longest_pause)):
-            break
-    diagnosis = from_outside.diagnose(watched.samples, saw_start, has_ended)
-    report = build(watched, replace(diagnosis, no_holder=_NO_HOLDER))
-    if has_ended:
+        self._session.history.add(sample)
+        if time.monotonic() >= self._next_look:
+            self.stacks.look(watched)
+            self._next_look = time.monotonic() + _LOOK_SECONDS
+            self._session.publish(so_far(watched))
+        watched.stall = self._stalls.look(self.stacks.ranks, sample)
+        longest_pause = self._seconds / _WANTED_SAMPLES if self._seconds else host.LONGEST_PAUSE
+        self.poll_seconds = min(self._sampler.pause(_SHORTEST_PAUSE), longest_pause)
+
+    def take(self, pid: int, kind: str, payload: object) -> bool:
+        return False
+
+    def conclude(self) -> None: ...
+
+
+def attach(process: psutil.Process, seconds: float | None, session: Session) -> Report:
+    saw_start = time.time() - process.create_time() < _YOUNG_SECONDS
+    session.status(f"Watching process {process.pid}")
+    job = _Attached(process, seconds, session)
+    session.follow(job, job)
+    diagnosis = from_outside.diagnose(job.watched.samples, saw_start, job.has_exited)
+    report = build(job.watched, replace(diagnosis, no_holder=_NO_HOLDER))
+    if job.has_exited:
         report.summary += f" Process {process.pid} ended during the watch."
     elif session.stopping.is_set():
         report.summary += " The watch was stopped, and the job runs on."
-    if stacks.problem:
-        report.unknown["stacks"] = f"{stacks.problem}, so a job that spins without progress would look busy"
+    if job.stacks.problem:
+        report.unknown["stacks"] = f"{job.stacks.problem}, so a job that spins without progress would look busy"
     return report
 
 

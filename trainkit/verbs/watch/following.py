@@ -12,6 +12,7 @@ from trainkit.observers.heap.records import Census, Entry, HeapRecording, Proces
 from trainkit.observers.waiting import Waiting
 from trainkit.runner.job_output import JobOutput
 from trainkit.runner.records import JobRecord
+from trainkit.runner.scripts import Program
 from trainkit.runner.stalls import NoProgress, RankState
 
 MOST_RECORDINGS = 128  # a sweep may train in thousands of processes, one after another
@@ -21,10 +22,9 @@ MOST_RECORDINGS = 128  # a sweep may train in thousands of processes, one after 
 class Watched:
     """One run of a job. Processes are known by their ids."""
 
-    has_own_loop: bool = False
+    program: Program = field(default_factory=Program)
     is_real: bool = False
     shares_terminal: bool = False  # so the user has seen its output
-    reruns_source: bool = True
     recordings: dict[int, HeapRecording] = field(default_factory=dict)
     samples: list[TreeSample] = field(default_factory=list)
     limits: HostLimits = field(default_factory=host.limits)  # before it started

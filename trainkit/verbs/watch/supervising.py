@@ -24,18 +24,16 @@ from trainkit.verbs.watch.reporting.report import so_far
 from trainkit.verbs.watch.running import PATIENT_SECONDS, USUAL_SECONDS, StartedWatch, Target
 
 BUILD_SECONDS = 300.0  # indexing a large dataset takes minutes
-_SCRIPT_START_SECONDS = 120.0  # a script may have no steps that can be seen
-_TRIAL_POLL_SECONDS, _REAL_POLL_SECONDS = 0.2, 1.0
-_LONGEST_GRACE = 20.0  # for a step that is under way when the time is up
-_SCRIPT_END_SECONDS = 3.0  # for its last census, if it takes another step
+_TRIAL_POLL_SECONDS, _REAL_POLL_SECONDS = 0.1, 1.0
+_SHORTEST_GRACE, _LONGEST_GRACE = 3.0, 20.0  # for a step that is under way when the time is up
 _SHORTEST_PICTURE_SECONDS, _PICTURE_SHARE = 2.0, 0.1  # of the time so far, between pictures
 _LONGEST_STRETCH = 6  # times a budget, on a machine that is busy with other things
 _SETTLED_FOR = 1.3  # times the steps at which the verdict was first reached
 
 
 def run_trial(session: Session, target: Target, plan: WatchPlan, seconds: float, change: Change) -> Watched:
-    plan = replace(plan, has_own_loop=target.program is None, after_epoch=change.after_epoch, cap=change.cap)
-    target = replace(target, seconds=seconds, env={**target.env, **change.env})
+    plan, program = replace(plan, cap=change.cap), target.program.with_loop(after_epoch=change.after_epoch)
+    target = replace(target, program=program, seconds=seconds, env={**target.env, **change.env})
     with running.start(session, target, plan, change.sources) as started:
         return follow(session, target, started)
 
@@ -127,7 +125,7 @@ class _Supervisor(Follower):
             return handle.stop()
         if recording.start is None:
             waited = time.monotonic() - self._began
-            if waited > max(BUILD_SECONDS if self._plan.has_own_loop else _SCRIPT_START_SECONDS, self._seconds or 0):
+            if waited > max(BUILD_SECONDS, self._seconds or 0):
                 self._time_out(handle, waited)
             return
         epochs = recording.start.epochs or self._plan.epochs
@@ -142,12 +140,10 @@ class _Supervisor(Follower):
             self._asked = time.monotonic()
             (folder / STOP).touch()
         waited = time.monotonic() - self._asked if self._asked else 0
-        is_hung = (watched.stall or watched.is_blind) and waited > min(_LONGEST_GRACE, budget)
-        if not self._plan.has_own_loop:  # a script goes on after its last census, and as a trial is simply ended
-            has_ended = bool(watched.ranks) and all(rank.end for rank in watched.ranks)
-            if has_ended or self._is_exhausted or waited > _SCRIPT_END_SECONDS or (self._asked and watched.stall):
-                handle.stop()
-        elif recording.end is None and (self._is_exhausted or is_hung):
+        has_ended = bool(watched.ranks) and all(rank.end for rank in watched.ranks)
+        if has_ended or self._is_exhausted or (self._asked and watched.stall):
+            handle.stop()
+        elif waited > min(_LONGEST_GRACE, max(budget, _SHORTEST_GRACE)):  # it takes no more steps
             self._time_out(handle, self._clock.elapsed)
 
     def _time_out(self, handle: JobHandle, seconds: float) -> None:

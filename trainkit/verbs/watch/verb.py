@@ -1,34 +1,32 @@
 """`watch`: tell a leak from a plateau, and name what holds the memory."""
 
-import os
-import re
 import shlex
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from importlib import import_module
 from typing import Any
 
-from trainkit.errors import BadInput, require_callable, require_count, require_env, require_seconds
+from trainkit.errors import BadInput, require_count, require_env, require_seconds
 from trainkit.job.commands import runnable_command
+from trainkit.job.loop.options import LoadingOptions
 from trainkit.observers.heap import remedies as known_remedies
 from trainkit.observers.heap.records import WatchPlan
 from trainkit.report import Report
 from trainkit.runner import gpu_probe
 from trainkit.runner.real_job import RealJob
 from trainkit.runner.run import Run
-from trainkit.runner.scripts import Program, is_script
+from trainkit.runner.scripts import Program
 from trainkit.runner.session import Session
 from trainkit.runner.source import Source
 from trainkit.units import parse_size
 from trainkit.verbs.watch import running
-from trainkit.verbs.watch.running import LOOP_MODULE, OBSERVER_MODULE, Target
+from trainkit.verbs.watch.running import Target
 
-_PRELOADED = [OBSERVER_MODULE, "trainkit.job.cpu"]
+_PRELOADED = ["trainkit.observers.heap.steps", "trainkit.job.cpu", "trainkit.job.loop.loading"]
 
 
 def watch(
-    make_loader: Callable[[], Any] | Iterable[Any] | Source | None = None,
+    make_loader: Callable[[], Any] | Iterable[Any] | Source | Program | None = None,
     step: Callable[[Any], object] | None = None,
     *,
     epochs: int | None = None,
@@ -76,17 +74,15 @@ def watch(
         env=variables,
     )
     start = partial(Run, verb="watch", allow_network=allow_network)
-    if isinstance(make_loader, Source) and step is None and is_script(make_loader, "make_loader"):
-        program = Program.of_source(make_loader)
-        return watch_trial(program.on_ranks(2) if _expects_torchrun(make_loader) else program, target, allow_network)
     if make_loader is not None:
-        ship = _shipment(make_loader, step)
-        drive_loop = partial(_drive, replace(target, reruns_source=isinstance(ship, Source)))
-        return start(drive_loop, ship=ship, preload=True, preload_modules=[LOOP_MODULE, *_PRELOADED])
+        program = Program.of("watch", make_loader, None, LoadingOptions(), step=step)
+        target = replace(target, program=program.on_ranks(2) if program.needs_torchrun else program)
+        return start(partial(_drive, target), preload_modules=_PRELOADED, **program.run_options)
     _refuse(given[0], step=step is not None, epochs=epochs, remedies=remedies, ranks=ranks != 1)
     if pid is not None:
         _refuse("pid", memory_limit=limit, env=env, prove=prove, allow_network=allow_network)
-        attaching = import_module("trainkit.verbs.watch.attaching")
+        from trainkit.verbs.watch import attaching
+
         return Run(partial(attaching.attach, attaching.readable_process(pid), seconds), verb="watch", warm=False)
     words = runnable_command(command, variables)
     job = RealJob(words, variables, seconds, limit)
@@ -96,45 +92,18 @@ def watch(
     return run
 
 
-def watch_trial(program: Program, target: Target, allow_network: bool = False) -> Run:
-    """In a sandbox, and only until the verdict is clear."""
-    drive = partial(_drive, replace(target, program=program))
-    return Run(drive, verb="watch", preload_modules=_PRELOADED, allow_network=allow_network, **program.run_options)
-
-
 def _drive(target: Target, session: Session) -> Report:
-    ranks = (target.program and target.program.ranks) or 1
+    ranks = target.program.ranks or 1
     obstacle = "" if target.is_real else gpu_probe.why_not_on_gpus(session, ranks, True, target.env)
     target = replace(target, on_cpu=bool(obstacle))
     session.status(shlex.join(target.command))
-    with running.start(session, target, WatchPlan(target.program is None, target.is_real, target.epochs)) as started:
-        report = import_module("trainkit.verbs.watch.drive").drive(target, session, started)  # while the job starts up
+    with running.start(session, target, WatchPlan(target.is_real, target.epochs)) as started:
+        from trainkit.verbs.watch.drive import drive  # only now, so that it loads while the job starts up
+
+        report = drive(target, session, started)
     return gpu_probe.with_fallback(report, obstacle)
-
-
-def _expects_torchrun(source: Source) -> bool:
-    # mp.spawn(train), Process(target=train), init_process_group("gloo", world_size=1)
-    starts_its_own = re.search(r"spawn\(|start_processes|Process\(|world_size ?= ?1\b", source.text)
-    return "init_process_group" in source.text and not starts_its_own
 
 
 def _refuse(target: str, **arguments: object) -> None:
     if names := [name for name, value in arguments.items() if value]:
         raise BadInput(f"{' and '.join(names)} cannot be used with {target}, which runs a loop of its own")
-
-
-def _shipment(make_loader: object, step: object) -> dict[str, Any] | Source:
-    if isinstance(make_loader, Source):
-        if step is not None:
-            raise BadInput("A source defines its own step")
-        make_loader.require("make_loader")
-        return make_loader
-    if step is not None:
-        require_callable("step", step)
-    is_data = hasattr(make_loader, "__iter__") or hasattr(make_loader, "__getitem__")
-    if isinstance(make_loader, str | bytes | os.PathLike) or not (callable(make_loader) or is_data):
-        hint = " To follow a running job, write pid=." if isinstance(make_loader, int) else ""
-        raise BadInput(
-            f"make_loader must be a function, a DataLoader or a dataset, not {type(make_loader).__name__}.{hint}"
-        )
-    return {"make_loader": make_loader, "step": step}

@@ -7,9 +7,9 @@ import ipywidgets as widgets
 
 from trainkit.allocator.cards import CARD_SIZES, GPUS, parse_gpu
 from trainkit.errors import BadInput, require_dtype
+from trainkit.job.loop.options import TrainingOptions
 from trainkit.runner.run import Run
-from trainkit.runner.scripts import is_script
-from trainkit.runner.source import Source
+from trainkit.runner.scripts import Program
 from trainkit.units import GiB, format_bytes
 from trainkit.verbs.fit.diagnosis.exploring import EXPANDABLE, LARGEST_TRIED
 from trainkit.verbs.fit.verb import MOST_CARDS, fit
@@ -44,7 +44,7 @@ def fit_panel(
     if isinstance(make_model, Run):
         if (job := make_model.source) is None:
             raise BadInput("fit_panel takes a run of `%%trainkit` or `diagnose`. For any other, pass the job itself.")
-        return fit_panel(job, **options) if isinstance(job, Source) else fit_panel(command=job, **options)
+        return fit_panel(job, **options)
     options.setdefault("measure", False)
     card = parse_gpu(options.get("gpu") or 24 * GiB)
     sizes = {_card_name(size): size for size in sorted({*CARD_SIZES, *([] if card.chip else [card.memory])})}
@@ -53,8 +53,7 @@ def fit_panel(
         "conf": _starting_at(options.get("conf", ""), _ALLOCATORS),
     }
     controls = {"batch_size": _number("batch size (0: as given)", options.get("batch_size") or 0, 0, LARGEST_TRIED)}
-    is_source = isinstance(make_model, Source)
-    if not (options.get("command") or (is_source and is_script(make_model, "make_model", "make_batch"))):
+    if Program.of("fit", make_model, options.get("command"), TrainingOptions(), make_batch=make_batch, step=step).loop:
         dtypes = tuple(options.get(key) and require_dtype(key, options[key]) for key in ("autocast", "weights"))
         menus = {
             "precision": _starting_at(dtypes, _PRECISIONS),

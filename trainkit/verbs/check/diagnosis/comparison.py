@@ -63,7 +63,7 @@ def compare(trial: Trial, reference: Trial | None) -> Comparison:
             break
         ranks, before = _gradients(trial, index), result.largest_error
         expected = _expected(reference, index) if reference and index < result.steps else {}
-        if trial.plan.script and not result.differs and _grew_gradually(ranks, expected, before, result.tolerance):
+        if not result.differs and _grew_gradually(ranks, expected, before, result.tolerance):
             result.steps, expected = index, {}
         any_gradient |= any(any(want.values) for want in expected.values())
         for name in dict.fromkeys(chain(expected, *ranks)):
@@ -96,7 +96,7 @@ def _compare_state(result: Comparison, trial: Trial, index: int) -> bool:
     """Returns whether the ranks' steps still correspond."""
     first, *others = (log.steps[index] for log in trial.logs)
     was_fine = not result.differs
-    if was_fine and trial.plan.script and any(step.exchanges != first.exchanges for step in others):
+    if was_fine and any(step.exchanges != first.exchanges for step in others):
         result.skipped_step = result.first_bad_step = index
         result.weights_apart = list(first.gradients or first.weights) or ["the weights"]
         return False

@@ -27,7 +27,11 @@ class Evidence:
     exact: Trial | None = None  # the reference again, with gradients sent back through its collectives
     same_buffers: Trial | None = None  # the reference again, with rank 0's buffers on every rank
     equal_start: Trial | None = None  # and with those only at the start
-    predicted: bool = False  # the trial is a trace on fake tensors
+
+    @property
+    def predicted(self) -> bool:
+        """Whether the trial is a trace on fake tensors."""
+        return self.trial.plan.on_shapes
 
     @property
     def flags(self) -> DdpFlags:

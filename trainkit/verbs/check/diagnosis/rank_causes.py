@@ -53,7 +53,7 @@ def rank_mismatch(evidence: Evidence) -> Finding | None:
     )
     if route == "ahead":
         when, outcome = "It was not run to that loop's end, where", "the last rank would be left waiting"
-    own_data = "" if trial.plan.script else " Each rank had its own data and random seed."
+    own_data = " Each rank had its own data and random seed." if trial.setup and trial.setup.is_built_in_script else ""
     return Finding(
         "ddp-rank-mismatch",
         f"The ranks {'wait for each other' if trial.stalled else 'part ways'}: {clauses}",
@@ -200,7 +200,7 @@ def _calls(step: Step) -> list[Location]:
 def same_data(evidence: Evidence) -> Finding | None:
     trial = evidence.trial
     compared = min(trial.steps_done, trial.plan.steps)
-    if not trial.plan.script or trial.plan.wrap or not trial.setup or not compared:
+    if not trial.setup or trial.setup.is_wrapped_by_check or not compared:
         return None
     batches = [[part for step in log.steps[:compared] for part in step.batches] for log in trial.logs]
     inputs = [[part for step in log.steps[:compared] for part in step.inputs] for log in trial.logs]

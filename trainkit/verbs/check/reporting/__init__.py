@@ -53,7 +53,7 @@ def build(evidence: Evidence, faults: list[Finding], attempts: list[Attempt], ru
     ]
     if faults and any(log.fast_forwarded for log in evidence.trial.logs):
         notes.append("The middle of a long epoch was skipped, so in the real job this comes at a later step.")
-    if evidence.trial.plan.wrap:
+    if evidence.trial.plan.launch.wraps_models:
         notes.insert(0, "The script has no DDP of its own, so each model that it calls was wrapped for it.")
     if notes := [*notes, *filter(None, [rank_causes.scaled_at_a_collective(evidence)])]:
         report.facts["notes"] = list(dict.fromkeys(notes))
@@ -73,10 +73,9 @@ def _add_facts(report: Report, evidence: Evidence) -> None:
     report.facts = {
         "ranks": len(trial.logs),
         "steps": min(trial.steps_done, trial.plan.steps),
+        "steps_followed": trial.steps_done,
         "fake_tensors": evidence.predicted,
     }
-    if trial.plan.script:
-        report.facts["steps_followed"] = trial.steps_done
     if setup:
         report.facts |= {"parameters": setup.parameter_count, "ddp": setup.keywords | asdict(setup.flags)}
         report.facts["checkpoints"] = sum(not region.in_backward for region in evidence.trace.regions.values())
@@ -92,7 +91,7 @@ def _where(evidence: Evidence) -> str:
     if not setup:
         return ranks
     keywords = ", ".join(f"`{name}={value}`" for name, value in _telling_keywords(setup).items())
-    wrapped = ", wrapped in DDP by check" if trial.plan.wrap else ""
+    wrapped = ", wrapped in DDP by check" if trial.plan.launch.wraps_models else ""
     return f"{ranks} ({setup.backend} on {'CPU' if setup.device == 'cpu' else 'CUDA'}){wrapped}, with {keywords}"
 
 
@@ -139,7 +138,7 @@ def _conclude_without_fault(report: Report, evidence: Evidence, attempts: list[A
         compared = f"nothing raised or hung. Gradients were not compared with a reference, since {trial.not_compared}."
     report.summary = f"On {_where(evidence)}, {compared}{_coverage(trial)}"
     if breaking := [attempt for attempt in attempts[1:] if attempt.outcome in ("fails", "wrong-gradients")]:
-        report.facts["breaks_with"] = dict(breaking[0].switch.ddp)
+        report.facts["breaks_with"] = dict(breaking[0].switch.changes.ddp)
         report.summary += (
             f" With `find_unused_parameters=True` it breaks ({breaking[0].seen}), and Trainer turns that on for a "
             "peft model. Check your script itself to see its real keywords."
@@ -158,7 +157,7 @@ def _conclude_without_fault(report: Report, evidence: Evidence, attempts: list[A
 
 def _coverage(trial: Trial) -> str:
     """How far beyond the compared steps a script was followed."""
-    if not trial.plan.script:
+    if trial.setup and trial.setup.is_built_in_script:
         return ""
     if any(log.joined for log in trial.logs):
         return " Under `Join`, it was followed to the end of its first epoch."
@@ -222,7 +221,7 @@ def _fixes(evidence: Evidence, attempts: list[Attempt], restructurings: list[Fix
     for attempt in _ranked(attempts):
         fix = Fix(attempt.switch.id, attempt.outcome, attempt.switch.summary, _detail(attempt))
         if setup and (attempt.outcome == "works" or not run_fixes):
-            fix.edit = edit_for(attempt.switch, setup, regions)
+            fix.edit = edit_for(attempt.switch, setup, regions, evidence.trial.logs[0].loader)
         fix.facts = {
             "steps": attempt.steps,
             "accumulation": attempt.accumulation,
@@ -263,7 +262,7 @@ def _table(attempts: list[Attempt], plan: Plan) -> Table:
         )
     columns = ["Fix", "Outcome", "Steps", "With no_sync()", "Activations", "Step time"]
     caption = "Activations are the tensors that one rank holds between forward and backward."
-    if plan.script:  # it has its own accumulation, and no spare forward to measure
+    if not any(attempt.activation_bytes for attempt in attempts):  # only the built-in script can be measured so
         columns, *rows = ([*row[:3], row[-1]] for row in (columns, *rows))
         caption = ""
     tones = [_TONES[attempt.outcome] for attempt in attempts]

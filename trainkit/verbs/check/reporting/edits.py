@@ -32,14 +32,15 @@ _GATHER = """\
 _JOIN = "+ with model.join():\n+     for batch in loader:  # the loop over one epoch, as it is"
 
 
-def edit_for(switch: Switch, setup: Setup, regions: Iterable[Region]) -> str:
-    if switch.loader:
-        return _sampler_edit(switch.loader)
+def edit_for(switch: Switch, setup: Setup, regions: Iterable[Region], loader: Loader | None = None) -> str:
+    changes = switch.changes
+    if changes.split_loader and loader:
+        return _sampler_edit(loader)
     regions = [region for region in regions if region.kind != "function"]
-    lines = [_GATHER] if switch.exact_gathers else [_JOIN] if switch.join else []
+    lines = [_GATHER] if changes.exact_gathers else [_JOIN] if changes.join else []
     trainer: dict[str, str] = {}
-    reentrant_off = switch.checkpointing == "non-reentrant"
-    if switch.checkpointing != "as-written":
+    reentrant_off = changes.checkpointing == "non-reentrant"
+    if changes.checkpointing != "as-written":
         # transformers 5.27 renames these, and ignores the old names beside the new.
         is_new = any("activation_checkpointing" in statement.text for statement in setup.configured_by)
         flag = "activation_checkpointing" if is_new else "gradient_checkpointing"
@@ -49,7 +50,7 @@ def edit_for(switch: Switch, setup: Setup, regions: Iterable[Region]) -> str:
         elif setup.wrapper == "trainer":
             trainer = {}  # the model was told to checkpoint, and not Trainer
         lines += _checkpoint_edits([r for r in regions if r.kind == "reentrant" or not reentrant_off], reentrant_off)
-    settings = {"broadcast_buffers" if name == "sync_buffers" else name: str(value) for name, value in switch.ddp}
+    settings = {"broadcast_buffers" if name == "sync_buffers" else name: str(value) for name, value in changes.ddp}
     trainer |= {f"ddp_{name}": value for name, value in settings.items()}
     if setup.wrapper == "trainer" and trainer:
         lines.append(_in_call(setup.configured_by, "TrainingArguments|Config", "TrainingArguments", trainer))

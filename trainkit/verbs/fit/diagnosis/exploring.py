@@ -17,20 +17,19 @@ _CLOSE_ENOUGH = 0.01  # the prediction itself is no finer
 EXPANDABLE = "expandable_segments:True"
 
 
-def explore(trace: Trace, settings: Settings, retrace: Retrace) -> Iterator[tuple[str, Largest | TriedRemedy]]:
+def explore(trace: Trace, settings: Settings, retrace: Retrace) -> Iterator[Largest | TriedRemedy]:
     if settings.capacity is None:
         return
     is_state_too_large = fixed_bytes(trace) + settings.context > settings.capacity
-    yield "largest", Largest(0) if is_state_too_large else largest_batch(trace, settings, retrace)
+    yield Largest(0) if is_state_too_large else largest_batch(trace, settings, retrace)
     if not fits(trace, settings):
-        for name, changed in _remedies(settings, is_state_too_large).items():
+        for name, changed in _remedies(trace, settings, is_state_too_large).items():
             retraced = trace if name == "expandable-segments" else retrace(changed)
-            if isinstance(retraced, Trace) and "no-blocks" not in retraced.caveats - trace.caveats:
+            if isinstance(retraced, Trace) and (retraced is trace or retraced.events != trace.events):
                 budget, on_card = budget_for(retraced, changed), replay(retraced, changed)
                 needed = replay(retraced, replace(changed, capacity=None)) if on_card.failure else on_card
                 peaks = needed.peak_allocated, needed.peak_reserved
-                tried = TriedRemedy(name, bool(budget.fits), not on_card.failure, *peaks, budget.safe_reserved)
-                yield "remedy", tried
+                yield TriedRemedy(name, bool(budget.fits), not on_card.failure, *peaks, budget.safe_reserved)
 
 
 def with_expandable_segments(settings: Settings) -> Settings | None:
@@ -40,18 +39,18 @@ def with_expandable_segments(settings: Settings) -> Settings | None:
     return replace(settings, conf=",".join(filter(None, (settings.conf.strip(" ,"), EXPANDABLE))))
 
 
-def _remedies(settings: Settings, is_state_too_large: bool) -> dict[str, Settings]:
+def _remedies(trace: Trace, settings: Settings, is_state_too_large: bool) -> dict[str, Settings]:
     """The least intrusive first. A script is not changed."""
     changes = {} if is_state_too_large else {"expandable-segments": with_expandable_segments(settings)}
-    if not (settings.own_loop or is_state_too_large):
+    if (loop := settings.loop) and not is_state_too_large:
         changes |= {
-            "fused-optimizer": replace(settings, optimizer="AdamW-fused") if settings.optimizer == "AdamW" else None,
-            "checkpoint": None if settings.checkpoint else replace(settings, checkpoint=True),
-            "autocast": None if settings.autocast or settings.weights else replace(settings, autocast="bfloat16"),
+            "fused-optimizer": settings.with_loop(optimizer="AdamW-fused") if loop.optimizer == "AdamW" else None,
+            "checkpoint": None if loop.checkpoint else settings.with_loop(checkpoint=True),
+            "autocast": None if trace.settings.get("autocast") or loop.weights else settings.with_loop(autocast="bf16"),
         }
-    if settings.cards > 1 and not settings.own_loop and settings.shard != "full":
-        changes["shard-optimizer"] = None if settings.shard else replace(settings, shard="optimizer")
-        changes["shard-full"] = replace(settings, shard="full")
+    if loop and settings.cards > 1 and loop.shard != "full":
+        changes["shard-optimizer"] = None if loop.shard else settings.with_loop(shard="optimizer")
+        changes["shard-full"] = settings.with_loop(shard="full")
     return {name: changed for name, changed in changes.items() if changed}
 
 

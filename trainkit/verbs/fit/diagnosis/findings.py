@@ -104,13 +104,13 @@ def _fixes(observed: Observations, trace: Trace) -> list[Fix]:
         detail = "Modelled: it then fits."
         if trace.settings.get("loader") and "no-validation" not in trace.caveats:
             detail += " Validation's batches were cut in the same proportion."
-        if settings.own_loop and not trace.settings.get("accumulates"):
+        if not settings.loop and not trace.settings.get("accumulates"):
             detail += " Accumulating keeps the gradients through each forward pass, so ask again once it does."
         helpful.append(Fix("smaller-batch", "untested", summary, detail, facts={"fits": True, "batch_size": size}))
     if settings.capacity and fixed_bytes(trace) + settings.context > settings.capacity:
         summary = "Hold less per parameter: train adapters, use 16-bit weights or a leaner optimizer, or shard."
         detail = "A smaller batch or checkpointing cannot help."
-        if not settings.own_loop:
+        if settings.loop:
             detail += ' To see what would, try `weights="bfloat16"`, `optimizer="AdamW8bit"`, or `cards` and `shard`.'
         helpful.append(Fix("less-state", "untested", summary, detail))
     return helpful + sorted(unhelpful, key=lambda fix: fix.facts["peak_allocated_bytes"])

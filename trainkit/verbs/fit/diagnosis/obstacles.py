@@ -18,55 +18,48 @@ _SHAPES_DISAGREE = re.compile(
     r"|to have \d+ channels|[Dd]imension out of range|normalized_shape|[Ss]ize mismatch|same number of dimensions"
     r"|[Ee]xpected .{0,60}(size|shape|\dD)|[Ii]nvalid channel dimensions|too many indices|too small"
 )
-_GPU_PACKAGES = re.compile(r"(?i)\b(apex|flash.attn|xformers|triton|transformer.engine|unsloth|liger.kernel)\b")
+_GPU_PACKAGES = re.compile(
+    r"(?i)\b(apex|deepspeed|flash.attn|xformers|triton|transformer.engine|unsloth|liger.kernel)\b"
+)
 # ".../trainkit/observers/tracing/tracer.py", ".../torch/distributed/utils.py"
 _IN_TRACING = re.compile(r"trainkit.(observers.tracing|verbs)|torch.distributed")
 _NOT_OF_TRACING = ("NameError", "ImportError", "ModuleNotFoundError", "SyntaxError", "FileNotFoundError")
 
 
 def needs_confirming(child: ChildRun) -> bool:
-    """Whether the built-in loop raised something that may be the tracing's fault."""
-    crash = child.record.ranks[0].crash
-    return bool(crash and not crash.bad_input and "loaded" in child.told)
+    """Whether the job raised something that may be the tracing's fault."""
+    return bool(child.crash and not child.latest("blind") and not _is_the_jobs_own(child.crash, "begun" in child.told))
 
 
-def of_functions(observed: Observations, traced: ChildRun, real: ChildRun | None) -> Report:
-    """`real` is the same steps on real tensors, if they needed confirming and the host had room."""
-    findings, crash = crashes.diagnose(traced.record), traced.record.ranks[0].crash
-    if crash is None and observed.obstacle:
-        return _needs_values(observed, findings)
-    if crash is None or not needs_confirming(traced):
-        return without_figures(findings)
-    rerun = f"It was not run on real tensors, since the weights take {format_bytes(traced.latest('weights') or 0)}."
-    if real:
-        again = crashes.diagnose(real.record)
-        if _fails_alike(crash, real.record.ranks[0].crash) and again[0].locations == findings[0].locations:
-            return without_figures(again)
-        if real.record.succeeded:
-            return _untraceable(findings[0], "That was not seen again on real tensors on the CPU.")
-    if real:
-        rerun = "A run on real tensors on the CPU did not get that far."
-    if _is_shape_error(crash):
-        findings[0].detail = f"The shapes disagree, as they would on any device. {rerun}"
-        return without_figures(findings)
-    return _untraceable(findings[0], rerun)
-
-
-def of_script(observed: Observations, child: ChildRun, stopped: bool) -> Report:
-    record, crash = child.record, child.crash
-    if why := child.latest("blind"):
+def without_trace(observed: Observations, traced: ChildRun, real: ChildRun | None) -> Report:
+    """`real` is the same job on real tensors, if it needed confirming and the host had room."""
+    if why := traced.latest("blind"):
         headline = "trainkit could not start tracing in the job's Python"
         return without_figures([Finding("fit-untraceable", headline, exhibits=[Listing(why, "Why")])], True)
-    if stopped:
-        return without_figures([])
-    if obstacle := child.latest("obstacle"):
-        return _needs_values(replace(observed, obstacle=obstacle), [])
-    if crash:
-        record.ranks[0].crash, record.ranks[0].state, record.device = crash, "failed", "cpu"
-    findings = crashes.diagnose(record)
-    if crash and not _is_the_scripts_own(crash, has_begun="begun" in child.told):
-        return _untraceable(findings[0], "It was not run on real tensors.")
-    return without_figures(findings) if findings else _no_training(bool(record.torch_version), child.latest("trace"))
+    if obstacle := traced.latest("obstacle"):
+        return _needs_values(replace(observed, obstacle=obstacle))
+    findings = findings_of(traced)
+    if not (findings or traced.record.ending == "stopped" and not traced.latest("trace")):
+        return _no_training(bool(traced.record.torch_version), traced.latest("trace"))
+    if traced.crash is None or not needs_confirming(traced):
+        return without_figures(findings)
+    if real is None:
+        return _untraceable(
+            findings[0], "It was not run on real tensors, since they may not fit in this machine's RAM."
+        )
+    again = findings_of(real)
+    if _fails_alike(traced.crash, real.crash) and again[0].locations == findings[0].locations:
+        return without_figures(again)
+    if "done" in real.told or real.record.succeeded:
+        return _untraceable(findings[0], "That was not seen again on real tensors on the CPU.")
+    return _untraceable(findings[0], "A run on real tensors on the CPU did not get that far.")
+
+
+def findings_of(child: ChildRun) -> list[Finding]:
+    record = child.record
+    if child.crash:  # it may be that of a process which the job started
+        record = replace(record, ranks=[replace(record.ranks[0], crash=child.crash, state="failed")], device="cpu")
+    return crashes.diagnose(record)
 
 
 def cut_short(child: ChildRun) -> str:
@@ -90,6 +83,8 @@ def user_frames_of(crash: Crash | None) -> list[Frame]:
 
 def _fails_alike(traced: Crash, real: Crash | None) -> bool:
     """Code that only a GPU can run fails on the CPU too, for a reason of its own."""
+    if _GPU_PACKAGES.search(traced.message):
+        return False
     return real is not None and (real.message == traced.message or _is_shape_error(real) or real.frames[-1].is_user)
 
 
@@ -103,18 +98,15 @@ def _is_shape_error(crash: Crash) -> bool:
     return bool(_SHAPES_DISAGREE.search(crash.message[:500])) and not is_about_meta(crash)
 
 
-def _is_the_scripts_own(crash: Crash, has_begun: bool) -> bool:
-    """Whether a script would fail in the same way on a GPU. `has_begun` once a model has been called."""
+def _is_the_jobs_own(crash: Crash, has_begun: bool) -> bool:
+    """Whether it would fail in the same way on a GPU. `has_begun` once a model has been called."""
+    if crash.bad_input:
+        return True
     if _GPU_PACKAGES.search(crash.message) or re.search(r"(?i)\bmeta\b|cuda|nccl|nvml", crash.message):
         return False
     if crash.type in _NOT_OF_TRACING or _is_shape_error(crash):
         return True
     return not has_begun and not any(_IN_TRACING.search(frame.file) for frame in crash.frames[-8:])
-
-
-def needs_deepspeed(child: ChildRun) -> bool:
-    error = f"{child.crash.message} {child.crash.frames[-1].file}" if child.crash else ""
-    return "deepspeed" in child.told or "deepspeed" in error.lower()
 
 
 def deepspeed() -> Report:
@@ -157,7 +149,7 @@ def _untraceable(cause: Finding, on_real_tensors: str) -> Report:
     return without_figures([replace(cause, id="fit-untraceable", headline=headline, detail=detail, fixes=[])], True)
 
 
-def _needs_values(observed: Observations, findings: list[Finding]) -> Report:
+def _needs_values(observed: Observations) -> Report:
     obstacle = observed.obstacle
     assert obstacle is not None
     detail = f"The trace reached {obstacle.reader}. Computing the forward passes on the CPU instead "
@@ -167,4 +159,4 @@ def _needs_values(observed: Observations, findings: list[Finding]) -> Report:
         detail += f"would take {format_bytes(2 * obstacle.host_bytes)} or more of this machine's memory."
     locations = [Location(frame.file, frame.line, frame.code) for frame in obstacle.frames[:2]]
     headline = "The step needs tensors' values, not only their shapes"
-    return without_figures([Finding("fit-needs-values", headline, detail, locations=locations), *findings], True)
+    return without_figures([Finding("fit-needs-values", headline, detail, locations=locations)], True)

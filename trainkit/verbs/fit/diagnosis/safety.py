@@ -76,7 +76,7 @@ def _allowances(trace: Trace, settings: Settings) -> dict[str, int]:
 def _loops(trace: Trace, settings: Settings) -> Iterator[Trace]:
     """Another loop runs the same operators and only frees later, so its trace is made by moving frees."""
     yield trace
-    if not settings.own_loop:
+    if settings.loop:
         yield _holding_on(trace, lambda item: item.is_output or _is_gradient(item))
         yield _accumulating(_holding_on(trace, lambda item: item.is_output))
 

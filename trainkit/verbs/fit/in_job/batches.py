@@ -1,4 +1,4 @@
-"""Batches of any nesting: drawing them, their size, and the same batch at another size."""
+"""Batches of any nesting: their size, and the same batch at another size."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -8,24 +8,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from trainkit.errors import BadInput
-from trainkit.job.batches import batch_maker
 from trainkit.observers.containers import map_tensors, tensors_in
-
-
-def drawing(given: Any) -> Callable[[], Any]:
-    """Once the batches have run out, the last is served again."""
-    make, latest = batch_maker(given), list[Any]()
-
-    def draw() -> Any:
-        if (batch := make()) is None:
-            if not latest:
-                raise BadInput("make_batch ran out of batches before the last step. Pass fewer `steps`.")
-            return latest[0]
-        # One that is already on the card would be kept there beyond its step.
-        latest[:] = [] if any(tensor.is_cuda for tensor in tensors_in(batch)) else [batch]
-        return batch
-
-    return draw
 
 
 def shapes_of(batch: Any) -> tuple[tuple[int, ...], ...]:

@@ -7,41 +7,41 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from trainkit.observers.containers import tensors_in
 from trainkit.observers.patches import Patcher
-from trainkit.observers.tracing.pretend import HOST, is_gpu
-from trainkit.observers.tracing.tracer import Tracer
-from trainkit.observers.tracing.values import worth_keeping
-from trainkit.verbs.fit.in_job.batches import resized, shapes_of, size_of
-from trainkit.verbs.fit.records import ScriptPlan
+from trainkit.observers.tracing.pretend import is_gpu
+from trainkit.verbs.fit.in_job.batches import shapes_of, size_of
+from trainkit.verbs.fit.in_job.recorder import DeviceRecorder
+from trainkit.verbs.fit.records import FitPlan
 
 _BATCHES_AHEAD, _SECONDS_AHEAD, _BATCHES_KEPT = 500, 3.0, 16
 
 
 class Feed:
-    def __init__(self, plan: ScriptPlan, patcher: Patcher, tracer: Tracer, is_models_own: Callable[[], bool]) -> None:
+    def __init__(self, plan: FitPlan, patcher: Patcher, recorder: DeviceRecorder, in_model: Callable[[], bool]) -> None:
         self.caveats: set[str] = set()
-        self._tracer, self._is_models_own = tracer, is_models_own
+        self._recorder, self._is_models_own, self._looks_ahead = recorder, in_model, plan.skips_ahead
         self._written, self._wanted, self._dim = plan.written_batch, plan.settings.batch_size, plan.settings.batch_dim
         patcher.wrap(_BaseDataLoaderIter, "__next__", self._draw)
-        if self._wanted:
-            for name in ("rand", "randn", "randint"):
-                patcher.wrap(torch, name, self._random)
-            if not plan.has_loader:
-                tracer.arriving = self._upload
+        for name in ("rand", "randn", "randint") if self._wanted and plan.skips_ahead else ():
+            patcher.wrap(torch, name, self._random)
 
     def _draw(self, draw: Callable[..., Any], iterator: Any) -> Any:
+        if not hasattr(iterator, "trainkit_epoch"):  # it is inside another loader
+            return draw(iterator)
         shapes, ahead = vars(iterator).setdefault("trainkit_feed", ([], []))
-        if len(shapes) == 2 and shapes[0] != shapes[1]:
+        if self._looks_ahead and len(shapes) == 2 and shapes[0] != shapes[1]:
             ahead += self._largest_first(lambda: draw(iterator))
         batch = ahead.pop(0) if ahead else draw(iterator)
         if len(shapes) <= 2:
             shapes.append(shapes_of(batch))
-        size = size_of(batch, self._dim) if self._wanted else None
-        return self._resized(batch, -(-size * self._wanted // self._written)) if size and self._wanted else batch
+        if not self._wanted or (self._written and not size_of(batch, self._dim)):
+            return batch
+        size = size_of(batch, self._dim) or 1
+        self._written = self._written or size
+        return self._recorder.resized(batch, -(-size * self._wanted // self._written), self._dim)
 
     def _largest_first(self, draw: Callable[[], Any]) -> list[Any]:
         """Where shapes change, it is a rare batch that runs out of memory."""
@@ -57,18 +57,10 @@ class Feed:
         self.caveats |= {"looked-ahead"} if kept else set()
         return kept
 
-    def _resized(self, batch: Any, size: int) -> Any:
-        tracer = self._tracer
-        with _disable_current_modes(), tracer.hidden():
-            batch = resized(batch, size, self._dim, lambda tensor: tracer.values.everything or worth_keeping(tensor))
-        for tensor in tensors_in(batch):
-            if tensor.is_meta and not tracer.memory.holding(tensor):
-                tracer.memory.put(tensor, HOST)
-        return batch
-
-    def _upload(self, tensor: Tensor) -> Tensor:
+    def uploaded(self, tensor: Tensor) -> Tensor:
+        """For a script that has no loader."""
         is_batch = size_of(tensor, self._dim) == self._written and not self._is_models_own()
-        return self._resized(tensor, self._wanted) if is_batch and self._wanted else tensor
+        return self._recorder.resized(tensor, self._wanted, self._dim) if is_batch and self._wanted else tensor
 
     def _random(self, make: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
         """Noise and synthetic batches are made on the card."""

@@ -1,4 +1,4 @@
-"""The job that runs the steps on a real CUDA device, and reads its allocator's own history."""
+"""Records the steps on a real CUDA device, from its allocator's own history."""
 
 from collections.abc import Iterable
 from contextlib import suppress
@@ -7,13 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trainkit.job.building import bare_model
 from trainkit.meters import cuda
-from trainkit.observers import journal
 from trainkit.observers.tracing.records import Allocation, Chip, Kind, Phase, Stage, Trace
-from trainkit.verbs.fit.in_job.batches import drawing, resized
+from trainkit.verbs.fit.in_job.batches import resized
 from trainkit.verbs.fit.in_job.recorder import innermost_site
-from trainkit.verbs.fit.in_job.training import train
 from trainkit.verbs.fit.records import Device, Measurement, Settings
 
 
@@ -34,44 +31,32 @@ def _context() -> int | None:
     return (sample and sample.nvml_process_bytes and sample.nvml_process_bytes - sample.reserved_bytes) or None
 
 
-def measure(shipped: dict[str, Any], settings: Settings) -> None:
-    total = torch.cuda.mem_get_info()[1]
-    if settings.capacity is not None and settings.context < settings.capacity < total:
-        torch.cuda.set_per_process_memory_fraction((settings.capacity - settings.context) / total)
-    recorder, error, draw = _CudaRecorder(), "", drawing(shipped["make_batch"])
-
-    def batch(_: int) -> Any:
-        fresh = draw()
-        return resized(fresh, settings.batch_size, settings.batch_dim) if settings.batch_size else fresh
-
-    try:
-        train(bare_model(shipped["make_model"]), batch, shipped.get("step"), settings, recorder)
-    except torch.cuda.OutOfMemoryError as failure:
-        error = str(failure)
-    torch.cuda.synchronize()
-    sample = cuda.sample(torch.cuda.current_device())
-    assert sample is not None
-    peaks = sample.peak_allocated_bytes, sample.peak_reserved_bytes
-    journal.tell("measurement", Measurement(torch.cuda.get_device_name(), recorder.close(), *peaks, _context(), error))
-
-
-class _CudaRecorder:
+class CudaRecorder:
     """Notes how many allocations and frees had happened at each landmark, and matches them to the history later."""
 
-    def __init__(self) -> None:
+    def __init__(self, settings: Settings) -> None:
+        total = torch.cuda.mem_get_info()[1]
+        if settings.capacity is not None and settings.context < settings.capacity < total:
+            torch.cuda.set_per_process_memory_fraction((settings.capacity - settings.context) / total)
         self.trace = Trace(phases=[Phase(0, 0, "set-up")])
         self._landmarks: dict[int, list[tuple[Any, ...]]] = {}
-        self._earlier = [  # what a script's top level has put on the device
-            {"action": "alloc", "addr": address, "size": block["size"]}
-            for segment in torch.cuda.memory_snapshot()
-            for address, block in _blocks(segment)
-            if segment["device"] == torch.cuda.current_device() and block["state"] == "active_allocated"
-        ]
-        self._uncounted = self._count() - len(self._earlier)
+        self._uncounted = self._count()
         torch.cuda.memory._record_memory_history(context="alloc", stacks="python")
 
-    def upload(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
-        return tensor.to(dtype).cuda()
+    def measurement(self) -> Measurement:
+        torch.cuda.synchronize()
+        sample = cuda.sample(torch.cuda.current_device())
+        assert sample is not None
+        peaks = sample.peak_allocated_bytes, sample.peak_reserved_bytes
+        return Measurement(torch.cuda.get_device_name(), self._close(), *peaks, _context())
+
+    def resized(self, batch: Any, size: int, dim: int) -> Any:
+        return resized(batch, size, dim)
+
+    def begin_update(self) -> None:
+        """Only the tracer treats the optimizer's step differently."""
+
+    end_update = begin_update
 
     def begin(self, step: int, stage: Stage) -> None:
         self._note("phase", step, stage)
@@ -86,10 +71,10 @@ class _CudaRecorder:
     def returned(self, tensors: Iterable[Tensor]) -> None:
         self._note("output", [t.untyped_storage().data_ptr() for t in tensors if t.is_cuda and not t.is_sparse])
 
-    def close(self) -> Trace:
+    def _close(self) -> Trace:
         self._note("end")
         torch._C._cuda_clearCublasWorkspaces()  # type: ignore[attr-defined, unused-ignore]
-        history = self._earlier + torch.cuda.memory._snapshot()["device_traces"][torch.cuda.current_device()]
+        history = torch.cuda.memory._snapshot()["device_traces"][torch.cuda.current_device()]
         history.append({"action": "end"})  # so that the last landmarks are reached
         trace, module, ended, count = self.trace, None, False, 0
         alive: dict[int, int] = {}
@@ -132,10 +117,3 @@ class _CudaRecorder:
     def _count() -> int:
         active = torch.cuda.memory_stats_as_nested_dict()["active"]["all"]
         return active["allocated"] + active["freed"]
-
-
-def _blocks(segment: dict[str, Any]) -> Iterable[tuple[int, dict[str, Any]]]:
-    address = segment["address"]
-    for block in segment["blocks"]:
-        yield address, block
-        address += block["size"]

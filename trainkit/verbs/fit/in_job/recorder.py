@@ -1,17 +1,15 @@
 """The tracer, together with where the job is: in which phase, module and line, and what each tensor is for."""
 
 import gc
-import os
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import cache
-from typing import Any
+from typing import Any, Protocol
 
-import torch
 from torch import Tensor, nn
+from torch.utils._python_dispatch import _disable_current_modes
 
 from trainkit.observers.containers import tensors_in
 from trainkit.observers.frames import Frame, frame_at, is_model_code, stack
@@ -19,32 +17,55 @@ from trainkit.observers.patches import Patcher
 from trainkit.observers.tracing.pretend import HOST
 from trainkit.observers.tracing.records import Allocation, Chip, Kind, Phase, Stage, Trace
 from trainkit.observers.tracing.tracer import ShownMachine, Tracer, in_backward
+from trainkit.observers.tracing.values import worth_keeping
+from trainkit.verbs.fit.in_job.batches import resized
 from trainkit.verbs.fit.records import Settings
 
-_LOOP = os.path.join(os.path.dirname(__file__), "training.py")
 _frame_at = cache(frame_at)
+
+
+class DeviceRecorder(Protocol):
+    """Whatever is recording the GPU's memory."""
+
+    trace: Trace
+
+    def begin(self, step: int, stage: Stage) -> None: ...
+    def begin_update(self) -> None: ...
+    def end_update(self) -> None: ...
+    def running(self, module: str | None) -> None: ...
+    def label(self, tensors: Iterable[tuple[Tensor, str | None]], kind: Kind) -> None: ...
+    def returned(self, tensors: Iterable[Tensor]) -> None: ...
+    def resized(self, batch: Any, size: int, dim: int) -> Any: ...
 
 
 class TraceRecorder:
     def __init__(self, settings: Settings, real_values: bool) -> None:
-        machine = ShownMachine(settings.chip or Chip(), cards=settings.cards, cpu_means_cpu=settings.own_loop)
+        machine = ShownMachine(settings.chip or Chip(), cards=settings.cards, cpu_means_gpu=bool(settings.loop))
         machine = replace(machine, memory=settings.capacity or machine.memory)
         self.tracer = Tracer(self._describe, real_values, machine)
         self.trace = self.tracer.memory.trace
         self.module: str | None = None
         self.begin(0, "set-up")
 
-    def upload(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
-        if self.tracer.memory.holding(tensor):
-            return tensor.to(dtype)
-        if tensor.is_meta:  # the outline of a batch
-            self.tracer.memory.put(tensor, HOST)
-        return tensor.detach().to("cuda", dtype, copy=True).requires_grad_(tensor.requires_grad)
-
     def begin(self, step: int, stage: Stage) -> None:
         self.tracer.memory.withdraw_offer()
         self.trace.phases.append(Phase(len(self.trace.events), step, stage))
         self.tracer.updating, self.tracer.setting_up = stage == "optimizer", stage == "set-up"
+
+    def begin_update(self) -> None:
+        self.tracer.updating = True
+
+    def end_update(self) -> None:
+        self.tracer.updating = False
+
+    def resized(self, batch: Any, size: int, dim: int) -> Any:
+        tracer = self.tracer
+        with _disable_current_modes(), tracer.hidden():
+            batch = resized(batch, size, dim, lambda tensor: tracer.values.everything or worth_keeping(tensor))
+        for tensor in tensors_in(batch):
+            if tensor.is_meta and not tracer.memory.holding(tensor):
+                tracer.memory.put(tensor, HOST)
+        return batch
 
     def running(self, module: str | None) -> None:
         self.module = module
@@ -79,22 +100,16 @@ class TraceRecorder:
 
 
 def innermost_site(lines: Iterable[tuple[str, int, str]]) -> Frame | None:
-    """The first line of model code, among those that the built-in loop has called."""
-    for file, line, function in lines:
-        if file == _LOOP:
-            break
-        if is_model_code(file):
-            return _frame_at(file, line, function)
-    return None
+    return next((_frame_at(file, line, function) for file, line, function in lines if is_model_code(file)), None)
 
 
-@contextmanager
-def following_modules(
+def follow_modules(
+    patcher: Patcher,
     paths: dict[int, str],
     tell: Callable[[str | None], None],
     called: Callable[[nn.Module, Any], None],
     returned: Callable[[Any], None],
-) -> Iterator[None]:
+) -> None:
     """Call `tell` with the path of the innermost running module, or None, whenever that changes.
 
     `paths` goes by the modules' ids. `called` and `returned` get the inputs and the output of each outermost call.
@@ -119,6 +134,4 @@ def following_modules(
             if is_outermost:
                 returned(output)
 
-    with Patcher() as patcher:
-        patcher.wrap(nn.Module, "_call_impl", call)
-        yield
+    patcher.wrap(nn.Module, "_call_impl", call)

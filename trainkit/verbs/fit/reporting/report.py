@@ -34,9 +34,7 @@ def report_on(observed: Observations) -> Report:
         breakdown.basis = "measured" if peaks == (measured.peak_allocated, measured.peak_reserved) else "modelled"
         peaks = measured.peak_allocated, measured.peak_reserved
 
-    growth = growth_finding(observed.longer or trace)
-    budgets = [safety.budget_for(one, settings) for one in (trace, None if growth else observed.longer) if one]
-    budget = max(budgets, key=lambda budget: budget.safe_reserved)
+    growth, budget = growth_finding(trace), safety.budget_for(trace, settings)
     shortage = shortage_finding(observed, breakdown, budget, peaks[1])
     fits = None if settings.capacity is None else shortage is None
     findings = [finding for finding in (shortage, growth) if finding]

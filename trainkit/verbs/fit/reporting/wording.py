@@ -3,8 +3,9 @@
 from typing import Any
 
 from trainkit.exhibits import Note
+from trainkit.job.loop.options import SHARDINGS
 from trainkit.observers.tracing.records import Chip, Trace
-from trainkit.verbs.fit.records import SHARDINGS, Observations, Settings, file_and_line
+from trainkit.verbs.fit.records import Observations, Settings, file_and_line
 
 # The figures are not of the job as it would run, so these stand right after the answer.
 FIRST_WARNINGS = {
@@ -14,9 +15,6 @@ FIRST_WARNINGS = {
 }
 # These change what the figures mean, so they are shown unfolded.
 _WARNINGS: dict[str, str] = {
-    "no-step": "No `step` was given, so the loss is the model's own, or else the mean of its outputs.",
-    "eval-mode": "The model is in eval mode, so dropout keeps no masks. Return `model.train()` to count them.",
-    "no-blocks": "`checkpoint` changed nothing: the model has no repeated blocks in a ModuleList or Sequential.",
     "sequence-first": "Some layers take the sequence first. If your batches do too, pass `batch_dim=1`.",
     "to-cpu": "The step names the device 'cpu' in `.to` or `autocast`. That was taken to mean the GPU.",
     "host-operands": "Some tensors were made on the CPU and mixed with the model's. They are not counted.",
@@ -32,15 +30,18 @@ _WARNINGS: dict[str, str] = {
 
 def settings_of(trace: Trace, settings: Settings) -> dict[str, Any]:
     """What was traced, as it goes into the report's facts."""
-    found: dict[str, Any] = {"batch_size": trace.batch_size, "steps": settings.steps, "conf": settings.conf}
-    if not settings.own_loop:
-        names = ("weights", "checkpoint", "cards", "shard", "accumulate")
-        found |= {name: getattr(settings, name) for name in names}
-    else:
-        found["steps"] = len(trace.step_ends())
+    found: dict[str, Any] = {"batch_size": trace.batch_size, "steps": len(trace.step_ends()), "conf": settings.conf}
+    if loop := settings.loop:
+        found |= {name: getattr(loop, name) for name in ("weights", "checkpoint", "shard", "accumulate")}
+        found |= {"accumulates": False} | ({"optimizer": loop.optimizer} if isinstance(loop.optimizer, str) else {})
     capability = ".".join(map(str, (settings.chip or Chip()).capability))
     seen = {name: value for name, value in trace.settings.items() if name not in ("loader", "on_card")}
-    return seen | found | {"gpu": settings.chip and settings.chip.name, "compute_capability": capability}
+    return (
+        {"autocast": None, "ddp": False}
+        | seen
+        | found
+        | {"gpu": settings.chip and settings.chip.name, "compute_capability": capability}
+    )
 
 
 def in_words(found: dict[str, Any]) -> str:
@@ -71,10 +72,7 @@ def assumptions(observed: Observations, trace: Trace) -> list[Note]:
     warnings = [
         text for caveat, text in _WARNINGS.items() if caveat in trace.caveats and (traced or caveat != "cudnn-rnn")
     ]
-    if len(trace.step_ends()) == 1:
-        warnings.append(
-            "One step understates the peak: the optimizer's state is there from the second forward pass on."
-        )
+    warnings += observed.notes
     if traced and (obstacle := observed.obstacle):
         where = "".join(f" at {file_and_line(frame)}" for frame in obstacle.frames[:1])
         warnings.append(
@@ -83,11 +81,10 @@ def assumptions(observed: Observations, trace: Trace) -> list[Note]:
         )
 
     method = ["Each step moves a batch to the card, and runs `step`, backward, the optimizer and `zero_grad`."]
-    if settings.own_loop:
+    if not settings.loop:
         method = [
             "The job ran as written, with its long loops cut short and its writes to files thrown away. "
             "Losses and metrics read as 1, and its branches on them went accordingly.",
-            *observed.notes,
         ]
     if traced:
         capability = ".".join(map(str, (settings.chip or Chip()).capability))

@@ -48,7 +48,7 @@ class Change:
 class FirstRun:
     """What the run was like, as far as a change depends on it."""
 
-    has_own_loop: bool = False
+    has_built_in_loop: bool = False
     reruns_source: bool = True  # and is not made of objects that a notebook had already built
     epochs: int = 0  # that ended
     ran_to_its_end: bool = False
@@ -58,7 +58,9 @@ class FirstRun:
     def of(cls, watched: Watched) -> "FirstRun":
         recording, record = watched.recording, watched.record
         is_whole = recording.end.reason == "epochs" if recording.end else bool(record and record.succeeded)
-        return cls(watched.has_own_loop, watched.reruns_source, len(recording.epochs), is_whole)
+        return cls(
+            bool(watched.program.loop), not isinstance(watched.program.code, dict), len(recording.epochs), is_whole
+        )
 
 
 def changes(cause: Cause, code: Code, first: FirstRun) -> list[Change]:
@@ -138,7 +140,7 @@ def _emptied(cause: Cause, holder: Holder, code: Code, first: FirstRun) -> Itera
         change, call = Change("empty-each-epoch", "`clear()`", summary), "clear()"
     if place := code.after_each_epoch(holder):
         yield replace(change, sources=_followed(code, place[0], f"{place[1]}.{call}"))
-    elif first.has_own_loop and first.epochs >= 2 and (variable := _variable(holder)):
+    elif first.has_built_in_loop and first.epochs >= 2 and (variable := _variable(holder)):
         yield replace(change, after_epoch=f"{variable}.{call}")
 
 

@@ -26,7 +26,7 @@ _COPIED_SHARE = 0.3
 def where_unseen(inside: Diagnosis, watched: Watched) -> Diagnosis:
     """`inside`, unless the observers saw too few steps, or missed growth that shows from outside."""
     is_seen = inside.recording.main.steps >= FEWEST_STEPS
-    if watched.has_own_loop or (is_seen and inside.causes):
+    if watched.program.loop or (is_seen and inside.causes):  # the built-in script has no unseen steps
         return inside
     samples = watched.samples_since_first_step
     seconds = samples[-1].time - samples[0].time if samples else 0

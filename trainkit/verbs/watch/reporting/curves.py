@@ -15,12 +15,14 @@ def by_seconds(samples: Sequence[TreeSample]) -> list[Placed]:
     return [(round(sample.time - samples[0].time, 2), sample) for sample in samples]
 
 
-def by_step(recording: HeapRecording, outside: Sequence[TreeSample], has_own_loop: bool) -> list[Placed]:
-    """Samples from outside, placed by their time. trainkit's own loop adds one at each census."""
-    placed: list[Placed] = [(c.step, c.tree) for c in recording.main.censuses if c.tree and has_own_loop]
+def by_step(
+    recording: HeapRecording, outside: Sequence[TreeSample], is_whole_job: bool, has_died: bool
+) -> list[Placed]:
+    """Samples from outside, placed by their time. A process that is the whole job adds those of its censuses."""
+    placed: list[Placed] = [(c.step, c.tree) for c in recording.main.censuses if c.tree and is_whole_job]
     clock = [(gauge.time, float(gauge.step)) for gauge in recording.main.gauges]
     # A job that ended abruptly took no last sample of its own, and the latest ones show how it ended.
-    end = clock[-1][0] if clock and (recording.end or not has_own_loop) else float("inf")
+    end = clock[-1][0] if clock and (recording.end or not has_died) else float("inf")
     placed += [(round(interpolate(clock, s.time), 1), s) for s in outside if clock and clock[0][0] <= s.time <= end]
     return sorted(placed, key=lambda pair: pair[1].time)
 

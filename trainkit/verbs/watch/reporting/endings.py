@@ -46,12 +46,8 @@ def failures(watched: Watched) -> list[Finding]:
     if record.ending == "timeout":
         found[-1].detail = "It may hang, or only need longer: raise `seconds` to tell which."
         if recording.start is None:
-            what = "The loader was still not built" if watched.has_own_loop else "The script had taken no step"
-            found[-1].headline = f"{what} after {format_seconds(record.job.timeout)}"
+            found[-1].headline = f"The job had taken no step after {format_seconds(record.job.timeout)}"
         found = exhaustion(record.ranks[0].output) or found
-    if recording.end and recording.end.reason == "empty" and not recording.main.steps:
-        detail = "Check that the dataset has samples, and that `drop_last` does not drop its only batch."
-        found.append(Finding("bad-input", "The loader yielded no batches", detail))
     return found
 
 
@@ -103,7 +99,7 @@ def conclude(report: Report, watched: Watched) -> Report:
         _add_replay(report, finding, watched)
     if watched.stall and watched.record and not found:
         found = exhaustion(watched.record.ranks[0].output)
-    if watched.stall and not (watched.has_own_loop and found):  # its time-out says the same
+    if watched.stall:
         found.insert(0 if watched.stall.is_deadlock else len(found), stuck(watched.stall))
     if found:
         _put_first(report, found, watched)

@@ -49,7 +49,9 @@ def _on_memory(watched: Watched, diagnosis: Diagnosis, ranks: int) -> Report:
         judged, unit, marks = curves.by_seconds(watched.samples_since_first_step), "seconds", []
         seconds = judged[-1][0] if judged else 0.0
     else:
-        judged, unit = curves.by_step(recording, watched.samples, watched.has_own_loop), "steps"
+        is_whole_job = not watched.program.command and [recording.pid] == [*watched.recordings]
+        has_died = bool(watched.record and not watched.record.succeeded and not watched.is_real)
+        judged, unit = curves.by_step(recording, watched.samples, is_whole_job, has_died), "steps"
         marks, seconds = curves.epoch_marks(recording), watched.seconds
     drawn, memory = judged, host_curves(judged, unit, marks)
     if watched.samples and (watched.is_real or not memory):  # with its start-up, as the live view had it
@@ -68,7 +70,7 @@ def _on_memory(watched: Watched, diagnosis: Diagnosis, ranks: int) -> Report:
     report = Report("watch", _verdict(growth, causes, fits), " ".join(filter(None, summary)))
     report.findings = [wording.finding(cause, diagnosis.code, edits.FirstRun.of(watched), ranks) for cause in causes]
     notes = look_alikes.of_recording(recording, diagnosis) | look_alikes.of_samples(judged)
-    stepping = [pair for pair in judged if pair[0] >= 1 or watched.has_own_loop]  # workers come with the first step
+    stepping = [pair for pair in judged if pair[0] >= 1]  # workers come with the first step
     report.exhibits = [
         *memory,
         *curves.gpu(recording),
@@ -157,8 +159,6 @@ def _steps_watched(watched: Watched) -> str:
     text += f", {format_seconds(watched.seconds)}"
     if watched.was_stopped:
         return f"{text}, until it was stopped."
-    if recording.end and recording.end.reason == "empty":
-        return f"{text}; the loader then yielded nothing more."
     if watched.time_was_up:
         text += ", until the time was up"
     return f"{text}." if epochs else f"{text}. No epoch ended, so what happens between epochs was not seen."
@@ -168,7 +168,7 @@ def _facts(
     watched: Watched, diagnosis: Diagnosis, seconds: float, ceiling: float | None, end: Runway | None
 ) -> dict[str, Any]:
     root = next(iter(diagnosis.causes), None)
-    has_steps = watched.has_own_loop or bool(watched.recordings)
+    has_steps = bool(watched.recordings)
     return {
         "growth": diagnosis.growth,
         "where": root and root.where,

@@ -1,1 +1,0 @@
-"""What runs inside the ranks for a job that was given as three functions."""
