@@ -9,9 +9,6 @@ import torch.nn.functional as F
 IMAGES, TOKENS = (8, 32, 64, 64), (16, 512, 128)
 SMALLEST_COMPARED = 128 * 1024
 OPERATORS = {
-    "topk of many rows": ((4096, 1024), lambda x: x.topk(8).values),
-    "topk of long rows": (TOKENS, lambda x: x.flatten(1).topk(300).values),
-    "topk of strided rows": (TOKENS, lambda x: x.mT.topk(8).values),
     "unfold": (IMAGES, lambda x: F.unfold(x, 3, padding=1)),
     "fold": (IMAGES, lambda x: F.fold(x.flatten(2), (128, 128), 2, stride=2)),
     "manhattan distances": ((4, 256, 32), lambda x: torch.cdist(x, x, p=1)),

@@ -313,10 +313,9 @@ def test_a_senseless_count_does_not_mean_that_the_models_differ():
     assert "senseless" in finding.headline and fixes(finding) == ["wrap-together"]
 
 
-def test_a_gan_is_given_its_strategys_flag_first():
+def test_lightning_is_given_its_strategys_flag_first():
     lightning = "RuntimeError: It looks like your LightningModule has parameters that were not used in producing"
     assert "DDPStrategy(" in root(lightning).fixes[0].edit
-    assert fixes(root("building the discriminator\n" + traceback(UNUSED)))[0] == "find-unused-on"
     assert fixes(root(traceback(UNUSED)))[0] == "use-or-freeze"
 
 

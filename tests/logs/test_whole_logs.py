@@ -41,27 +41,11 @@ def test_a_script_that_does_not_compile_is_another_run():
     assert facts["earlier_failures"] == ["cuda-oom-capacity"]
 
 
-@pytest.mark.parametrize("build", ["", "Build settings: USE_NCCL=ON\n"])
-def test_long_training_after_a_death_is_a_later_run(build):
-    report = tk.explain(build + fatal(OOM) + steps(400))
-    assert (ids(report), report.facts["earlier_failures"]) == ([], ["cuda-oom-capacity"])
-
-
 def test_output_that_a_buffer_may_have_held_leaves_the_failure_in_view():
     hydra = "Error executing job with overrides: []\n" + traceback(OOM)
     assert tk.explain(hydra + steps(40)).verdict == "faulty"
     report = tk.explain(hydra + steps(400))
     assert (ids(report), report.verdict) == (["cuda-oom-capacity"], "inconclusive")
-
-
-@pytest.mark.parametrize("death", [fatal(OOM), PEERS + fatal(OOM) + torchrun_summary((0, 1))], ids=["alone", "ranks"])
-def test_a_short_run_counts_after_a_job_that_had_nothing_left_to_print(death):
-    assert "an earlier run's" in tk.explain(death + steps(40)).summary
-
-
-def test_a_death_counts_when_output_landed_below_its_header():
-    report = tk.explain(fatal(OOM).replace("\n", "\nsamples: 8\n", 1) + fatal(SHAPES))
-    assert (report.facts["first_exception"], report.facts["earlier_failures"]) == (SHAPES, ["cuda-oom-capacity"])
 
 
 def test_an_exception_that_was_caught_does_not_explain_a_signal():
@@ -85,14 +69,6 @@ def test_slurms_closing_count_of_kills_may_be_an_earlier_runs():
     assert tk.explain(killed + fatal(SHAPES) + count).facts["first_exception"] == SHAPES
     assert tk.explain(fatal(SHAPES) + steps(400) + killed + count).findings[0].facts["confirmed"]
     assert ids(tk.explain(fatal("RuntimeError: the decoder's process has gone") + count)) == ["host-oom-kill"]
-
-
-def test_ranks_that_print_their_whole_opening_again_are_another_run():
-    settings = "".join(f"setting {letter}: read from the file\n" for letter in "abcdefghij")
-    report = tk.explain(PEERS + settings + fatal(OOM) + settings + fatal(SHAPES))
-    assert (report.facts["first_exception"], report.facts["earlier_failures"]) == (SHAPES, ["cuda-oom-capacity"])
-    slower_rank = tk.explain(PEERS + settings + fatal(OOM) + settings + fatal(TIMED_OUT))
-    assert ids(slower_rank)[0] == "cuda-oom-capacity"
 
 
 def test_old_torch_quotes_a_workers_traceback_as_the_message():
@@ -122,18 +98,11 @@ def test_a_trackers_closing_summary_is_no_training():
     assert tk.explain(fatal(OOM) + summary).verdict == "faulty"
 
 
-def test_a_later_run_stays_one_when_it_warns_of_an_error():
-    warning = "kernels.py:3: UserWarning: no fast path (ImportError: no flash_attn)\n"
-    report = tk.explain(fatal(OOM) + "nohup: ignoring input\n" + warning + steps(20))
-    assert (ids(report), report.facts["earlier_failures"]) == ([], ["cuda-oom-capacity"])
-
-
 def test_a_banner_that_comes_out_of_the_launchers_buffer_is_no_later_run():
     launcher = fatal("subprocess.CalledProcessError: Command '['python']' returned non-zero exit status 1.")
     banner = f"{'*' * 41}\nSetting OMP_NUM_THREADS environment variable for each process to be 1\n{'*' * 41}\n"
     log = PEERS + fatal(OOM) + launcher + banner + "Killing subprocess 41\nKilling subprocess 42\n"
     assert (ids(tk.explain(log)), tk.explain(log).verdict) == (["cuda-oom-capacity"], "faulty")
-    assert tk.explain(log + "Loading the data\n").facts == {"earlier_failures": ["cuda-oom-capacity"]}
 
 
 def test_the_import_that_failed_in_a_ray_worker_is_shown():
@@ -196,7 +165,7 @@ def test_lightnings_notice_of_sigterm_counts_unless_a_rank_had_failed():
 
 def test_a_metric_called_error_is_no_exception():
     report = tk.explain(fatal(OOM) + (steps(20) + "valError: 0.12\nMean Error: 0.3\n") * 20)
-    assert (ids(report), report.facts) == ([], {"earlier_failures": ["cuda-oom-capacity"]})
+    assert (ids(report), report.verdict) == (["cuda-oom-capacity"], "inconclusive")
 
 
 def test_an_exception_with_no_frames_was_outlived_if_training_follows():
@@ -367,7 +336,6 @@ def test_an_exception_that_a_handler_printed_is_not_said_to_have_ended_the_job()
 def test_a_traceback_that_is_printed_twice_is_one_failure(message):
     once, twice = (tk.explain(steps(3) + fatal(message) * copies) for copies in (1, 2))
     assert (ids(twice), twice.facts) == (ids(once), once.facts)
-    assert len(tk.explain(fatal(message) + steps(3) + fatal(message)).facts["earlier_failures"]) == 1
     assert len(tk.explain(fatal("KeyError: 'x'") + fatal(message)).facts["earlier_failures"]) == 1
 
 
@@ -388,19 +356,13 @@ def test_a_cancelled_step_ends_the_last_run_unless_a_task_failed_first():
     assert ids(tk.explain("srun: error: n1: task 3: Exited with exit code 1\n" + cancelled)) == []
 
 
-def test_the_summary_says_when_the_output_starts_again():
-    opening = "Loading the training data\n"
-    assert "from line 6: a later run" in tk.explain(opening + fatal(OOM) + opening).summary
-    assert "an earlier run's" in tk.explain(opening + fatal(OOM) + opening + steps(3)).summary
-
-
 def test_a_traceback_without_its_end_is_said_to_be_cut_off():
     assert "cut off" in tk.explain(traceback("")).summary
 
 
 @pytest.mark.parametrize(
     "later",
-    [PEERS + steps(400), " 41%|██  | 41/100 [00:31<00:44,  1.32it/s]\n" * 40, "x" * 300_000 + "\n" + steps(30_000)],
+    [PEERS + steps(400), " 41%|██  | 41/100 [00:31<00:44,  1.32it/s]\n" * 400, "x" * 300_000 + "\n" + steps(30_000)],
     ids=["ranks", "progress bars", "in stretches that are skipped"],
 )
 def test_any_long_training_after_a_death_is_noticed(later):

@@ -166,7 +166,7 @@ def test_under_nccl_a_rank_that_hangs_in_item_is_a_rank_mismatch():
         ):
             log.done, log.steps = False, log.steps[:3]
             log.waiting = Waiting([Frame("train.py", len(code), "train", code, True)], doing, False, Position(3))
-        trial.stalled = not trial.plan.reference
+        trial.stalled = not trial.plan.is_reference
 
     cause = replay("as it is", hang, fixes=False).findings[0]
     assert (cause.id, cause.locations[0].code) == ("ddp-rank-mismatch", "loss.item()")

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from trainkit.errors import BadInput
-from trainkit.messages.logs.runs import MOST_PARTS, Runs
+from trainkit.messages.logs.runs import MOST_PARTS, STEPS_AFTER_FATAL, Runs
 from trainkit.messages.logs.sources import Log
 from trainkit.messages.logs.speakers import passages
 from trainkit.messages.logs.windows import CORE, windows
@@ -23,7 +23,7 @@ class LogReader:
     matches: Matches = field(default_factory=Matches)
     earlier: deque[Conclusion] = field(default_factory=lambda: deque(maxlen=MOST_PARTS))
     goes_on_at: int | None = None  # the line from which output with no failure follows the last one
-    was_outlived: bool = False  # and it is too long to have come from a buffer
+    was_outlived: bool = False  # and the failure did not end the job that printed it
     names: list[str] = field(default_factory=list)
     skipped: list[str] = field(default_factory=list)  # why files in a folder could not be read
     words: str = ""  # the start of the text
@@ -55,26 +55,26 @@ class LogReader:
                     current = part
                 parts[-1].read(passage)
             self._position += 2 * CORE  # more than a window has lines
-        for index in range(1, len(parts)):  # wandb, for one, prints a fatal traceback before Python does
-            if runs.follows_at_once(len(parts) - index) and parts[index].repeats(parts[index - 1]):
-                parts[index].absorb(parts[index - 1])
-                parts[index - 1] = Matches()
         last = parts.pop()
         conclusions = (conclude(part, self.torch_version) for part in parts)
         failures = [(index, found) for index, found in enumerate(conclusions) if _has_failure(found)]
-        if failures:
-            (index, failure), ending = failures[-1], conclude(last)
-            sequel = runs.sequel(len(parts) - index)
-            if runs.may_be_a_peer and ending.severity == Severity.SYMPTOM and ending.causes[0].id in _WAITING:
-                self.matches.absorb(parts[failures.pop()[0]])
-            elif sequel != "new run" and not _has_failure(ending):
-                # What follows may be the failure's own tail: a launcher's summary, or output that was in a buffer.
-                self.matches.absorb(parts[failures.pop()[0]])
-                if not ending.wrappers:
-                    self.goes_on_at = first_lines[index + 1]
-                    self.was_outlived = sequel == "more training" or _is_only_logged(failure)
+        ending = conclude(last)
+        if failures and runs.may_be_a_peer and ending.severity == Severity.SYMPTOM and ending.causes[0].id in _WAITING:
+            self.matches.absorb(parts[failures.pop()[0]])
+        elif failures and not _has_failure(ending):
+            # The last failure leads. What follows it may be a launcher's summary, or output that was in a buffer.
+            index, failure = failures.pop()
+            self.matches.absorb(parts[index])
+            if not ending.wrappers:
+                self.goes_on_at, self.was_outlived = (
+                    first_lines[index + 1],
+                    runs.steps >= STEPS_AFTER_FATAL or _is_only_logged(failure),
+                )
         self.matches.absorb(last)
-        self.earlier.extend(found for _, found in failures)
+        # wandb, for one, prints a fatal traceback before Python does.
+        self.earlier.extend(
+            found for index, found in failures if parts[index].exceptions.keys() != last.exceptions.keys()
+        )
 
 
 def _is_only_logged(found: Conclusion) -> bool:

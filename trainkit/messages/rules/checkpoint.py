@@ -6,6 +6,7 @@ from trainkit.messages.rules import advice, versions
 from trainkit.messages.rules.context import Context
 from trainkit.messages.rules.excerpts import LAST_FRAME, LAST_FRAMES, SENTENCE, Excerpt
 from trainkit.messages.rules.rule import Judgement, Rule, Severity
+from trainkit.messages.rules.simple import judge_as
 from trainkit.messages.rules.tracebacks import has_frames
 from trainkit.report import Finding, Fix
 from trainkit.report.remedies import remedy
@@ -139,17 +140,6 @@ def _not_passed_on(callee: str, keyword: str) -> Judgement:
     return Judgement(Finding("checkpoint-kwarg", headline, detail, [keyword], fixes=[fix]))
 
 
-def unknown_flag(seen: Excerpt, context: Context) -> Judgement:
-    name = "gradient_checkpointing_kwargs"
-    fix = remedy("match-versions")
-    return Judgement(Finding("checkpoint-kwarg", f"This transformers has no `{name}`", names=[name], fixes=[fix]))
-
-
-def needs_non_reentrant(seen: Excerpt, context: Context) -> Judgement:
-    headline = "`checkpoint` was given an option that only its non-reentrant form has"
-    return Judgement(Finding("checkpoint-kwarg", headline, fixes=[advice.non_reentrant(context)]))
-
-
 def implicit_reentrant(seen: Excerpt, context: Context) -> Judgement:
     finding = Finding(
         "checkpoint-implicit-reentrant",
@@ -188,7 +178,7 @@ def loss_has_no_graph(seen: Excerpt, context: Context) -> Judgement | None:
         )
         return Judgement(_no_grad("A reentrant checkpoint cut the loss off from the parameters", detail, context))
     if seen.above.find(r"utils/?checkpoint\.py, line \d+, in backward"):
-        return no_output_needs_grad(seen, context)
+        return judge_as("output without a gradient", seen, context)
     if {"checkpointing-on", "adapters"} <= context.clues:
         detail = (
             "The text shows checkpointing together with adapters, whose frozen embedding is the usual cause. The "
@@ -201,13 +191,6 @@ def loss_has_no_graph(seen: Excerpt, context: Context) -> Judgement | None:
 
 def scaler_saw_no_gradients(seen: Excerpt, context: Context) -> Judgement | None:
     return loss_has_no_graph(seen, context) if "no-grad-warning" in context.clues else None
-
-
-def no_output_needs_grad(seen: Excerpt, context: Context) -> Judgement:
-    detail = "The block was run again for the backward pass, and returned a tensor that is frozen or detached."
-    finding = _no_grad("A checkpointed block's output does not require a gradient", detail, context)
-    finding.fixes = [advice.non_reentrant(context), remedy("no-checkpoint")]
-    return Judgement(finding)
 
 
 def recompute_mismatch(seen: Excerpt, context: Context) -> Judgement:
@@ -240,12 +223,6 @@ def _released_weight(shapes: str) -> Finding:
     return Finding("checkpoint-recompute-mismatch", headline, detail, fixes=fixes)
 
 
-def grad_through_reentrant(seen: Excerpt, context: Context) -> Judgement:
-    headline = "`torch.autograd.grad` or `backward(inputs=...)` met a reentrant checkpoint"
-    fixes = [advice.non_reentrant(context), remedy("no-checkpoint")]
-    return Judgement(Finding("checkpoint-autograd-grad", headline, fixes=fixes))
-
-
 def model_lacks_support(seen: Excerpt, context: Context) -> Judgement | None:
     if not seen.is_raised:
         return None
@@ -256,23 +233,18 @@ def model_lacks_support(seen: Excerpt, context: Context) -> Judgement | None:
 RULES = (
     Rule("Unexpected keyword arguments:", rejected_keywords),
     Rule("unexpected keyword argument(?!s:)", unknown_keyword),
-    Rule(r"not used by the HfArgumentParser: .{0,300}?gradient_checkpointing_kwargs", unknown_flag),
-    Rule("is only supported when use_reentrant=False", needs_non_reentrant),
     Rule("use_reentrant parameter should be passed explicitly", implicit_reentrant),
     Rule("please pass in use_reentrant=True or use_reentrant=False", implicit_reentrant),
     Rule("(?<!value of )use_reentrant will be updated to be False", implicit_reentrant),
     Rule("None of the inputs have requires_grad", no_input_needs_grad),
     Rule("does not require grad and does not have a", loss_has_no_graph),
     Rule("No inf checks were recorded for this optimizer", scaler_saw_no_gradients),
-    Rule("none of output has requires_grad=True", no_output_needs_grad),
     Rule("Recomputed values for the following tensors have different", recompute_mismatch),
     Rule("tensor at position \\d{1,6}: saved metadata: ", recompute_mismatch),
     Rule("different number of tensors was saved during", recompute_mismatch),
     Rule("trying to save more tensors during recomputation", recompute_mismatch),
     Rule("encountered during backward,? but not found in storage", recompute_mismatch),
     Rule("An error happened while unpacking tensors; dumping logs of latest computation", recompute_mismatch),
-    Rule(r"Checkpointing is not compatible with \.grad\(\)", grad_through_reentrant),
-    Rule(r"checkpoint is incompatible with \.grad\(\)", grad_through_reentrant),
     Rule("does not support (gradient|activation) checkpointing", model_lacks_support),
     Rule(r"is not compatible with (gradient|activation) checkpointing\. Make sure", model_lacks_support),
 )

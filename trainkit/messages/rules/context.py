@@ -9,7 +9,6 @@ from trainkit.messages.rules.versions import Version
 CLUES = {
     "accelerate": (r"accelerate/?(accelerator|utils/?operations)\.py",),
     "adapters": ("enable_input_require_grads",),
-    "adversarial": ("discriminator",),
     "checkpointing": ("checkpoint",),
     "checkpointing-on": (
         "gradient_checkpointing(=True|: ?True|_enable| True)",

@@ -49,8 +49,8 @@ def unfinished_reduction(seen: Excerpt, context: Context) -> Judgement | None:
     use_or_freeze = remedy("use-or-freeze")
     flag_on = remedy("find-unused-on", edit=advice.find_unused(True, context))
     flag_on.detail += " It suits parameters that take turns, and does not work with reentrant checkpoints."
-    # A GAN's two halves take turns, so neither can be frozen. Lightning hides which parameters they are.
-    fixes = [flag_on, use_or_freeze] if context.clues & {"lightning", "adversarial"} else [use_or_freeze, flag_on]
+    # Without a name there is nothing to use or freeze, and Lightning's message never has one.
+    fixes = [flag_on, use_or_freeze] if "lightning" in context.clues else [use_or_freeze, flag_on]
     reason = (
         "DDP was still waiting for them when the next forward pass began. "
         "A step that skips `backward()`, say after a NaN, has the same effect."
@@ -88,17 +88,6 @@ def graph_changed(seen: Excerpt, context: Context) -> Judgement:
     fix = remedy("static-graph-off: changing graph")
     headline = "The steps do not all use the same parameters, which `static_graph` requires"
     return Judgement(Finding("ddp-static-graph-changed", headline, detail, names, [], facts, [fix]), rank=rank)
-
-
-def hooks_not_expected(seen: Excerpt, context: Context) -> Judgement:
-    finding = Finding(
-        "ddp-static-graph-no-sync",
-        "DDP's reducer ran in a backward pass that it was not prepared for",
-        "The known way to get this assertion is `static_graph=True` with a first step under `no_sync()`, as gradient "
-        "accumulation does. The log does not show whether that is your setting.",
-        fixes=[remedy("static-graph-off: accumulation")],
-    )
-    return Judgement(finding)
 
 
 def changed_in_place(seen: Excerpt, context: Context) -> Judgement | None:
@@ -232,7 +221,6 @@ RULES = (
     Rule(r"Parameter indices which did not receive grad for rank \d", unfinished_reduction),
     Rule("particular parameters did not receive gradient on this rank", unfinished_reduction),
     Rule("training graph has changed in this iteration", graph_changed, reach=LONG_LIST),
-    Rule("expect_autograd_hooks_ INTERNAL ASSERT FAILED", hooks_not_expected),
     Rule("modified by an inplace operation", changed_in_place),
     Rule("DDP expects same model across all ranks", different_models),
     Rule("value cannot be converted to type int without overflow", senseless_count),

@@ -1,10 +1,12 @@
 """Messages about the host: its memory, its shared memory and its file descriptors."""
 
 import re
+from functools import partial
 
 from trainkit.messages.rules.context import Context
 from trainkit.messages.rules.excerpts import JUST_ABOVE, SENTENCE, Excerpt
 from trainkit.messages.rules.rule import Judgement, Rule, Severity
+from trainkit.messages.rules.simple import judge_as
 from trainkit.messages.rules.tracebacks import ROOT_CAUSE_RANK
 from trainkit.report import Finding, Fix
 from trainkit.report.remedies import remedy
@@ -92,51 +94,14 @@ def memory_error(seen: Excerpt, context: Context) -> Judgement | None:
     """Python's own, or NumPy's; not the end of a longer name such as OutOfMemoryError."""
     is_whole = re.search(r"(^|[\s.]|_Array)$", seen.lead)
     is_plain = re.match(r"MemoryError(: Unable to allocate|:? *(\n|$))", seen.after.raw)
-    return allocation_failed(seen, context) if is_whole and is_plain else None
-
-
-def allocation_failed(seen: Excerpt, context: Context) -> Judgement:
-    headline, fixes = "The host refused a request for memory", _memory_fixes()
-    detail = "This is the host's RAM, not the GPU's. If the request is absurdly large, check that tensor's shape."
-    if seen.after.find("^unable to mmap"):
-        detail = (
-            "Mapping a file or a shared tensor failed. If the size is small, the process has probably reached "
-            "`vm.max_map_count`, because every tensor from a worker that is kept holds one mapping."
-        )
-        fixes = [remedy("copy-batches"), *fixes]
-    return Judgement(Finding("host-alloc-failed", headline, detail, fixes=fixes), yields_to=("host-oom-kill",))
-
-
-def _shared_memory(headline: str, detail: str) -> Finding:
-    fixes = [remedy("larger-shm"), remedy("fewer-batches"), remedy("copy-batches")]
-    return Finding("shm-exhausted", headline, detail, facts={"machine_limit": True}, fixes=fixes)
-
-
-def shared_memory_full(seen: Excerpt, context: Context) -> Judgement:
-    return Judgement(_shared_memory("Shared memory is full", "Workers hand their batches over through `/dev/shm`."))
-
-
-def worker_bus_error(seen: Excerpt, context: Context) -> Judgement:
-    detail = "A bus error is what writing to a full `/dev/shm` gives. A memory-mapped file that shrank gives one too."
-    return Judgement(_shared_memory("A DataLoader worker most likely ran out of shared memory", detail))
-
-
-def process_bus_error(seen: Excerpt, context: Context) -> Judgement | None:
-    if "training" not in context.clues:
-        return None
-    detail = (
-        "The log shows only a bus error. In a container that is usually a full `/dev/shm`, which NCCL and DataLoader "
-        "workers both use. If `df -h /dev/shm` shows room, suspect a memory-mapped file or a broken library."
-    )
-    finding = _shared_memory("The process died of a bus error, possibly for lack of shared memory", detail)
-    return Judgement(finding, Severity.SYMPTOM)
+    return judge_as("host refused", seen, context) if is_whole and is_plain else None
 
 
 def no_space(seen: Excerpt, context: Context) -> Judgement | None:
     """A full disk says the same, so it counts only beside a shared-memory object."""
     is_shared = seen.before.find(r"/torch_\d|SemLock|/dev/shm|shared_memory\.py|shm\.(h|cc):|\(shm\)", within=-SENTENCE)
     is_shared = is_shared or seen.after.find(r"^No space left on device:? (/dev/shm|/psm_|/torch_\d)")
-    return shared_memory_full(seen, context) if is_shared else None
+    return judge_as("shared memory", seen, context) if is_shared else None
 
 
 def cannot_write(seen: Excerpt, context: Context) -> Judgement | None:
@@ -145,57 +110,21 @@ def cannot_write(seen: Excerpt, context: Context) -> Judgement | None:
     # `unable to write to file </torch_1_2>: Permission denied (13)`
     other_reason = seen.after.find(r"^[^:]{0,80}: (?!No space)[a-z]{5,40}\(\d{1,3}\)")
     is_shared = lost_name or seen.after.find(r"^unable to (write to|resize) file /torch_\d")
-    return shared_memory_full(seen, context) if is_shared and not other_reason else None
-
-
-def nccl_segment(seen: Excerpt, context: Context) -> Judgement | None:
-    """NCCL ends with these words whatever went wrong, and gives the reason in the warning above."""
-    if seen.before.find(r"NCCL WARN (Call to [a-z]{1,20} failed|Cuda failure)(?!.{0,3}No space)", within=-SENTENCE):
-        return None
-    return Judgement(_shared_memory("NCCL could not get shared memory", "Ranks on one host talk through `/dev/shm`."))
-
-
-def windows_mapping(seen: Excerpt, context: Context) -> Judgement:
-    detail = "On Windows, shared tensors are backed by the page file, and error 1455 says that it is too small."
-    finding = _shared_memory("Shared memory is full", detail)
-    finding.fixes[0] = remedy("larger-page-file")
-    return Judgement(finding)
-
-
-def _descriptors(headline: str, detail: str) -> Finding:
-    fixes = [remedy("copy-batches"), remedy("raise-limit"), remedy("file-system-sharing")]
-    return Finding("fd-exhausted", headline, detail, facts={"machine_limit": True}, fixes=fixes)
+    return judge_as("shared memory", seen, context) if is_shared and not other_reason else None
 
 
 def too_many_files(seen: Excerpt, context: Context) -> Judgement | None:
     if re.search("inotify|fsnotify", seen.lead + seen.first_line):
         return None  # the same errno, from the limit on file watchers
-    finding = _descriptors(
-        "The process ran out of file descriptors", "Each tensor from a worker holds one while it lives."
-    )
+    headline, detail = "The process ran out of file descriptors", "Each tensor from a worker holds one while it lives."
+    fixes = [remedy("copy-batches"), remedy("raise-limit"), remedy("file-system-sharing")]
+    finding = Finding("fd-exhausted", headline, detail, facts={"machine_limit": True}, fixes=fixes)
     sharing = r"reductions?\.py|resource_sharer|_share_fd|shared memory|/torch_|Communication with the workers"
     is_shared = seen.above.find(sharing) or seen.after.find(sharing, within=SENTENCE)
     if not is_shared:
         finding.detail = "The log does not show what holds them. `ls -l /proc/PID/fd` does, while the job runs."
         finding.fixes = [remedy("close-files"), *finding.fixes[:2]]
     return Judgement(finding, yields_to=() if is_shared else (finding.id,))
-
-
-def no_ancdata(seen: Excerpt, context: Context) -> Judgement:
-    detail = "A worker sent a tensor's descriptor, and the receiver had no room for it."
-    return Judgement(_descriptors("The process ran out of file descriptors", detail))
-
-
-def cannot_open_shared(seen: Excerpt, context: Context) -> Judgement | None:
-    """In newer versions the reason follows, and the rules for that reason decide."""
-    if not seen.after.find("read-write mode(?!: [a-z])", within=SENTENCE):
-        return None
-    detail = (
-        "This torch does not print the reason. Despite the wording it is usually the descriptor limit; "
-        "if `df -h /dev/shm` shows no room, it is shared memory."
-    )
-    finding = _descriptors("The process probably ran out of file descriptors", detail)
-    return Judgement(finding, yields_to=("fd-exhausted", "shm-exhausted"))
 
 
 RULES = (
@@ -215,24 +144,9 @@ RULES = (
     Rule(r"exit(ed with)? (code|status) [=:]? (-9|137)(?!\d)", process_killed),
     Rule(r"Signal(s\.SIGKILL: 9| 9 \((SIGKILL|Killed)\))", process_killed),
     Rule("Killed", shell_says_killed),
-    Rule("DefaultCPUAllocator: (cant allocate|not enough) memory", allocation_failed),
-    Rule(r"\[Errno 12\] Cannot allocate memory", allocation_failed),
-    Rule(r"unable to mmap \d{1,20} bytes from file .{0,300}?Cannot allocate memory", allocation_failed),
-    Rule(r"(what\(\)|Error): std::bad_alloc", allocation_failed, is_notice=True),
+    Rule(r"(what\(\)|Error): std::bad_alloc", partial(judge_as, "host refused"), is_notice=True),
     Rule("MemoryError", memory_error, is_notice=True),
-    Rule("is killed by signal: Bus error", worker_bus_error),
-    Rule("Unexpected bus error encountered in (DataLoader )?worker", worker_bus_error),
-    Rule("dataloaders workers are out of shared memory", worker_bus_error),
-    Rule(r"Bus error(\)|\(core dumped\)|(?<=\d Bus error))", process_bus_error),
-    Rule(r"Signal( 7 \((SIGBUS|Bus error)| SIGBUS|s\.SIGBUS)", process_bus_error),
-    Rule(r"exit(code: -7\)|s with return code = -7(?!\d))", process_bus_error),
     Rule("No space left on device", no_space),
     Rule("unable to (write to|resize) file", cannot_write),
-    # Some versions print a stale errno after this, even "Success", so the reason is not read.
-    Rule(r"unable to allocate shared memory\(shm\) for file", shared_memory_full),
-    Rule("Error while creating shared memory segment", nccl_segment, is_notice=True),
-    Rule(r"open shared file mapping: .{0,80}?error code: 1455", windows_mapping),
     Rule(r"Too many open files|\[Errno 24\](?!Too many open files)", too_many_files),
-    Rule("received 0 items of ancdata", no_ancdata),
-    Rule("unable to open shared memory object", cannot_open_shared),
 )

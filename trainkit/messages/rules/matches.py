@@ -96,11 +96,6 @@ class Matches:
         clues = self.clues - OF_ONE_FAILURE | {"failed-before"}
         return Matches(clues=clues, memory=self.memory, torch_version=self.torch_version)
 
-    def repeats(self, other: "Matches") -> bool:
-        """Whether it has the other's last exception too, word for word."""
-        own, others = ([error.first.first_line for error in each.exceptions.values()] for each in (self, other))
-        return bool(others) and others[-1] in own
-
     def absorb(self, other: "Matches") -> None:
         for rule, excerpts in other.excerpts.items():
             self.ranks[rule] |= other.ranks[rule]

@@ -6,6 +6,7 @@ from functools import partial
 from itertools import product
 from pathlib import Path
 
+from trainkit.messages.rules import advice
 from trainkit.messages.rules.context import Context
 from trainkit.messages.rules.excerpts import JUST_ABOVE, LONGEST_LINE, Excerpt
 from trainkit.messages.rules.rule import Judgement, Rule, Severity
@@ -13,17 +14,24 @@ from trainkit.messages.rules.squeezed import Squeezed
 from trainkit.report import Finding, Fix
 from trainkit.report.remedies import prose, read_sections, remedy
 
-SECTIONS = list(read_sections(Path(__file__).with_name("failures.ini")).values())
+_BY_NAME = read_sections(Path(__file__).with_name("failures.ini"))
+SECTIONS = list(_BY_NAME.values())
 
 
 def _has_clue(section: SectionProxy, context: Context) -> bool:
     return "clue" not in section or section["clue"] in context.clues
 
 
-def _fix(section: SectionProxy) -> Fix:
-    if "fix" not in section:
-        return remedy(section.name)
-    return Fix(section.name.partition(":")[0], summary=prose(section, "fix"), edit=section.get("edit", ""))
+def _fixes(section: SectionProxy, context: Context) -> list[Fix]:
+    if "fix" in section:
+        return [Fix(section.name.partition(":")[0], summary=prose(section, "fix"), edit=section.get("edit", ""))]
+    names = section.get("fixes", section.name).split(", ")
+    return [advice.non_reentrant(context) if name == "non-reentrant" else remedy(name) for name in names]
+
+
+def judge_as(name: str, seen: Excerpt, context: Context) -> Judgement | None:
+    """For a rule in Python, once its own guard holds."""
+    return _judge(_BY_NAME[name], 0, seen, context)
 
 
 def _judge(section: SectionProxy, position: int, seen: Excerpt, context: Context) -> Judgement | None:
@@ -35,14 +43,16 @@ def _judge(section: SectionProxy, position: int, seen: Excerpt, context: Context
     if "line" in section and not re.fullmatch(section["line"], (seen.lead + seen.first_line).strip()):
         return None
     traits = section.get("is", "").split()
-    finding = Finding(section["id"], section["headline"], fixes=[_fix(section)])
+    finding = Finding(section["id"], section["headline"], prose(section, "detail"), section.get("names", "").split())
+    finding.fixes = _fixes(section, context)
     if "quotes" in section and (cause := re.search(rf"{section['quotes']}\s*(\S.*)", seen.whole_message)):
         finding.headline += f": {cause[1][:LONGEST_LINE]}"
     if "limit" in traits:
         finding.facts["machine_limit"] = True
     if "interrupt" in traits:
         finding.facts["interrupted"] = True
-    return Judgement(finding, Severity.SYMPTOM if "symptom" in traits else Severity.ERROR, precedence=-position)
+    severity, yields_to = Severity.SYMPTOM if "symptom" in traits else Severity.ERROR, section.get("yields_to", "")
+    return Judgement(finding, severity, tuple(yields_to.split()), precedence=0 if "fatal" in traits else -position)
 
 
 def hint_for(messages: list[str], context: Context) -> tuple[str, str]:
@@ -55,7 +65,12 @@ def hint_for(messages: list[str], context: Context) -> tuple[str, str]:
 
 
 RULES = tuple(
-    Rule(says, partial(_judge, section, position), is_notice="notice" in section.get("is", ""), is_common=True)
+    Rule(
+        says,
+        partial(_judge, section, position),
+        is_notice="notice" in section.get("is", ""),
+        is_common="fatal" not in section.get("is", ""),
+    )
     for position, section in enumerate(SECTIONS, 1)
     if "id" in section
     for says in section["says"].splitlines()

@@ -105,37 +105,8 @@ def _flash_outputs(query: Tensor, key: Tensor, *_: Any, **__: Any) -> tuple[Any,
     )
 
 
-@kernel("_scaled_dot_product_flash_attention")
-def _flash(call: Launch) -> None:
-    call.outputs(0, 1)
-    batch, heads, length, head = call.query.shape
-    key_blocks = ceil_div(call.key.shape[2], 256 if head <= 64 else 128 if head <= 128 else 64)
-    splits = 1 if call.dropout_p else _key_splits(batch * heads * ceil_div(length, 64), key_blocks)
-    if splits > 1:
-        rows = 4 * splits * batch * heads * length
-        partial_sums = call.take(rows), call.take(rows * _flash_head(head))
-        call.outputs(6, 7)
-        call.free(*partial_sums)
-    else:
-        call.outputs(6, 7)
-
-
 def _flash_head(head: int) -> int:
     return round_up(head, 32 if head <= 128 else 64)
-
-
-def _key_splits(blocks: int, key_blocks: int) -> int:
-    """When there is too little work to fill the card, flash attention divides the keys among more blocks."""
-    slots = 2 * chip().multiprocessors
-    if blocks >= 0.8 * slots:
-        return 1
-    useful = [
-        n
-        for n in range(1, min(128, key_blocks) + 1)
-        if n == 1 or ceil_div(key_blocks, n) != ceil_div(key_blocks, n - 1)
-    ]
-    occupancy = {n: blocks * n / round_up(blocks * n, slots) for n in useful}
-    return next(n for n in useful if occupancy[n] >= 0.85 * max(occupancy.values()))
 
 
 @shape_rule("_scaled_dot_product_flash_attention_backward")

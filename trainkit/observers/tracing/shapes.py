@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from functools import cache
-from importlib import import_module
 from typing import Any, NamedTuple
 
 import torch
@@ -10,11 +9,9 @@ from torch import Tensor
 from torch._C import DispatchKey
 from torch._C import _get_cudnn_enabled as _cudnn_enabled
 
+from trainkit.observers.tracing import attention, kernels, reductions, sorting  # noqa: F401 (each fills KERNELS and SHAPES)
 from trainkit.observers.tracing.launch import KERNELS, SHAPES, Action, Launch, chip
 from trainkit.observers.tracing.operands import named_arguments, replace, tensors_in
-
-for _module in ("attention", "kernels", "reductions", "sorting"):
-    import_module(f"{__package__}.{_module}")  # each fills KERNELS and SHAPES
 
 # These are written in terms of other operators on every device, so their own code shows what they allocate.
 _SEE_THROUGH = {

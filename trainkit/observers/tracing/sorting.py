@@ -1,44 +1,14 @@
-"""The scratch memory of CUDA kernels that sort: sorting itself, top-k, and scattering by index."""
+"""The scratch memory of CUDA kernels that sort indices before they scatter by them."""
 
-from math import inf
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from trainkit.observers.tracing.launch import Launch, ceil_div, chip, kernel, shape_rule, size_of
+from trainkit.observers.tracing.launch import Launch, kernel, shape_rule, size_of
 
 _MOST_UNSORTED_INDICES = 3072  # with more, an embedding's backward sorts them
 _ROWS_PER_PARTIAL_SUM = 10
-_LONGEST_SORT_IN_PLACE = 4096
-# For at most so many rows, the length from which top-k shares a row among thread blocks.
-_SHARED_ROW_LENGTHS = ((20, 20_000), (40, 10_000), (80, 8000), (199, 5000), (799, 3000), (4000, 800), (inf, 400))
-_TOPK_THREADS, _TOPK_BLOCKS_PER_MULTIPROCESSOR, _RADIX_DIGITS = 256, 6, 256
-
-
-@kernel("topk")
-def _topk(call: Launch) -> None:
-    """Follows the launch geometry in ATen's TensorTopK.cu."""
-    x = call.arguments[0]
-    if not (x.dim() and x.numel()):
-        return
-    call.dense(x)
-    length = x.shape[call.dim]
-    rows = x.numel() // length
-    if length >= next(shortest for most, shortest in _SHARED_ROW_LENGTHS if rows <= most):
-        per_thread = ceil_div(x.numel(), chip().multiprocessors * _TOPK_BLOCKS_PER_MULTIPROCESSOR * _TOPK_THREADS)
-        blocks = rows * ceil_div(length, min(max(per_thread, 4), 64) * _TOPK_THREADS)
-        histograms = 2 * _RADIX_DIGITS * blocks, 4 * _RADIX_DIGITS * rows
-        call.briefly(rows * x.element_size(), 4 * rows, 8 * rows, 8 * rows, *histograms, 4 * blocks, 4 * blocks)
-
-
-@kernel("sort")
-def _sort(call: Launch) -> None:
-    x = call.arguments[0]
-    if x.dim() and x.shape[call.dim] > _LONGEST_SORT_IN_PLACE:
-        positions = 8 * x.numel()
-        row_numbers = () if x.numel() == x.shape[call.dim] else (positions, size_of(x))
-        call.briefly(positions, *row_numbers, positions + size_of(x))
 
 
 @shape_rule("_embedding_bag_dense_backward")

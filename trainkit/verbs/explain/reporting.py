@@ -37,10 +37,8 @@ def build_report(conclusion: Conclusion, reader: LogReader, notes: list[str]) ->
         report.summary = (
             f"{len(findings)} findings, the root cause first." if findings[1:] else "The failure is recognised."
         )
-    elif error and not (reader.earlier and error.first.was_survived):
+    elif error:
         _describe_unknown(error, conclusion, report)
-    elif reader.earlier:
-        report.summary = "The last run in the log shows no failure. Earlier runs did fail, as listed below."
     elif conclusion.severity is not None:
         report.verdict, report.summary = "faulty", f"The log shows no crash, only {plural(len(findings), 'warning')}."
     elif findings:
@@ -58,14 +56,12 @@ def build_report(conclusion: Conclusion, reader: LogReader, notes: list[str]) ->
     if reader.earlier:
         report.facts["earlier_failures"] = [found.causes[0].id if found.causes else None for found in reader.earlier]
         rows = [_earlier_row(found) for found in reader.earlier]
-        report.exhibits.append(
-            Table("Earlier failures, which did not end the last run", ["Line", "Failure"], rows, None)
-        )
+        report.exhibits.append(Table("Earlier failures in the log", ["Line", "Failure"], rows, None))
     if reader.was_outlived and len(reader.names) == 1:
         report.verdict = "inconclusive"
         report.summary = "The log goes on, and ends in no failure. The one below was survived, or is an earlier run's."
     elif reader.goes_on_at and len(reader.names) == 1:
-        report.summary += f" Output follows from line {reader.goes_on_at:,}: a later run, or what was still buffered."
+        report.summary += f" Output follows from line {reader.goes_on_at:,}: a later run, or buffered output."
     if reader.torch_version:
         report.facts["torch_version"] = reader.torch_version
         notes = [*notes, f"The advice is for torch {reader.torch_version}."] if findings else notes
