@@ -4,9 +4,6 @@ from functools import partial
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from trainkit import display
-from trainkit.verbs import VERBS
-
 if TYPE_CHECKING:
     from trainkit.allocator.model import Allocator as Allocator
     from trainkit.errors import BadInput as BadInput
@@ -38,49 +35,39 @@ __version__ = "0.1.0"
 
 # Names load on first use, so `import trainkit` pays for no verb that goes unused.
 _HOMES = {
-    **{verb: f"verbs.{verb}.verb" for verb in VERBS},
-    "Allocator": "allocator.model",
-    "BadInput": "errors",
-    "Finding": "report",
-    "Fix": "report",
-    "Report": "report",
-    "Run": "runner.run",
-    "Source": "runner.source",
-    "compare": "verbs.watch.reporting.overlay",
-    "device": "observers.inside",
-    "drill": "lessons.drills",
-    "fit_panel": "views.widgets.fit_panel",
-    "launch": "verbs.launch",
-    "load": "report.storage",
-    "mark": "observers.inside",
-    "panel": "views.widgets.panel",
-    "paste_box": "views.widgets.paste_box",
-    "progress": "observers.inside",
-    "record": "observers.inside",
-    "scrubber": "views.widgets.scrubber",
+    "check": "trainkit.verbs.check.verb",
+    "diagnose": "trainkit.verbs.diagnose.verb",
+    "explain": "trainkit.verbs.explain.verb",
+    "fit": "trainkit.verbs.fit.verb",
+    "replay": "trainkit.verbs.replay.verb",
+    "watch": "trainkit.verbs.watch.verb",
+    "Allocator": "trainkit.allocator.model",
+    "BadInput": "trainkit.errors",
+    "Finding": "trainkit.report",
+    "Fix": "trainkit.report",
+    "Report": "trainkit.report",
+    "Run": "trainkit.runner.run",
+    "Source": "trainkit.runner.source",
+    "compare": "trainkit.verbs.watch.reporting.overlay",
+    "device": "trainkit.observers.inside",
+    "drill": "trainkit.lessons.drills",
+    "fit_panel": "trainkit.views.widgets.fit_panel",
+    "launch": "trainkit.verbs.launch",
+    "load": "trainkit.report.storage",
+    "mark": "trainkit.observers.inside",
+    "panel": "trainkit.views.widgets.panel",
+    "paste_box": "trainkit.views.widgets.paste_box",
+    "progress": "trainkit.observers.inside",
+    "record": "trainkit.observers.inside",
+    "scrubber": "trainkit.views.widgets.scrubber",
 }
 __all__ = sorted(_HOMES)
-_FORMS = {
-    "text": ("render.text", "render"),
-    "markdown": ("render.markdown", "render"),
-    "page": ("render.html", "page"),
-    "bundle": ("render.html", "bundle"),
-    "live": ("widgets.live", "show"),
-    "waiting": ("widgets.live", "watching"),
-}
-
-
-def _show(module: str, function: str, shown: object) -> Any:
-    return getattr(import_module(f"trainkit.views.{module}"), function)(shown)
-
-
-display.forms.update({form: partial(_show, *home) for form, home in _FORMS.items()})
 
 
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'trainkit' has no attribute {name!r}")
-    return getattr(import_module(f"trainkit.{_HOMES[name]}"), name)
+    return getattr(import_module(_HOMES[name]), name)
 
 
 def __dir__() -> list[str]:
@@ -89,4 +76,6 @@ def __dir__() -> list[str]:
 
 def load_ipython_extension(shell: Any) -> None:
     """Called by `%load_ext trainkit`."""
-    import_module("trainkit.magic").register(shell)
+    from trainkit.magic import register
+
+    register(shell)

@@ -8,7 +8,6 @@ import sys
 import threading
 from collections.abc import Sequence
 from contextlib import redirect_stdout, suppress
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +31,9 @@ def main(argv: Sequence[str] | None = None) -> int:
             print(f"trainkit {trainkit.__version__}" if verb == "--version" else _usage())
             return 0
         if verb == "lab":
-            return import_module("trainkit.lab").main(arguments)
+            from trainkit import lab
+
+            return lab.main(arguments)
         if verb not in VERBS:
             raise BadInput((f"there is no command {verb!r}" if verb else "give a command") + f"\n\n{_usage()}")
         return _run(verb, arguments)
@@ -44,8 +45,10 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _complain(error: Exception) -> None:
+    from trainkit.views.render.outline import printable
+
     with suppress(OSError):
-        print(f"trainkit: {import_module('trainkit.views.render.outline').printable(error)}", file=sys.stderr)
+        print(f"trainkit: {printable(error)}", file=sys.stderr)
 
 
 def _usage() -> str:
@@ -120,7 +123,7 @@ def _operands(verb: str, operand: Any) -> list[Any]:
     if operand is None:
         return []
     if verb in JOB_VERBS:
-        return [import_module("trainkit.runner.source").Source.from_file(operand)]
+        return [trainkit.Source.from_file(operand)]
     if verb == "explain":
         return [
             sys.stdin.buffer if operand == ["-"] else Path(*operand) if len(operand) == 1 else [*map(Path, operand)]
@@ -130,7 +133,9 @@ def _operands(verb: str, operand: Any) -> list[Any]:
 
 def _wait(run: Any) -> Report:
     """Ctrl-C and SIGTERM stop the run, and still give what it has found. While a real job runs, they are the job's."""
-    helpers, job, interrupts = import_module("trainkit.runner.helpers"), run.session.real_job, 0
+    from trainkit.runner import helpers
+
+    job, interrupts = run.session.real_job, 0
 
     def receive(number: int, _frame: object) -> None:
         nonlocal interrupts
@@ -147,7 +152,11 @@ def _wait(run: Any) -> Report:
     # One that is ignored stays so, as under nohup.
     before = {n: signal.signal(n, receive) for n in numbers if is_main and signal.getsignal(n) != signal.SIG_IGN}
     try:
-        return run.wait() if job else import_module("trainkit.views.render.terminal").wait(run)
+        if job:
+            return run.wait()
+        from trainkit.views.render.terminal import wait
+
+        return wait(run)
     finally:
         for number, handler in before.items():
             signal.signal(number, handler)

@@ -3,8 +3,6 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from trainkit import display
-
 Basis = Literal["measured", "recorded", "modelled"]
 Unit = Literal["bytes", "seconds", "count", "number"]
 Color = Literal["blue", "orange", "green", "red", "purple", "teal", "yellow", "pink", "brown", "grey", "pale"]
@@ -13,7 +11,9 @@ Tone = Literal["good", "bad", "warn", "quiet", ""]
 
 class _Displayed:
     def _repr_mimebundle_(self, **_: Any) -> dict[str, Any]:
-        return display.forms["bundle"]([self])
+        from trainkit.views.render.html import bundle
+
+        return bundle([self])  # type: ignore[list-item]
 
 
 @dataclass

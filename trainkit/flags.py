@@ -1,11 +1,16 @@
 """A verb's flags, which the command and the cell magic share."""
 
 import argparse
-from importlib import import_module
 from typing import NoReturn
 
 from trainkit.errors import BadInput
 from trainkit.verbs import JOB_VERBS, VERBS
+from trainkit.verbs.check.options import add_check_options
+from trainkit.verbs.diagnose.options import add_diagnose_options
+from trainkit.verbs.explain.options import add_explain_options
+from trainkit.verbs.fit.options import add_fit_options
+from trainkit.verbs.replay.options import add_replay_options
+from trainkit.verbs.watch.options import add_watch_options
 
 
 class Parser(argparse.ArgumentParser):
@@ -18,10 +23,20 @@ class Parser(argparse.ArgumentParser):
         raise BadInput(f"{message}. See `{self.prog} --help`.")
 
 
+_OPTIONS = {
+    "diagnose": add_diagnose_options,
+    "check": add_check_options,
+    "fit": add_fit_options,
+    "watch": add_watch_options,
+    "explain": add_explain_options,
+    "replay": add_replay_options,
+}
+
+
 def parser_for(verb: str, door: str) -> Parser:
     description = VERBS[verb].description
     parser = Parser(f"{door} {verb}", f"{description[0].upper()}{description[1:]}.")
-    getattr(import_module(f"trainkit.verbs.{verb}.options"), f"add_{verb}_options")(parser)
+    _OPTIONS[verb](parser)
     if verb in JOB_VERBS:
         streaming = "let a trial use the network while it trains, for a job that streams its data"
         parser.add_argument("--allow-network", action="store_true", help=streaming)

@@ -5,7 +5,6 @@ import json
 import os
 from contextlib import suppress
 from dataclasses import asdict, dataclass
-from importlib import import_module
 from pathlib import Path
 
 import trainkit
@@ -99,7 +98,9 @@ class Drill:
         return f"{self.title} ({self.path}): {self.ticket}"
 
     def _ipython_display_(self) -> None:
-        import_module("trainkit.lessons.drill_panel").show(self)
+        from trainkit.lessons.drill_panel import show
+
+        show(self)
 
     def _answer(self) -> Exhibit:
         if self._mystery.edit is None:

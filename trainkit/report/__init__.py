@@ -70,14 +70,22 @@ class Report:
 
     def to_dict(self) -> dict[str, Any]:
         """The report as JSON data. A result that JSON cannot hold appears as its repr."""
-        return import_module("trainkit.report.format").to_dict(self)
+        from trainkit.report.format import to_dict
+
+        return to_dict(self)
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write `.json` (which `load` reopens), a self-contained `.html` page, or `.md` for a bug report."""
-        import_module("trainkit.report.storage").save(self, path)
+        from trainkit.report.storage import save
+
+        save(self, path)
 
     def __repr__(self) -> str:
-        return display.forms["text"](self)
+        from trainkit.views.render.text import render
+
+        return render(self)
 
     def _repr_mimebundle_(self, **_: Any) -> dict[str, Any]:
-        return display.forms["bundle"](self)
+        from trainkit.views.render.html import bundle
+
+        return bundle(self)

@@ -7,7 +7,6 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from trainkit import display
 from trainkit.errors import BadInput
 from trainkit.report import Report
 from trainkit.report import format as report_format
@@ -73,11 +72,14 @@ def save(report: Report, path: str | os.PathLike[str]) -> None:
                 f"{format_bytes(LARGEST_REPORT)} that `load` opens. Save `report.results` separately."
             )
     elif suffix == ".html":
-        text = display.forms["page"](report)
-    else:
-        from trainkit.report.redaction import redact  # here, since its patterns would slow every command's start
+        from trainkit.views.render.html import page
 
-        text = display.forms["markdown"](redact(_masked(report)))
+        text = page(report)
+    else:
+        from trainkit.report.redaction import redact
+        from trainkit.views.render import markdown
+
+        text = markdown.render(redact(_masked(report)))
     try:
         _write_atomically(target.resolve(), text)
     except OSError as error:

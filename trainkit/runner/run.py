@@ -10,7 +10,6 @@ from contextlib import AbstractContextManager, ExitStack, nullcontext
 from os import PathLike
 from typing import TYPE_CHECKING, Any, Literal
 
-from trainkit import display
 from trainkit.errors import BadInput, require_flag
 from trainkit.exhibits import Listing, Note
 from trainkit.meters import machine
@@ -124,11 +123,15 @@ class Run:
         return repr(self.report) if self.report else f"<trainkit {self.verb}: running; .wait() gives the report>"
 
     def _ipython_display_(self) -> None:
-        display.forms["live"](self)
+        from trainkit.views.widgets.live import show
+
+        show(self)
 
     def _watching(self) -> AbstractContextManager[Callable[[], None] | None]:
         if machine.in_kernel() and threading.current_thread() is threading.main_thread():
-            return display.forms["waiting"](self)
+            from trainkit.views.widgets.live import watching
+
+            return watching(self)
         return nullcontext()
 
     def _work(self, drive: Callable[[Session], Report]) -> None:

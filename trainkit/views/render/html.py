@@ -11,7 +11,6 @@ import struct
 from base64 import b64encode
 from datetime import datetime
 from html import escape
-from importlib import import_module
 from pathlib import Path, PurePath
 from typing import Any
 from urllib.parse import quote
@@ -162,7 +161,9 @@ def picture(shown: Curves | Lanes, live: bool = False) -> str:
 
 
 def _plots() -> Any:
-    return import_module("trainkit.views.render.plots")  # a report without a picture needs no matplotlib
+    from trainkit.views.render import plots  # a report without a picture needs no matplotlib
+
+    return plots
 
 
 def _listing(listing: Listing) -> str:
