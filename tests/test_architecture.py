@@ -66,7 +66,7 @@ def test_no_verb_but_diagnose_imports_another():
     verbs = {path.stem for path in (PACKAGE / "verbs").glob("[a-z]*")}
     assert {"check", "watch", "fit"} <= verbs
     for verb in verbs - {"diagnose"}:
-        others = [f"trainkit.verbs.{other}" for other in verbs - {verb}]
+        others = [f"trainkit.flags_init.{other}" for other in verbs - {verb}]
         assert [(file, name) for file, name in imports_under("verbs", verb) if starts(name, others)] == []
 
 
@@ -74,7 +74,7 @@ def test_no_verb_but_diagnose_imports_another():
 def test_the_verbs_have_one_shape(verb):
     parts = {path.stem for path in (PACKAGE / "verbs" / verb).iterdir()}
     assert parts >= {"verb", "options", "drive", "diagnosis", "reporting"}
-    starters = ["trainkit.runner.run", "trainkit.runner.session", "subprocess"]
+    starters = ["trainkit.run.handle", "trainkit.run.session", "subprocess"]
     assert [(file, name) for file, name in imports_under("verbs", verb, "diagnosis") if starts(name, starters)] == []
 
 

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests.conftest import ROOT
-from tests.ddp.scripts import PLAIN
+from tests.gradients.scripts import PLAIN
 
 pytestmark = pytest.mark.mock_cuda
 

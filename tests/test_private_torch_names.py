@@ -11,7 +11,7 @@ import torch
 
 import trainkit as tk
 from tests.conftest import ROOT
-from trainkit.meters.machine import NEWEST_TESTED_TORCH, untested_torch
+from trainkit.run.machine import NEWEST_TESTED_TORCH, untested_torch
 
 # Each owner's private members.
 TORCH = {
@@ -136,7 +136,7 @@ def test_only_a_later_minor_release_counts_as_untested():
 
 @pytest.mark.parametrize("verb", ["check", "fit", "watch"])
 def test_a_report_says_that_the_jobs_torch_is_newer_than_any_tested(verb, tmp_path, monkeypatch):
-    monkeypatch.setattr("trainkit.meters.machine.NEWEST_TESTED_TORCH", (2, 1))
+    monkeypatch.setattr("trainkit.run.machine.NEWEST_TESTED_TORCH", (2, 1))
     (tmp_path / "train.py").write_text("import torch\nraise KeyError('lr')\n")
     # With a flag of Python's own, it runs as a command, in which only the observer sees the version.
     report = getattr(tk, verb)(command=[sys.executable, "-B", str(tmp_path / "train.py")]).wait()

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import trainkit as tk
-from tests.gpu.recorded import path_of
+from tests.gpu_memory.recorded import path_of
 from trainkit.units import format_bytes
 
 JOB = """

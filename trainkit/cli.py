@@ -14,8 +14,8 @@ from typing import Any
 import trainkit
 from trainkit.errors import BadInput
 from trainkit.flags import Parser, parser_for
+from trainkit.flags_init import JOB_VERBS, VERBS
 from trainkit.report import Report, storage
-from trainkit.verbs import JOB_VERBS, VERBS
 
 EXIT_STATUS = {"healthy": 0, "faulty": 1, "bad-input": 2, "inconclusive": 3}
 _MOST_INTERRUPTS = 3  # one more gives up on the report
@@ -45,7 +45,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _complain(error: Exception) -> None:
-    from trainkit.views.render.outline import printable
+    from trainkit.views.outline import printable
 
     with suppress(OSError):
         print(f"trainkit: {printable(error)}", file=sys.stderr)
@@ -133,7 +133,7 @@ def _operands(verb: str, operand: Any) -> list[Any]:
 
 def _wait(run: Any) -> Report:
     """Ctrl-C and SIGTERM stop the run, and still give what it has found. While a real job runs, they are the job's."""
-    from trainkit.runner import helpers
+    from trainkit.run import helpers
 
     job, interrupts = run.session.real_job, 0
 
@@ -154,7 +154,7 @@ def _wait(run: Any) -> Report:
     try:
         if job:
             return run.wait()
-        from trainkit.views.render.terminal import wait
+        from trainkit.views.text_render_terminal import wait
 
         return wait(run)
     finally:

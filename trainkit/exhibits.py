@@ -11,7 +11,7 @@ Tone = Literal["good", "bad", "warn", "quiet", ""]
 
 class _Displayed:
     def _repr_mimebundle_(self, **_: Any) -> dict[str, Any]:
-        from trainkit.views.render.html import bundle
+        from trainkit.views.html import bundle
 
         return bundle([self])  # type: ignore[list-item]
 

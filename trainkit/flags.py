@@ -4,13 +4,13 @@ import argparse
 from typing import NoReturn
 
 from trainkit.errors import BadInput
-from trainkit.verbs import JOB_VERBS, VERBS
-from trainkit.verbs.check.options import add_check_options
-from trainkit.verbs.diagnose.options import add_diagnose_options
-from trainkit.verbs.explain.options import add_explain_options
-from trainkit.verbs.fit.options import add_fit_options
-from trainkit.verbs.replay.options import add_replay_options
-from trainkit.verbs.watch.options import add_watch_options
+from trainkit.flags_check_options import add_check_options
+from trainkit.flags_diagnose_options import add_diagnose_options
+from trainkit.flags_explain_options import add_explain_options
+from trainkit.flags_fit_options import add_fit_options
+from trainkit.flags_init import JOB_VERBS, VERBS
+from trainkit.flags_replay_options import add_replay_options
+from trainkit.flags_watch_options import add_watch_options
 
 
 class Parser(argparse.ArgumentParser):

@@ -5,9 +5,9 @@ from typing import Any
 import trainkit
 from trainkit.errors import BadInput
 from trainkit.flags import parser_for
-from trainkit.job.commands import split_words
-from trainkit.runner.source import Source
-from trainkit.verbs import JOB_VERBS
+from trainkit.flags_init import JOB_VERBS
+from trainkit.run.commands import split_words
+from trainkit.run.source import Source
 
 
 def register(shell: Any) -> None:

@@ -130,7 +130,7 @@ def test_check_a_script(machine, seen, cards, backend, fault):
 
 @pytest.mark.parametrize("case", ["healthy_dropout_batchnorm", "recurrent_frames"])
 def test_check_functions(machine, seen, case):
-    report = machine.trainkit(f"check-{case}", "check", TESTS / "ddp" / "cases" / f"{case}.py")
+    report = machine.trainkit(f"check-{case}", "check", TESTS / "gradients" / "cases" / f"{case}.py")
     seen(f"{outcome(report)}; 2 ranks on {report['facts'].get('device')}")
     assert report["facts"].get("device") == "cuda", report
     assert_checked(machine, report, case.startswith("healthy"))
@@ -177,7 +177,7 @@ def test_explain_and_replay_a_script_that_ran_out(machine, seen):
 
 def test_replay_equals_the_allocator(machine, seen):
     names = ["steady", "late_start", "growing_batches_expandable", "emptied"]
-    done = machine.run("snapshots", TESTS / "gpu" / "record_snapshots.py", ".", *names)
+    done = machine.run("snapshots", TESTS / "gpu_memory" / "record_snapshots.py", ".", *names)
     assert done.returncode == 0, done.stderr[-3000:]
     truth = json.loads((machine.folder / "truth.json").read_text())
     facts = {name: machine.trainkit(f"replay-{name}", "replay", f"{name}.pickle.xz")["facts"] for name in names}
@@ -188,7 +188,7 @@ def test_replay_equals_the_allocator(machine, seen):
 
 def test_lesson_3(machine, seen):
     """The lesson's own claims are asserted where its cells run."""
-    growing, pinned = machine.json("lesson-3", "-m", "tests.gpu.lesson_without_jupyter").values()
+    growing, pinned = machine.json("lesson-3", "-m", "tests.gpu_memory.lesson_without_jupyter").values()
     seen(f"{format_bytes(growing[ALLOCATED])} allocated became {format_bytes(growing[RESERVED])} reserved")
     assert growing["basis"] == pinned["basis"] == "measured"
     assert growing["peak_nvidia_smi_bytes"] is None or growing["peak_nvidia_smi_bytes"] > growing[RESERVED]
@@ -197,7 +197,9 @@ def test_lesson_3(machine, seen):
 def test_fit_without_convolutions(machine, seen):
     names = ["mlp", "gpt_fp32", "encoder_decoder", "reentrant_fp16", "encoder_growing"]
     code = FITS + "print(json.dumps({path: fit(path) for path in sys.argv[1:]}))"
-    reports = machine.json("fit-dense", "-c", code, *(TESTS / "fit" / "cases" / f"{name}.py" for name in names))
+    reports = machine.json(
+        "fit-dense", "-c", code, *(TESTS / "gpu_memory/fit" / "cases" / f"{name}.py" for name in names)
+    )
     found = []
     for name, report in zip(names, reports.values(), strict=True):
         found.append(facts := measured_facts(report))

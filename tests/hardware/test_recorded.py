@@ -12,14 +12,14 @@ import torch.nn.functional as F
 
 import trainkit as tk
 from tests.conftest import ROOT
-from tests.fit import jobs
-from tests.gpu.recorded import report_on
-from trainkit.allocator.cards import GPUS
-from trainkit.job.loop.options import TrainingOptions
+from tests.gpu_memory.fit import jobs
+from tests.gpu_memory.recorded import report_on
+from trainkit.gpu_memory.fit.diagnosis.accounting import replay
+from trainkit.gpu_memory.fit.diagnosis.safety import budget_for
+from trainkit.gpu_memory.fit.records import Settings
+from trainkit.gpu_memory.gpus import GPUS
+from trainkit.inject.loop.options import TrainingOptions
 from trainkit.units import MiB
-from trainkit.verbs.fit.diagnosis.accounting import replay
-from trainkit.verbs.fit.diagnosis.safety import budget_for
-from trainkit.verbs.fit.records import Settings
 
 H100 = Path(__file__).parent / "recorded" / "h100"
 PEAKS = json.loads((H100 / "peaks.json").read_text())

@@ -2,7 +2,7 @@
 
 from types import SimpleNamespace
 
-from trainkit.meters import host
+from trainkit.run import host_meter
 from trainkit.units import GiB, MiB
 
 
@@ -72,7 +72,7 @@ def lesson_4(left):
 
     assert growth(left.pool) == ["bounded"] and left.pool.findings[0].names[0] == "Occlude.patches"
     assert 9 * GiB < left.pool.facts["ceiling_bytes"] < 10 * GiB
-    peak = "peak_total_bytes" if host.has_pss() else "peak_summed_rss_bytes"
+    peak = "peak_total_bytes" if host_meter.has_pss() else "peak_summed_rss_bytes"
     assert left.copies.facts[peak] < left.pool.facts[peak] - 80 * MiB
     assert (cause(left.graph), left.graph.findings[0].names[0]) == ("kept-graph", "total")
     assert growth(left.graph, left.number) == ["leak", "flat"]
@@ -81,7 +81,7 @@ def lesson_4(left):
     assert growth(left.abandoned, left.shorter, left.reused) == ["leak", "leak", "flat"]
     assert [finding.id for finding in left.kept.findings] == ["kept-worker-batches", "fd-exhausted"]
     assert left.kept.findings[0].fixes[0].outcome == "works"
-    if not host.has_pss():
+    if not host_meter.has_pss():
         assert left.copied.verdict != "healthy" and "PSS" in repr(left.copied)
         return
     assert (cause(left.copied), left.copied.facts["where"]) == ("copy-on-access", "workers")

@@ -1,7 +1,7 @@
 import pytest
 
-from harness import jupyterlab
 from tests.conftest import unavailable
+from tools import jupyterlab
 
 
 @pytest.fixture(scope="module")

@@ -2,8 +2,8 @@
 
 import pytest
 
-from harness import jupyterlab
-from harness.jupyterlab import choose, output, visible
+from tools import jupyterlab
+from tools.jupyterlab import choose, output, visible
 from trainkit.lessons.drill_mysteries import deal
 
 pytestmark = [pytest.mark.browser, pytest.mark.timeout(900)]

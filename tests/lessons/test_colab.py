@@ -6,8 +6,8 @@ from pathlib import Path
 import nbformat
 import pytest
 
-from harness import jupyterlab
-from harness.jupyterlab import choose, visible
+from tools import jupyterlab
+from tools.jupyterlab import choose, visible
 from trainkit import lab
 from trainkit.errors import BadInput
 

@@ -7,9 +7,9 @@ import urllib.request
 
 import pytest
 
-from harness import jupyterlab
-from harness.jupyterlab import output, visible
-from harness.kernel import eventually
+from tools import jupyterlab
+from tools.jupyterlab import output, visible
+from tools.kernel import eventually
 
 pytestmark = pytest.mark.browser
 

@@ -4,11 +4,11 @@ import re
 
 import nbformat
 import pytest
-
 from scripts.refresh_notebooks import execute
+
 from tests.conftest import ROOT
 from trainkit import lab
-from trainkit.runner.source import Source
+from trainkit.run.source import Source
 
 LESSONS = pytest.mark.parametrize("path", lab.lessons(), ids=lambda path: path.stem)
 TO_CHANGE = re.compile(r"\S.*  # change this line.*")

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import trainkit as tk
 from tests.logs.disguises import DISGUISES, hard_wrap
 from tests.logs.messages import SHAPES, TRUTH, case, essence, ids, traceback
-from trainkit.messages.logs.windows import CORE, windows
+from trainkit.logs.reading_logs_windows import CORE, windows
 from trainkit.report import catalog
 
 seeded = settings(derandomize=True, deadline=None, max_examples=150, database=None)

@@ -14,9 +14,9 @@ from torch.utils.data import DataLoader
 
 import trainkit as tk
 from tests.logs.messages import IMPLICIT, NO_GRAD
-from trainkit.messages import crashes
-from trainkit.runner.records import Job, JobRecord, RankRecord
-from trainkit.runner.run import Run
+from trainkit.logs import crashes
+from trainkit.run.handle import Run
+from trainkit.run.records import Job, JobRecord, RankRecord
 
 
 def half_meets_float():

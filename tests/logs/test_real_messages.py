@@ -16,8 +16,8 @@ from torch.utils.data import DataLoader
 
 import trainkit as tk
 from tests.logs.messages import ids
-from trainkit.runner.records import Job
-from trainkit.runner.run import Run
+from trainkit.run.handle import Run
+from trainkit.run.records import Job
 from trainkit.units import GiB, MiB
 
 

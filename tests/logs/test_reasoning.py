@@ -21,7 +21,7 @@ from tests.logs.messages import (
     traceback,
 )
 from trainkit.exhibits import Lanes, Listing, Table
-from trainkit.messages.rules import recognise
+from trainkit.logs.rules import recognise
 from trainkit.units import GiB, MiB
 
 pytestmark = pytest.mark.quick

@@ -138,7 +138,7 @@ def test_the_command_reads_a_pipe_without_importing_torch():
     assert done.returncode == 1
     assert json.loads(done.stdout)["findings"][0]["fixes"][0]["id"] == "upgrade-torch"
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.decode().splitlines()}
-    assert "trainkit.messages.rules.ddp" in imported and not imported & {"torch", "matplotlib", "ipywidgets"}
+    assert "trainkit.logs.rules.ddp" in imported and not imported & {"torch", "matplotlib", "ipywidgets"}
 
 
 def test_the_paste_box_explains_what_is_pasted(tmp_path):

@@ -5,20 +5,20 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from trainkit.allocator.cards import ASSUMED_CONTEXT
-from trainkit.allocator.segment_map import segment_map
-from trainkit.allocator.segments import bytes_in
-from trainkit.allocator.settings import parse_conf
 from trainkit.errors import BadInput, require_callable
 from trainkit.exhibits import Basis, Curves, Exhibit, Lane, Line, Mark, Note, Span, Table, Tone
+from trainkit.gpu_memory.gpus import ASSUMED_CONTEXT
+from trainkit.gpu_memory.segments import bytes_in
+from trainkit.gpu_memory.segments_segment_map import segment_map
+from trainkit.gpu_memory.settings import parse_conf
+from trainkit.launching import unfinished
 from trainkit.lessons.allocator_gpus import LessonGpu, Observation, OutOfRoom, observe_in_rank, observe_model
-from trainkit.meters import cuda
 from trainkit.report import Report, Verdict
-from trainkit.runner.records import Job
-from trainkit.runner.run import Run
-from trainkit.runner.session import Session
+from trainkit.run import gpu_meter
+from trainkit.run.handle import Run
+from trainkit.run.records import Job
+from trainkit.run.session import Session
 from trainkit.units import GiB, format_bytes, parse_size
-from trainkit.verbs.launch import unfinished
 
 SAMPLE_SNAPSHOT = Path(__file__).with_name("allocator_snapshot.pickle.xz")
 PLAYGROUND_CARD = 2 * GiB
@@ -37,7 +37,7 @@ def observe(workload: Callable[..., object], *, conf: str = "", card: int | str 
 def play(moves: Sequence[Move], conf: str = "") -> Report:
     """The playground after some moves. The model answers at once; a GPU needs a child process."""
     workload, describe = partial(_make_moves, list(moves)), partial(_playground_report, moves)
-    if cuda.cards():
+    if gpu_meter.cards():
         return _start(workload, conf, PLAYGROUND_CARD, describe).wait()
     return describe(observe_model(workload, conf, PLAYGROUND_CARD))
 

@@ -6,12 +6,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from trainkit.allocator.cards import ASSUMED_CONTEXT
-from trainkit.allocator.model import Allocator
-from trainkit.allocator.segments import Piece, Segment
-from trainkit.allocator.settings import parse_conf
-from trainkit.meters import cuda
-from trainkit.verbs.replay.snapshot.layout import read_segments
+from trainkit.gpu_memory.allocator import Allocator
+from trainkit.gpu_memory.gpus import ASSUMED_CONTEXT
+from trainkit.gpu_memory.replay.layout import read_segments
+from trainkit.gpu_memory.segments import Piece, Segment
+from trainkit.gpu_memory.settings import parse_conf
+from trainkit.run import gpu_meter as cuda
 
 _DIVISORS = (1, 2, 4, 8)  # any smaller, and sizes reach those that the allocator treats differently
 _SHARE_OF_FREE_MEMORY = 0.5  # other people's jobs may be on the card

@@ -5,13 +5,13 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from trainkit.exhibits import Curves, Line, Table
-from trainkit.observers import inside
+from trainkit.inject import inside
+from trainkit.launching import unfinished
 from trainkit.report import Report
-from trainkit.runner.records import Job
-from trainkit.runner.run import Run
-from trainkit.runner.session import Session
+from trainkit.run.handle import Run
+from trainkit.run.records import Job
+from trainkit.run.session import Session
 from trainkit.units import format_bytes, format_seconds
-from trainkit.verbs.launch import unfinished
 
 _TIMED_STEPS = 5
 
@@ -61,7 +61,7 @@ def _measure_all(shipped: dict[str, Any]) -> dict[str, dict[str, Any]]:
 def _measure(model: Any, batch: Any) -> dict[str, Any]:
     from torch.utils.flop_counter import FlopCounterMode
 
-    from trainkit.observers.graphs import NewStorages
+    from trainkit.inject.tensors_graphs import NewStorages
 
     # Processor time leaves out the waits that other programs cause. A GPU's work shows only on the wall clock.
     clock = time.perf_counter if batch.is_cuda else time.process_time

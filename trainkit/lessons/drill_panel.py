@@ -10,8 +10,8 @@ import ipywidgets as widgets
 from IPython.display import display
 
 from trainkit.exhibits import Note
-from trainkit.runner.run import Run
-from trainkit.views.render import html, outline
+from trainkit.run.handle import Run
+from trainkit.views import html, outline
 from trainkit.views.widgets.panel import Panel
 
 if TYPE_CHECKING:

@@ -5,10 +5,10 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from trainkit.inject import inside
+from trainkit.inject.patches import Patcher
 from trainkit.lessons.drill_mysteries import GPU_STEPS
-from trainkit.observers import inside
-from trainkit.observers.patches import Patcher
-from trainkit.runner.source import Source
+from trainkit.run.source import Source
 
 TRAINING_STEPS = 60
 
@@ -54,7 +54,7 @@ def changed_work(answer: Source, solved: Source, verb: str) -> str:
 
 
 def _load_on_cpu(source: Source) -> dict[str, Any]:
-    from trainkit.job.cpu import send_cuda_to_cpu
+    from trainkit.inject.cpu import send_cuda_to_cpu
 
     send_cuda_to_cpu(Patcher(), claimed_gpus=0)
     return source.load()

@@ -13,9 +13,9 @@ from trainkit.exhibits import Curves, Exhibit, Listing, Note
 from trainkit.lessons import drill_workloads
 from trainkit.lessons.drill_mysteries import GPU_SIZE, GPU_STEPS, MYSTERIES, deal
 from trainkit.report import Report, Verdict
-from trainkit.runner.run import Run
-from trainkit.runner.session import Session
-from trainkit.runner.source import Source
+from trainkit.run.handle import Run
+from trainkit.run.session import Session
+from trainkit.run.source import Source
 
 
 def drill(number: int, seed: int = 0, folder: str | os.PathLike[str] = "drills") -> "Drill":

@@ -1,20 +1,20 @@
 """What this machine offers the lessons."""
 
 from trainkit.exhibits import Table
-from trainkit.meters import cuda, host, machine
 from trainkit.report import Report
-from trainkit.runner import interpreter
+from trainkit.run import gpu_meter as cuda
+from trainkit.run import host_meter, interpreter, machine
 from trainkit.units import format_bytes
 
 
 def free_bytes() -> int:
     """What a demonstration may take: the machine's free memory, or its cgroup's if that is less."""
-    return host.limits().usable_bytes
+    return host_meter.limits().usable_bytes
 
 
 def describe(first_run: Report) -> Table:
     """torch's view comes from `first_run`, the report of a launch, so that the kernel need not import it."""
-    limits, facts = host.limits(), first_run.facts
+    limits, facts = host_meter.limits(), first_run.facts
     on_gpu = facts["device"] == "cuda"
     cards = ", ".join(f"{card.name} ({format_bytes(card.total_bytes)})" for card in cuda.cards())
     capped = " under a cgroup limit" if limits.cgroup_limit_bytes else ""
@@ -30,8 +30,8 @@ def describe(first_run: Report) -> Table:
         ],
         [
             "Host memory figure",
-            "PSS" if host.has_pss() else "RSS",
-            "Shared pages count once" if host.has_pss() else "Lesson 4 cannot show copy-on-access here",
+            "PSS" if host_meter.has_pss() else "RSS",
+            "Shared pages count once" if host_meter.has_pss() else "Lesson 4 cannot show copy-on-access here",
         ],
         [
             "Ranks start by",

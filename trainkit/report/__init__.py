@@ -70,7 +70,7 @@ class Report:
 
     def to_dict(self) -> dict[str, Any]:
         """The report as JSON data. A result that JSON cannot hold appears as its repr."""
-        from trainkit.report.format import to_dict
+        from trainkit.report.storage_format import to_dict
 
         return to_dict(self)
 
@@ -81,11 +81,11 @@ class Report:
         save(self, path)
 
     def __repr__(self) -> str:
-        from trainkit.views.render.text import render
+        from trainkit.views.text import render
 
         return render(self)
 
     def _repr_mimebundle_(self, **_: Any) -> dict[str, Any]:
-        from trainkit.views.render.html import bundle
+        from trainkit.views.html import bundle
 
         return bundle(self)

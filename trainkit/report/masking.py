@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator
 from typing import TypeVar
 
-from trainkit.report.format import map_text
+from trainkit.report.storage_format import map_text
 
 MASK = "<secret>"
 SHORTEST_REPEATED, LONGEST_REPEATED = 6, 2048  # the lengths of secret that are looked for in the rest of a report

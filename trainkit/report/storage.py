@@ -8,8 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from trainkit.errors import BadInput
-from trainkit.report import Report
-from trainkit.report import format as report_format
+from trainkit.report import Report, storage_format
 from trainkit.units import MiB, format_bytes
 
 LARGEST_REPORT = 256 * MiB
@@ -72,12 +71,12 @@ def save(report: Report, path: str | os.PathLike[str]) -> None:
                 f"{format_bytes(LARGEST_REPORT)} that `load` opens. Save `report.results` separately."
             )
     elif suffix == ".html":
-        from trainkit.views.render.html import page
+        from trainkit.views.html import page
 
         text = page(report)
     else:
-        from trainkit.report.redaction import redact
-        from trainkit.views.render import markdown
+        from trainkit.report.masking_redaction import redact
+        from trainkit.views import markdown
 
         text = markdown.render(redact(_masked(report)))
     try:
@@ -107,14 +106,14 @@ def load(path: str | os.PathLike[str]) -> Report:
     version = data.get("format") if isinstance(data, dict) else None
     if type(version) is not int or version < 1:
         raise BadInput(f'{source} is not a trainkit report: it has no "format" number')
-    if version > report_format.FORMAT:
+    if version > storage_format.FORMAT:
         raise BadInput(
-            f"{source} is in format {version}, which is newer than the format {report_format.FORMAT} "
+            f"{source} is in format {version}, which is newer than the format {storage_format.FORMAT} "
             "that this trainkit reads. Upgrade trainkit to open it."
         )
     try:
-        return report_format.from_dict(data)
-    except report_format.Damaged as error:
+        return storage_format.from_dict(data)
+    except storage_format.Damaged as error:
         raise BadInput(f"{source} is damaged: {error}") from None
 
 

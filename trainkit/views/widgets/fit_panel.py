@@ -5,14 +5,14 @@ from typing import Any
 
 import ipywidgets as widgets
 
-from trainkit.allocator.cards import CARD_SIZES, GPUS, parse_gpu
 from trainkit.errors import BadInput, require_dtype
-from trainkit.job.loop.options import TrainingOptions
-from trainkit.runner.run import Run
-from trainkit.runner.scripts import Program
+from trainkit.gpu_memory.fit.diagnosis.exploring import EXPANDABLE, LARGEST_TRIED
+from trainkit.gpu_memory.fit.tool import MOST_CARDS, fit
+from trainkit.gpu_memory.gpus import CARD_SIZES, GPUS, parse_gpu
+from trainkit.inject.loop.options import TrainingOptions
+from trainkit.run.handle import Run
+from trainkit.run.program import Program
 from trainkit.units import GiB, format_bytes
-from trainkit.verbs.fit.diagnosis.exploring import EXPANDABLE, LARGEST_TRIED
-from trainkit.verbs.fit.verb import MOST_CARDS, fit
 from trainkit.views.widgets.panel import KeywordPanel, panel
 
 _PRECISIONS = {

@@ -7,11 +7,11 @@ from contextlib import contextmanager
 
 from IPython.display import display
 
-from trainkit.meters import machine
-from trainkit.runner.run import Run
-from trainkit.views.render import html
-from trainkit.views.widgets import front_end
-from trainkit.views.widgets.run_widget import CUT_SHORT, RunWidget
+from trainkit.run import machine
+from trainkit.run.handle import Run
+from trainkit.views import html
+from trainkit.views.widgets import view_widgets_front_end
+from trainkit.views.widgets.live_widgets_run_widget import CUT_SHORT, RunWidget
 from trainkit.views.widgets.view import NOTHING, Bundle, View
 
 TICK_SECONDS = 0.25
@@ -46,7 +46,7 @@ class LiveView:
                 self._final = html.bundle(report) if report and self._keeps_report else NOTHING
             self._widget.freeze()
             self._view.end(self._final)
-            front_end.close(self._widget.box)
+            view_widgets_front_end.close(self._widget.box)
 
 
 def show(run: Run) -> None:
@@ -57,7 +57,7 @@ def show(run: Run) -> None:
     else:
         view = LiveView(run)
         run.views.append(view)
-        if front_end.threads_can_paint():
+        if view_widgets_front_end.threads_can_paint():
             threading.Thread(target=view.follow, name="trainkit-view", daemon=True).start()
         else:
             run.wait()
@@ -75,12 +75,12 @@ def watching(run: Run) -> Iterator[Callable[[], None]]:
     def repaint() -> None:
         if not run.views and not passing and time.monotonic() - started > QUIET_SECONDS:
             passing.append(LiveView(run, keeps_report=False))
-        front_end.receive()
+        view_widgets_front_end.receive()
         for view in (*run.views, *passing):
             view.repaint()
 
     try:
-        with front_end.brief_interrupt():
+        with view_widgets_front_end.brief_interrupt():
             yield repaint
     finally:
         if run.done.is_set():

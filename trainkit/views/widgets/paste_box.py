@@ -7,9 +7,9 @@ from html import escape
 import ipywidgets as widgets
 
 from trainkit.exhibits import Note
+from trainkit.logs.tool import explain
 from trainkit.report.masking import mask
 from trainkit.units import MiB, format_bytes
-from trainkit.verbs.explain.verb import explain
 from trainkit.views.widgets.panel import Panel, Result
 
 LARGEST_PASTE = 8 * MiB  # Jupyter's server drops the connection at a message of 10 MiB

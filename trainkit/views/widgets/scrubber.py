@@ -6,9 +6,9 @@ from os import PathLike
 import ipywidgets as widgets
 
 from trainkit.exhibits import Exhibit, Mark
-from trainkit.verbs.replay.drive import choose_device, load_recordings
-from trainkit.verbs.replay.reporting.exhibits import moment, timeline
-from trainkit.verbs.replay.snapshot.recording import Recording
+from trainkit.gpu_memory.replay.recording import Recording
+from trainkit.gpu_memory.replay.report_replay_reporting_exhibits import moment, timeline
+from trainkit.gpu_memory.replay.tool_replay_drive import choose_device, load_recordings
 from trainkit.views.widgets.panel import Panel
 
 

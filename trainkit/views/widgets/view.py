@@ -11,8 +11,8 @@ from typing import Any
 import ipywidgets as widgets
 from IPython.display import DisplayHandle
 
-from trainkit.views.render import html
-from trainkit.views.widgets import front_end
+from trainkit.views import html
+from trainkit.views.widgets import view_widgets_front_end
 
 Bundle = dict[str, Any]
 
@@ -73,7 +73,7 @@ class View:
         if self.box not in _ended and self.box.comm is not None:
             _ended.append(self.box)
         if len(_ended) > MOST_ENDED:
-            front_end.close(_ended.popleft())
+            view_widgets_front_end.close(_ended.popleft())
         self._head.value = self._style + shown["text/html"]
         self.fill([])
         for widget, copy in self._handles:

@@ -1,0 +1,46 @@
+"""Scripts whose loop belongs to a framework. Each edit is in that framework's terms, and is applied."""
+
+import sys
+from pathlib import Path
+
+import pytest
+
+import trainkit as tk
+from tests.gradients.test_scripts import TORCHRUN, apply
+
+pytestmark = pytest.mark.slow
+
+PROJECTS = Path(__file__).with_name("projects")
+
+
+def cured_by_the_first_edit(name, cause, **options):
+    text = (PROJECTS / f"{name}.py").read_text()
+    finding = tk.check(tk.Source(text, "Cell In[1]"), device="cpu", **options).wait().findings[0]
+    assert finding.id == cause
+    report = tk.check(tk.Source(apply(finding.fixes[0].edit, text), "Cell In[2]"), device="cpu").wait()
+    assert report.verdict == "healthy", report
+    return finding.fixes[0].edit, report
+
+
+def test_trainer_turns_the_search_on_and_its_argument_cures_it():
+    pytest.importorskip("peft")
+    edit, report = cured_by_the_first_edit("trainer_lora", "ddp-ready-twice", fixes=False)
+    assert 'gradient_checkpointing_kwargs={"use_reentrant": False}' in edit
+    assert report.facts["ddp"]["find_unused_parameters"] is True
+
+
+def test_a_lightning_gan_in_a_cell_gets_its_strategy():
+    pytest.importorskip("lightning")
+    edit, _ = cured_by_the_first_edit("lightning_gan", "ddp-unused-params", fixes=False)
+    assert 'strategy="ddp_find_unused_parameters_true"' in edit
+
+
+def test_a_pasted_loop_for_one_gpu():
+    cured_by_the_first_edit("pasted_loop", "ddp-ready-twice")
+
+
+@pytest.mark.parametrize("launcher", [TORCHRUN, [sys.executable, "-m", "accelerate.commands.launch"]])
+def test_accelerate_with_accumulation_and_clipping_is_healthy(launcher):
+    pytest.importorskip("accelerate")
+    report = tk.check(command=[*launcher, str(PROJECTS / "healthy_accelerate.py")], device="cpu").wait()
+    assert (report.verdict, report.facts["ranks"]) == ("healthy", 2), report

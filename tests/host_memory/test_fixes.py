@@ -1,0 +1,150 @@
+"""A fix is run on a copy of the source, and `works` only if the growth is gone."""
+
+import collections
+import io
+import mmap
+import sys
+import time
+
+import pytest
+import torch
+
+import trainkit as tk
+from tests.host_memory.conftest import curve, needs_pss, source, watched
+from trainkit.run.source import Source
+from trainkit.run.stalls_activity import FairClock
+from trainkit.units import MiB
+
+pytestmark = needs_pss
+
+# pipeline: the fix that works, and part of its edit
+WORKS = {
+    "house_prices": ("detach", "+ total += loss.detach()"),
+    "running_statistics": ("detach", "0.9 * self.mean).detach()"),
+    "sentence_vectors": ("clone-the-slice", "hidden[:, 0].clone()"),
+    "replay_buffer": ("lower-the-cap", "- replay = Replay(10_000)"),
+    "lru_decoder": ("lower-the-cap", "lru_cache(maxsize="),
+    "loaded_annotations": ("copy-the-record", "dict(self.annotations[index])"),
+    "mask_metrics": ("clone-the-batch+empty-each-epoch", "targets.clear()"),
+    "patch_pool": ("clone-the-slice+", "def __init__(self, capacity="),
+    "speech_features": ("bound-the-cache", "del self.features[next("),
+    "loss_plots": ("close-the-figure", "+ plt.close()"),
+    "cycled_pairs": ("loop-the-loader", "itertools.repeat(DataLoader("),
+}
+LOSSES = """
+import torch
+torch.set_num_threads(1)
+model = torch.nn.Sequential(*(torch.nn.Linear(64, 64) for _ in range(6)))
+class Meter:
+    def __init__(self):
+        self.values = []
+    def update(self, value):
+        self.values.append(value)
+losses, speed, quality = [], Meter(), Meter()
+def make_loader():
+    return range(200)
+def step(_):
+    loss = model(torch.ones(256, 64)).mean()
+    loss.backward()
+"""
+
+
+@pytest.mark.parametrize("name", WORKS)
+def test_the_fix_that_fits_the_holder_is_found_and_drawn(name):
+    report = watched(name, prove=True)
+    fix = report.findings[0].fixes[0]
+    assert fix.outcome == "works" and fix.id.startswith(WORKS[name][0]) and WORKS[name][1] in fix.edit, report
+    assert curve(report, "as it is", "Total memory").y == curve(report).y and len(report.exhibits[0].lines) >= 2
+
+
+def test_the_edit_that_is_shown_cures_the_leak():
+    report = tk.watch(Source(LOSSES + "    losses.append(loss)"), epochs=3).wait()
+    fix = report.findings[0].fixes[0]
+    assert (fix.outcome, fix.edit) == ("works", "- losses.append(loss)\n+ losses.append(loss.item())")
+    assert tk.watch(Source(LOSSES + "    " + fix.edit.split("\n+ ")[1]), epochs=3).wait().verdict == "healthy"
+
+
+def test_of_two_meters_the_one_with_graphs_is_blamed_and_mended_where_it_is_called():
+    meters = "    for _ in 'ab': speed.update(torch.ones(1).to_sparse())\n    quality.update(loss)"
+    root = tk.watch(Source(LOSSES + meters), epochs=3).wait().findings[0]
+    assert (root.id, root.names[1]) == ("kept-graph", "quality.values")
+    assert "+ quality.update(loss.item())" in root.fixes[0].edit
+
+
+def test_a_copy_that_leaves_gigabytes_is_not_said_to_work():
+    fixes = {fix.id: fix for fix in watched("patch_pool", prove=True).findings[0].fixes}
+    assert fixes["clone-the-slice"].outcome == "fails" and "GiB in each worker" in fixes["clone-the-slice"].detail
+
+
+def test_an_edit_that_breaks_the_job_fails_and_the_next_is_tried():
+    uses_tensors = "    losses.append(loss)\n    losses[-1].numel()"
+    no_holes = {"MALLOC_MMAP_THRESHOLD_": "65536"}  # otherwise the outcome depends on where malloc puts the losses
+    report = tk.watch(Source(LOSSES + uses_tensors), epochs=3, env=no_holes).wait()
+    fixes = {fix.id: fix for fix in report.findings[0].fixes}
+    assert fixes["item"].outcome == "fails" and "AttributeError" in fixes["item"].detail
+    assert fixes["detach"].outcome == "works", report
+
+
+def test_a_notebooks_functions_and_built_objects_are_edited_too():
+    pool = collections.deque(maxlen=50_000)
+
+    def step(_):
+        pool.append(torch.ones(100_000)[:20_000])
+
+    report = tk.watch(range(100), step, epochs=3).wait()
+    fix = report.findings[0].fixes[0]
+    assert fix.outcome == "works" and {"clone-the-slice", "lower-the-cap"} <= set(fix.id.split("+")), report
+
+
+def test_a_metric_is_reset():
+    metric = """
+class Precision:
+    def reset(self): self.preds, self.target = [], []
+    def update(self, x):
+        self.preds.append(x)
+        self.target.append(x + 1)
+precision = Precision()
+precision.reset()
+def step(_): precision.update(torch.ones(10_000))
+"""
+    (finding,) = tk.watch(Source(LOSSES + metric), epochs=4).wait().findings
+    assert (finding.fixes[0].outcome, finding.fixes[0].edit) == ("works", "+ precision.reset()  # after each epoch")
+
+
+def test_a_command_is_proven_on_request_and_its_files_stay_as_its_own_run_left_them(tmp_path):
+    (tmp_path / "store.py").write_text("kept = []\ndef keep(x):\n    kept.append(x[:2])\n")
+    train = (
+        "import torch, store\nopen(__file__ + '.log', 'a').write('ran ')\nrows = []\n"
+        "for _ in torch.utils.data.DataLoader(range(300)):\n"
+        "    store.keep(torch.ones(60_000))\n    rows.append(torch.ones(20_000)[:2])\n"
+    )
+    (tmp_path / "train.py").write_text(train)
+    report = tk.watch(command=[sys.executable, tmp_path / "train.py"], prove=True).wait()
+    fix = report.findings[0].fixes[0]
+    assert fix.outcome == "works" and "x[:2].clone()" in fix.edit and "20_000)[:2].clone()" in fix.edit, report
+    assert (tmp_path / "train.py").read_text() == train and (tmp_path / "train.py.log").read_text() == "ran "
+
+
+def test_the_ceiling_of_a_pool_that_an_epoch_cuts_short_agrees_with_the_curve():
+    short = "def make_loader(): return DataLoader(Pedestrians(), 4, sampler=range(480), num_workers=2)"
+    report = tk.watch(source("patch_pool", short), epochs=3, prove=False).wait()
+    assert report.facts["ceiling_bytes"] == pytest.approx(480 * 3 * 256 * 128 * 4, rel=0.05)
+    assert report.facts["gained_bytes"] == pytest.approx(report.facts["ceiling_bytes"], abs=48 * MiB)
+
+
+def test_shared_pages_without_workers_are_pinned_memory():
+    def step(_):  # mapped as CUDA maps it, and kept where no census looks
+        block = mmap.mmap(-1, MiB)
+        block.write(bytes(MiB))
+        vars(sys).setdefault("pinned", []).append(block)
+
+    assert tk.watch(range(50), step, epochs=4).wait().findings[0].id == "pinned-memory"
+
+
+def test_time_spent_waiting_for_a_core_is_not_counted(monkeypatch):
+    clock, waits = FairClock(), iter([0, 0.15e9])
+    monkeypatch.setattr("builtins.open", lambda _: io.StringIO(f"1 {next(waits):.0f} 1"))
+    clock.seconds([7])
+    time.sleep(0.2)
+    fair = clock.seconds([7])
+    assert clock.elapsed - fair == pytest.approx(0.15, abs=0.02)

@@ -1,0 +1,124 @@
+"""That a job does not fit, or that it grows, and what to try."""
+
+from trainkit.exhibits import Listing
+from trainkit.gpu_memory.fit.diagnosis.accounting import fixed_bytes, growth_in
+from trainkit.gpu_memory.fit.diagnosis.accounting_fit_diagnosis_ledger import Breakdown
+from trainkit.gpu_memory.fit.diagnosis.safety import CAUSES, Budget
+from trainkit.gpu_memory.fit.records import Observations
+from trainkit.inject.frames import Frame
+from trainkit.inject.tracing.records import Trace
+from trainkit.logs import rules
+from trainkit.logs.shortage import cause_alone, finding_id
+from trainkit.report import Finding, Fix, Location
+from trainkit.report.catalog_remedies import remedy
+from trainkit.units import format_bytes, plural
+
+
+def shortage_finding(observed: Observations, breakdown: Breakdown, budget: Budget, reserved: int) -> Finding | None:
+    settings, measurement = observed.settings, observed.measurement
+    if settings.capacity is None:
+        return None
+    if measurement and measurement.error:
+        finding = ran_out(measurement.error)
+        finding.detail += " The model predicted that it would fit, so the figures below leave something out."
+        return finding
+    if measurement and reserved + settings.context > settings.capacity:
+        shown = f"nvidia-smi shows {format_bytes(reserved + settings.context)}"
+        finding = Finding("cuda-oom-capacity", f"{shown}, and the card has {format_bytes(settings.capacity)}")
+    elif breakdown.on_card.failure and not measurement:
+        finding = _too_large(breakdown)
+    elif not budget.fits:
+        causes = sorted((cause for cause in budget.parts if cause != "traced"), key=lambda cause: -budget.parts[cause])
+        needed, card = format_bytes(budget.safe_reserved + settings.context), format_bytes(settings.capacity)
+        finding = Finding(
+            "fit-close",
+            f"It is close: the steps fit as they ran here, but the job may need {needed} of {card}",
+            "It depends on " + "; and on ".join(_cause_in_words(cause, budget) for cause in causes[:2]) + ".",
+        )
+    else:
+        return None
+    finding.fixes = _fixes(observed, breakdown.trace)
+    return finding
+
+
+def _too_large(breakdown: Breakdown) -> Finding:
+    settings, failure, trace = breakdown.settings, breakdown.on_card.failure, breakdown.trace
+    assert failure is not None and settings.capacity is not None
+    card, needed = format_bytes(settings.capacity), breakdown.shown.peak_allocated + settings.context
+    event = len(breakdown.on_card.allocated)
+    request = trace.allocations[trace.events[event] or 0]
+    cause = cause_alone(failure, settings.context, breakdown.shown.peak_allocated)
+    headline = f"Tensors and context need {format_bytes(needed)}, and the card has {card}"
+    detail = f"A request for {format_bytes(failure.requested)} fails {breakdown.when(event)}"
+    if breakdown.shown.peak_allocated <= failure.limit:
+        detail += f", while {format_bytes(failure.reserved - failure.allocated)} is free in smaller pieces"
+        headline += ", but its free memory is in pieces" if cause == "fragmentation" else ", which leaves no slack"
+    elif needed <= settings.capacity:
+        headline = f"Tensors need more than the {format_bytes(failure.limit)} that the allocator options allow"
+    finding = Finding(finding_id(cause), f"{headline} (modelled)", detail + ".")
+    if (fixed := fixed_bytes(trace)) + settings.context > settings.capacity:
+        finding.detail += f" Parameters, gradients and optimizer state alone take {format_bytes(fixed)}."
+    finding.locations = [_location(request.site, "the request that fails")] if request.site else []
+    finding.facts = {"requested_bytes": failure.requested, "total_bytes": settings.capacity, "needed_bytes": needed}
+    finding.facts |= {"allocated_bytes": failure.allocated, "reserved_bytes": failure.reserved}
+    return finding
+
+
+def ran_out(message: str) -> Finding:
+    """PyTorch's message is read as `explain` would read it."""
+    finding = next(iter(rules.recognise(message)), None) or Finding("cuda-oom-capacity", "It ran out of memory")
+    finding.exhibits.append(Listing(message, "PyTorch's message"))
+    return finding
+
+
+def growth_finding(trace: Trace) -> Finding | None:
+    growth = growth_in(trace)
+    if growth is None or not growth.kept:
+        return None
+    kept = sorted((trace.allocations[number] for number in growth.kept), key=lambda allocation: -allocation.size)
+    sites = dict.fromkeys(allocation.site for allocation in kept if allocation.site)
+    return Finding(
+        "cuda-memory-growth",
+        f"Each step leaves {format_bytes(growth.per_step)} behind on the GPU",
+        f"It still did after {plural(len(trace.step_ends()), 'step')}. Unless what keeps these tensors has a limit, "
+        "a longer run will exceed the peak given here.",
+        locations=[_location(site, "made here, and still held after the step") for site in list(sites)[:3]],
+        facts={"bytes_per_step": growth.per_step},
+        fixes=[remedy("release-tensors")],
+    )
+
+
+def _fixes(observed: Observations, trace: Trace) -> list[Fix]:
+    """Changes that the model says would fit come first. None was run on a GPU, so all are untested."""
+    settings = observed.settings
+    helpful: list[Fix] = []
+    unhelpful: list[Fix] = []
+    for tried in observed.remedies:
+        peaks = f"{format_bytes(tried.peak_allocated)} allocated and {format_bytes(tried.peak_reserved)} reserved"
+        outcome = "it then fits" if tried.fits else "it is then close" if tried.runs else "not enough alone"
+        fix = remedy(tried.id, detail=f"Modelled: {outcome}, at {peaks}; plan for {format_bytes(tried.safe_reserved)}.")
+        fix.facts = {"fits": tried.fits, "peak_allocated_bytes": tried.peak_allocated}
+        (helpful if tried.fits else unhelpful).append(fix)
+    if size := observed.largest and observed.largest.size:
+        summary = f"Use batches of {size:,} at most, and accumulate gradients to make up the rest."
+        detail = "Modelled: it then fits."
+        if trace.settings.get("loader") and "no-validation" not in trace.caveats:
+            detail += " Validation's batches were cut in the same proportion."
+        if not settings.loop and not trace.settings.get("accumulates"):
+            detail += " Accumulating keeps the gradients through each forward pass, so ask again once it does."
+        helpful.append(Fix("smaller-batch", "untested", summary, detail, facts={"fits": True, "batch_size": size}))
+    if settings.capacity and fixed_bytes(trace) + settings.context > settings.capacity:
+        summary = "Hold less per parameter: train adapters, use 16-bit weights or a leaner optimizer, or shard."
+        detail = "A smaller batch or checkpointing cannot help."
+        if settings.loop:
+            detail += ' To see what would, try `weights="bfloat16"`, `optimizer="AdamW8bit"`, or `cards` and `shard`.'
+        helpful.append(Fix("less-state", "untested", summary, detail))
+    return helpful + sorted(unhelpful, key=lambda fix: fix.facts["peak_allocated_bytes"])
+
+
+def _cause_in_words(cause: str, budget: Budget) -> str:
+    return f"{CAUSES[cause][0]} ({format_bytes(budget.parts[cause])}: {CAUSES[cause][1]})"
+
+
+def _location(frame: Frame, note: str) -> Location:
+    return Location(frame.file, frame.line, frame.code, note)

@@ -1,0 +1,226 @@
+"""Follows a job's own loop, and tells the recorder its phases, its models and what each tensor is for."""
+
+import weakref
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from trainkit.gpu_memory.fit.observe.batches import shapes_of, size_of
+from trainkit.gpu_memory.fit.observe.feeding import Feed
+from trainkit.gpu_memory.fit.observe.phases_fit_in_job_models import (
+    caveats_of,
+    describe,
+    gradients_of,
+    owners_in,
+    state_of,
+    weights_of,
+)
+from trainkit.gpu_memory.fit.observe.recorder import DeviceRecorder, follow_modules
+from trainkit.gpu_memory.fit.records import FitPlan
+from trainkit.inject import journal
+from trainkit.inject.clock import Clock, Epoch, Listener
+from trainkit.inject.frames import user_stack
+from trainkit.inject.patches import Patcher
+from trainkit.inject.skipping import Loop, Pace
+from trainkit.inject.tensors import tensors_in
+from trainkit.inject.tracing.records import Phase, Stage
+from trainkit.inject.tracing.start import is_building_a_module
+
+STEPS_THAT_SHOW_THE_LOOP = 2
+_WRAPPERS = {"DistributedDataParallel": "module", "DataParallel": "module", "OptimizedModule": "_orig_mod"}
+_WRAPPERS |= {"FullyShardedDataParallel": "module", "_FabricModule": "module"}
+
+
+class PhaseObserver(Listener):
+    def __init__(self, plan: FitPlan, patcher: Patcher, recorder: DeviceRecorder, pace: Pace) -> None:
+        self.optimizers: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()  # and their steps
+        self.batch_bytes = 0
+        self.on_set_up: Callable[[], None] = lambda: None  # a model has been moved, or an optimizer made
+        self.on_step: Callable[[], None] = lambda: None
+        self._settings, self._recorder, self._trace, self._pace = plan.settings, recorder, recorder.trace, pace
+        self._phase: tuple[Stage, int] = "set-up", 0
+        self._paths: dict[int, str] = {}
+        self._models: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        self._loops: dict[Epoch, Loop] = {}
+        self._training_calls: dict[object, None] = {}  # the user's stack at each, in order
+        self._is_moving = False
+        self._batch_size: int | None = None
+        follow_modules(patcher, self._paths, recorder.running, self._called, self._returned)
+        self.feed = Feed(plan, patcher, recorder, lambda: pace.in_model or self._is_moving)
+        self._clock = Clock(patcher, self)
+        for name in ("__init__", "__setstate__"):
+            patcher.wrap(torch.optim.Optimizer, name, self._optimizer_made)
+        patcher.wrap(nn.Module, "_apply", self._moved)
+        patcher.wrap(torch.autocast, "__enter__", self._autocasting)
+
+    def _optimizer_made(self, make: Callable[..., None], optimizer: Any, *args: Any, **kwargs: Any) -> None:
+        make(optimizer, *args, **kwargs)
+        self.optimizers.setdefault(optimizer, 0)
+        self.on_set_up()
+
+    def _autocasting(self, enter: Callable[..., Any], autocast: Any) -> Any:
+        if autocast._enabled and autocast.device == "cuda":
+            self._trace.settings.setdefault("autocast", str(autocast.fast_dtype).removeprefix("torch."))
+        return enter(autocast)
+
+    def _moved(self, apply: Callable[..., Any], module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if self._is_moving:
+            return apply(module, *args, **kwargs)
+        self._is_moving = True
+        try:
+            return apply(module, *args, **kwargs)
+        finally:
+            self._is_moving = False
+            if not is_building_a_module() and self._adopt(module):
+                self.on_set_up()
+
+    def _adopt(self, module: nn.Module) -> bool:
+        """Whether it is a model, and not a loss, a metric or a transform."""
+        if next(module.parameters(), None) is None:
+            return False
+        if module not in self._models:
+            self._models.add(module)
+            name = type(module).__name__ if self._paths and type(module).__name__ not in _WRAPPERS else ""
+            for path, part in module.named_modules(prefix=name):
+                self._paths.setdefault(id(part), path)
+        return True
+
+    def _begin(self, stage: Stage) -> None:
+        step = self._pace.steps
+        if stage == "validation":
+            step = max(0, step - 1) if self._phase[0] in ("optimizer", "validation") else step
+        if self._phase != (stage, step):
+            self._phase = stage, step
+            self._recorder.begin(step, stage)
+
+    def _called(self, module: nn.Module, inputs: Any) -> None:
+        pace = self._pace
+        if not self._adopt(module):
+            return
+        if not (pace.calls or pace.validations):
+            journal.tell("begun")
+            journal.tell("weights", sum(p.nbytes for p in module.parameters() if not nn.parameter.is_lazy(p)))
+        site = tuple((frame.f_code, frame.f_lineno) for frame in user_stack())
+        is_evaluating = not (module.training or torch.is_grad_enabled())
+        if (is_evaluating and self._is_trained(module)) or (
+            pace.steps >= STEPS_THAT_SHOW_THE_LOOP and site not in self._training_calls
+        ):
+            self._begin("validation")
+            self._trace.caveats |= {"validation-graphs"} if torch.is_grad_enabled() else set()
+            pace.validates(shapes_of(inputs))
+        else:
+            self._training_calls.setdefault(site)
+            if len(self._trace.shapes) <= pace.passes and site == next(iter(self._training_calls)):
+                self._trace.shapes.append(shapes_of(inputs))
+            self._begin("forward")
+            self._batch_size = self._batch_size or size_of(inputs, self._settings.batch_dim)
+            pace.trains()
+        pace.in_model = True
+
+    def _returned(self, output: Any) -> None:
+        self._recorder.returned(tensors_in(output))
+        self._pace.in_model = False
+
+    def _is_trained(self, module: nn.Module) -> bool:
+        trained = {id(p) for optimizer in self.optimizers for group in optimizer.param_groups for p in group["params"]}
+        return any(id(parameter) in trained and parameter.requires_grad for parameter in module.parameters())
+
+    def epoch_began(self, epoch: Epoch) -> None:
+        self._loops[epoch] = Loop(epoch.length, self._pace.tally())
+
+    def batch_drawn(self, epoch: Epoch, batch: Any) -> None:
+        if not self._pace.passes:
+            self.batch_bytes = sum(tensor.nbytes for tensor in tensors_in(batch))
+            self._batch_size = size_of(batch, self._settings.batch_dim)
+        trains = epoch.trains or (self.optimizers and not self._pace.calls)
+        if trains and self._phase[0] in ("set-up", "optimizer"):  # moving the batch is part of the forward pass
+            self._begin("forward")
+        if epoch.limit is None and self._pace.is_last_turn(self._loops[epoch]):
+            epoch.limit = epoch.drawn
+
+    def backward(self, run: Callable[[], None], roots: list[Any]) -> None:
+        pace, trace = self._pace, self._trace
+        if (
+            self._phase[0] == "validation" == trace.phases[-1].stage
+        ):  # it was a part of training that does not run in every step
+            trace.phases[-1] = Phase(trace.phases[-1].start, pace.steps, "forward")
+            trace.caveats.discard("validation-graphs")
+            pace.has_validated = any(phase.stage == "validation" and phase.step for phase in trace.phases)
+        self._begin("backward")
+        was_in_model, pace.in_model = pace.in_model, True
+        try:
+            run()
+        finally:
+            pace.in_model = was_in_model
+        for model in self._models:
+            self._recorder.label(gradients_of(self._owners(model)), "gradients")
+        trace.settings |= {"accumulates": True} if pace.passes_in_step else {}
+        self._passed()
+        if not self.optimizers:  # it updates the weights by hand
+            self._begin("optimizer")
+            self._end_step(pace.passes)
+
+    def _passed(self) -> None:
+        if not self._pace.passes:
+            self._trace.batch_size = self._batch_size
+            self._trace.settings["loader"] = self._clock.epoch is not None
+        self._pace.passed()
+
+    def gradients_ready(self, optimizer: torch.optim.Optimizer) -> None:
+        if self._pace.calls and not self._pace.passes_in_step:  # the gradients may be from `autograd.grad`
+            self._passed()
+        if self._pace.passes:  # before that, a step only makes the state that a checkpoint is loaded into
+            self._begin("optimizer")
+        self._recorder.begin_update()
+
+    def stepped(self, optimizer: torch.optim.Optimizer) -> None:
+        self._recorder.end_update()
+        self.optimizers[optimizer] = self.optimizers.get(optimizer, 0) + bool(self._pace.passes)
+        if (part := getattr(optimizer, "optim", None)) is not None:
+            self.optimizers.pop(part, None)
+            self._trace.settings["shard"] = "optimizer"
+        self._trace.settings["optimizer"] = type(part or optimizer).__name__
+        owners = {parameter: owner for model in self._models for parameter, owner in self._owners(model).items()}
+        self._recorder.label(state_of(optimizer, owners), "optimizer state")
+        if self._pace.passes:
+            self._end_step(max(self._pace.steps, self.optimizers[optimizer]))
+
+    def _owners(self, model: nn.Module) -> dict[Tensor, str]:
+        return {parameter: self._path(model, owner) for parameter, owner in owners_in(model).items()}
+
+    def _path(self, model: nn.Module, owner: str) -> str:
+        return self._paths.get(id(model.get_submodule(owner)), owner)
+
+    def _end_step(self, steps: int) -> None:
+        self._recorder.end_update()
+        for model in self._models:
+            self._recorder.label(((t, self._path(model, owner)) for t, owner in weights_of(model)), "parameters")
+        self._describe()
+        self._pace.stepped(steps)
+        journal.tell("steps", steps)
+        self.on_step()
+
+    def _describe(self) -> None:
+        models = [_unwrapped(model) for model in self._models if self._is_trained(model) or not self.optimizers]
+        parts = {id(part) for model in models for part in model.modules() if part is not model}
+        whole = sorted({model for model in models if id(model) not in parts}, key=lambda model: type(model).__name__)
+        found, totals = [describe(model) for model in whole], Counter[str]()
+        for each in found:
+            totals.update({key: count for key, count in each.items() if isinstance(count, int)})
+        names = dict.fromkeys(str(each["model"]).removeprefix("FSDP") for each in found)
+        self._trace.settings |= {"model": ", ".join(names) or None, **totals}
+        for model in whole:
+            self._trace.caveats |= caveats_of(model, self._settings)
+            if any(hasattr(part, "unshard") or hasattr(part, "_fsdp_wrapped_module") for part in model.modules()):
+                self._trace.settings["shard"] = "full"
+        weights = [p for optimizer in self.optimizers for group in optimizer.param_groups for p in group["params"]]
+        self._trace.settings["on_card"] = any(p.is_cuda for p in weights) if weights else bool(self._trace.events)
+
+
+def _unwrapped(model: nn.Module) -> nn.Module:
+    while inner := _WRAPPERS.get(type(model).__name__):
+        model = getattr(model, inner)
+    return model

@@ -1,0 +1,137 @@
+"""The tracer, together with where the job is: in which phase, module and line, and what each tensor is for."""
+
+import gc
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from functools import cache
+from typing import Any, Protocol
+
+from torch import Tensor, nn
+from torch.utils._python_dispatch import _disable_current_modes
+
+from trainkit.gpu_memory.fit.observe.batches import resized
+from trainkit.gpu_memory.fit.records import Settings
+from trainkit.inject.frames import Frame, frame_at, is_model_code, stack
+from trainkit.inject.patches import Patcher
+from trainkit.inject.tensors import tensors_in
+from trainkit.inject.tracing.pretend import HOST
+from trainkit.inject.tracing.records import Allocation, Chip, Kind, Phase, Stage, Trace
+from trainkit.inject.tracing.tracer import ShownMachine, Tracer, in_backward
+from trainkit.inject.tracing.values import worth_keeping
+
+_frame_at = cache(frame_at)
+
+
+class DeviceRecorder(Protocol):
+    """Whatever is recording the GPU's memory."""
+
+    trace: Trace
+
+    def begin(self, step: int, stage: Stage) -> None: ...
+    def begin_update(self) -> None: ...
+    def end_update(self) -> None: ...
+    def running(self, module: str | None) -> None: ...
+    def label(self, tensors: Iterable[tuple[Tensor, str | None]], kind: Kind) -> None: ...
+    def returned(self, tensors: Iterable[Tensor]) -> None: ...
+    def resized(self, batch: Any, size: int, dim: int) -> Any: ...
+
+
+class TraceRecorder:
+    def __init__(self, settings: Settings, real_values: bool) -> None:
+        machine = ShownMachine(settings.chip or Chip(), cards=settings.cards, cpu_means_gpu=bool(settings.loop))
+        machine = replace(machine, memory=settings.capacity or machine.memory)
+        self.tracer = Tracer(self._describe, real_values, machine)
+        self.trace = self.tracer.memory.trace
+        self.module: str | None = None
+        self.begin(0, "set-up")
+
+    def begin(self, step: int, stage: Stage) -> None:
+        self.tracer.memory.withdraw_offer()
+        self.trace.phases.append(Phase(len(self.trace.events), step, stage))
+        self.tracer.updating, self.tracer.setting_up = stage == "optimizer", stage == "set-up"
+
+    def begin_update(self) -> None:
+        self.tracer.updating = True
+
+    def end_update(self) -> None:
+        self.tracer.updating = False
+
+    def resized(self, batch: Any, size: int, dim: int) -> Any:
+        tracer = self.tracer
+        with _disable_current_modes(), tracer.hidden():
+            batch = resized(batch, size, dim, lambda tensor: tracer.values.everything or worth_keeping(tensor))
+        for tensor in tensors_in(batch):
+            if tensor.is_meta and not tracer.memory.holding(tensor):
+                tracer.memory.put(tensor, HOST)
+        return batch
+
+    def running(self, module: str | None) -> None:
+        self.module = module
+
+    def label(self, tensors: Iterable[tuple[Tensor, str | None]], kind: Kind) -> None:
+        for tensor, module in tensors:
+            if (allocation := self.tracer.memory.allocation_of(tensor)) and allocation.kind != kind:
+                allocation.module, allocation.site, allocation.kind = module, None, kind
+
+    def returned(self, tensors: Iterable[Tensor]) -> None:
+        for allocation in filter(None, map(self.tracer.memory.allocation_of, tensors)):
+            allocation.is_output = True
+
+    def close(self) -> Trace:
+        """The trace up to now, with what the queues that hold its tensors have yet to take."""
+        to_come = dict(self.trace.still_to_come)
+        for queue in (item for item in gc.get_objects() if type(item) is deque and item.maxlen and item):
+            held = {id(made): made for t in tensors_in([*queue]) if (made := self.tracer.memory.allocation_of(t))}
+            for allocation in held.values():
+                allocation.kind = allocation.kind or "activations"  # which is never taken for a leak
+            entries = sum(any(map(self.tracer.memory.allocation_of, tensors_in(entry))) for entry in queue)
+            if entries:
+                rest = sum(made.size for made in held.values()) * ((queue.maxlen or 0) - entries) // entries
+                to_come["queue"] = to_come.get("queue", 0) + rest
+        return replace(self.trace, events=list(self.trace.events), still_to_come=to_come)
+
+    def _describe(self, size: int) -> Allocation:
+        if self.tracer.updating:
+            return Allocation(size)
+        lines = ((frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name) for frame in stack())
+        return Allocation(size, self.module, innermost_site(lines))
+
+
+def innermost_site(lines: Iterable[tuple[str, int, str]]) -> Frame | None:
+    return next((_frame_at(file, line, function) for file, line, function in lines if is_model_code(file)), None)
+
+
+def follow_modules(
+    patcher: Patcher,
+    paths: dict[int, str],
+    tell: Callable[[str | None], None],
+    called: Callable[[nn.Module, Any], None],
+    returned: Callable[[Any], None],
+) -> None:
+    """Call `tell` with the path of the innermost running module, or None, whenever that changes.
+
+    `paths` goes by the modules' ids. `called` and `returned` get the inputs and the output of each outermost call.
+    """
+    running: list[str | None] = [None]
+    thread = threading.get_ident()
+
+    def call(run: Callable[..., Any], module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if threading.get_ident() != thread and not in_backward():
+            return run(module, *args, **kwargs)
+        is_outermost, output = len(running) == 1 and not in_backward(), None
+        if is_outermost:
+            called(module, (args, kwargs))
+        running.append(paths.get(id(module), running[-1]))
+        tell(running[-1])
+        try:
+            output = run(module, *args, **kwargs)
+            return output
+        finally:  # a checkpoint ends its recomputation with an exception
+            running.pop()
+            tell(running[-1])
+            if is_outermost:
+                returned(output)
+
+    patcher.wrap(nn.Module, "_call_impl", call)

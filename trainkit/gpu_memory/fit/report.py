@@ -1,0 +1,172 @@
+"""From the observations to `fit`'s report."""
+
+from dataclasses import replace
+from typing import Any
+
+from trainkit.exhibits import Exhibit, Note
+from trainkit.gpu_memory.fit import exhibits, report_fit_reporting_wording
+from trainkit.gpu_memory.fit.diagnosis import safety
+from trainkit.gpu_memory.fit.diagnosis.accounting import phase_at, replay
+from trainkit.gpu_memory.fit.diagnosis.accounting_fit_diagnosis_ledger import Breakdown
+from trainkit.gpu_memory.fit.diagnosis.exploring import EXPANDABLE, with_expandable_segments
+from trainkit.gpu_memory.fit.diagnosis.findings import growth_finding, ran_out, shortage_finding
+from trainkit.gpu_memory.fit.records import FIGURES, Largest, Observations
+from trainkit.gpu_memory.gpus import CARD_SIZES
+from trainkit.inject.tracing.records import Trace
+from trainkit.report import Report, Verdict
+from trainkit.units import MiB, format_bytes, plural
+
+_RUNAWAY = 1.25  # reserved over allocated
+_MISPREDICTED, _NOISE = 1.1, 64 * MiB  # measured over predicted, and the least difference that counts
+
+
+def report_on(observed: Observations) -> Report:
+    settings, measurement = observed.settings, observed.measurement
+    measured = measurement if measurement and not measurement.error else None
+    trace = measured.trace if measured else observed.trace
+    if trace is None:
+        assert measurement is not None
+        return _ran_out(observed, measurement.error)
+    breakdown = Breakdown(trace, settings, "modelled", bool(measurement and measurement.context is not None))
+    peaks = breakdown.shown.peak_allocated, breakdown.shown.peak_reserved
+    if measured:
+        # The ledger is rebuilt from the recorded events, and counts as measured only if it comes out the same.
+        breakdown.basis = "measured" if peaks == (measured.peak_allocated, measured.peak_reserved) else "modelled"
+        peaks = measured.peak_allocated, measured.peak_reserved
+
+    growth, budget = growth_finding(trace), safety.budget_for(trace, settings)
+    shortage = shortage_finding(observed, breakdown, budget, peaks[1])
+    fits = None if settings.capacity is None else shortage is None
+    findings = [finding for finding in (shortage, growth) if finding]
+    findings.sort(key=lambda finding: finding.id == "fit-close")
+    verdict: Verdict = "healthy" if not findings else "inconclusive" if findings[0].id == "fit-close" else "faulty"
+    if verdict == "healthy" and observed.cut_short and "no-validation" in trace.caveats:
+        verdict = "inconclusive"
+    report = Report("fit", verdict, "", "measured" if measured else "modelled", findings)
+    facts = report.facts = _facts(observed, breakdown, peaks)
+    largest = _largest(observed, facts, fits)
+    facts |= {"fits": fits, "largest_batch": largest.size, "safe_reserved_bytes": max(budget.safe_reserved, peaks[1])}
+    report.basis_of = {"largest_batch": "modelled", "safe_reserved_bytes": "modelled", "ledger": breakdown.basis}
+    report.basis_of["context_bytes"] = "measured" if breakdown.context_is_measured else "modelled"
+    if measured:
+        report.basis_of |= {"predicted": "modelled", "peak_smi_bytes": report.basis_of["context_bytes"]}
+    reasons = {"fits": largest.reason, "gpu_bytes": largest.reason, "largest_batch": largest.reason}
+    reasons |= {"batch_size": "the batch has no dimension that counts samples"}
+    report.unknown = {key: reason for key, reason in reasons.items() if facts[key] is None}
+    report.summary = " ".join(_summary(observed, breakdown, report))
+    report.exhibits = [exhibits.budget_table(budget), *_exhibits(observed, breakdown)]
+    return report
+
+
+def _largest(observed: Observations, facts: dict[str, Any], fits: bool | None) -> Largest:
+    largest = observed.largest or Largest(None, "the search is still running")
+    predicted = facts.get("predicted", facts)["peak_allocated_bytes"]
+    is_mispredicted = facts["peak_allocated_bytes"] > max(_MISPREDICTED * predicted, predicted + _NOISE)
+    ran_out = observed.measurement and observed.measurement.error
+    if largest.size is not None and (
+        is_mispredicted or ran_out or (facts["batch_size"] and fits is not (largest.size >= facts["batch_size"]))
+    ):
+        return Largest(None, "the measurement contradicts the model that the search relies on")
+    return largest
+
+
+def _facts(observed: Observations, breakdown: Breakdown, peaks: tuple[int, int]) -> dict[str, Any]:
+    settings = observed.settings
+    facts = {
+        "peak_allocated_bytes": peaks[0],
+        "peak_reserved_bytes": peaks[1],
+        "peak_smi_bytes": peaks[1] + settings.context,
+        "context_bytes": settings.context,
+        "gpu_bytes": settings.capacity,
+        "ledger": breakdown.ledger,
+        "batch_size": breakdown.trace.batch_size,
+        "steps": len(breakdown.trace.step_ends()),
+        "settings": report_fit_reporting_wording.settings_of(breakdown.trace, settings),
+        "peak_phase": phase_at(breakdown.trace, breakdown.peak.event).stage,
+        "shapes_change": breakdown.trace.shapes_change,
+        "method": "cuda" if breakdown.trace is not observed.trace else "cpu" if observed.obstacle else "shapes",
+    }
+    if facts["method"] == "cuda" and observed.trace:
+        predicted = Breakdown(observed.trace, settings, "modelled").shown
+        facts["predicted"] = {
+            "peak_allocated_bytes": predicted.peak_allocated,
+            "peak_reserved_bytes": predicted.peak_reserved,
+        }
+    return facts
+
+
+def _summary(observed: Observations, breakdown: Breakdown, report: Report) -> list[str]:
+    facts = report.facts
+    allocated, reserved = facts["peak_allocated_bytes"], facts["peak_reserved_bytes"]
+    peaks = f"{format_bytes(allocated)} allocated and {format_bytes(reserved)} reserved"
+    peaks += f", {breakdown.when(breakdown.peak.event)}"
+    smi = format_bytes(facts["peak_smi_bytes"])
+    if facts["method"] == "cuda":
+        assert observed.measurement is not None
+        shows = "shows" if breakdown.context_is_measured else "would show about"
+        figures = f"Measured on {observed.measurement.device}, it peaks at {peaks}, and nvidia-smi {shows} {smi}."
+    else:
+        where = "On a larger card the" if breakdown.on_card.failure else "The"
+        figures = f"{where} modelled peak is {peaks}, and nvidia-smi would show {smi}."
+    sentences = [
+        _answer(observed, breakdown.trace, report),
+        *(
+            text
+            for caveat, text in report_fit_reporting_wording.FIRST_WARNINGS.items()
+            if caveat in breakdown.trace.caveats
+        ),
+        *([f"The trace ends where {observed.cut_short}."] if observed.cut_short else []),
+        figures,
+        f"Plan for {format_bytes(facts['safe_reserved_bytes'])} reserved.",
+        report_fit_reporting_wording.in_words(facts["settings"]),
+    ]
+    if facts["shapes_change"]:
+        sentences.append(f"Shapes change, and only {plural(facts['steps'], 'step')} ran: later ones may need more.")
+    return sentences
+
+
+def _answer(observed: Observations, trace: Trace, report: Report) -> str:
+    settings, facts, ids = observed.settings, report.facts, [finding.id for finding in report.findings]
+    grows = ", but grows with every step" if "cuda-memory-growth" in ids else ""
+    if facts["fits"] is None:
+        cards = (size for size in CARD_SIZES if size > facts["peak_allocated_bytes"] + settings.context)
+        enough = next((size for size in cards if safety.fits(trace, replace(settings, capacity=size))), None)
+        return f"Needs a card of {format_bytes(enough)}{grows}." if enough else "Needs more than any one card has."
+    size = facts["largest_batch"]
+    if facts["fits"]:
+        return f"Fits {settings.card}{grows}" + (f"; so would batch {size:,}." if size and not grows else ".")
+    answer = f"May not fit {settings.card}" if "fit-close" in ids else f"Does not fit {settings.card}"
+    return answer + ("." if size is None else f"; batch {size:,} would." if size else ", at any batch size.")
+
+
+def _ran_out(observed: Observations, message: str) -> Report:
+    unknown = dict.fromkeys(FIGURES, "the steps did not finish")
+    facts = dict.fromkeys(unknown) | {"fits": False, "gpu_bytes": observed.settings.capacity}
+    summary = f"Does not fit {observed.settings.card}: the steps ran out of memory when they were measured."
+    return Report("fit", "faulty", summary, findings=[ran_out(message)], facts=facts, unknown=unknown)
+
+
+def _exhibits(observed: Observations, breakdown: Breakdown) -> list[Exhibit]:
+    pictures: list[Exhibit] = [
+        exhibits.ledger_bar(breakdown),
+        exhibits.ledger_table(breakdown),
+        exhibits.curve(breakdown),
+    ]
+    shown, expanding = breakdown.shown, with_expandable_segments(observed.settings)
+    if expanding and not breakdown.on_card.failure and shown.peak_reserved > _RUNAWAY * shown.peak_allocated:
+        reserved = replay(breakdown.trace, expanding).peak_reserved
+        if _RUNAWAY * reserved < shown.peak_reserved:
+            cause = "When shapes change, " if breakdown.trace.shapes_change else "Here "
+            pictures.append(
+                Note(
+                    f"{cause}freed blocks are the wrong size for later requests, so the allocator takes more. With "
+                    f"`PYTORCH_CUDA_ALLOC_CONF={EXPANDABLE}` the modelled peak is {format_bytes(reserved)} reserved.",
+                    "Reserved is far above allocated",
+                )
+            )
+    return [
+        *pictures,
+        *exhibits.holders(breakdown),
+        exhibits.peak_map(breakdown),
+        *report_fit_reporting_wording.assumptions(observed, breakdown.trace),
+    ]

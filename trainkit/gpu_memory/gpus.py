@@ -1,0 +1,68 @@
+"""What is known or assumed about a GPU that cannot be measured. docs/fit.md says where the figures come from."""
+
+import re
+from dataclasses import dataclass
+
+from trainkit.errors import BadInput
+from trainkit.inject.tracing.records import Chip
+from trainkit.units import GiB, MiB, format_bytes, parse_size
+
+# The CUDA context and library code, which nvidia-smi counts and PyTorch does not. It varies with card and release.
+ASSUMED_CONTEXT = 512 * MiB
+CARD_SIZES = tuple(size * GiB for size in (2, 4, 6, 8, 12, 16, 24, 32, 40, 48, 64, 80, 96, 140, 180))
+
+
+@dataclass(frozen=True)
+class Gpu:
+    memory: int  # what torch is given, which is less than the box says
+    context: int = ASSUMED_CONTEXT
+    chip: Chip | None = None  # None for a bare size
+
+    def __str__(self) -> str:
+        return f"the {self.chip.name}" if self.chip and self.chip.name else f"a card of {format_bytes(self.memory)}"
+
+
+GPUS = {
+    name: Gpu(memory * MiB, context * MiB, Chip(name, capability, multiprocessors))
+    for name, memory, context, capability, multiprocessors in (
+        ("RTX4060", 7806, 512, (8, 9), 24),
+        ("RTX3060", 11908, 330, (8, 6), 28),
+        ("T4", 14912, 140, (7, 5), 40),
+        ("RTX4080", 16049, 512, (8, 9), 76),
+        ("V100-16GB", 16130, 400, (7, 0), 80),
+        ("P100", 16269, 512, (6, 0), 56),
+        ("L4", 22562, 512, (8, 9), 58),
+        ("A10G", 22587, 512, (8, 6), 80),
+        ("RTX4090", 24084, 520, (8, 9), 128),
+        ("RTX3090", 24259, 512, (8, 6), 82),
+        ("RTX5090", 32102, 512, (12, 0), 170),
+        ("V100-32GB", 32494, 400, (7, 0), 80),
+        ("A100-40GB", 40326, 520, (8, 0), 108),
+        ("L40S", 45589, 512, (8, 9), 142),
+        ("RTXA6000", 48537, 512, (8, 6), 84),
+        ("A100-80GB", 81050, 520, (8, 0), 108),
+        ("H100", 81079, 770, (9, 0), 132),
+        ("H200", 143156, 770, (9, 0), 132),
+    )
+}
+# "NVIDIA GeForce RTX 3060" and "Tesla V100-SXM2-32GB", as nvidia-smi prints them, become 3060 and v10032gb.
+_NOT_TELLING = re.compile(r"nvidia|geforce|tesla|rtx|sxm\d?|pcie|hbm\de?|[\s_-]")
+
+
+def parse_gpu(given: object) -> Gpu:
+    """From a card's name, or a size."""
+    wanted = _telling(given) if isinstance(given, str) else None
+    for name, gpu in GPUS.items():
+        size = re.fullmatch(rf"{_telling(name)}(?:(\d{{1,3}})gb)?", wanted or "")  # T4, or T4-16GB
+        if size and (not size[1] or 0.85 < gpu.memory / GiB / max(1, int(size[1])) <= 1):
+            return gpu
+    if kinds := [name for name in GPUS if _telling(name.partition("-")[0]) == wanted]:
+        raise BadInput(f"gpu must be {' or '.join(kinds)}: {given!r} comes in both sizes")
+    try:
+        return Gpu(parse_size(given))
+    except BadInput:
+        raise BadInput(f'gpu must be a size such as "24GiB", or one of {", ".join(GPUS)}, not {given!r:.80}') from None
+
+
+def _telling(name: str) -> str:
+    return _NOT_TELLING.sub("", name.lower()).replace("gib", "gb")

@@ -1,0 +1,188 @@
+"""From a snapshot's recordings to a report."""
+
+from trainkit.exhibits import Mark, Note
+from trainkit.gpu_memory.replay import report_replay_reporting_exhibits
+from trainkit.gpu_memory.replay.failures import imbalance, modelled_failure, recorded_failure
+from trainkit.gpu_memory.replay.growth import find_steps, growth_finding, step_table
+from trainkit.gpu_memory.replay.growth_replay_diagnosis_holders import (
+    MOST_HOLDERS,
+    holder_table,
+    holders,
+    in_use_at,
+    stack_listing,
+)
+from trainkit.gpu_memory.replay.layout import segments_at
+from trainkit.gpu_memory.replay.recording import BEFORE, NEVER, Recording
+from trainkit.gpu_memory.replay.replays import Alternative, Replays
+from trainkit.gpu_memory.segments import bytes_in
+from trainkit.gpu_memory.segments_segment_map import segment_map
+from trainkit.report import Report
+from trainkit.units import format_bytes, plural
+
+_RECORD_HISTORY = "Call `torch.cuda.memory._record_memory_history()` before the work that you want to see."
+
+
+def report_on(recordings: list[Recording], shown: Recording, conf: str | None, gpu: int | None) -> Report:
+    report = Report("replay", "healthy", "", basis="recorded")
+    allocated, reserved = shown.peak_allocated, shown.peak_reserved
+    report.facts = {
+        "peak_allocated_bytes": allocated,
+        "peak_reserved_bytes": reserved,
+        "recorded_peak_allocated_bytes": allocated,
+        "recorded_peak_reserved_bytes": reserved,
+        "device": shown.device,
+        "devices": [
+            {"device": r.device, "peak_allocated_bytes": r.peak_allocated, "peak_reserved_bytes": r.peak_reserved}
+            for r in recordings
+        ],
+        "events": shown.events,
+        "starts_mid_run": shown.starts_mid_run,
+        "recorded_conf": shown.conf,
+        "failed_requests": len(shown.failures),
+    }
+    if len(recordings) > 1:
+        report.exhibits.append(report_replay_reporting_exhibits.device_table(recordings, shown))
+    if shown.calls:
+        _describe_trace(report, shown)
+        _add_peak(report, shown)
+        _add_growth(report, shown)
+        _add_replays(report, shown, conf, gpu)
+    else:
+        _describe_moment(report, shown)
+        _add_peak(report, shown)
+    if uneven := imbalance(recordings):
+        report.summary += f" {uneven.summary}"
+        if shown.peak_allocated == max(recording.peak_allocated for recording in recordings):
+            for finding in report.findings:
+                finding.fixes[:0] = [uneven] if finding.id == "cuda-oom-capacity" else []
+    return report
+
+
+def _describe_moment(report: Report, recording: Recording) -> None:
+    report.verdict = "inconclusive"
+    report.summary = (
+        f"The snapshot has no trace, so it shows one moment: {format_bytes(recording.allocated[-1])} allocated and "
+        f"{format_bytes(recording.reserved[-1])} reserved. The job's peak may have been higher. {_RECORD_HISTORY}"
+    )
+    for key in ("replay_match", "growth_bytes_per_step", "alternatives", "fits"):
+        report.facts[key], report.unknown[key] = None, "the snapshot has no trace"
+
+
+def _describe_trace(report: Report, recording: Recording) -> None:
+    blocks = recording.blocks
+    report.summary = (
+        f"Over {plural(recording.events, 'event')}{' from mid-run' if recording.starts_mid_run else ''}, tensors "
+        f"peaked at {format_bytes(recording.peak_allocated)} and PyTorch reserved up to "
+        f"{format_bytes(recording.peak_reserved)}."
+    )
+    if recording.flushes and not recording.failures:
+        times = "once" if recording.flushes == 1 else f"{recording.flushes:,} times"
+        report.summary += f" The card appears to have filled up {times}, and the allocator released its cache to go on."
+    marks = [Mark(recording.peak_event + 1, "peak")]
+    if recording.failures:
+        marks = [Mark(recording.failures[-1].event + 1, "out of memory")]
+    report.exhibits.append(report_replay_reporting_exhibits.timeline(recording, marks))
+    if not any(born != BEFORE and freed != NEVER for born, freed in zip(blocks.born, blocks.freed, strict=True)):
+        report.verdict = "inconclusive"
+        report.summary += f" No tensor both begins and ends in the trace, so it holds no step. {_RECORD_HISTORY}"
+    if recording.contradictions:
+        report.verdict = "inconclusive"
+        report.summary += (
+            f" The trace is incomplete: in {plural(recording.contradictions, 'place')} it disagrees with itself or "
+            "with the final segments, so these figures may be off. Recording with `skip_actions` does that."
+        )
+
+
+def _add_peak(report: Report, recording: Recording) -> None:
+    when = "at the peak of allocated memory" if recording.calls else "when the snapshot was taken"
+    event = recording.peak_event
+    segments, found = segments_at(recording, event), holders(recording, in_use_at(recording, event))
+    report.facts["cached_at_peak_bytes"] = bytes_in(segments, "cached")
+    report.facts["stranded_at_peak_bytes"] = bytes_in(segments, "stranded")
+    report.exhibits.append(segment_map(segments, f"Segments {when}", "recorded"))
+    report.exhibits[-1].folded = bool(recording.failures)
+    if any(holder.stack for holder in found):
+        report.facts["holders"] = [{"name": holder.name, "bytes": holder.size} for holder in found[:MOST_HOLDERS]]
+        report.exhibits += [holder_table(found, f"What was in use {when}"), stack_listing(found, "Their stacks")]
+    else:
+        report.facts["holders"], report.unknown["holders"] = None, "the snapshot has no stacks for those blocks"
+    if recording.calls:
+        hint = "`tk.scrubber(path)` shows the segments and their holders at any event, in a notebook."
+        report.exhibits.append(Note(hint))
+
+
+def _add_growth(report: Report, recording: Recording) -> None:
+    steps = find_steps(recording)
+    report.facts["steps"] = len(steps.ends) if steps else None
+    report.facts["growth_bytes_per_step"] = steps.per_step if steps else None
+    if steps is None:
+        report.unknown["steps"] = report.unknown["growth_bytes_per_step"] = "no repeating step shows in the trace"
+        return
+    report.exhibits.append(step_table(recording, steps))
+    if steps.per_step is None:
+        report.unknown["growth_bytes_per_step"] = f"growth cannot be judged over {plural(len(steps.ends), steps.noun)}"
+    elif steps.kept:
+        report.findings.append(growth_finding(recording, steps))
+        report.verdict = "faulty" if steps.by_optimizer and not recording.contradictions else "inconclusive"
+
+
+def _add_replays(report: Report, recording: Recording, conf: str | None, gpu: int | None) -> None:
+    replays = Replays(recording)
+    alternatives = replays.alternatives(conf, gpu)
+    report.exhibits += [
+        report_replay_reporting_exhibits.match_note(replays),
+        report_replay_reporting_exhibits.alternatives_table(replays, alternatives, gpu),
+    ]
+    unchanged = replays.unchanged
+    modelled = {
+        "replay_match": unchanged.agreeing / unchanged.allocations if unchanged.allocations else 1.0,
+        "replay_peak_reserved_bytes": unchanged.peak_reserved,
+        "alternatives": [_alternative_facts(other) for other in alternatives],
+    }
+    if replays.failure:
+        # A leak that shows step after step is why the card filled up. A repeat that may be a layer is not.
+        position = len(report.findings) if report.verdict == "faulty" else 0
+        report.findings.insert(position, recorded_failure(recording, replays.failure, alternatives))
+        report.verdict = "faulty"
+        report.summary = f"An allocation failed. {report.summary}"
+
+    baseline = alternatives[0].unlimited.peak_reserved
+    best = min(alternatives, key=lambda other: other.unlimited.peak_reserved)
+    if conf is not None or gpu is not None:
+        asked = next(other for other in alternatives if other.conf == (recording.conf if conf is None else conf))
+        error = asked.on_gpu.error if asked.on_gpu else None
+        outcome = asked.on_gpu if asked.on_gpu and not error else asked.unlimited
+        modelled |= {"peak_allocated_bytes": outcome.peak_allocated, "peak_reserved_bytes": outcome.peak_reserved}
+        result = "runs out of memory" if error else f"reserves up to {format_bytes(outcome.peak_reserved)}"
+        card = f" on a card of {format_bytes(gpu)}" if gpu else ""
+        report.summary += f" Replayed with {_named(asked.conf)}{card}, it {result} (modelled)."
+        if gpu:
+            modelled["fits"] = error is None
+        if gpu and error:
+            report.findings.append(modelled_failure(error, gpu, outcome.peak_allocated, alternatives))
+            report.verdict = "faulty"
+    elif (
+        not replays.failure
+        and (saved := baseline - best.unlimited.peak_reserved)
+        > report_replay_reporting_exhibits.WORTH_SAVING * baseline
+    ):
+        report.summary += (
+            f" With no limit on the card, {_named(best.conf)} would reserve {format_bytes(saved)} less than the "
+            f"{format_bytes(baseline)} that the recorded options would (modelled)."
+        )
+    report.facts |= modelled
+    report.basis_of |= dict.fromkeys([*modelled, "modelled_requested_bytes", "modelled_room_bytes"], "modelled")
+
+
+def _named(conf: str) -> str:
+    return f"`{conf}`" if conf else "the default options"
+
+
+def _alternative_facts(other: Alternative) -> dict[str, object]:
+    return {
+        "conf": other.conf,
+        "peak_reserved_bytes": other.unlimited.peak_reserved,
+        "smallest_card_bytes": other.smallest_card,
+        "gets_past_failure": other.gets_past_failure,
+        "fits": other.on_gpu and other.on_gpu.error is None,
+    }

@@ -1,0 +1,176 @@
+"""From evidence to findings, root cause first. Nothing here starts a process."""
+
+import re
+from pathlib import Path
+
+from trainkit.exhibits import Listing
+from trainkit.gradients.diagnosis import checkpoint_causes, ddp_causes, rank_causes
+from trainkit.gradients.diagnosis.evidence import Evidence, named
+from trainkit.gradients.trial import Trial
+from trainkit.inject.frames import Crash, is_trainkit
+from trainkit.logs import crashes, crashes_refusals
+from trainkit.report import Finding
+
+# A cause comes before the ones that it can pose as: a starved checkpoint looks like unused parameters.
+_CAUSES = (
+    checkpoint_causes.keyword,
+    checkpoint_causes.other_code,
+    checkpoint_causes.no_gradient,
+    rank_causes.lost_at_a_collective,
+    ddp_causes.static_graph_changed,
+    ddp_causes.ready_twice,
+    ddp_causes.unused_parameters,
+    rank_causes.rank_mismatch,
+    checkpoint_causes.reentrant_limit,
+    ddp_causes.inplace_buffer,
+    checkpoint_causes.recompute_mismatch,
+    ddp_causes.unsynced,
+    rank_causes.state_drift,
+)
+# "Torch not compiled with CUDA enabled", "FlashAttention only supports CUDA", "Found no NVIDIA driver"
+_NEEDS_GPU = r"(?i)cuda|nvidia|nccl|\bGPUs?\b|triton|flash.?att|not implemented for '(Half|BFloat16)'"
+OBSERVERS_WORK = (
+    "containers",
+    "epochs",
+    "graphs",
+    "reference",
+    "side_group",
+    "sketches",
+    "statements",
+    "steps",
+    "wrappers",
+)
+# "Expected all tensors to be on the same device", "Expected a 'cuda' device type for generator"
+_MIXED_DEVICES = (
+    r"same device|device type tensor to numpy|Input type .* should be the same|Expected a .\w+. device type"
+)
+
+
+def diagnose(evidence: Evidence) -> list[Finding]:
+    """The faults, if there are any. Advice that is no fault comes from `advice`."""
+    trial = evidence.trial
+    if not evidence.predicted and not trial.has_ranks:
+        return own_errors(trial)
+    if fails_anyway(evidence):
+        return [_not_blaming_ddp(finding) for finding in own_errors(trial)]
+    finding = next(filter(None, (cause(evidence) for cause in _CAUSES)), None)
+    same_data = [found for found in [rank_causes.same_data(evidence)] if found]
+    if finding is None:
+        if evidence.predicted:
+            return []
+        return (_unexplained_gradients(evidence) if trial.complete else own_errors(trial)) + same_data
+    if trial.failure:
+        rank, crash = trial.failure
+        finding.facts |= {"rank": rank, "exception": crash.type, "message": crash.message}
+        finding.exhibits.append(Listing(crash.traceback, f"PyTorch's error on rank {rank}", folded=True))
+    finding.facts["step"] = evidence.step + 1
+    unstable = any(region.unstable for region in trial.regions()) and finding.id != "checkpoint-recompute-mismatch"
+    second = checkpoint_causes.recompute_mismatch(evidence) if unstable else None
+    return [finding, *filter(None, [second]), *same_data]
+
+
+def without_reference(evidence: Evidence) -> list[Finding]:
+    """The fault, where PyTorch's error and the trace leave nothing for a reference to decide."""
+    is_plain = evidence.says(ddp_causes.READY_TWICE) and not evidence.flags.static_graph
+    return diagnose(evidence) if is_plain and evidence.trial.has_ranks else []
+
+
+def needs_reference(trial: Trial) -> bool:
+    is_bad_input = trial.failure is not None and trial.failure[1].bad_input
+    ran = trial.has_ranks and trial.setup and trial.loaded and trial.record.ending == "exited"
+    return bool(ran and not (is_bad_input or trial.not_compared or trial.unobserved))
+
+
+def is_a_limit(root: Finding) -> bool:
+    """Of trainkit's or of the machine's, and so nothing that can be held against the model."""
+    return root.id in ("needs-gpu", "memory-limit") or crashes.verdict_for([root]) == "inconclusive"
+
+
+def is_beyond_switches(evidence: Evidence, root: Finding) -> bool:
+    is_the_users = root.id == "user-error" and not evidence.reference_got_further
+    return is_a_limit(root) or fails_anyway(evidence) or is_the_users
+
+
+def failed_to_load(evidence: Evidence, root: Finding) -> bool:
+    """An error before any model was called says nothing of the model."""
+    return not (evidence.trial.loaded or evidence.predicted) and not root.facts.get("route")
+
+
+def predict(evidence: Evidence) -> list[Finding]:
+    """The fault that a trace on fake tensors points to. An exception there may be the fake tensors' own doing."""
+    trial = evidence.trial
+    if not trial.setup or trial.record.ending not in ("exited", "stopped"):
+        return own_errors(trial)
+    return diagnose(evidence)
+
+
+def advice(evidence: Evidence) -> list[Finding]:
+    return [
+        finding
+        for finding in (checkpoint_causes.implicit_reentrant(evidence), rank_causes.same_order(evidence))
+        if finding
+    ]
+
+
+def fails_anyway(evidence: Evidence) -> bool:
+    """Whether the step raises the same error without DDP or checkpointing, which clears both."""
+    crash, other = evidence.crash, evidence.reference.failure if evidence.reference else None
+    if crash and crash.bad_input:
+        return True
+    if not crash or not other:
+        return False
+    if evidence.says("does not require grad") and any(region.cut for region in evidence.trace.regions.values()):
+        return False  # a hand-written Function, which the reference runs too
+    return crash.type == other[1].type and re.sub(r"\d", "", crash.message) == re.sub(r"\d", "", other[1].message)
+
+
+def needs_gpu(trial: Trial) -> bool:
+    on_gpu = trial.record.device == "cuda" or (trial.setup and trial.setup.device == "cuda")
+    return bool(trial.failure and not on_gpu and re.search(_NEEDS_GPU, trial.failure[1].message.partition("\n")[0]))
+
+
+def mixes_devices(trial: Trial) -> bool:
+    on_gpu = trial.setup is not None and trial.setup.device == "cuda"
+    return bool(on_gpu and trial.failure and re.search(_MIXED_DEVICES, trial.failure[1].message))
+
+
+def own_errors(trial: Trial) -> list[Finding]:
+    findings = crashes.diagnose(trial.record)
+    if findings and findings[0].id not in ("bad-input", *crashes_refusals.IDS) and needs_gpu(trial):
+        detail = f"The CPU could not stand in for it here: {findings[0].headline}"
+        findings[0].id, findings[0].detail, findings[0].fixes = "needs-gpu", detail, []
+        if trial.plan.launch.device == "cuda":  # too few cards, a busy one, or an NCCL that does not start
+            findings[0].detail = f'With `device="auto"` it would run on the CPU. Here: {findings[0].headline}'
+            findings[0].headline = "The job could not start on this machine's GPUs"
+        else:
+            findings[0].headline = "The code needs a GPU, and it ran without one"
+    elif findings and trial.failure and _is_the_observers(trial.failure[1]):
+        findings[0].id, findings[0].fixes = "internal-error", []
+        findings[0].headline = f"trainkit could not observe this code: {findings[0].headline}"
+    return findings
+
+
+def _is_the_observers(crash: Crash) -> bool:
+    """Its other files only pass calls on, so an error there is the caller's."""
+    own = [frame.file for frame in crash.frames if frame.is_user or is_trainkit(frame.file)]
+    return bool(own and not crash.bad_input and is_trainkit(own[-1]) and Path(own[-1]).stem in OBSERVERS_WORK)
+
+
+def _not_blaming_ddp(finding: Finding) -> Finding:
+    """The wording of an error may point to DDP or to checkpointing, where the reference has cleared them."""
+    if not finding.id.startswith(("ddp-", "checkpoint-")) or "message" not in finding.facts:
+        return finding
+    headline = f"{finding.facts['exception']}: {finding.facts['message'].partition(chr(10))[0]:.300}"
+    return Finding("user-error", headline, locations=finding.locations, facts=finding.facts, exhibits=finding.exhibits)
+
+
+def _unexplained_gradients(evidence: Evidence) -> list[Finding]:
+    comparison = evidence.comparison
+    errors = comparison.missing | comparison.wrong if comparison else {}
+    if not comparison or not errors or comparison.could_be_rounding:
+        return []
+    names = sorted(errors, key=lambda name: -errors[name])
+    headline = f"The gradients of {named(names)} differ from plain autograd's"
+    return [
+        Finding("ddp-wrong-grads", headline, f"{evidence.consequence()} The cause is not one that check knows.", names)
+    ]

@@ -1,0 +1,254 @@
+"""Faults in how a model meets DDP. Each function returns its finding, or None."""
+
+from collections import Counter
+
+from trainkit.gradients.diagnosis.evidence import Evidence, counted, firing_counts, locate, locate_uses, named
+from trainkit.gradients.records import Round, Step, Unregistered
+from trainkit.report import Finding, Fix, Location
+
+READY_TWICE = "ready only once|marked as ready twice"
+
+
+def ready_twice(evidence: Evidence) -> Finding | None:
+    flags, raised = evidence.flags, evidence.says(READY_TWICE)
+    drifting = evidence.comparison.drifting if evidence.comparison else {}
+    if not (raised or evidence.predicted or (drifting and not evidence.crash)) or (flags.static_graph and not raised):
+        return None
+    for trace in evidence.traces:
+        counts = firing_counts(trace)
+        repeated = [name for name, count in counts.items() if count > 1]
+        hidden = [name for name in counts if name in trace.unreachable] if flags.find_unused_parameters else []
+        if not trace.expected or not (repeated or hidden):
+            continue
+        names = hidden or repeated
+        route, why, advice = _hidden_route(trace, names[0]) if hidden else _repeated_route(trace, names[0])
+        # Backward stops at the first of them, and its companions are the ones that would have followed.
+        if route in ("repeated-checkpoint", "checkpoint-find-unused"):
+            regions = [region for region in trace.regions.values() if region.kind != "non-reentrant"]
+            shared = [region for region in regions if hidden or names[0] in region.parameters]
+            inside = (name for region in shared for name in region.parameters)
+            names += [
+                n for n in inside if (n in trace.unreachable if hidden else all(n in r.parameters for r in shared))
+            ]
+        names = list(dict.fromkeys(names))
+        return Finding(
+            "ddp-ready-twice",
+            f"`{names[0]}` is marked ready twice in one backward pass",
+            f"{why} {evidence.consequence()}",
+            names=names,
+            locations=locate_uses(trace, names) or locate((site, "calls the model") for site in trace.forwards),
+            facts={"route": route, "parameter_name": names[0], "silent": not raised and not evidence.predicted},
+            fixes=[Fix("restructure", summary=advice)],
+        )
+    return None
+
+
+def _repeated_route(trace: Round, name: str) -> tuple[str, str, str]:
+    inner = [firing.region for firing in trace.firings if firing.parameter == name and firing.region is not None]
+    if not inner:
+        why = "The step runs backward more than once after one forward, and DDP accepts one gradient for each."
+        return (
+            "several-backwards",
+            why,
+            "Add the losses and call backward once, or put all but the last in `no_sync()`.",
+        )
+    region = trace.regions.get(inner[0])
+    holders = [r for r in trace.regions.values() if name in r.parameters and r.kind != "non-reentrant"]
+    calls = sum(not holder.in_backward for holder in holders)
+    outside = any(use.parameter == name and use.region is None for use in trace.uses)
+    if region and region.kind == "reentrant":
+        where = f"{calls} reentrant checkpoints" if calls > 1 else "a reentrant checkpoint"
+        advice = "Put all its uses inside one checkpoint, or none."
+    else:
+        function = f"`{region.function}`" if region else "a hand-written autograd Function"
+        where = f"{calls} calls of {function}" if calls > 1 else function
+        advice = f"Replace {function} with `checkpoint(..., use_reentrant=False)`."
+    if outside or calls < 2:
+        where += ", and also outside"
+    why = (
+        f"It is used in {where}. "
+        f"{'Each' if calls > 1 else 'That'} runs a backward pass of its own, so the gradient arrives in parts, "
+        "and DDP takes the first part for the whole."
+    )
+    return "repeated-checkpoint", why, advice
+
+
+def _hidden_route(trace: Round, name: str) -> tuple[str, str, str]:
+    search = "`find_unused_parameters=True` marks as ready whatever the output of `forward` does not lead to. "
+    uses = [use for use in trace.uses if use.parameter == name]
+    last = len(trace.forwards) - 1
+    if any(firing.parameter == name and firing.region is not None for firing in trace.firings):
+        why = "A reentrant checkpoint hides this parameter from that search, and then delivers its gradient."
+        return "checkpoint-find-unused", search + why, "Recompute with `checkpoint(..., use_reentrant=False)`."
+    if not uses or any(use.forward is None for use in uses):
+        why = "This parameter is used outside `forward`, so its gradient arrives after that."
+        return "outside-forward", search + why, "Move that use into `forward`."
+    if all(use.forward != last for use in uses):
+        why = "Only the last forward of a step counts, and this parameter is used by an earlier one."
+        return "earlier-forward", search + why, "Do both passes in one call of `forward`."
+    if not trace.output_searchable:
+        why = f"That search cannot see the tensors inside the `{trace.output_type}` that `forward` returns."
+        return "opaque-output", search + why, "Return tensors, or tuples, lists or dicts of them."
+    why = "This parameter reaches the loss through a tensor that `forward` keeps and does not return."
+    return "not-returned", search + why, "Return every tensor that the loss uses from `forward`."
+
+
+def static_graph_changed(evidence: Evidence) -> Finding | None:
+    differs = evidence.comparison is not None and evidence.comparison.differs
+    if not evidence.flags.static_graph or not (evidence.crash or differs or evidence.trial.stalled):
+        return None
+    ended = [step.trace for log in evidence.trial.logs for step in log.steps if step.gradients is not None]
+    ended += [evidence.trace] if evidence.waits_for_a_gradient else []
+    firings = {(name, counts[name]) for t in ended for counts in [firing_counts(t)] for name in t.expected}
+    uses = {(name, _inner_backwards(t, name)) for t in evidence.trial.traces() for name in t.expected}
+    variants = Counter(name for name, _ in firings) | Counter(name for name, _ in uses)
+    changing = [name for name in evidence.trainable if variants[name] > 1]
+    names = list(dict.fromkeys(changing + (evidence.sometimes_used if evidence.usage_changes else [])))
+    said = evidence.says("graph has changed|static_graph set to True")
+    if not said and (not names or (evidence.crash and not evidence.reference_got_further)):
+        return None
+    traces = [*evidence.trial.traces(), *(evidence.reference.traces() if evidence.reference else ())]
+    return Finding(
+        "ddp-static-graph-changed",
+        "`static_graph=True`, but the graph changes" + (f" around {named(names)}" if names else ""),
+        f"DDP counts each parameter's gradients in the first step and relies on that count. {evidence.consequence()}",
+        names=names,
+        locations=next(filter(None, (locate_uses(trace, names) for trace in traces)), []) if names else [],
+    )
+
+
+def _inner_backwards(trace: Round, name: str) -> int:
+    return sum(name in region.parameters for region in trace.regions.values() if region.kind != "non-reentrant")
+
+
+def unused_parameters(evidence: Evidence) -> Finding | None:
+    flags = evidence.flags
+    expects_all = not (flags.find_unused_parameters or flags.static_graph)
+    drifts = not evidence.crash and evidence.comparison and evidence.comparison.drifting and evidence.trace.firings
+    if not (evidence.waits_for_a_gradient or (expects_all and (drifts or (evidence.predicted and not evidence.crash)))):
+        return None
+    trace = evidence.trace
+    fired = firing_counts(trace)
+    names = [name for name in trace.expected if name not in fired]
+    if not names or (trace.regions and evidence.lost_gradients(trace) == names):
+        return None
+    if finding := _unregistered(evidence, names, trace.unregistered):
+        return finding
+    advice = "Freeze them with `requires_grad_(False)` before wrapping the model, or delete them."
+    sometimes = [name for name in names if name in evidence.sometimes_used]
+    if sometimes and evidence.reference and len({step.site for step in evidence.reference.logs[0].steps} - {None}) > 1:
+        why = "One wrapper holds networks that are trained in turn, and each backward reaches only some of them."
+        advice = "Give each network a DDP wrapper of its own."
+    elif sometimes:
+        why = f"A branch uses {counted(sometimes)} on some steps or ranks and not on others."
+        advice = "Give them a zero gradient when the branch is skipped: add `0 * p.sum()` to the output for each."
+    elif any(use.parameter == names[0] for use in trace.uses):
+        why = "They are used, but the loss does not depend on the result."
+    else:
+        why = "No line of the step uses them with gradients on."
+    traces = [trace, *(evidence.reference.traces() if evidence.reference else ())]
+    created_at = evidence.trial.setup.created_at if evidence.trial.setup else {}
+    origins = locate((site, "created here") for site in dict.fromkeys(map(created_at.get, names)))
+    return Finding(
+        "ddp-unused-params",
+        f"{named(names)} {'get' if len(names) > 1 else 'gets'} no gradient, and DDP waits for one",
+        f"{why} {evidence.consequence()}",
+        names=names,
+        locations=next(filter(None, (locate_uses(trace, names) for trace in traces)), origins),
+        facts={"always": not sometimes},
+        fixes=[Fix("restructure", summary=advice)],
+    )
+
+
+def inplace_buffer(evidence: Evidence) -> Finding | None:
+    reference, setup = evidence.reference, evidence.trial.setup
+    if not reference or not setup or not evidence.reference_got_further or evidence.right_without_checkpoints:
+        return None
+    traces = [log.steps[evidence.step].trace for log in reference.logs]
+    names = [name for trace in traces for name in trace.overwritten_buffers]
+    if evidence.crash:
+        if not evidence.says("modified by an inplace operation"):
+            return None
+        exposed = names + [name for trace in traces for name in trace.exposed_buffers]
+        names = [name for name in exposed if f" {list(setup.buffers.get(name, ()))}]" in evidence.crash.message]
+    elif not (evidence.comparison and evidence.comparison.wrong):
+        return None
+    if not (names := list(dict.fromkeys(names))):
+        return None
+    return Finding(
+        "ddp-inplace-buffer",
+        f"DDP overwrites the buffer `{names[0]}` while backward still needs it",
+        f"The step calls the model {len(evidence.trace.forwards)} times. Each call begins by copying rank 0's buffers "
+        f"over the others' in place, including one that an earlier call saved for backward. {evidence.consequence()}",
+        names=names,
+        locations=locate((site, "calls the model") for site in evidence.trace.forwards),
+        fixes=[
+            Fix("restructure", summary="Compute with a `.clone()` of the buffer, or join the inputs into one call.")
+        ],
+    )
+
+
+_UNREGISTERED = {
+    "replaced": (
+        "A new `Parameter` took its place after DDP had wrapped the model, and DDP still listens to the old one.",
+        "Copy the values into it under `torch.no_grad()`, with `.copy_()`, or replace it before wrapping the model.",
+    ),
+    "late": (
+        "These parameters were frozen or absent when DDP wrapped the model, so it does not know them.",
+        "Wrap the model again after unfreezing or adding parameters.",
+    ),
+    "outside": (
+        "The optimizer trains them, but they are in no module that DDP wraps.",
+        "Make them part of the wrapped model, or give their module a DDP wrapper of its own.",
+    ),
+}
+
+
+def unsynced(evidence: Evidence) -> Finding | None:
+    trace, names = evidence.trace, list(evidence.comparison.drifting if evidence.comparison else {})
+    static_and_blind = evidence.flags.static_graph and not trace.output_flattens
+    if evidence.predicted and not evidence.crash and (static_and_blind or not trace.expected):
+        names = [name for name in evidence.trainable if name in firing_counts(trace)]
+    if not names or evidence.trial.not_compared:
+        return None
+    step = next((s for log in evidence.trial.logs for s in log.steps if s.trace is trace), Step(trace, None))
+    locations = locate((site, "calls the model") for site in trace.forwards)
+    if finding := _unregistered(evidence, names, step.unregistered):
+        return finding
+    if names[0] in trace.expected and static_and_blind:
+        why = f"`static_graph=True` starts from the output's tensors, and finds none inside a `{trace.output_type}`."
+        advice = "Return tensors, or tuples, lists or dicts of them."
+    elif names[0] in trace.expected:
+        why = "Part of the gradient arrives, or is changed, when DDP is not listening for it."
+        advice = "Compute the whole loss from one call of `model(...)`, and call backward once."
+    elif trace.unsynced_forward:
+        why = "The last forward before the optimizer steps is under `no_sync()` or `no_grad()`, so nothing is averaged."
+        advice = "Make the last forward before each optimizer step through `model(...)`, outside `no_sync()`."
+        notes = [(site, "not averaged") for site in trace.backwards] + [(step.site, "steps on that gradient")]
+        locations = locate(notes) or locations
+    else:
+        why = "The step never calls the DDP wrapper, only what is inside it, and DDP acts only after its own `forward`."
+        advice = "Call `model(...)`, and not `model.module` or its methods. Move what you need into `forward`."
+        entries = dict.fromkeys(use.entry for use in trace.uses if use.parameter in names)
+        locations = locate((site, "bypasses DDP") for site in entries)
+    return _unsynced(evidence, names, why, advice, locations)
+
+
+def _unregistered(evidence: Evidence, names: list[str], unregistered: dict[str, Unregistered]) -> Finding | None:
+    for kind, (why, advice) in _UNREGISTERED.items():
+        if found := [name for name in names if name in unregistered and unregistered[name].kind == kind]:
+            return _unsynced(
+                evidence, found, why, advice, locate([(unregistered[found[0]].created_at, "created here")])
+            )
+    return None
+
+
+def _unsynced(evidence: Evidence, names: list[str], why: str, advice: str, locations: list[Location]) -> Finding:
+    return Finding(
+        "ddp-unsynced-grads",
+        f"The gradients of {named(names)} are not averaged across ranks",
+        f"{why} {evidence.consequence()}",
+        names=names,
+        locations=locations,
+        fixes=[Fix("restructure", summary=advice)],
+    )

@@ -1,0 +1,244 @@
+"""Faults in how the ranks relate to each other. Each function returns its finding, or None."""
+
+import math
+
+from trainkit.gradients.diagnosis.comparison import are_same, compare, turned_and_scaled
+from trainkit.gradients.diagnosis.evidence import Evidence, counted, locate, named
+from trainkit.gradients.records import Fingerprint, Step, Stop
+from trainkit.gradients.trial import Trial
+from trainkit.logs import crashes
+from trainkit.report import Finding, Fix, Location
+from trainkit.units import name_ranks, plural
+
+_TELLING_SIZE = 16  # smaller inputs may be equal by chance
+_ROUTES = {
+    "uneven-batches": (
+        "The ranks have different numbers of batches, so one ends its epoch while another still trains.",
+        "Give every rank the same number of batches: use a `DistributedSampler`, or stop all at the smallest count.",
+    ),
+    "skipped-step": (
+        "A rank skipped the backward of a batch that the others trained on, and has been ahead of them since.",
+        "Skip on all ranks or none: `all_reduce` the decision first, or call backward on `0 * loss`.",
+    ),
+    "ahead": (
+        "A rank has skipped a batch or had fewer, and is ahead of the others in a loop that has no other way out.",
+        "Give every rank the same number of steps. To skip one, `all_reduce` the decision first.",
+    ),
+    "validation-through-wrapper": (
+        "One rank evaluates through the DDP wrapper, whose forward first broadcasts the buffers to all the others.",
+        "Evaluate with `model.module(...)`, or on every rank.",
+    ),
+    "different-collectives": (
+        "Collectives pair up by their order alone.",
+        "Let every rank make the same collective calls in the same order, and branch only on what you do with the "
+        "result. For work on one rank alone, call `model.module`.",
+    ),
+}
+
+
+def rank_mismatch(evidence: Evidence) -> Finding | None:
+    trial = evidence.trial
+    stops = _deadlocked(trial) if trial.stalled else trial.mismatch
+    if not stops or not trial.has_ranks:
+        return None
+    groups: dict[str, list[int]] = {}
+    for stop in stops:
+        groups.setdefault(stop.doing, []).append(stop.rank)
+    clauses = ", while ".join(f"{name_ranks(ranks[:1])} {doing}" for doing, ranks in list(groups.items())[:2])
+    route = _route(stops)
+    why, advice = _ROUTES[route]
+    when = f"In step {trial.steps_done + 1}" if trial.loaded else "Before the first step"
+    outcome = (
+        "every rank sat waiting, so the job was ended" if trial.stalled else "a real job would hang here, or abort"
+    )
+    if route == "ahead":
+        when, outcome = "It was not run to that loop's end, where", "the last rank would be left waiting"
+    own_data = " Each rank had its own data and random seed." if trial.setup and trial.setup.is_built_in_script else ""
+    return Finding(
+        "ddp-rank-mismatch",
+        f"The ranks {'wait for each other' if trial.stalled else 'part ways'}: {clauses}",
+        f"{why} {when} {outcome}.{own_data}",
+        locations=locate((stops[ranks[0]].site, _who(ranks, stops[ranks[0]])) for ranks in groups.values()),
+        facts={"route": route, "ranks": [_facts(stop) for stop in stops]},
+        fixes=[Fix("restructure", summary=advice)],
+        exhibits=crashes.whereabouts(trial.record.ranks)[1] if trial.stalled else [],
+    )
+
+
+def _deadlocked(trial: Trial) -> list[Stop]:
+    stops = []
+    for rank, log in enumerate(trial.logs):
+        if log.stop or not log.waiting:
+            stops.append(log.stop or Stop(rank, "has exited", None))
+        else:
+            site = next((frame for frame in reversed(log.waiting.stack) if frame.is_user), None)
+            stops.append(Stop(rank, log.waiting.doing or "waits for a result from the GPU", site, log.waiting.position))
+    return stops
+
+
+def _route(stops: list[Stop]) -> str:
+    if any("buffers" in stop.doing and not stop.position.training for stop in stops):
+        return "validation-through-wrapper"
+    if any("of its loop" in stop.doing for stop in stops):
+        return "ahead"
+    if any("loader of" in stop.doing or "run out of batches" in stop.doing for stop in stops):
+        return "uneven-batches"
+    ended = [stop.position for stop in stops if stop.position.epoch_ended]
+    training = [stop.position for stop in stops if stop.position.batches and not stop.position.epoch_ended]
+    if not ended or not training:
+        return "different-collectives"
+    # Both have done the same number of backward passes. A rank that needed more batches for them has skipped some.
+    return "skipped-step" if ended[0].batches >= training[0].batches else "uneven-batches"
+
+
+def _who(ranks: list[int], stop: Stop) -> str:
+    position = stop.position
+    if not position.batches:
+        return name_ranks(ranks)
+    batches = plural(position.batches, "batch", "batches")
+    where = f"after its epoch of {batches}" if position.epoch_ended else f"in batch {position.batches:,}"
+    return f"{name_ranks(ranks)}, {where}"
+
+
+def _facts(stop: Stop) -> dict[str, object]:
+    position = stop.position
+    counts = {"steps": position.steps, "batches": position.batches or None}
+    return {"rank": stop.rank, "doing": stop.doing, "last_collective": position.last_collective or None, **counts}
+
+
+def lost_at_a_collective(evidence: Evidence) -> Finding | None:
+    if not evidence.exact or not evidence.reference:
+        return None
+    names, _ = turned_and_scaled(evidence.reference, evidence.exact)
+    gathers = list(dict.fromkeys(gather for trace in evidence.reference.traces() for gather in trace.gathers))
+    if not names:
+        return None
+    what = f"`{gathers[0].function}`" if gathers[0].function else f"`{gathers[0].name}`"
+    why = "Its backward does not add up" if gathers[0].function else "Its output has no graph, so it drops"
+    return Finding(
+        "ddp-gather-gradient",
+        f"{what} loses part of the gradient of {named(names)}",
+        f"{why} what each rank's loss owes to the tensors of the others. With that sent back, the gradients of "
+        f"{counted(names)} point in another direction. If you mean to drop it, `.detach()` what you gather.",
+        names=names,
+        locations=locate((gather.site, f"`{gather.function or gather.name}`") for gather in gathers),
+        facts={"collective": gathers[0].name},
+    )
+
+
+def scaled_at_a_collective(evidence: Evidence) -> str:
+    """A note, since a learning rate makes up for a common factor, and Adam does not see it."""
+    if not evidence.exact or not evidence.reference:
+        return ""
+    turned, factors = turned_and_scaled(evidence.reference, evidence.exact)
+    if turned or not factors:
+        return ""
+    factor = sorted(factors.values())[len(factors) // 2]
+    return f"A collective scales the gradients of {counted(factors)} by {factor:.2g}, and keeps their direction."
+
+
+def state_drift(evidence: Evidence) -> Finding | None:
+    comparison, trial = evidence.comparison, evidence.trial
+    if not comparison or trial.not_compared:
+        return None
+    steps = [log.steps[min(evidence.step, len(log.steps) - 1)] for log in trial.logs if log.steps]
+    if names := comparison.weights_apart:
+        route, why, advice = _weights_route(evidence, comparison.skipped_step is not None)
+    elif names := _buffers_that_matter(evidence):
+        route, why = "buffers", "Each rank makes or updates its own, DDP does not broadcast it, and training reads it."
+        advice = "Start it alike on every rank, and `all_reduce` the statistics that update it."
+    else:
+        return None
+    reads = locate((site, f"uses `{names[0]}`") for site in steps[0].trace.buffer_uses.get(names[0], ()))
+    return Finding(
+        "ddp-state-drift",
+        f"{named(names)} {'come' if len(names) > 1 else 'comes'} apart between the ranks",
+        f"{why} Nothing raises, and each rank trains a model of its own.",
+        names=names,
+        locations=reads or locate([(steps[0].site, "the optimizer's step")]) or _calls(steps[0]),
+        facts={"route": route},
+        fixes=[Fix("restructure", summary=advice)],
+    )
+
+
+def _buffers_that_matter(evidence: Evidence) -> list[str]:
+    """A random start that the same updates wash out, as in a queue or spectral norm, is no drift."""
+    plain, same, equal_start = evidence.reference, evidence.same_buffers, evidence.equal_start
+    if not (plain and same and equal_start and evidence.comparison and compare(plain, same).wrong):
+        return []
+    first, last = (plain.logs[-1].steps[index].buffers for index in (0, plain.steps_done - 1))
+    constant = [name for name in first if name in last and are_same(first[name], last[name])]
+    return [
+        name
+        for name in evidence.comparison.buffers_apart
+        if name in constant + compare(equal_start, None).buffers_apart
+    ]
+
+
+def _weights_route(evidence: Evidence, skips: bool) -> tuple[str, str, str]:
+    if skips:
+        why = f"At step {evidence.step + 1} one rank leaves out an optimizer step that the others take."
+        return "skipped-optimizer-step", why, "Decide on a value that all ranks share, such as the averaged gradients."
+    if evidence.step == 0:
+        why = "The weights differ before the first step: something changed them after DDP had copied rank 0's."
+        return (
+            "at-start",
+            why,
+            "Load or initialise the weights before wrapping the model, or do it on every rank alike.",
+        )
+    why = (
+        f"The gradients are averaged, yet by step {evidence.step + 1} the weights differ. The ranks' optimizers or "
+        "learning rates differ, or a line changes the weights from one rank's own data."
+    )
+    return "updates", why, "Make every update from values that all ranks share, and step schedulers on every rank."
+
+
+def _calls(step: Step) -> list[Location]:
+    return locate((site, "calls the model") for site in step.trace.forwards)
+
+
+def same_data(evidence: Evidence) -> Finding | None:
+    trial = evidence.trial
+    compared = min(trial.steps_done, trial.plan.steps)
+    if not trial.setup or trial.setup.is_wrapped_by_check or not compared:
+        return None
+    batches = [[part for step in log.steps[:compared] for part in step.batches] for log in trial.logs]
+    inputs = [[part for step in log.steps[:compared] for part in step.inputs] for log in trial.logs]
+
+    def alike(ranks: list[list[Fingerprint]]) -> bool:
+        return bool(ranks[0]) and all(len(r) == len(ranks[0]) and all(map(are_same, r, ranks[0])) for r in ranks)
+
+    # With the same batches, a model may still get its own slice, which has another shape, or its own noise.
+    whole = alike(inputs) or bool({part.shape for part in inputs[0]} & {part.shape for part in batches[0]})
+    # Evaluation on one rank draws from the same generator, and leaves that rank ahead in the same sequence.
+    same_start = alike([each[:1] for each in inputs]) and math.prod(inputs[0][0].shape) >= _TELLING_SIZE
+    shifted = same_start and not any(are_same(inputs[0][0], later) for later in inputs[0][1:])
+    if not (alike(batches) and whole if any(batches) else alike(inputs) or shifted):
+        return None
+    seen = f"For {plural(compared, 'step')} all {len(trial.logs)} ranks got the same data"
+    if not any(batches) and not alike(inputs):
+        seen = f"All {len(trial.logs)} ranks began with the same batch, so they draw one sequence, at different speeds"
+    loader = trial.logs[0].loader
+    lines = [(loader.created_at, "makes the loader"), (loader.site, "reads it")] if loader else []
+    advice = "Add each rank's number to the seed that picks its batches."
+    if loader:
+        advice = "Pass `sampler=DistributedSampler(dataset)` in place of `shuffle`, and call `set_epoch` each epoch."
+    return Finding(
+        "ddp-same-data",
+        "Every rank trains on the same batches",
+        f"{seen}. The extra ranks add cost, and no data.",
+        locations=locate(lines) or _calls(trial.logs[0].steps[0]),
+        fixes=[Fix("restructure", summary=advice)],
+    )
+
+
+def same_order(evidence: Evidence) -> Finding | None:
+    """Advice, never a fault by itself."""
+    if not (site := evidence.trial.logs[0].same_order):
+        return None
+    return Finding(
+        "ddp-set-epoch",
+        "`set_epoch` is not called, so every epoch has the same order",
+        locations=locate([(site, "starts an epoch")]),
+        fixes=[Fix("set-epoch", summary="Call `sampler.set_epoch(epoch)` before each epoch.")],
+    )

@@ -1,0 +1,93 @@
+"""Sees the modules that a script calls itself, and puts them into DDP if the script has none."""
+
+import atexit
+import os
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.nn.parameter import is_lazy
+from torch.utils.weak import WeakIdKeyDictionary
+
+from trainkit.gradients.observe.collectives import SideGroup
+from trainkit.gradients.observe.passes import Observer
+from trainkit.gradients.observe.reference import average_gradients
+from trainkit.gradients.observe.wrappers import Model
+from trainkit.gradients.records import DdpFlags
+from trainkit.inject import journal
+from trainkit.inject.frames import is_model_code
+from trainkit.inject.loop.models import ddp_keywords_for, ddp_keywords_in
+from trainkit.inject.patches import Patcher
+
+
+class OutermostCalls:
+    def __init__(self, patcher: Patcher, observer: Observer, wrap: bool) -> None:
+        self._observer, self._wrap = observer, wrap
+        self._seen = WeakIdKeyDictionary()
+        self._wrappers: dict[int, DistributedDataParallel] = {}
+        self._in_call = False
+        self._trained: list[Any] = []
+        patcher.wrap(nn.Module, "__call__", self._call)
+        if wrap:
+            torch.manual_seed(0)  # for parameters that no wrapper copies from rank 0
+            patcher.wrap(torch.optim.Optimizer, "add_param_group", self._add_param_group)
+            patcher.wrap(dist, "is_initialized", _hidden_from_the_script)
+
+    def _add_param_group(self, add: Callable[..., None], optimizer: Any, param_group: dict[str, Any]) -> None:
+        add(optimizer, param_group)
+        self._trained += optimizer.param_groups[-1]["params"]
+
+    def average_the_rest(self, side_group: SideGroup) -> None:
+        """Gradients outside the wrappers, as a script's own DDP would have. Clipping would spread their differences."""
+        rest = {str(i): p for i, p in enumerate(self._trained) if id(p) not in self._observer.names and p.is_leaf}
+        if rest := {name: p for name, p in rest.items() if isinstance(p, nn.Parameter) and not is_lazy(p)}:
+            used = {name for name, parameter in rest.items() if parameter.grad is not None}
+            average_gradients(Model(nn.Module(), "", DdpFlags(), rest, used=used), True, side_group)
+
+    def name_of(self, parameter: nn.Parameter) -> str:
+        """For one that is in no wrapper."""
+        paths = (
+            f"{type(module).__name__}.{name}"
+            for module in self._seen
+            for name, found in module.named_parameters()
+            if found is parameter
+        )
+        return next(paths, "")
+
+    def _call(self, call: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if self._in_call or self._observer.in_backward or not torch.is_grad_enabled():
+            return call(module, *args, **kwargs)
+        if module not in self._seen and any(parameter.requires_grad for parameter in module.parameters()):
+            self._seen[module] = True
+            journal.tell("loaded", True)
+            if self._wrap:
+                self._put_in_ddp(module)
+        self._in_call = True
+        try:
+            return call(self._wrappers.get(id(module), module), *args, **kwargs)
+        finally:
+            self._in_call = False
+
+    def _put_in_ddp(self, module: nn.Module) -> None:
+        parameters = list(module.parameters())
+        if any(is_lazy(parameter) for parameter in parameters):
+            del self._seen[module]  # this call gives them their shapes
+            return
+        if any(id(parameter) in self._observer.names for parameter in parameters):
+            return
+        if not dist.is_initialized():
+            dist.init_process_group("gloo")
+            atexit.register(dist.destroy_process_group)  # or gloo's threads may abort the process as it exits
+            # Or every rank would have the same dropout and the same shuffle.
+            torch.manual_seed(torch.initial_seed() // 2 + int(os.environ["RANK"]))
+        keywords = ddp_keywords_for(parameters[0].device, ddp_keywords_in(vars(sys.modules["__main__"])))
+        self._wrappers[id(module)] = DistributedDataParallel(module, **keywords)
+
+
+def _hidden_from_the_script(is_initialized: Callable[[], bool]) -> bool:
+    """The group is trainkit's. A library that saw it would save on rank 0 only, and the script expects its file."""
+    return is_initialized() and not is_model_code(sys._getframe(2).f_code.co_filename)

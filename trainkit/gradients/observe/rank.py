@@ -1,0 +1,350 @@
+"""One rank of a trial: follows the job's own loop through DDP, and tells the journal about every step."""
+
+import atexit
+import os
+import time
+import traceback
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.algorithms.join import Join
+from torch.nn.parallel import DistributedDataParallel
+
+from trainkit.gradients.observe import checkpoints, collectives_ddp_rendezvous, reference, steps
+from trainkit.gradients.observe.built_in import BuiltInScript
+from trainkit.gradients.observe.collectives import BUFFER_BROADCAST, SideGroup
+from trainkit.gradients.observe.epochs import Epochs
+from trainkit.gradients.observe.gathers import Gathers
+from trainkit.gradients.observe.outermost import OutermostCalls
+from trainkit.gradients.observe.passes import LOW_PRECISION, Observer, keep_functions_observable
+from trainkit.gradients.observe.steps_ddp_sketches import fingerprints
+from trainkit.gradients.observe.wrappers import BUFFER_KEYWORD, Model, Models
+from trainkit.gradients.records import Plan, Round, Step
+from trainkit.inject import collectives, inside, journal
+from trainkit.inject.clock import Clock, Epoch, Listener
+from trainkit.inject.exits_waiting import Position, report_waiting
+from trainkit.inject.frames import crash_from, frame_at, is_trainkit, user_site
+from trainkit.inject.loop.models import DDP_SIGNATURE
+from trainkit.inject.patches import Patcher, after_import
+from trainkit.inject.tensors import tensors_in
+from trainkit.inject.tensors_graphs import graph_nodes
+
+_NUDGE = 1e-3
+
+
+def observe(plan: Plan, patcher: Patcher) -> None:
+    """Runs in every process of a trial, before the user's code."""
+    keep_functions_observable()
+    # A compiled graph would hide its checkpoints, and take longer to build than the whole check.
+    patcher.wrap(torch, "compile", _compiling_is_off)
+    after_import("torch._dynamo", lambda dynamo: setattr(dynamo.config, "disable", True))
+    torch.backends.cudnn.benchmark = False
+    torch.backends.cudnn.deterministic = True
+    if plan.on_shapes:
+        from trainkit.gradients.observe.built_in_ddp_shapes_only import ShapeObserver  # the tracer is slow to import
+
+        ShapeObserver(plan, patcher)
+    else:
+        RankObserver(plan, patcher)
+
+
+def _compiling_is_off(compile: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    journal.note("`torch.compile` was switched off, so this says nothing about the compiled graph.")
+    if hasattr(torch.compiler, "set_stance"):
+        torch.compiler.set_stance("force_eager")
+    else:
+        os.environ["TORCHDYNAMO_DISABLE"] = "1"
+    return compile(*args, **kwargs)
+
+
+class RankObserver(Listener):
+    def __init__(self, plan: Plan, patcher: Patcher) -> None:
+        self.plan, self.steps = plan, 0
+        self.observer = Observer(patcher, plan.is_detailed)
+        self.side_group = SideGroup(self._position)
+        self.models = Models(patcher, self.observer)
+        self.clock = Clock(patcher, self)
+        self.epochs = Epochs(patcher, plan, self.side_group)
+        self._calls = OutermostCalls(patcher, self.observer, plan.launch.wraps_models)
+        self._step = Step(Round(), None)
+        self._began: float | None = None
+        self._exchanges = self._reporting_for = 0
+        self._has_comm_hook, self.is_recording, self._in_training = False, True, True
+        self._steps_are_collective = False  # under FSDP
+        self._outputs: list[torch.Tensor] = []  # of forwards that backward has not reached yet
+        self._joining = ExitStack()
+        checkpoints.intercept("off" if plan.is_reference else plan.changes.checkpointing, self.observer)
+        collectives.before_each(patcher, self._before_collective)
+        Gathers(patcher, self.observer, plan.changes.exact_gathers)
+        collectives_ddp_rendezvous.make_private(patcher, plan.launch.rendezvous, self.joined)
+        patcher.wrap(dist, "init_process_group", self._join_group)
+        patcher.wrap(DistributedDataParallel, "__init__", self._wrap)
+        patcher.wrap(DistributedDataParallel, "forward", self._forward)
+        patcher.wrap(DistributedDataParallel, "_sync_buffers", self._sync_buffers)
+        patcher.wrap(DistributedDataParallel, "register_comm_hook", self._register_comm_hook)
+        patcher.wrap(dist.Reducer, "prepare_for_backward", self._prepare_for_backward)
+        patcher.wrap(Join, "__enter__", self._enter_join)
+        patcher.wrap(Join, "__exit__", self._leave_join)
+        if plan.is_reference:
+            patcher.replace(dist.Reducer, "prepare_for_forward", lambda _: None)
+        BuiltInScript(patcher, plan, self.side_group, lambda: setattr(self, "is_recording", False))
+        if dist.is_initialized():
+            self.joined()
+
+    def joined(self) -> None:
+        """The default group exists."""
+        self._report_waiting()
+        self.side_group.connect()
+        journal.tell("rank", (self.side_group.rank, self.side_group.ranks))
+
+    def _join_group(self, init: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        self._report_waiting()
+        init(*args, **kwargs)
+
+    def _report_waiting(self) -> None:
+        """Not from the start, since launchers and loader workers are no ranks."""
+        if self._reporting_for != os.getpid():
+            self._reporting_for = os.getpid()
+            report_waiting(self._position)
+            atexit.register(lambda: journal.tell("exited_at", self._position()))
+
+    def _position(self) -> Position:
+        epoch = self.epochs.current
+        return Position(
+            self.steps,
+            batches=epoch.drawn if epoch else 0,
+            epoch_ended=bool(epoch and epoch.ended),
+            last_collective=self.side_group.last_collective,
+            training=self._in_training,
+        )
+
+    @contextmanager
+    def telling(self) -> Iterator[None]:
+        """Around forward and backward. The trace is needed most when they raise."""
+        self._began = self._began or time.perf_counter()
+        try:
+            yield
+        except Exception as error:
+            crash = crash_from(error)
+            outer = [f for f in traceback.extract_stack() if not is_trainkit(f.filename)]
+            frames = [frame_at(f.filename, f.lineno or 0, f.name) for f in outer]
+            if self.is_recording:
+                journal.tell("raised", replace(crash, frames=frames + crash.frames))
+            raise
+        finally:
+            if self.is_recording and (torch.is_grad_enabled() or self.observer.trace.backwards):
+                journal.tell("trace", self.observer.trace)
+
+    def _wrap(self, init: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+        keywords = DDP_SIGNATURE.bind(*args, **kwargs).arguments
+        ddp, module = keywords.pop("self"), keywords.pop("module")
+        keywords |= {BUFFER_KEYWORD if name == "sync_buffers" else name: value for name, value in self.plan.changes.ddp}
+        group = keywords.get("process_group") or (keywords.get("device_mesh") and keywords["device_mesh"].get_group(0))
+        if group and group.size() < self.side_group.ranks:
+            journal.tell("not_compared", "DDP runs on a part of the ranks")
+            return init(ddp, module, **keywords)
+        count = sum(p.numel() for p in module.parameters() if not nn.parameter.is_lazy(p))
+        self.side_group.barrier(f"builds a model with {count:,} parameters")
+        plain = {"find_unused_parameters": False, "static_graph": False} if self.plan.is_reference else {}
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", FutureWarning)
+            init(ddp, module, **keywords | plain)
+        backend = "nccl" if "nccl" in dist.get_backend() else dist.get_backend()  # cpu:gloo,cuda:nccl
+        model = self.models.add(module, keywords, backend, ddp)
+        for buffer in module.buffers() if self.plan.changes.equal_start else ():
+            buffer.data.copy_(self.side_group.broadcast(buffer))
+        for parameter in model.parameters.values() if self.plan.launch.offsets_gradients else ():
+            parameter.register_hook(lambda gradient: gradient + _NUDGE * (self.side_group.rank + 1))
+
+    def _forward(self, forward: Callable[..., Any], ddp: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if (model := self.models.of(ddp)) is None:
+            return forward(ddp, *args, **kwargs)
+        training = torch.is_grad_enabled()
+        self._in_training = training and ddp.module.training
+        with self.telling():
+            if training:
+                self._require_reduced(model)
+                self._join_if_asked(ddp)
+                self._step.inputs += fingerprints((args, kwargs)) if self.plan.is_detailed else []
+            with self.observer.forwarding(synced=training and ddp.require_backward_grad_sync):
+                output = forward(ddp, *args, **kwargs)
+            if training and ddp.require_backward_grad_sync:
+                self.observer.returned(output)
+        if self.plan.is_reference and ddp.modules_buffers:
+            self._outputs += [tensor for tensor in tensors_in(output) if tensor.requires_grad]
+        return output
+
+    def _prepare_for_backward(self, prepare: Callable[..., None], reducer: Any, searched: list[torch.Tensor]) -> None:
+        """Lightning calls this itself, so it is a surer sign than the end of a forward."""
+        model = next((model for model in self.models if getattr(model.ddp(), "reducer", None) is reducer), None)
+        if model:
+            model.listen(searched)
+        if not (model and self.plan.is_reference):
+            prepare(reducer, searched)
+
+    def _sync_buffers(self, sync: Callable[..., None], ddp: Any) -> None:
+        if (model := self.models.of(ddp)) is None:
+            return sync(ddp)
+        self.side_group.barrier(BUFFER_BROADCAST)
+        if self.plan.is_reference:
+            return reference.take_first_ranks_buffers(model, self._outputs, self.observer.trace, self.side_group)
+        return sync(ddp)
+
+    def _register_comm_hook(self, register: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        journal.tell("not_compared", "a communication hook changes them on purpose")
+        self._has_comm_hook = True
+        register(*args, **kwargs)
+
+    def _before_collective(self, group: Any, what: str) -> None:
+        # Ranks outside a smaller group are not expected, and a hook's collectives start at no fixed moment.
+        if group.size() == self.side_group.ranks and not (self._has_comm_hook and self.observer.in_backward):
+            self.side_group.barrier(f"calls {what}")
+
+    def _require_reduced(self, model: Model) -> None:
+        """What DDP asks at its next forward, but while the trace that explains it is still the latest."""
+        if not self.plan.is_reference and hasattr(ddp := model.ddp(), "_check_reducer_finalized"):
+            ddp._check_reducer_finalized()
+
+    def backward(self, run: Callable[[], None], roots: list[Any]) -> None:
+        if self.side_group.ranks == 1:
+            journal.wait_to_be_ended("alone")
+        trace, roots = self.observer.trace, [root for root in roots if torch.is_tensor(root) and root.requires_grad]
+        trace.backwards.append(user_site())
+        self.epochs.before_backward(self.clock.epoch, self.steps)
+        listening = [model for model in self.models if model.listening]
+        reaches_ddp = self._announce(roots, listening)
+        if (
+            self.models.are_wrapped_by_check
+        ):  # the ranks may have the same data, and equal gradients would look averaged
+            for root in roots:
+                root.register_hook(
+                    lambda gradient: gradient * (0.5 + self.side_group.rank / (self.side_group.ranks - 1))
+                )
+        with self.telling():
+            already = len(trace.firings)
+            try:
+                with self.observer.backward():
+                    run()
+            finally:
+                due = self._account(trace, {firing.parameter for firing in trace.firings[already:]}, listening)
+            self._outputs.clear()
+            self._exchanges += bool(due)
+            if self.plan.is_reference and reaches_ddp:
+                for model in self.models:
+                    reference.average_gradients(model, model in due, self.side_group)
+            if self.plan.launch.wraps_models:
+                self._calls.average_the_rest(self.side_group)
+            for model in due:
+                try:
+                    self._require_reduced(model)
+                    model.listening = False
+                except RuntimeError:
+                    trace.unfinished, trace.unregistered = True, steps.unregistered(self.models)
+        if not self.clock.has_optimizer and (due or not self.models):
+            self._record([parameter for model in self.models for parameter in model.module.parameters()])
+            self._count_step()
+
+    def _announce(self, roots: list[torch.Tensor], listening: list[Model]) -> bool:
+        """Tell the other ranks whether this backward starts DDP's all-reduce."""
+        nodes = list(graph_nodes(roots))
+        reached = [node.variable for node in nodes if type(node).__name__ == "AccumulateGrad"]
+        if self.plan.is_reference:
+            dtypes = {meta.dtype for node in nodes for meta in getattr(node, "_input_metadata", ())}
+            self.observer.trace.low_precision |= any(d in LOW_PRECISION for d in dtypes | {t.dtype for t in reached})
+        outside = (leaf for leaf in reached if isinstance(leaf, nn.Parameter) and not self._is_in_a_model(leaf))
+        if self.models.are_wrapped_by_check and not self.plan.launch.wraps_models and any(True for _ in outside):
+            journal.note("Some parameters outside the model get gradients. DDP does not synchronise those.")
+        if not listening or not roots:  # without roots it raises, which is the better report
+            if self._steps_are_collective:
+                self.epochs.barrier("starts backward", self.steps)
+            return False
+        own = {id(parameter) for model in listening for parameter in model.parameters.values()}
+        hidden = any(isinstance(node, torch.autograd.function.BackwardCFunction) for node in nodes)
+        reaches = hidden or any(id(leaf) in own for leaf in reached)
+        doing = "starts backward and its all-reduce" if reaches else "has a loss that depends on no parameter"
+        self.epochs.barrier(doing, self.steps)
+        return reaches
+
+    def _is_in_a_model(self, parameter: nn.Parameter) -> bool:
+        return id(parameter) in self.observer.names or any(
+            parameter is other for model in self.models for other in model.module.parameters()
+        )
+
+    def _account(self, trace: Round, fired: set[str], listening: list[Model]) -> list[Model]:
+        """Note what DDP expected of this backward, and return the models that it reached."""
+        for model in self.models:
+            model.used |= trace.used & model.parameters.keys()
+        due = [model for model in listening if fired & model.parameters.keys()]
+        for model in due or listening[-1:]:
+            model.note_expectation(trace)
+        return due
+
+    def epoch_began(self, epoch: Epoch) -> None:
+        self.epochs.began(epoch)
+
+    def batch_drawn(self, epoch: Epoch, batch: Any) -> None:
+        if self.plan.is_detailed and torch.is_grad_enabled() and self.steps < self.plan.steps:
+            self._step.batches += fingerprints(batch)
+
+    def epoch_ended(self, epoch: Epoch) -> None:
+        if epoch is self.epochs.current:
+            self._joining.close()
+
+    def _join_if_asked(self, ddp: Any) -> None:
+        epoch = self.clock.epoch
+        if self.plan.changes.join and epoch and not epoch.ended and not self.side_group.suspended:
+            self._joining.enter_context(ddp.join())
+
+    def _enter_join(self, enter: Callable[..., None], join: Any) -> None:
+        if self.plan.is_reference:  # it has no reducer to stand in for, and ends where the first rank runs out
+            join._enable = False
+            for joinable in join._joinables:
+                joinable._join_config = joinable._join_config._replace(enable=False)
+        self.side_group.suspended = not self.plan.is_reference
+        enter(join)
+
+    def _leave_join(self, leave: Callable[..., None], join: Any, kind: Any, *details: Any) -> None:
+        leave(join, kind, *details)
+        self.side_group.suspended = False
+        if kind is None:
+            (counts,) = self.side_group.barrier("has run out of batches", self.steps)
+            if len(set(counts)) > 1:
+                journal.tell("joined", True)
+            if len(set(counts)) > 1 or self.steps >= self.plan.steps:
+                journal.wait_to_be_ended("done")
+
+    def gradients_ready(self, optimizer: torch.optim.Optimizer) -> None:
+        parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        own, self._steps_are_collective = set(map(id, parameters)), any(map(steps.is_sharded, parameters))
+        stepped = [model for model in self.models if any(id(p) in own for p in model.module.parameters())]
+        if self.observer.trace.unfinished:
+            with self.telling():
+                for model in stepped:
+                    self._require_reduced(model)
+        if stepped or any(isinstance(parameter, nn.Parameter) for parameter in parameters):
+            self._record(parameters)
+
+    def stepped(self, optimizer: torch.optim.Optimizer) -> None:
+        self._count_step()
+
+    def _record(self, parameters: list[Any]) -> None:
+        step, self._step = self._step, Step(Round(), None)
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+        step.seconds, self._began = time.perf_counter() - (self._began or time.perf_counter()), None
+        step.site, step.exchanges, step.gradients = user_site(), self._exchanges, {}
+        steps.describe(step, parameters, self.models, None if self.plan.launch.wraps_models else self._calls.name_of)
+        self.steps += 1
+        journal.tell("step", step)
+        self.observer.begin()
+
+    def _count_step(self) -> None:
+        inside.progress(min(self.steps, self.plan.steps), self.plan.steps)
+        if self.steps >= self.plan.steps and (self.plan.is_reference or self.epochs.enough):
+            journal.wait_to_be_ended("done")

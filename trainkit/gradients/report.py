@@ -1,0 +1,269 @@
+"""Puts the findings and the attempted fixes into a report."""
+
+from copy import deepcopy
+from dataclasses import asdict
+
+from trainkit.exhibits import Listing, Note, Table, Tone
+from trainkit.gradients import diagnosis
+from trainkit.gradients.diagnosis import rank_causes
+from trainkit.gradients.diagnosis.comparison import FULL_PRECISION
+from trainkit.gradients.diagnosis.evidence import Evidence, format_error
+from trainkit.gradients.edits import edit_for
+from trainkit.gradients.records import Plan, Setup
+from trainkit.gradients.report_check_reporting_firings import firing_picture
+from trainkit.gradients.switches import AS_WRITTEN, STATIC_GRAPH, WORKAROUNDS, Attempt
+from trainkit.gradients.trial import Trial
+from trainkit.report import Finding, Fix, Outcome, Report
+from trainkit.units import format_bytes, format_seconds, plural
+
+_OUTPUT_CHARACTERS = 4000
+_PICTURED = ("ddp-ready-twice", "ddp-unused-params", "checkpoint-no-grad", "ddp-static-graph-changed")
+_WORDS: dict[Outcome, str] = {
+    "works": "works",
+    "fails": "fails",
+    "wrong-gradients": "wrong gradients",
+    "untested": "untested",
+}
+_TONES: dict[Outcome, Tone] = {"works": "good", "fails": "bad", "wrong-gradients": "warn", "untested": "quiet"}
+
+
+def build(evidence: Evidence, faults: list[Finding], attempts: list[Attempt], run_fixes: bool = True) -> Report:
+    """A new report each time, since earlier ones are on screen while the fixes are still being tried."""
+    faults = deepcopy(faults)
+    report = Report("check", "inconclusive", "", "modelled" if evidence.predicted else "measured")
+    report.findings = faults + diagnosis.advice(evidence)
+    _add_facts(report, evidence)
+    tried = [attempt for attempt in attempts if attempt.switch != AS_WRITTEN]
+    if faults:
+        root = faults[0]
+        report.facts["failed_to_load"] = at_load = (
+            diagnosis.failed_to_load(evidence, root) and not evidence.trial.unobserved
+        )
+        report.verdict = "inconclusive" if at_load or diagnosis.is_a_limit(root) else "faulty"
+        report.summary = _fault_summary(evidence, root, tried)
+        if root.id in _PICTURED and (picture := firing_picture(evidence, root.names)):
+            root.exhibits.insert(0, picture)
+        if tried and run_fixes:
+            root.exhibits.append(_table(_ranked(tried), evidence.trial.plan))
+        root.fixes = _fixes(evidence, tried, root.fixes, run_fixes)
+    else:
+        _conclude_without_fault(report, evidence, attempts)
+    notes = [
+        note for trial in (evidence.trial, evidence.reference) if trial for log in trial.logs for note in log.notes
+    ]
+    if faults and any(log.fast_forwarded for log in evidence.trial.logs):
+        notes.append("The middle of a long epoch was skipped, so in the real job this comes at a later step.")
+    if evidence.trial.plan.launch.wraps_models:
+        notes.insert(0, "The script has no DDP of its own, so each model that it calls was wrapped for it.")
+    if notes := [*notes, *filter(None, [rank_causes.scaled_at_a_collective(evidence)])]:
+        report.facts["notes"] = list(dict.fromkeys(notes))
+        report.exhibits.append(Note(" ".join(report.facts["notes"]), "How it was run"))
+    if output := evidence.trial.record.ranks[0].output.strip():
+        report.exhibits.append(Listing(output[-_OUTPUT_CHARACTERS:], "Output of rank 0", folded=True))
+    return report
+
+
+def has_failed(report: Report) -> bool:
+    """Whether the run ended on an error, as opposed to finding the kind of fault that it looks for."""
+    return any(not finding.id.startswith(("ddp-", "checkpoint-")) for finding in report.findings[:1])
+
+
+def _add_facts(report: Report, evidence: Evidence) -> None:
+    trial, setup, comparison = evidence.trial, evidence.trial.setup, evidence.comparison
+    report.facts = {
+        "ranks": len(trial.logs),
+        "steps": min(trial.steps_done, trial.plan.steps),
+        "steps_followed": trial.steps_done,
+        "fake_tensors": evidence.predicted,
+    }
+    if setup:
+        report.facts |= {"parameters": setup.parameter_count, "ddp": setup.keywords | asdict(setup.flags)}
+        report.facts["checkpoints"] = sum(not region.in_backward for region in evidence.trace.regions.values())
+    if setup and not evidence.predicted:
+        report.facts |= {"device": setup.device, "backend": setup.backend}
+    if comparison and comparison.steps:
+        report.facts |= {"gradient_error": comparison.largest_error, "tolerance": comparison.tolerance}
+
+
+def _where(evidence: Evidence) -> str:
+    trial, setup = evidence.trial, evidence.trial.setup
+    ranks = plural(len(trial.logs), "rank")
+    if not setup:
+        return ranks
+    keywords = ", ".join(f"`{name}={value}`" for name, value in _telling_keywords(setup).items())
+    wrapped = ", wrapped in DDP by check" if trial.plan.launch.wraps_models else ""
+    return f"{ranks} ({setup.backend} on {'CPU' if setup.device == 'cpu' else 'CUDA'}){wrapped}, with {keywords}"
+
+
+def _telling_keywords(setup: Setup) -> dict[str, object]:
+    flags = setup.flags
+    unusual = {"static_graph": flags.static_graph or None, setup.buffer_keyword: flags.sync_buffers and None}
+    return {"find_unused_parameters": flags.find_unused_parameters} | {
+        name: value for name, value in unusual.items() if value is not None
+    }
+
+
+def _fault_summary(evidence: Evidence, root: Finding, attempts: list[Attempt]) -> str:
+    if evidence.predicted:
+        return "Examined on fake tensors. Gradients were not compared, and fixes were not run."
+    if evidence.trial.unobserved:
+        return f"Seen from outside only, since {evidence.trial.unobserved}. No fix was run."
+    if diagnosis.is_a_limit(root):
+        return "The check could not be completed."
+    if diagnosis.failed_to_load(evidence, root):
+        return "It failed before it called a model, so this says nothing about the model."
+    if diagnosis.fails_anyway(evidence):
+        return "The code fails without DDP or checkpointing too, so neither is the cause."
+    summary = f"Run on {_where(evidence)}."
+    if not evidence.trial.has_ranks:
+        return "It failed before it had a second rank, so DDP is not the cause."
+    if working := _ranked([attempt for attempt in attempts if attempt.outcome == "works"]):
+        return f"{summary} The least invasive fix that works is `{working[0].switch.id}`."
+    if attempts and all(attempt.outcome != "untested" for attempt in attempts):
+        return f"{summary} No switch helps, so the code has to change."
+    return summary
+
+
+def _conclude_without_fault(report: Report, evidence: Evidence, attempts: list[Attempt]) -> None:
+    if doubt := _doubt(evidence):
+        report.summary = f"No verdict: {doubt}."
+        report.facts["gradients_match"], report.unknown["gradients_match"] = None, doubt
+        return
+    trial = evidence.trial
+    assert evidence.comparison is not None
+    report.verdict, report.facts["gradients_match"] = "healthy", True
+    compared = f"every gradient matched plain autograd for {plural(evidence.comparison.steps, 'step')}."
+    if trial.not_compared:
+        report.facts["gradients_match"], report.unknown["gradients_match"] = None, trial.not_compared
+        compared = f"nothing raised or hung. Gradients were not compared with a reference, since {trial.not_compared}."
+    report.summary = f"On {_where(evidence)}, {compared}{_coverage(trial)}"
+    if breaking := [attempt for attempt in attempts[1:] if attempt.outcome in ("fails", "wrong-gradients")]:
+        report.facts["breaks_with"] = dict(breaking[0].switch.changes.ddp)
+        report.summary += (
+            f" With `find_unused_parameters=True` it breaks ({breaking[0].seen}), and Trainer turns that on for a "
+            "peft model. Check your script itself to see its real keywords."
+        )
+    if attempts and attempts[0].accumulation != "untested":
+        report.facts["accumulation"] = outcome = attempts[0].accumulation
+        report.summary += {
+            "works": " Accumulation with `no_sync()` works too.",
+            "fails": " Accumulating gradients with `no_sync()` would fail, though.",
+            "wrong-gradients": " Accumulating with `no_sync()` would give wrong gradients, though.",
+        }[outcome]
+    if picture := firing_picture(evidence, []):
+        picture.folded = not any(region.kind == "reentrant" for region in evidence.trial.regions()) and bool(attempts)
+        report.exhibits.append(picture)
+
+
+def _coverage(trial: Trial) -> str:
+    """How far beyond the compared steps a script was followed."""
+    if trial.setup and trial.setup.is_built_in_script:
+        return ""
+    if any(log.joined for log in trial.logs):
+        return " Under `Join`, it was followed to the end of its first epoch."
+    if trial.record.succeeded:
+        return " It ran to its end."
+    if all(log.epoch_ended for log in trial.logs if log.loader) and any(log.loader for log in trial.logs):
+        skipping = ", skipping some batches" if any(log.fast_forwarded for log in trial.logs) else ""
+        return f" The ranks stayed together for {trial.steps_done} steps and through the end of an epoch{skipping}."
+    return f" The ranks stayed together up to step {trial.steps_done}. Nothing later was seen, such as an epoch's end."
+
+
+def _doubt(evidence: Evidence) -> str:
+    """Why the absence of a fault is no clean bill of health."""
+    trial, comparison = evidence.trial, evidence.comparison
+    if evidence.predicted:
+        if evidence.crash:
+            return f"on fake tensors it raised {_brief(evidence)}"
+        return "the trace on fake tensors shows no fault, but gradients can only be compared on real ones"
+    if trial.unobserved:
+        return f"{evidence.trial.unobserved}. Its output showed no error, and nothing else could be checked"
+    if trial.record.ending != "exited" and not trial.complete:
+        return "the check was stopped before it had finished"
+    if trial.stalled:
+        return "it waits in `init_process_group` for ranks that were never started. Give the command that starts all"
+    if any(log.alone for log in trial.logs):
+        return "it trains in a single process, where DDP has nothing to do. Give it at least two"
+    if not trial.complete or not comparison:
+        return "it ended without an optimizer step, so there was nothing to check"
+    if trial.unsettled:
+        return trial.unsettled
+    if trial.not_compared:
+        differs = f"the ranks hold different gradients or weights, which may be meant, since {trial.not_compared}"
+        return differs if comparison.differs else ""
+    if not comparison.steps and not comparison.doubt:
+        return "no step could be compared with the reference"
+    if comparison.differs:
+        error = format_error(comparison.largest_error)
+        return f"gradients differ from plain autograd's by up to {error}, which could be rounding or a fault"
+    unrestored = next((region.unrestored for region in trial.regions() if region.unrestored), "")
+    if unrestored and comparison.largest_error > FULL_PRECISION:
+        return f"a checkpoint draws from {unrestored}, and at this precision rounding could hide the harm"
+    return comparison.doubt
+
+
+def _brief(evidence: Evidence) -> str:
+    crash = evidence.crash
+    assert crash is not None
+    line = next((f" at {frame.file}, line {frame.line}" for frame in reversed(crash.frames) if frame.is_user), "")
+    return f"`{crash.type}: {crash.message.strip().partition(chr(10))[0]:.150}`{line}"
+
+
+def _ranked(attempts: list[Attempt]) -> list[Attempt]:
+    order: list[Outcome] = ["works", "untested", "wrong-gradients", "fails"]
+    return sorted(attempts, key=lambda attempt: (order.index(attempt.outcome), attempt.switch == STATIC_GRAPH))
+
+
+def _fixes(evidence: Evidence, attempts: list[Attempt], restructurings: list[Fix], run_fixes: bool) -> list[Fix]:
+    setup = evidence.trial.setup
+    regions = [region for trial in (evidence.trial, evidence.reference) if trial for region in trial.regions()]
+    fixes = []
+    for attempt in _ranked(attempts):
+        fix = Fix(attempt.switch.id, attempt.outcome, attempt.switch.summary, _detail(attempt))
+        if setup and (attempt.outcome == "works" or not run_fixes):
+            fix.edit = edit_for(attempt.switch, setup, regions, evidence.trial.logs[0].loader)
+        fix.facts = {
+            "steps": attempt.steps,
+            "accumulation": attempt.accumulation,
+            "step_seconds": attempt.step_seconds,
+            "activation_bytes": attempt.activation_bytes,
+        }
+        fixes.append(fix)
+    leading = [fix for fix in fixes if fix.outcome == "works" or not run_fixes]
+    if {fix.id for fix in leading} - {switch.id for switch in WORKAROUNDS}:
+        return fixes
+    return leading + restructurings + [fix for fix in fixes if fix not in leading]
+
+
+def _detail(attempt: Attempt) -> str:
+    if attempt.outcome != "works":
+        return f"{attempt.seen[0].upper()}{attempt.seen[1:]}."
+    accumulation = {
+        "works": ", and with `no_sync()`",
+        "fails": ", but it fails with `no_sync()`",
+        "wrong-gradients": ", but not with `no_sync()`",
+    }.get(attempt.accumulation, "")
+    return f"Gradients match for {plural(attempt.steps or 0, 'step')}{accumulation}."
+
+
+def _table(attempts: list[Attempt], plan: Plan) -> Table:
+    rows = []
+    for attempt in attempts:
+        works = attempt.outcome == "works"
+        rows.append(
+            [
+                f"`{attempt.switch.id}`",
+                _WORDS[attempt.outcome] + ("" if works else f" ({attempt.seen})"),
+                "" if attempt.steps is None else f"{attempt.steps} of {max(attempt.steps, plan.steps)}",
+                _WORDS[attempt.accumulation] if works else "",
+                format_bytes(attempt.activation_bytes) if works else "",
+                format_seconds(attempt.step_seconds) if works else "",
+            ]
+        )
+    columns = ["Fix", "Outcome", "Steps", "With no_sync()", "Activations", "Step time"]
+    caption = "Activations are the tensors that one rank holds between forward and backward."
+    if not any(attempt.activation_bytes for attempt in attempts):  # only the built-in script can be measured so
+        columns, *rows = ([*row[:3], row[-1]] for row in (columns, *rows))
+        caption = ""
+    tones = [_TONES[attempt.outcome] for attempt in attempts]
+    return Table("Fixes tried on the unmodified code", columns, rows, "measured", tones=tones, caption=caption)

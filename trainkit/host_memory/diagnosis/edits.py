@@ -1,0 +1,246 @@
+"""The changes that fit a holder, the gentlest first, as edits to the user's own source."""
+
+import ast
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from math import floor, log10
+
+from trainkit.host_memory.diagnosis.code import Code, Site
+from trainkit.host_memory.diagnosis.process_watch_diagnosis_cause import Cause
+from trainkit.host_memory.diagnosis.syntax import last_name
+from trainkit.host_memory.following import Watched
+from trainkit.host_memory.records import Cap, Holder
+from trainkit.inject.edits import followed, parses, replaced
+from trainkit.inject.frames import is_user_file
+
+MALLOC_THRESHOLD = {"MALLOC_MMAP_THRESHOLD_": "65536"}
+_LOWER_BY = 4
+_SMALL_CAP = 100
+_STEPS_TO_LEVEL = 2.5  # times the steps that fill a cap, to show that memory stays there
+
+
+@dataclass(frozen=True)
+class Change:
+    id: str = ""
+    label: str = ""  # a few words, for a picture's legend
+    summary: str = ""
+    sources: Mapping[str, str] = field(default_factory=dict)  # the whole new text of each file that is edited
+    env: Mapping[str, str] = field(default_factory=dict)
+    after_epoch: str = ""  # for a loader and a step, whose loop over epochs is trainkit's
+    cap: Cap | None = None  # for objects that were built before the job was sent
+    longer: float = 1.0  # how many times the first run's steps it takes to show
+
+    def then(self, other: "Change") -> "Change":
+        """`other` was made from the source as this change left it."""
+        return Change(
+            f"{self.id}+{other.id}",
+            f"{self.label} and {other.label}",
+            self.summary if other.summary in self.summary else f"{self.summary} {other.summary}",
+            {**self.sources, **other.sources},
+            {**self.env, **other.env},
+            "\n".join(filter(None, (self.after_epoch, other.after_epoch))),
+            other.cap or self.cap,
+            self.longer * other.longer,
+        )
+
+
+@dataclass(frozen=True)
+class FirstRun:
+    """What the run was like, as far as a change depends on it."""
+
+    has_built_in_loop: bool = False
+    reruns_source: bool = True  # and is not made of objects that a notebook had already built
+    epochs: int = 0  # that ended
+    ran_to_its_end: bool = False
+    share: float = 1.0  # of its steps, that a trial repeats
+
+    @classmethod
+    def of(cls, watched: Watched) -> "FirstRun":
+        recording, record = watched.recording, watched.record
+        is_whole = recording.end.reason == "epochs" if recording.end else bool(record and record.succeeded)
+        return cls(
+            bool(watched.program.loop), not isinstance(watched.program.code, dict), len(recording.epochs), is_whole
+        )
+
+
+def changes(cause: Cause, code: Code, first: FirstRun) -> list[Change]:
+    holder = cause.holder
+    makers = _BY_MECHANISM.get(cause.mechanism, ()) if holder else ()
+    found = [change for make in makers if holder for change in make(cause, holder, code, first)]
+    if cause.mechanism == "heap-fragmentation":
+        summary = "Set `MALLOC_MMAP_THRESHOLD_=65536`, so that glibc gives large blocks back at once."
+        found.append(Change("malloc-threshold", "the malloc threshold", summary, env=MALLOC_THRESHOLD))
+    # A statement cannot follow `if x: y` on a line of its own.
+    return [c for c in found if all(is_user_file(file) and parses(text) for file, text in c.sources.items())]
+
+
+def _without_graph(cause: Cause, holder: Holder, code: Code, first: FirstRun) -> Iterator[Change]:
+    if kept := code.kept_value(holder):
+        is_number = holder.item is not None and holder.item[0] == ()
+        number = Change("item", "`.item()`", "Keep the number alone: `.item()`.", _calling(code, [kept], "item"))
+        summary = "Keep the value and not its history: `.detach()`."
+        detached = Change("detach", "`.detach()`", summary, _calling(code, [kept], "detach"))
+        # A total stays a tensor, as the code after it expects. Many small tensors would leave holes in the heap.
+        yield from [detached] if not is_number else [detached, number] if holder.kind == "graph" else [number, detached]
+
+
+def _as_number(cause: Cause, holder: Holder, code: Code, first: FirstRun) -> Iterator[Change]:
+    yield from (change for change in _without_graph(cause, holder, code, first) if change.id == "item")
+
+
+def _copied(cause: Cause, holder: Holder, code: Code, first: FirstRun) -> Iterator[Change]:
+    if (kept := code.kept_value(holder)) is None:
+        return
+    parts = [kept]
+    if isinstance(kept.node, ast.Tuple | ast.List | ast.Dict):
+        values = kept.node.values if isinstance(kept.node, ast.Dict) else kept.node.elts
+        parts = [replace(kept, node=value) for value in values if code.is_slice(replace(kept, node=value))]
+    method = "copy" if "numpy" in holder.traits else "clone"
+    if parts and cause.mechanism == "pinned-views":
+        summary = f"Copy the slice before keeping it: `.{method}()`."
+        yield Change("clone-the-slice", f"`.{method}()`", summary, _calling(code, parts, method))
+    elif parts:
+        summary = f"`.{method}()` what you keep from a batch, which lets go of the memory that it came in."
+        yield Change("clone-the-batch", f"`.{method}()`", summary, _calling(code, parts, method))
+
+
+def _record_copied(cause: Cause, holder: Holder, code: Code, first: FirstRun) -> Iterator[Change]:
+    if cause.items_swell and (site := code.record_written_to(holder)):
+        summary = "Write into a copy of the record, so that the dataset does not keep what was loaded."
+        yield Change("copy-the-record", "a copy", summary, _replaced(code, [(site, f"dict({code.text(site)})")]))
+
+
+def _lower_cap(cause: Cause, holder: Holder, code: Code, first: FirstRun) -> Iterator[Change]:
+    if cause.cap is None or not cause.ceiling_bytes or not cause.held_bytes:
+        return
+    most = min(cause.cap, holder.items * cause.ceiling_bytes / cause.held_bytes)
+    reached = holder.items * first.share
+    lower = _rounded_down(min(most / _LOWER_BY, max(reached / _STEPS_TO_LEVEL, _SMALL_CAP)))
+    lower = max(lower, 2 * code.least_length(holder, cause.numbers, cause.cap))  # or the pool is never drawn from
+    site, limit = code.cap_setting(holder, cause.cap), code.cap_name(holder)
+    cap = Cap(holder.name, limit, cause.cap, lower) if not first.reruns_source else None
+    if lower <= most / 2 and (site or cap) and (first.reruns_source or holder.kind != "lru_cache"):
+        summary = f"Lower the cap from {cause.cap:,} to {lower:,}, or to as many as you can afford."
+        sources = _replaced(code, [(site, str(lower))]) if site else {}
+        longer = max(1, _STEPS_TO_LEVEL * lower / reached)
+        yield Change("lower-the-cap", f"a cap of {lower:,}", summary, sources, cap=cap, longer=longer)
+
+
+def _emptied(cause: Cause, holder: Holder, code: Code, first: FirstRun) -> Iterator[Change]:
+    """A metric is reset, and a list cleared, once an epoch."""
+    subject = code.subject(holder)
+    if cause.growth == "bounded" or holder.kind != "sequence" or cause.items_swell or cause.where != "main":
+        return
+    if holder.metric:
+        name = code.text(subject) if subject else holder.metric
+        summary = f"Call `{name}.reset()` after each epoch, once its value has been read."
+        change, call = Change("reset-the-metric", "`reset()`", summary), "reset()"
+    else:
+        summary = f"Empty `{holder.label}` after each epoch, once it has been used."
+        change, call = Change("empty-each-epoch", "`clear()`", summary), "clear()"
+    if place := code.after_each_epoch(holder):
+        yield replace(change, sources=_followed(code, place[0], f"{place[1]}.{call}"))
+    elif first.has_built_in_loop and first.epochs >= 2 and (variable := _variable(holder)):
+        yield replace(change, after_epoch=f"{variable}.{call}")
+
+
+def _variable(holder: Holder) -> str:
+    """An expression for the holder, or for the metric that it belongs to."""
+    path = holder.path
+    if holder.metric:
+        path = "".join(path.partition(holder.metric)[:2])
+    return path if all(part.isidentifier() for part in path.split(".")) else ""
+
+
+def _latest_only(cause: Cause, holder: Holder, code: Code, first: FirstRun) -> Iterator[Change]:
+    site, subject = code.filling(holder), code.subject(holder)
+    if not site or not subject or holder.metric or cause.cap or cause.items_swell or holder.label[-1] == "]":
+        return
+    name, count = code.text(subject), _rounded_down(max(1, holder.items * first.share / (2 * _STEPS_TO_LEVEL)))
+    if holder.kind == "sequence" and last_name(getattr(site.node, "func", site.node)) in ("append", "extend"):
+        summary = f"If only recent items are needed, keep the latest {count:,}. For a mean, keep a running total."
+        yield Change("keep-less", f"the latest {count:,}", summary, _followed(code, site, f"del {name}[:-{count}]"))
+    elif holder.kind == "mapping" and isinstance(site.node, ast.Assign):
+        summary = f"Limit the cache, here to {count:,} entries, and key it only by what repeats."
+        statement = f"if len({name}) > {count}: del {name}[next(iter({name}))]"
+        yield Change("bound-the-cache", f"{count:,} entries", summary, _followed(code, site, statement))
+
+
+def _bounded_lru_cache(cause: Cause, holder: Holder, code: Code, first: FirstRun) -> Iterator[Change]:
+    site = code.lru_decorator(holder) if holder.kind == "lru_cache" and holder.cap is None else None
+    if site and first.reruns_source and isinstance(site.node, ast.Call):
+        count = _rounded_down(max(1, holder.items * first.share / (2 * _STEPS_TO_LEVEL)))
+        summary = f"Limit the cache, here to {count:,} entries, and key it only by what repeats."
+        edited = _replaced(code, [(site, f"{ast.unparse(site.node.func)}(maxsize={count})")])
+        yield Change("bound-the-cache", f"{count:,} entries", summary, edited)
+
+
+def _preallocated(cause: Cause, holder: Holder, code: Code, first: FirstRun) -> Iterator[Change]:
+    """Only where the number of items is known, since the buffer has to hold them all."""
+    kept, subject, made = code.kept_value(holder), code.subject(holder), code.creation(holder)
+    if not (kept and subject and made and holder.item and first.ran_to_its_end and first.reruns_source):
+        return
+    name, (shape, dtype) = code.text(subject), holder.item
+    if name == ast.unparse(made.node.targets[0]) and kept.file == made.file:
+        rows = f"{name}_rows = torch.empty({(holder.items, *shape)}, dtype={dtype})"
+        replacements = [(made, f"{code.text(made)}\n{' ' * made.node.col_offset}{rows}")]
+        replacements.append((kept, f"{name}_rows[len({name})].copy_({code.text(kept)})"))
+        summary = (
+            f"Write the results into one buffer that is allocated before the loop, here with {holder.items:,} rows."
+        )
+        yield Change("preallocate", "one buffer", summary, _replaced(code, replacements))
+
+
+def _figure_closed(cause: Cause, holder: Holder, code: Code, first: FirstRun) -> Iterator[Change]:
+    site = code.calling("figure|subplots")
+    if site and isinstance(site.node.func, ast.Attribute) and not isinstance(last := site.block[-1], ast.Return):
+        statement = f"{ast.unparse(site.node.func.value)}.close()"
+        edited = _followed(code, replace(site, node=last), statement)
+        yield Change("close-the-figure", f"`{statement}`", "Close each figure once it has been saved.", edited)
+
+
+def _loader_repeated(cause: Cause, holder: Holder, code: Code, first: FirstRun) -> Iterator[Change]:
+    site = code.calling("cycle")
+    if site and ast.unparse(site.node.func) == "itertools.cycle" and (first.reruns_source or site.in_loop):
+        repeated = (
+            f"itertools.chain.from_iterable(itertools.repeat({code.text(replace(site, node=site.node.args[0]))}))"
+        )
+        summary = "Restart the loader instead, which also reshuffles."
+        yield Change("loop-the-loader", "`repeat`", summary, _replaced(code, [(site, repeated)]))
+
+
+_BY_MECHANISM: dict[str, tuple[Callable[[Cause, Holder, Code, FirstRun], Iterator[Change]], ...]] = {
+    "kept-graph": (_without_graph,),
+    "pinned-views": (_copied, _lower_cap),
+    "kept-worker-batches": (_copied, _emptied),
+    "pinned-memory": (_copied, _emptied),
+    "growing-collection": (_record_copied, _lower_cap, _emptied, _latest_only),
+    "growing-cache": (_record_copied, _lower_cap, _bounded_lru_cache, _latest_only),
+    "heap-fragmentation": (_as_number, _preallocated),
+    "open-figures": (_figure_closed,),
+    "cycled-loader": (_loader_repeated,),
+}
+
+
+def _rounded_down(count: float) -> int:
+    """To 1, 2 or 5 times a power of ten."""
+    power = 10 ** floor(log10(max(1, count)))
+    return next(factor * power for factor in (5, 2, 1) if factor * power <= max(1, count))
+
+
+def _calling(code: Code, sites: list[Site], method: str) -> dict[str, str]:
+    def called(site: Site) -> str:
+        is_atom = isinstance(site.node, ast.Name | ast.Attribute | ast.Subscript | ast.Call)
+        return f"{code.text(site)}.{method}()" if is_atom else f"({code.text(site)}).{method}()"
+
+    return _replaced(code, [(site, called(site)) for site in sites])
+
+
+def _replaced(code: Code, replacements: list[tuple[Site, str]]) -> dict[str, str]:
+    """The sites are in one file, and do not overlap."""
+    file = replacements[0][0].file
+    return {file: replaced(code.sources[file], [(site.node, text) for site, text in replacements])}
+
+
+def _followed(code: Code, site: Site, statement: str) -> dict[str, str]:
+    return {site.file: followed(code.sources[site.file], site.statement, statement)}

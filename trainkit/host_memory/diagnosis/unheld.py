@@ -1,0 +1,193 @@
+"""Growth that no growing object accounts for: copied pages, native memory, holes in the heap."""
+
+from trainkit.host_memory.diagnosis.code import Code
+from trainkit.host_memory.diagnosis.holders import locate, outlook
+from trainkit.host_memory.diagnosis.process import Process
+from trainkit.host_memory.diagnosis.process_watch_diagnosis_cause import (
+    LEAST_BOUNDED,
+    LEAST_LEAK,
+    LEAST_LEAK_PER_STEP,
+    MANY_ITEMS,
+    Cause,
+    Growth,
+)
+from trainkit.host_memory.diagnosis.process_watch_diagnosis_trend import Trend, trend
+from trainkit.host_memory.diagnosis.suspects import Suspect
+from trainkit.host_memory.records import Holder
+from trainkit.units import MiB, format_bytes
+
+LEAST_COPIED = 10 * MiB  # any forked worker copies a few MiB of the interpreter
+LEAST_UNNAMED = 32 * MiB  # a plateau lower than this, with no holder, is warm-up
+_LEAST_HOLES = 12 * MiB
+_EXPLAINED_SHARE = 0.2
+_GARBAGE_SHARE = 0.6  # of the growth, that a collection has to free
+_FEWEST_STEPS_WITHOUT_EPOCHS = 200
+
+
+def copyable(process: Process, code: Code) -> list[Holder]:
+    """The large collections of Python objects that a forked worker starts with, the likeliest to be read first."""
+    first = next((census for census in process.log.censuses if census.holders), None)
+    if first is None or process.log.worker is None or not process.log.worker.loader.forks:
+        return []
+    large = [holder for holder in first.holders.values() if holder.object_bytes >= LEAST_COPIED]
+    large = [h for h in large if not any(other.path.startswith((h.path + "[", h.path + ".")) for other in large)]
+    return sorted(large, key=lambda holder: (code.reading(holder) is None, -holder.object_bytes))
+
+
+def copy_on_access(process: Process, code: Code) -> Cause | None:
+    """A page that turns private while the worker's RSS stays the same was inherited, and has been copied."""
+    measured = [(c.step, c.private_bytes, c.gauge.resident_bytes) for c in process.log.censuses if c.private_bytes]
+    if len(measured) < 2 or not (holders := copyable(process, code)):
+        return None
+    _, private_at_start, resident_at_start = measured[0]
+    copied = [(step, private - private_at_start - max(0, rss - resident_at_start)) for step, private, rss in measured]
+    most = max(size for _, size in copied)
+    if most < LEAST_COPIED:
+        return None
+    read = [holder for holder in holders if code.reading(holder)] or holders[:1]
+    ceiling = max(most, sum(holder.object_bytes for holder in read))
+    reason = "it stops when each worker has its own copy"
+    if process.lifetime is not None:
+        reason += ", and starts again with each epoch's new workers"
+    steps = next(step for step, size in copied if size >= 0.9 * most)
+    cause = Cause("copy-on-access", "bounded", "workers", reason, most, most / steps, ceiling, ceiling > 1.1 * most)
+    cause.processes, cause.holder = process.copies, read[0]
+    cause.names = list(dict.fromkeys(name for holder in read[:4] for name in (holder.label, holder.path)))
+    sites = filter(None, map(code.reading, read[:4]))
+    cause.locations = [code.location(site.file, site.node.lineno, "read here") for site in sites]
+    return cause
+
+
+def unexplained(process: Process, found: list[Suspect]) -> Cause | None:
+    """Live memory that the holders leave unaccounted for. A closer look tells a kernel cache from a native leak."""
+    counted = [suspect for suspect in found if suspect.course != "sawtooth"]
+    gauges = process.log.gauges
+    rest = trend(
+        ((gauge.step, gauge.live_bytes - sum(s.bytes_at(gauge.step) for s in counted)) for gauge in gauges),
+        LEAST_LEAK / 2,
+        process.warm_up,
+    )
+    steps = process.log.steps - process.warm_up
+    if rest.shape == "levelled":
+        is_new = rest.gain >= LEAST_UNNAMED and sum(s.grown_bytes for s in found) < _EXPLAINED_SHARE * rest.gain
+    else:
+        least = LEAST_LEAK if rest.shape == "rising" and gauges[-1].heap_bytes is not None else 2 * LEAST_BOUNDED
+        is_large = rest.rate * steps * process.copies >= least and rest.rate >= LEAST_LEAK_PER_STEP
+        is_new = rest.shape != "flat" and is_large and rest.rise >= (1 - _EXPLAINED_SHARE) * process.live.rise
+    if not is_new:
+        return None
+    cause = _from_trend("unnamed-growth", rest, process)
+    if cause.ceiling_bytes is not None and cause.ceiling_bytes * process.copies < 2 * LEAST_BOUNDED:
+        return None
+    if process.where == "main" and process.recording.collected_bytes >= _GARBAGE_SHARE * (cause.held_bytes or 0):
+        reason = "the garbage collector frees it, but only in its rare full collections"
+        return Cause("garbage-cycles", "bounded", "main", reason, process.recording.collected_bytes, rest.rate)
+    cause.wants_closer_look = True
+    return cause
+
+
+def beyond_the_heap(process: Process, found: list[Suspect], code: Code) -> Cause | None:
+    """Resident memory that grows while live memory does not."""
+    gauges = [gauge for gauge in process.log.gauges if gauge.heap_total_bytes is not None]
+    if not gauges:
+        return None
+    resident = trend(((gauge.step, gauge.resident_bytes) for gauge in gauges), _LEAST_HOLES, process.warm_up)
+    if resident.shape == "flat" or process.live.gain >= resident.gain / 3:
+        return None
+    heap = trend(((gauge.step, gauge.heap_total_bytes) for gauge in gauges), _LEAST_HOLES, process.warm_up)
+    if heap.gain < resident.gain / 3:
+        return _outside_malloc(process, resident, found, code)
+    if resident.shape == "levelled":
+        return None
+    # Each small block that is kept can stop the large hole before it from being used again.
+    pins = [
+        s
+        for s in found
+        if s.course in ("steady", "saturating") and s.holder.traits & {"array", "opaque"} and s.added >= MANY_ITEMS
+    ]
+    cause = _from_trend("heap-fragmentation", resident, process)
+    if pins:
+        pin = max(pins, key=lambda suspect: suspect.added)
+        cause.holder = pin.holder
+        growth, reason, limit = outlook(pin, process, code)
+        if growth != "leak":
+            cause.growth, cause.reason = growth, reason
+        if limit is not None and cause.held_bytes:
+            cause.ceiling_bytes, cause.projected = cause.held_bytes * limit / pin.peak, limit > pin.peak
+        return locate(cause, pin.holder, code)
+    if resident.shape != "rising" or resident.rise < max(2 * LEAST_UNNAMED, resident.fall) or process.lifetime:
+        return None
+    cause.growth, cause.reason = "undecided", "nothing that is kept pins the holes, so it may level off"
+    return cause
+
+
+def _outside_malloc(process: Process, resident: Trend, found: list[Suspect], code: Code) -> Cause | None:
+    """Pages of an array that are written for the first time, or memory mapped directly."""
+    holders = process.censuses[-1].holders.values() if process.censuses else ()
+    arrays = [holder for holder in holders if holder.bytes >= 0.8 * resident.gain and "array" in holder.traits]
+    if not arrays:
+        if resident.shape != "rising" or resident.rise < LEAST_UNNAMED:
+            return None
+        owner = next((s.holder for s in found if s.course == "steady" and "opaque" in s.holder.traits), None)
+        cause = _from_trend("growing-collection" if owner else "native-leak", resident, process)
+        cause.holder, cause.wants_closer_look = owner, owner is None
+        return locate(cause, owner, code) if owner else cause
+    holder = max(arrays, key=lambda holder: (code.writing_into(holder) is not None, holder.bytes))
+    cause = _from_trend("filling-buffer", resident, process)
+    cause.growth, cause.reason, cause.holder = "bounded", "it stops when every page has been written", holder
+    if resident.shape != "levelled":
+        cause.ceiling_bytes, cause.projected = max(holder.bytes, cause.held_bytes or 0), True
+    return locate(cause, holder, code)
+
+
+def descriptors(process: Process) -> Cause | None:
+    counts = process.descriptors
+    if counts.shape != "rising" or process.lifetime is not None:
+        return None
+    growth, reason = _steady_outlook(process)
+    cause = Cause("open-files", growth, process.where, reason, processes=process.copies)
+    cause.evidence = f"It opens {counts.rate:.2g} descriptors a step and does not close them."
+    return cause
+
+
+def pinned_memory(process: Process) -> Cause | None:
+    """PyTorch keeps each pinned block for reuse, so new sizes add up even if no tensor is kept."""
+    pinned = trend(((g.step, g.pinned_bytes) for g in process.log.gauges), 2 * LEAST_UNNAMED, process.warm_up)
+    return _from_trend("pinned-memory", pinned, process) if pinned.shape not in ("flat", "levelled") else None
+
+
+def gpu_cache(process: Process) -> Cause | None:
+    gauges = process.log.gauges
+    reserved = trend(((g.step, g.cuda_reserved_bytes) for g in gauges), 2 * LEAST_UNNAMED, process.warm_up)
+    allocated = trend(((g.step, g.cuda_allocated_bytes) for g in gauges), LEAST_LEAK, process.warm_up)
+    if reserved.shape == "flat" or allocated.gain >= reserved.gain / 4 or allocated.fall >= reserved.gain / 2:
+        return None
+    reason = "PyTorch gives cached blocks back before it reports that it is out of memory"
+    cause = Cause("gpu-cache-growth", "bounded", "main", reason, gauges[-1].cuda_reserved_bytes, reserved.rate)
+    cause.evidence = f"Between steps, tensors hold {format_bytes(gauges[-1].cuda_allocated_bytes)} of it."
+    return cause
+
+
+def _from_trend(mechanism: str, curve: Trend, process: Process) -> Cause:
+    steps = process.log.steps - process.warm_up
+    held = curve.gain if curve.shape == "levelled" else max(curve.gain, curve.rate * steps)
+    cause = Cause(mechanism, "undecided", process.where, "", held, curve.rate, processes=process.copies)
+    if process.lifetime is not None:
+        cause.growth, cause.reason = "bounded", "it is dropped when the workers are replaced, after each epoch"
+        cause.ceiling_bytes = held + curve.rate * (process.lifetime - process.log.steps)
+        cause.projected = process.lifetime > process.log.steps
+    elif curve.shape == "levelled":
+        cause.growth, cause.reason, cause.ceiling_bytes = "bounded", "it has stopped growing", held
+    elif curve.shape == "rising":
+        cause.growth, cause.reason = _steady_outlook(process)
+    else:
+        cause.reason = "it is slowing, but has not stopped" if curve.shape == "slowing" else "it began late in the run"
+    return cause
+
+
+def _steady_outlook(process: Process) -> tuple[Growth, str]:
+    if process.awaits_epochs:
+        return "undecided", "whatever fills up in the first epoch looks the same, and the second has not ended"
+    if len(process.recording.epochs) < 2 and process.log.steps * process.copies < _FEWEST_STEPS_WITHOUT_EPOCHS:
+        return "undecided", "the run was too short to tell"
+    return "leak", "it shows no sign of slowing"

@@ -1,0 +1,230 @@
+"""Looks inside Python objects without running any of the user's code.
+
+Types are tested with `issubclass(type(x), ...)`, as `isinstance` would call a proxy's `__class__`.
+"""
+
+import gc
+import inspect
+import io
+import logging
+import mmap
+import sys
+from collections import OrderedDict, deque
+from collections.abc import Callable, Iterator, Sized
+from contextlib import suppress
+from dataclasses import dataclass
+from enum import Enum
+from functools import cache
+from itertools import islice
+from types import BuiltinFunctionType, CodeType, FrameType, MemberDescriptorType, ModuleType
+from typing import Any, TypeVar
+
+import torch
+from torch.utils.data.dataloader import _BaseDataLoaderIter
+
+from trainkit.host_memory.records import Trait
+
+_T = TypeVar("_T")
+CONTAINERS = (list, dict, tuple, deque, set, frozenset)
+BUILTIN_CONTAINERS = frozenset({*CONTAINERS, OrderedDict})
+ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, range})
+_NOT_DATA = (type, ModuleType, BuiltinFunctionType, CodeType, FrameType, Enum, logging.Logger)
+FEW = 24  # a container with more items than this is sampled
+_RUNS, _RUN_LENGTH = 8, 3
+_FRAME_AND_THIS_FUNCTION = 3  # references, with the argument of `getrefcount`
+# Library classes whose instances are a diagnosis in themselves, and too tangled to look inside.
+_TELLING: dict[tuple[str, str], Trait] = {
+    ("matplotlib.figure", "Figure"): "figure",
+    ("matplotlib.backend_bases", "FigureManagerBase"): "figure",
+}
+
+
+@dataclass(frozen=True)
+class Buffer:
+    """The memory behind a tensor or array. `visible_bytes` is the part that this view of it shows."""
+
+    address: int
+    bytes: int
+    visible_bytes: int
+    traits: frozenset[Trait] = frozenset({"array", "numpy"})
+
+
+def per_type(function: Callable[[type], _T]) -> Callable[[type], _T]:
+    """`functools.cache`, typed so that it takes classes."""
+    return cache(function)
+
+
+@per_type
+def is_metric(kind: type) -> bool:
+    return {"update", "reset"} <= {name for base in kind.__mro__ for name in vars(base)}
+
+
+def is_a(value: object, kinds: Any) -> bool:
+    return issubclass(type(value), kinds)
+
+
+def is_data(value: object) -> bool:
+    return _is_data(type(value))
+
+
+@per_type
+def _is_data(kind: type) -> bool:
+    """The observers themselves can be reached through the hooks that they register."""
+    return not issubclass(kind, _NOT_DATA) and not str(kind.__module__).startswith("trainkit.observers.")
+
+
+def is_ndarray(value: object) -> bool:
+    return "numpy" in sys.modules and is_a(value, sys.modules["numpy"].ndarray)
+
+
+def is_container(value: Any) -> bool:
+    return is_a(value, CONTAINERS) or (is_ndarray(value) and value.dtype == object)
+
+
+def _builtin_type(container: object) -> Any:
+    return next(kind for kind in (OrderedDict, *CONTAINERS) if is_a(container, kind))
+
+
+def length(container: Any) -> int:
+    return container.size if is_ndarray(container) else _builtin_type(container).__len__(container)
+
+
+def claimed_length(value: Any) -> int | None:
+    """`len` of a loader, dataset or iterator, which may have none or refuse."""
+    with suppress(Exception):
+        return len(value) if isinstance(value, Sized) else None
+    return None
+
+
+def sample(container: Any) -> list[list[Any]]:
+    """Runs of neighbouring items, or one run of them all. A mapping's items are (key, value).
+
+    Skipping through a dict or set would touch every reference count, so these are read at their ends only.
+    """
+    count = length(container)
+    if is_ndarray(container):
+        item = container.flat.__getitem__
+    elif issubclass(kind := _builtin_type(container), dict):
+        items = kind.items(container)
+        if count <= FEW:
+            return [list(items)]
+        return [list(islice(items, FEW // 2)), list(islice(reversed(items), FEW // 2))]
+    elif count <= FEW or kind in (set, frozenset):
+        return [list(islice(kind.__iter__(container), FEW))]
+    else:
+        item = kind.__getitem__.__get__(container)
+    if count <= FEW:
+        return [[item(index) for index in range(count)]]
+    starts = ((count - _RUN_LENGTH) * run // (_RUNS - 1) for run in range(_RUNS))
+    return [[item(start + offset) for offset in range(_RUN_LENGTH)] for start in starts]
+
+
+def item_of(container: Any) -> tuple[tuple[int, ...], str] | None:
+    """The shape and dtype of a list's items, if they are plain tensors and all alike."""
+    items = [item for run in sample(container) for item in run]
+    if any(type(item) is not torch.Tensor or item.is_nested for item in items):
+        return None
+    kinds = {(tuple(item.shape), str(item.dtype)) for item in items}
+    return kinds.pop() if len(kinds) == 1 else None
+
+
+def locals_of(frame: FrameType) -> dict[str, Any]:
+    """A copy of a function's variables. Before Python 3.13 the frame keeps one too, which would keep them alive."""
+    code = frame.f_code
+    if not code.co_flags & inspect.CO_OPTIMIZED or "locals" in code.co_names:  # it would change what `locals()` gave
+        return {}
+    snapshot = frame.f_locals
+    variables = dict(snapshot)
+    is_ours = sys.getrefcount(snapshot) == _FRAME_AND_THIS_FUNCTION
+    if type(snapshot) is dict and is_ours and frame.f_trace is None:  # a debugger writes the copy back
+        for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
+            snapshot.pop(name, None)
+    return variables
+
+
+def buffer_of(value: Any) -> Buffer | None:
+    if is_a(value, torch.Tensor):
+        return _tensor_buffer(value)
+    if not is_ndarray(value) or value.dtype == object:
+        return None
+    owner = value
+    while is_ndarray(owner) and owner.base is not None:
+        owner = owner.base
+    if is_a(owner, torch.Tensor):
+        whole = _tensor_buffer(owner)
+        return Buffer(whole.address, whole.bytes, min(value.nbytes, whole.bytes), whole.traits | {"numpy"})
+    if is_a(owner, mmap.mmap):  # file pages, which the kernel takes back at will
+        return Buffer(id(owner), 0, 0, frozenset({"file"}))
+    if is_ndarray(owner):
+        return Buffer(owner.__array_interface__["data"][0], owner.nbytes, value.nbytes)
+    return Buffer(id(owner), max(value.nbytes, len(owner) if is_a(owner, bytes | bytearray) else 0), value.nbytes)
+
+
+def _tensor_buffer(tensor: torch.Tensor) -> Buffer:
+    traits: set[Trait] = {"array"}
+    with torch._C.DisableTorchFunction():
+        if tensor.grad_fn is not None:
+            traits.update(("graph", "opaque"))
+        try:
+            storage = tensor.untyped_storage()
+            address, size = storage.data_ptr(), 0 if tensor.is_meta else storage.nbytes()
+        except RuntimeError:  # sparse, nested and wrapper tensors have no single storage
+            return Buffer(id(tensor), 0, 0, frozenset({*traits, "opaque"}))
+        if tensor.is_cuda:
+            traits.add("cuda")
+        elif storage.is_shared():
+            traits.add("shared")
+        elif torch.cuda.is_initialized() and tensor.is_pinned():
+            traits.add("pinned")
+        return Buffer(address, size, min(size, tensor.numel() * tensor.element_size()), frozenset(traits))
+
+
+@per_type
+def telling_trait(kind: type) -> Trait | None:
+    if issubclass(kind, _BaseDataLoaderIter):
+        return "iterator"
+    if issubclass(kind, mmap.mmap | io.FileIO | io.BufferedReader | io.BufferedWriter | io.TextIOWrapper):
+        return "file"
+    names = ((base.__module__, base.__name__) for base in kind.__mro__)
+    return next((_TELLING[name] for name in names if name in _TELLING), None)
+
+
+@per_type
+def hides_memory(kind: type) -> bool:
+    """Whether this is an extension type, such as a decoder or Pillow's image core, of unknown true size."""
+    package = str(kind.__module__).partition(".")[0]
+    if package == "builtins":  # extension types that name no module land here too
+        return kind.__name__.startswith("Imaging") or kind.__name__ == "PyCapsule"
+    known = package in sys.stdlib_module_names or package in ("numpy", "torch")
+    return not known and not kind.__dictoffset__ and not hasattr(kind, "__slots__")
+
+
+@per_type
+def _slots(kind: type) -> list[tuple[str, MemberDescriptorType]]:
+    owners = (base for base in kind.__mro__ if "__slots__" in vars(base))
+    return [(name, slot) for base in owners for name, slot in vars(base).items() if is_a(slot, MemberDescriptorType)]
+
+
+def attributes(value: object) -> Iterator[tuple[str, Any]]:
+    with suppress(AttributeError, TypeError):
+        yield from list(object.__getattribute__(value, "__dict__").items())
+    for name, slot in _slots(type(value)):
+        with suppress(AttributeError):
+            yield name, slot.__get__(value)
+
+
+def referents(value: object) -> list[Any]:
+    """What an object without attributes refers to: a cell's content, an `islice`'s source."""
+    return gc.get_referents(value)[:FEW]
+
+
+def own_size(value: object) -> int:
+    """An object's size without what it refers to."""
+    kind: Any = type(value)
+    if kind in ATOMS or kind in BUILTIN_CONTAINERS or kind is bytearray:
+        return sys.getsizeof(value)
+    if is_a(value, CONTAINERS):
+        return _builtin_type(value).__sizeof__(value)
+    if kind.__module__ in ("array", "_io"):
+        return sys.getsizeof(value)
+    return kind.__basicsize__ + (100 if kind.__dictoffset__ else 0)

@@ -1,0 +1,236 @@
+"""`watch` inside a job: the job's own loop says when a process is measured."""
+
+import gc
+import os
+import sys
+import threading
+import traceback
+import weakref
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from types import CellType
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.utils.data import get_worker_info
+
+from trainkit.host_memory.observe import gauges_heap_snapshots, loaders, roots
+from trainkit.host_memory.observe.loaders import LoaderWatch
+from trainkit.host_memory.observe.recorder import Recorder, write
+from trainkit.host_memory.records import Cap, End, Rank, Start, WatchPlan
+from trainkit.inject import collectives, exits, inside, journal
+from trainkit.inject.clock import Clock, Epoch, Listener
+from trainkit.inject.exits_waiting import Position, report_waiting
+from trainkit.inject.patches import Patcher
+from trainkit.run.samples import TreeSample
+
+LOOK_SECONDS = 2.0  # a real job's slow step should not fill the journal with stacks
+_BACKWARDS_TO_A_BATCH = 8  # with more than this in a row, the batches do not come from a DataLoader
+_EARLY_IN_VALIDATION = 3
+_COMPILED = (
+    "The job uses `torch.compile`, so trainkit stood down from backward, optimizers and collectives, which compiled "
+    "code could meet. After that, only batches from a DataLoader counted as steps."
+)
+
+
+def observe(plan: WatchPlan, patcher: Patcher) -> None:
+    """Called in every process of the job, once it has imported torch."""
+    LoaderWatch(plan, patcher)
+    gauges_heap_snapshots.keep_if_memory_runs_out()
+    if plan.is_real:
+        exits.record_messages(patcher)
+    _StepObserver(plan, patcher)
+
+
+def _harmless(method: Callable[..., None]) -> Callable[..., None]:
+    def call(self: "_StepObserver", *args: Any) -> None:
+        try:
+            if get_worker_info() is None and not self.recorder.is_stopped:
+                method(self, *args)
+        except Exception:
+            self.recorder.is_stopped = True
+            journal.tell("blind", traceback.format_exc())
+
+    return call
+
+
+class _StepObserver(Listener):
+    """A step is a batch that the main thread draws or, where it draws none, a backward pass."""
+
+    def __init__(self, plan: WatchPlan, patcher: Patcher) -> None:
+        self._plan = plan
+        self._begin()
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._begin)
+        self._in_steps = Patcher()  # what has to go if the job compiles
+        self._clock = Clock(self._in_steps, self)
+        if dist.is_available():
+            collectives.before_each(self._in_steps, self._collective)
+            patcher.wrap(dist, "init_process_group", self._join_group)
+        patcher.wrap(torch, "compile", partial(self._compile, patcher))
+        patcher.missing += self._in_steps.missing
+        self._report_waiting()
+
+    def _begin(self) -> None:
+        self.recorder = Recorder(self._plan, roots.of_main_thread, _own_sampler())
+        self._is_reporting = self._has_trained = self._main_thread_draws = False
+        self._backwards_since_batch = _BACKWARDS_TO_A_BATCH
+        self._latest: Epoch | None = None
+        self._ended: weakref.WeakSet[Epoch] = weakref.WeakSet()
+        self._passes: weakref.WeakKeyDictionary[Any, Epoch] = weakref.WeakKeyDictionary()  # each loader's latest
+        self._validations, self._next_validation, self._measures_validation = 0, 1, False
+        self._batches, self._epoch_ended, self._last_collective = 0, False, ""
+
+    @property
+    def _epochs(self) -> int | None:
+        return None if self._plan.steps else self._plan.epochs or inside.link.epochs
+
+    def _report_waiting(self) -> None:
+        if not self._is_reporting:
+            self._is_reporting = True
+            report_waiting(self._position, LOOK_SECONDS)
+
+    def _position(self) -> Position:
+        return Position(self.recorder.steps, self._batches, self._epoch_ended, self._last_collective)
+
+    def _collective(self, _: Any, what: str) -> None:
+        self._last_collective = what
+
+    def _join_group(self, join: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self._announce(kwargs.get("rank"))
+        joined = join(*args, **kwargs)
+        self._announce(None)
+        return joined
+
+    @_harmless
+    def _announce(self, rank: object) -> None:
+        self._report_waiting()
+        if dist.is_available() and dist.is_initialized():
+            rank = dist.get_rank()
+        numbers = (str(rank), os.environ.get("RANK", ""), os.environ.get("LOCAL_RANK", ""))
+        write(Rank(next((int(number) for number in numbers if number.isdigit()), None)))
+
+    def _compile(self, patcher: Patcher, compile: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if self._clock.sees_steps and not kwargs.get("disable"):
+            self._in_steps.undo()
+            self._clock = Clock(patcher, self, sees_steps=False)
+            self.recorder.tracer, self.recorder.may_trace = None, False
+            self._has_trained = False
+            journal.note(_COMPILED)
+        return compile(*args, **kwargs)
+
+    @_harmless
+    def epoch_began(self, epoch: Epoch) -> None:
+        if not self.recorder.steps:
+            self._announce(None)
+            if self._plan.cap:
+                _lower(self._plan.cap)
+        if earlier := self._passes.get(epoch.loader):  # Trainer draws several batches before its first backward pass
+            epoch.trains = earlier.trains
+        self._passes[epoch.loader] = epoch
+        epoch.loader = weakref.proxy(epoch.loader)  # or the clock would keep it alive, with its workers
+        if earlier and earlier.drawn and self._ends_epoch(earlier):  # the loop had left it early
+            self.recorder.end_epoch()
+
+    @_harmless
+    def epoch_ended(self, epoch: Epoch) -> None:
+        if epoch.drawn and self._ends_epoch(epoch):
+            self.recorder.end_epoch()
+            if self.recorder.epochs == self._epochs:
+                self._finish(End("epochs"))
+
+    @_harmless
+    def batch_drawn(self, epoch: Epoch, _: Any) -> None:
+        is_last = epoch.drawn == epoch.length and epoch.drawn > 1
+        is_main = threading.current_thread() is threading.main_thread()
+        self._main_thread_draws |= is_main
+        if not is_main and (
+            self._has_trained or self._main_thread_draws
+        ):  # a prefetch thread runs ahead, in the middle of a step
+            return
+        is_validation = self._has_trained and not epoch.trains and self._latest is epoch
+        self._latest, self._backwards_since_batch = epoch, 0 if is_main else _BACKWARDS_TO_A_BATCH
+        self.recorder.batches_left = epoch.length and epoch.length - epoch.drawn
+        if is_validation:
+            self.recorder.validation_steps += 1
+        else:
+            self._batches, self._epoch_ended = epoch.drawn, False
+        wants_census = is_validation and self._is_validation_measured(epoch, is_last)
+        self._step(epoch.length, is_last and self._ends_epoch(epoch), wants_census)
+
+    def backward(self, run: Callable[[], None], roots: list[Any]) -> None:
+        run()
+        self._after_backward()
+
+    @_harmless
+    def _after_backward(self) -> None:
+        self._has_trained = True
+        self._backwards_since_batch += 1
+        if self._backwards_since_batch > _BACKWARDS_TO_A_BATCH:
+            self.recorder.batches_left = None
+            self._step(None, ends_epoch=False, wants_census=False)
+
+    def _ends_epoch(self, epoch: Epoch) -> bool:
+        """True once for each pass that trains, and for every pass in a job that does not."""
+        if epoch in self._ended or (self._has_trained and not epoch.trains):
+            return False
+        self._ended.add(epoch)
+        self._epoch_ended = True
+        return True
+
+    def _is_validation_measured(self, epoch: Epoch, is_last: bool) -> bool:
+        """Two censuses inside one validation show what grows there, and not in training."""
+        if epoch.drawn == _EARLY_IN_VALIDATION:
+            self._validations += 1
+            self._measures_validation = self._validations >= self._next_validation
+            if self._measures_validation:
+                self._next_validation = 2 * self._validations
+        return self._measures_validation and (is_last or epoch.drawn == _EARLY_IN_VALIDATION)
+
+    def _step(self, epoch_steps: int | None, ends_epoch: bool, wants_census: bool) -> None:
+        recorder = self.recorder
+        if not recorder.steps:
+            self._announce(None)
+            recorder.begin(Start(epoch_steps, self._epochs))
+        if recorder.tracer:
+            recorder.tracer.pause()
+        recorder.step(ends_epoch, wants_census)
+        if end := End("epochs") if recorder.epochs == self._epochs else recorder.reason_to_end():
+            self._finish(end)
+        elif recorder.tracer and threading.current_thread() is threading.main_thread():
+            recorder.tracer.resume(recorder.steps, sys._getframe())
+
+    def _finish(self, end: End) -> None:
+        """Only a trial comes here. One of several ranks goes on, since the others may need it for their last step."""
+        self.recorder.census()  # while the workers are still there
+        if dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
+            return self.recorder.finish(end)
+        loaders.end_workers()
+        self.recorder.finish(end)
+        journal.wait_to_be_ended("done")
+
+
+def _own_sampler() -> Callable[[], TreeSample] | None:
+    """A short trial needs more samples than are taken from outside. Only trainkit's own Python surely has psutil."""
+    if inside.link.pid != os.getpid():
+        return None
+    from trainkit.run.host_meter import TreeSampler
+
+    sampler = TreeSampler({os.getpid(): "main"})
+    return lambda: sampler.sample().standalone()
+
+
+def _lower(cap: Cap) -> None:
+    """A notebook's objects arrive built, so an edit to the line that builds one would come too late."""
+    for cell in [each for each in gc.get_objects() if type(each) is CellType]:
+        with suppress(ValueError):  # an empty one
+            if type(pool := cell.cell_contents) is deque and pool.maxlen == cap.old:
+                cell.cell_contents = deque(pool, cap.new)
+    for namespace in [each for each in gc.get_objects() if type(each) is dict and cap.holder in each]:
+        if type(pool := namespace[cap.holder]) is deque and pool.maxlen == cap.old:
+            namespace[cap.holder] = deque(pool, cap.new)
+        elif type(limit := namespace.get(cap.limit)) is int and limit == cap.old:
+            namespace[cap.limit] = cap.new

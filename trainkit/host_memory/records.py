@@ -1,0 +1,242 @@
+"""What a watched job is asked to do and what it writes down, as plain data."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from trainkit.inject.patches import Patcher
+from trainkit.run.samples import HostLimits, TreeSample
+
+Kind = Literal["sequence", "mapping", "queue", "lru_cache", "cycle", "array", "graph", "thread"]
+Trait = Literal[
+    "array", "numpy", "slice", "graph", "shared", "pinned", "cuda", "hook", "figure", "handler", "iterator", "file",
+    "opaque",
+]  # fmt: skip
+
+BYTES_PER_PYTHON_BLOCK = 56  # Python counts its small objects but does not add up their sizes
+
+
+@dataclass(frozen=True)
+class Cap:
+    """A lower cap for a pool that exists already."""
+
+    holder: str
+    limit: str  # the variable beside it that holds its cap, unless it is a deque
+    old: int
+    new: int
+
+
+@dataclass(frozen=True)
+class WatchPlan:
+    """One run of a job."""
+
+    is_real: bool = False  # someone is waiting for its results, so measuring it has a budget
+    epochs: int | None = None
+    steps: int | None = None
+    remedy: str | None = None
+    traced: bool = False  # follow a few steps line by line
+    cap: Cap | None = None
+
+    def observe(self, patcher: Patcher) -> None:
+        from trainkit.host_memory.observe.steps import observe  # it imports torch, which the kernel should not
+
+        observe(self, patcher)
+
+
+@dataclass(frozen=True)
+class Gauge:
+    """One process's cheap counters after `step` batches. In a worker, a step is a batch that it fetched."""
+
+    step: int
+    time: float
+    resident_bytes: int  # anonymous memory; all of RSS where the platform does not separate it
+    heap_bytes: int | None = None  # what malloc has handed out and not had back
+    heap_total_bytes: int | None = None  # that, plus the holes between
+    python_blocks: int = 0
+    descriptors: int | None = None
+    cuda_allocated_bytes: int | None = None
+    cuda_reserved_bytes: int | None = None
+    cuda_total_bytes: int | None = None
+    pinned_bytes: int | None = None
+
+    @property
+    def live_bytes(self) -> int:
+        """Memory that something still refers to. Unlike RSS it falls at once when an object is freed."""
+        host = self.resident_bytes
+        if self.heap_bytes is not None:
+            host = self.heap_bytes + BYTES_PER_PYTHON_BLOCK * self.python_blocks
+        return host + (self.cuda_allocated_bytes or 0)
+
+
+@dataclass(frozen=True)
+class Holder:
+    """Something reachable from the user's variables that can keep memory."""
+
+    path: str  # loader.dataset.transform.patches
+    label: str  # Occlude.patches
+    name: str  # patches: the identifier to look for in the source
+    kind: Kind
+    items: int  # for a graph, the steps that it spans
+    bytes: int = 0
+    visible_bytes: int = 0  # less than `bytes` when the items are views of something larger
+    object_bytes: int = 0  # the part that is Python objects, whose pages a mere read dirties
+    heaviest_item_bytes: int = 0  # of those sampled
+    traits: frozenset[Trait] = frozenset()
+    cap: int | None = None
+    largest_index: int | None = None  # of a mapping whose keys are all whole numbers
+    float_keys: bool = False
+    line: tuple[str, int] | None = None  # where a thread is waiting
+    aliases: tuple[str, ...] = ()  # its names in the functions that it was passed to
+    local_to: str = ""  # the running function whose variable it is
+    in_dataset: bool = False
+    metric: str = ""  # the name of the object around it, if that has `update` and `reset`
+    item: tuple[tuple[int, ...], str] | None = None  # the shape and dtype of its items, if they are tensors and alike
+
+
+@dataclass(frozen=True)
+class Census:
+    """Every holder in one process at one step."""
+
+    step: int
+    holders: dict[str, Holder]
+    gauge: Gauge
+    ends_epoch: bool = False
+    private_bytes: int | None = None  # anonymous memory shared with no other process; workers only
+    numbers: dict[str, int] = field(default_factory=dict)  # the user's whole-number settings, by label
+    tree: TreeSample | None = None  # main process only
+    validation_steps: int = 0  # of the steps so far
+    batches_left: int | None = None  # in the pass over a DataLoader that is under way
+
+
+@dataclass(frozen=True)
+class LoaderSettings:
+    """The settings of a DataLoader that was iterated."""
+
+    workers: int
+    persistent: bool
+    forks: bool
+    prefetch: int | None
+    batches: int | None
+    samples: int | None
+
+
+@dataclass(frozen=True)
+class WorkerStart:
+    """A worker's first record. `generation` counts the sets of workers that the job has started."""
+
+    number: int
+    generation: int
+    loader: LoaderSettings
+    parent: int = 0  # the id of the process that draws its batches
+
+
+@dataclass(frozen=True)
+class Rank:
+    """This process trains, or is about to. The number is None outside a distributed job."""
+
+    number: int | None
+
+
+@dataclass(frozen=True)
+class Start:
+    """A main process is about to take its first step."""
+
+    epoch_steps: int | None  # the length that the loader claims
+    epochs: int | None = None
+    limits: HostLimits | None = None
+
+
+@dataclass(frozen=True)
+class EpochEnd:
+    step: int
+    time: float
+    number: int = 0  # a long run lists only some
+
+
+@dataclass(frozen=True)
+class SourceFile:
+    name: str
+    text: str
+
+
+@dataclass(frozen=True)
+class TracedLine:
+    file: str
+    line: int
+    function: str
+    kept_bytes_per_step: float  # left on the heap by this line, and in no variable that it set
+    touched_bytes_per_step: float  # made resident by this line
+    shapes: int  # different tensor shapes that it produced
+
+
+@dataclass(frozen=True)
+class Collected:
+    """What the garbage collector freed once the last measurement had been taken."""
+
+    bytes: int
+
+
+@dataclass(frozen=True)
+class End:
+    reason: Literal["epochs", "steps", "asked"]
+
+
+Entry = (
+    Gauge | Census | LoaderSettings | WorkerStart | Rank | Start | EpochEnd | SourceFile | TracedLine | Collected | End
+)
+
+
+@dataclass
+class ProcessLog:
+    """The records of one process. `worker` is None for the main one."""
+
+    worker: WorkerStart | None = None
+    gauges: list[Gauge] = field(default_factory=list)
+    censuses: list[Census] = field(default_factory=list)
+    lines: list[TracedLine] = field(default_factory=list)
+
+    @property
+    def steps(self) -> int:
+        return self.gauges[-1].step if self.gauges else 0
+
+
+@dataclass
+class HeapRecording:
+    """Everything that one main process and its workers wrote down."""
+
+    pid: int = 0
+    rank: int | None = None
+    main: ProcessLog = field(default_factory=ProcessLog)
+    workers: list[ProcessLog] = field(default_factory=list)
+    loaders: list[LoaderSettings] = field(default_factory=list)
+    epochs: list[EpochEnd] = field(default_factory=list)
+    sources: dict[str, str] = field(default_factory=dict)
+    start: Start | None = None
+    collected_bytes: int = 0
+    end: End | None = None
+
+    def add(self, log: ProcessLog, entry: Entry) -> None:
+        match entry:
+            case Gauge():
+                log.gauges.append(entry)
+            case Census():
+                log.censuses.append(entry)
+                log.gauges.append(entry.gauge)
+            case TracedLine():
+                log.lines.append(entry)
+            case WorkerStart():
+                log.worker = entry
+                self.workers.append(log)
+            case LoaderSettings():
+                self.loaders.append(entry)
+            case Start():
+                self.start = entry
+            case Rank():
+                self.rank = entry.number
+            case EpochEnd() if log is self.main:
+                self.epochs.append(entry)
+            case SourceFile():
+                self.sources[entry.name] = entry.text
+            case Collected():
+                self.collected_bytes = entry.bytes
+            case End():
+                self.end = entry

@@ -1,0 +1,85 @@
+"""Starts a job under the observers. It imports little, so that a command does not wait for the diagnosis to load."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+
+from trainkit.host_memory.following import Watched
+from trainkit.host_memory.records import WatchPlan
+from trainkit.inject import startup
+from trainkit.run.history import keep_sample
+from trainkit.run.job import JobHandle
+from trainkit.run.program import Program
+from trainkit.run.real_job import RealJob
+from trainkit.run.records import Job
+from trainkit.run.samples import TreeSample
+from trainkit.run.session import Session
+
+USUAL_SECONDS, PATIENT_SECONDS = 40.0, 120.0
+
+
+@dataclass(frozen=True)
+class Target:
+    """What is watched, and how."""
+
+    program: Program = Program()
+    real_job: RealJob | None = None  # for a command, whose first run is not a trial
+    epochs: int | None = None
+    seconds: float | None = None
+    remedies: list[str] = field(default_factory=list)
+    prove: bool = False
+    on_cpu: bool = False  # though the machine has cards
+    ranks: int = 1
+    memory_limit: int | None = None
+    env: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def is_real(self) -> bool:
+        return self.real_job is not None
+
+    @property
+    def command(self) -> tuple[str, ...]:
+        return self.program.command
+
+
+@dataclass(frozen=True)
+class StartedWatch:
+    plan: WatchPlan
+    is_trial: bool  # a further run: in a sandbox, and out of sight
+    handle: JobHandle | RealJob
+    watched: Watched
+
+
+@contextmanager
+def start(
+    session: Session, target: Target, plan: WatchPlan, edits: Mapping[str, str] | None = None
+) -> Iterator[StartedWatch]:
+    """With `edits`, even empty ones, it is a trial."""
+    watched = Watched(target.program, plan.is_real)
+
+    def on_sample(sample: TreeSample) -> TreeSample:
+        if not target.command and sum(process.is_root for process in sample.processes) == 1:
+            sample = sample.standalone()
+        keep_sample(watched.samples, sample)
+        return sample.with_ranks(watched.rank_numbers)
+
+    if plan.is_real and (real_job := target.real_job):
+        watched.record = session.shown = real_job.record
+        orders = startup.Orders(plan, on_cpu="when-asked", claim_gpus=False)
+        session.history.begin()
+        with real_job.running(orders, lambda sample: session.history.add(on_sample(sample))):
+            watched.output, watched.shares_terminal = real_job.output, real_job.shares_terminal
+            yield StartedWatch(plan, False, real_job, watched)
+        return
+    orders = _trial_orders(target, plan, edits or {})
+    job = Job(process_group=False, memory_limit=target.memory_limit)
+    handle = replace(target.program, env=target.env).start(session, orders, job, edits is None, on_sample)
+    watched.record = handle.record
+    yield StartedWatch(plan, edits is not None, handle, watched)
+
+
+def _trial_orders(target: Target, plan: WatchPlan, edits: Mapping[str, str]) -> startup.Orders:
+    if target.is_real:
+        return startup.Orders(plan, on_cpu="no-accelerator", claim_gpus=False, edits=edits)
+    on_cpu: startup.OnCpu = "always" if target.on_cpu else "if-needed"
+    return startup.Orders(plan, on_cpu=on_cpu, gpus=target.program.ranks or 1, edits=edits)

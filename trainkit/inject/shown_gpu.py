@@ -1,0 +1,46 @@
+"""What `torch.cuda` and `torch.accelerator` answer where a job is shown a GPU that is not there."""
+
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+from trainkit.inject.tracing.records import Chip
+
+TYPED_TENSORS = [f"{kind}Tensor" for kind in ("Bool", "Byte", "Double", "Float", "Half", "Int", "Long")]
+_DO_NOTHING = (
+    *("init", "set_device", "set_device_index", "set_device_idx", "synchronize", "ipc_collect"),
+    *("set_rng_state", "set_rng_state_all", "manual_seed", "manual_seed_all"),
+    *("reset_peak_memory_stats", "reset_max_memory_allocated", "set_per_process_memory_fraction"),
+)
+_ZERO = (
+    *("current_device", "current_device_index"),
+    *("memory_allocated", "max_memory_allocated", "memory_reserved", "max_memory_reserved"),
+)
+
+
+def answers(name: str, chip: Chip, memory: int) -> dict[str, Any]:
+    """By the function's name. Whether there is a GPU, and how many, is left to the caller."""
+    properties = SimpleNamespace(
+        name=name,
+        gcnArchName=name,
+        major=chip.capability[0],
+        minor=chip.capability[1],
+        multi_processor_count=chip.multiprocessors,
+        total_memory=memory,
+        memory_clock_rate=1_593_000,
+        memory_bus_width=5120,
+        is_integrated=False,
+    )
+    return {
+        **dict.fromkeys(_DO_NOTHING),
+        **dict.fromkeys(_ZERO, 0),
+        "get_device_name": name,
+        "get_device_capability": chip.capability,
+        "get_device_properties": properties,
+        "mem_get_info": (memory, memory),
+        "memory_summary": "",
+        "memory_stats": {},
+        "get_rng_state": torch.zeros(0, dtype=torch.uint8),
+        "get_rng_state_all": [],
+    }

@@ -1,0 +1,141 @@
+"""How orders reach every Python process of a job, and what it does with them before the job's first line."""
+
+import os
+import pickle
+import re
+import sys
+import traceback
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, Literal, Protocol
+
+from trainkit.inject import journal
+from trainkit.inject.frames import crash_from
+from trainkit.inject.patches import Patcher, after_import
+
+HOOK = str(Path(__file__).with_name("hook"))
+HOOK_FILE = Path(HOOK, "sitecustomize.py")
+OLDEST_TORCH = (2, 2)
+_GPU_DEVICES = ("/dev/nvidiactl", "/dev/kfd")  # NVIDIA's driver, and AMD's
+OnCpu = Literal["never", "when-asked", "no-accelerator", "if-needed", "always"]
+_entered: list["Orders"] = []
+
+
+class Observing(Protocol):
+    """A tool's plan for one run of a job."""
+
+    def observe(self, patcher: Patcher) -> None:
+        """Called in every process of the job, as soon as it has imported torch."""
+
+
+@dataclass(frozen=True)
+class Orders:
+    plan: Observing | None = None
+    seed: bool = False  # make an unseeded script repeat, each rank in its own way
+    # When CUDA code goes to the CPU. "when-asked" is "no-accelerator", but changes nothing until the job asks for CUDA.
+    on_cpu: OnCpu = "if-needed"
+    gpus: int = 1  # how many the job needs
+    claim_gpus: bool = True  # on the CPU, the user's own code is told that it has them, and takes its usual path
+    edits: Mapping[str, str] = field(default_factory=dict)  # the text to run in place of some files
+
+
+def issue(orders: Orders, folder: Path, env: Mapping[str, str]) -> dict[str, str]:
+    """The variables to add to `env` so that the job follows `orders`, and keeps its journals in `folder`."""
+    (folder / "orders").write_bytes(pickle.dumps(orders, protocol=4))
+    added = {"TRAINKIT_JOB": str(folder), "PYTHONPATH": os.pathsep.join(filter(None, (HOOK, env.get("PYTHONPATH"))))}
+    if orders.seed:
+        added["PYTHONHASHSEED"] = env.get("PYTHONHASHSEED", "0")
+    return added
+
+
+def enter_with(variables: dict[str, str]) -> None:
+    """For a process that was forked, and so has not run `sitecustomize`."""
+    os.environ.update(variables)
+    enter(variables["TRAINKIT_JOB"])
+
+
+def enter(folder: str) -> None:
+    if _entered:
+        return
+    orders: Orders = pickle.loads(Path(folder, "orders").read_bytes())
+    _entered.append(orders)
+    sys.path[:] = [entry for entry in sys.path if entry != HOOK]  # Ray and multiprocessing copy it to other jobs
+    journal.keep_in(Path(folder))
+    patcher = Patcher()
+    if "TRAINKIT_SANDBOX" in os.environ:
+        from trainkit.inject.sandbox import guard  # a real job does not wait for this import
+
+        guard.guard_python()
+    if orders.edits:
+        from trainkit.inject import edits
+
+        edits.install(orders.edits, patcher)
+    patcher.wrap(sys, "excepthook", _record_uncaught)
+    after_import("multiprocessing.process", lambda module: patcher.wrap(module.BaseProcess, "run", _record_failure))
+    after_import("torch", partial(_observe, orders, Patcher()))
+
+
+def _observe(orders: Orders, patcher: Patcher, torch: Any) -> None:
+    if tuple(map(int, re.findall(r"\d+", torch.__version__)[:2])) < OLDEST_TORCH:
+        return journal.tell("too-old", f"torch {torch.__version__}")
+    try:
+        journal.tell("torch", str(torch.__version__))
+        if _goes_to_cpu(orders, torch):
+            from trainkit.inject import cpu
+
+            redirects = Patcher()
+            if orders.on_cpu == "when-asked":
+                cpu.send_cuda_to_cpu_when_asked(redirects)
+            else:
+                cpu.send_cuda_to_cpu(redirects, orders.gpus if orders.claim_gpus else 0)
+            patcher.wrap(torch, "compile", partial(cpu.make_way_for_compile, redirects, orders.claim_gpus))
+            patcher.missing += redirects.missing
+        if orders.seed:
+            from trainkit.inject.seeds import seed_process
+
+            seed_process(patcher)
+        if orders.plan:
+            orders.plan.observe(patcher)
+    except Exception:
+        patcher.undo()
+        journal.tell("blind", traceback.format_exc())
+    if patcher.missing:
+        journal.tell("blind", f"torch {torch.__version__} has no {', '.join(patcher.missing)}")
+
+
+def _goes_to_cpu(orders: Orders, torch: Any) -> bool:
+    if orders.on_cpu in ("never", "always"):
+        return orders.on_cpu == "always"
+    if orders.on_cpu == "when-asked" and any(map(os.path.exists, _GPU_DEVICES)) and torch.backends.cuda.is_built():
+        return False  # counting may start the driver before the job has set CUDA_VISIBLE_DEVICES
+    if orders.on_cpu in ("when-asked", "no-accelerator"):  # a real job keeps whatever it would have used
+        is_built_for_another = torch.backends.mps.is_available() or getattr(torch.version, "xpu", None)
+        if is_built_for_another or any(map(find_spec, ("torch_xla", "torch_npu", "habana_frameworks"))):
+            return False
+    return torch.cuda.device_count() < orders.gpus
+
+
+def _record_uncaught(show: Callable[..., None], kind: type, error: BaseException, trace: Any) -> None:
+    if isinstance(error, Exception):
+        _record(error)
+    show(kind, error, trace)
+
+
+def _record_failure(run: Callable[..., None], process: Any) -> None:
+    try:
+        run(process)
+    except (Exception, SystemExit) as error:
+        # torch's `spawn` turns a rank's exception into an exit status.
+        cause = error.__context__ if isinstance(error, SystemExit) and error.code else error
+        if isinstance(cause, Exception):
+            _record(cause)
+        raise
+
+
+def _record(error: Exception) -> None:
+    crash = crash_from(error)
+    if not crash.is_echo:
+        journal.tell("crash", crash)

@@ -1,0 +1,133 @@
+"""Words a conclusion as a report."""
+
+import re
+
+from trainkit.exhibits import Exhibit, Listing, Note, Table
+from trainkit.logs.reading import LogReader
+from trainkit.logs.report_explain_diagnosis import next_command, symptom_in
+from trainkit.logs.rules.excerpts import LONGEST_LINE, Excerpt, Raised
+from trainkit.logs.rules.ranking import Conclusion, who
+from trainkit.logs.rules.simple import hint_for
+from trainkit.logs.rules.tracebacks import user_location
+from trainkit.report import Location, Report
+from trainkit.units import plural
+
+MOST_OTHERS = 5
+MOST_TRACEBACK_LINES = 11
+_UNDERLINE = re.compile(r" *[~^]{2,} *")  # Python's `~~~~^^^` below a frame's code
+NO_EXCEPTION = (
+    "If the job died, its error may be in another file, such as Slurm's `.err`: `trainkit explain FOLDER` reads "
+    "them together. If it hung or vanished, `trainkit watch -- COMMAND` shows where it waits and whether memory climbs."
+)
+_FINDS_OUT = {
+    "check": "runs a few steps on this machine, with or without a GPU, and shows whether the failure comes back",
+    "watch": "runs the job, and shows whether its memory or open files climb until it dies",
+    "fit": "shows whether a step fits on the card, with or without a GPU",
+}
+
+
+def build_report(conclusion: Conclusion, reader: LogReader, notes: list[str]) -> Report:
+    findings = conclusion.findings
+    report = Report("explain", "inconclusive", "", "recorded", findings)
+    error = None if findings else conclusion.first_exception
+    if conclusion.causes and findings[0].facts.get("interrupted"):
+        report.summary = "The job was interrupted, which says nothing of its code."
+    elif conclusion.causes:
+        report.verdict = "faulty"
+        report.summary = (
+            f"{len(findings)} findings, the root cause first." if findings[1:] else "The failure is recognised."
+        )
+    elif error:
+        _describe_unknown(error, conclusion, report)
+    elif conclusion.severity is not None:
+        report.verdict, report.summary = "faulty", f"The log shows no crash, only {plural(len(findings), 'warning')}."
+    elif findings:
+        report.summary = "The text shows no failure. Its two memory figures count different things."
+    elif "few-words" in conclusion.context.clues and (symptom := symptom_in(reader.words)):
+        report.summary, report.findings = "This is a symptom and no log, so here is where to look.", [symptom]
+    elif "traceback" in conclusion.context.clues:
+        report.summary = "Not recognised. A traceback begins, but is cut off before its exception."
+        report.exhibits.append(Note(NO_EXCEPTION))
+    else:
+        report.summary = "Not recognised. The text holds no exception and no known message."
+        report.exhibits.append(Note(NO_EXCEPTION))
+    shown = [error.first, conclusion.last_exception] if error and error.first.link else [error.first] if error else []
+    report.exhibits += _other_errors(conclusion, shown)
+    if reader.earlier:
+        report.facts["earlier_failures"] = [found.causes[0].id if found.causes else None for found in reader.earlier]
+        rows = [_earlier_row(found) for found in reader.earlier]
+        report.exhibits.append(Table("Earlier failures in the log", ["Line", "Failure"], rows, None))
+    if reader.was_outlived and len(reader.names) == 1:
+        report.verdict = "inconclusive"
+        report.summary = "The log goes on, and ends in no failure. The one below was survived, or is an earlier run's."
+    elif reader.goes_on_at and len(reader.names) == 1:
+        report.summary += f" Output follows from line {reader.goes_on_at:,}: a later run, or buffered output."
+    if reader.torch_version:
+        report.facts["torch_version"] = reader.torch_version
+        notes = [*notes, f"The advice is for torch {reader.torch_version}."] if findings else notes
+    report.exhibits += [Note(note) for note in notes]
+    if findings and (missing := [key for key, value in findings[0].facts.items() if value is None]):
+        report.unknown = dict.fromkeys(missing, "the message does not give it")
+    return report
+
+
+def _describe_unknown(error: Raised, conclusion: Conclusion, report: Report) -> None:
+    first, last = error.first, conclusion.last_exception
+    ranks = f", from {who(error.ranks)}" if error.ranks else ""
+    if first.was_survived:
+        report.summary = "Not recognised. The log shows no crash, only an exception that was caught or ignored."
+    elif error in conclusion.wrappers:
+        report.summary = "Not recognised. The log reports a failure, but not the exception that began it."
+    elif first.is_in_thread:
+        report.summary = "Not recognised. The exception below ended a thread, which by itself does not end the job."
+    elif (last if first.link else first).may_be_survived and not conclusion.wrappers:
+        report.summary = "Not recognised. The exception below was caught and printed, so the job may have gone on."
+    else:
+        report.summary = "Not recognised. The exception that came first is below."
+    lines = (line[-LONGEST_LINE:] for line in first.traceback.raw.split("\n") if not _UNDERLINE.fullmatch(line))
+    frames = list(lines)[-MOST_TRACEBACK_LINES:]
+    report.exhibits.append(Listing("\n".join(frames) + first.message, f"The exception {first.place}{ranks}"))
+    report.facts = {"first_exception": first.message, "last_exception": last.message, "ranks": sorted(error.ranks)}
+    for at in _users_line(first, conclusion):
+        report.facts |= {"file": at.file, "line": at.line}
+        report.exhibits.append(Listing(f"{at.file}, line {at.line}\n    {at.code}", "The innermost line of your code"))
+    hint, verb = hint_for([first.message, last.message] if first.link else [first.message], conclusion.context)
+    if first.link and last is not first:  # a library's own words often say more than those that it caught
+        report.exhibits.append(Listing(last.message, "It was caught, and this was raised last"))
+    report.exhibits += [Note(hint)] if hint else []
+    report.exhibits += [
+        Note(f"Also in the log, but probably not the cause: {f.headline}.") for f in conclusion.set_aside
+    ]
+    report.facts["next_command"] = command = next_command(error, conclusion, verb)
+    report.exhibits += [
+        Note(f"To find out more, add your own arguments to this. It {_FINDS_OUT[verb]}."),
+        Listing(command),
+    ]
+
+
+def _users_line(first: Excerpt, conclusion: Conclusion) -> list[Location]:
+    """An exception that a library caught has only the frames below that library. The rest are in the one it raised."""
+    found = user_location(first.traceback)
+    if first.link:
+        found += user_location(conclusion.last_exception.traceback)
+        found += [at for aside in conclusion.set_aside for at in aside.locations]
+    for wrapper in conclusion.wrappers:
+        if wrapper.first.says(r"Caught \w{1,40} in replica"):
+            found += user_location(wrapper.first.traceback)
+    return found[:1]
+
+
+def _other_errors(conclusion: Conclusion, shown: list[Excerpt]) -> list[Exhibit]:
+    others = {error.first.message[:LONGEST_LINE]: error.first for error in conclusion.unexplained}
+    for excerpt in shown:
+        others.pop(excerpt.message[:LONGEST_LINE], None)
+    titles = {True: "Printed outside Python, and may hold the cause", False: "Other exceptions in the log"}
+    groups = {title: [text for text in others if others[text].is_native == native] for native, title in titles.items()}
+    return [Listing("\n".join(texts[-MOST_OTHERS:]), title) for title, texts in groups.items() if texts]
+
+
+def _earlier_row(found: Conclusion) -> list[str]:
+    if found.causes or not (error := found.first_exception):
+        cause = found.causes[0]
+        return [f"{found.line:,}", f"`{cause.id}`: {cause.headline}"]
+    return [f"{error.first.place.line:,}", error.first.first_line]

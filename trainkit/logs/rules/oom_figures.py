@@ -1,0 +1,111 @@
+"""The numbers in an out-of-memory message, in each wording that PyTorch has used, and who holds the card by them."""
+
+from dataclasses import dataclass, field
+
+from trainkit.exhibits import Color, Span
+from trainkit.logs.rules.tracebacks_rules_squeezed import Squeezed, phrase
+from trainkit.logs.shortage import OTHERS_SHARE, Occupancy, large_overhead
+from trainkit.units import format_bytes
+
+SIZE = r"(\d{1,20}(?:\.\d{1,6})?) (bytes|[kmgtp]i?b)"  # `20.00 MiB`
+ROUNDING = 0.99  # a message gives its sizes to two decimals
+
+
+def to_bytes(value: str, unit: str) -> int:
+    return round(float(value) * 1024 ** "bkmgtp".index(unit[0]))
+
+
+@dataclass
+class OomFigures:
+    """Bytes, or None where the message is silent. `reserved` is all that PyTorch holds, `allocated` included."""
+
+    requested: int | None = None
+    total: int | None = None
+    free: int | None = None
+    allocated: int | None = None
+    reserved: int | None = None
+    allowed: int | None = None  # the cap from set_per_process_memory_fraction
+    this_process: int | None = None
+    names_this_process: bool = False  # even if its figure is cut off or senseless
+    processes: list[tuple[int, int]] = field(default_factory=list)  # pid and bytes; may include this process
+
+
+def read_figures(message: Squeezed) -> OomFigures:
+    def size(*patterns: str) -> int | None:
+        matches = (message.find(pattern.replace("#", SIZE).replace("; ", "[;,]")) for pattern in patterns)
+        return next((to_bytes(match[1], match[2]) for match in matches if match), None)
+
+    figures = OomFigures(
+        requested=size("Tried to allocate #", "Requested(?: size)? : #"),
+        total=size("total capaci?ty of #", "[;:,] # total capacity", "Device limit : #"),
+        free=size("of which # is free", "; # free", r"Free \(according to CUDA\): #"),
+        allocated=size("allocated memory # is allocated by", "; # already allocated", "Currently allocated : #"),
+        reserved=size("; # reserved in total"),
+        allowed=size("[.;] # allowed;", r"memory fraction\) : #"),
+        this_process=size("this process has # memory"),
+        names_this_process=bool(message.find("Including non-PyTorch")),
+    )
+    # "cached", in the oldest wording, is also just the unused part.
+    unused = size("and # is reserved by PyTorch but", r"; # cached")
+    if figures.reserved is None and figures.allocated is not None and unused is not None:
+        figures.reserved = figures.allocated + unused
+    for match in phrase(rf"Process (\d{{1,10}}) has {SIZE} memory in use").finditer(message.text):
+        figures.processes.append((int(match[1]), to_bytes(match[2], match[3])))
+    if figures.this_process == 0:  # NVML did not find the job under its pid
+        figures.this_process = None
+    if figures.total is not None:
+        # Under WSL NVML has no per-process figure, and "no cap" is printed as 2**64 bytes.
+        figures.processes = [(pid, used) for pid, used in figures.processes if used <= figures.total]
+        if figures.this_process is not None and figures.this_process > figures.total:
+            figures.this_process = None
+        if figures.allowed is not None and figures.allowed >= figures.total:
+            figures.allowed = None
+    return figures
+
+
+def divide(figures: OomFigures) -> Occupancy | None:
+    """None if the message has too few figures."""
+    total, requested, free = figures.total, figures.requested, figures.free
+    own = figures.this_process
+    allocated = figures.allocated
+    if not total or requested is None or free is None or allocated is None:
+        return None
+    reserved = max(allocated, figures.reserved or 0)
+    others = list(figures.processes)
+    if own is None:
+        # In a container NVML lists the job under its host pid: it is the smallest entry that can hold its memory.
+        candidates = [process for process in others if process[1] >= reserved * ROUNDING]
+        if candidates:
+            others.remove(job := min(candidates, key=lambda process: process[1]))
+            # If it is far larger than a job with these tensors, it may be someone else's after all.
+            own = job[1] if job[1] - reserved < large_overhead(total) else None
+    free = free if free <= total else 0  # ROCm has printed a negative figure as a huge one
+    left = total - (own or 0) - sum(used for _, used in others)
+    if figures.this_process and 0 <= left < requested <= free:
+        free = left  # the two are read a moment apart, and only the processes' figures explain the failure
+    outside = max(0, total - free - reserved)
+    own_overhead = min(outside, max(0, (own or 0) - reserved))
+    held = min(outside - own_overhead, sum(used for _, used in others))
+    pids = [pid for pid, _ in sorted(others, key=lambda process: -process[1])]
+    rest = outside - own_overhead - held
+    return Occupancy(
+        total, requested, allocated, reserved - allocated, own_overhead, free, held, rest, figures.allowed, pids
+    )
+
+
+def is_crowded(figures: OomFigures) -> bool:
+    """Whether the list of processes alone shows that others are to blame, in a message that is cut short."""
+    total, held = figures.total, sorted(used for _, used in figures.processes)
+    if not total or (figures.allocated or 0) + (figures.requested or 0) > total:
+        return False
+    # Unless the job is named apart, it may be the largest entry.
+    return sum(held if figures.names_this_process else held[:-1]) >= OTHERS_SHARE * total
+
+
+def stacked(parts: list[tuple[str, int, Color]]) -> tuple[list[Span], dict[str, Color]]:
+    """A card's holders, each with its bytes, end to end in one lane; and their legend."""
+    spans: list[Span] = []
+    for kind, held, _ in parts:
+        if held > 0:
+            spans.append(Span(sum(span.size for span in spans), held, kind, format_bytes(held)))
+    return spans, {kind: color for kind, held, color in parts if held > 0}

@@ -1,1 +1,0 @@
-"""Reads a log as it really comes."""

@@ -1,1 +1,0 @@
-"""Reads memory from the operating system, NVML and torch."""

@@ -1,0 +1,167 @@
+"""Host memory of a process tree, and the limits that it runs into."""
+
+import os
+import shutil
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from itertools import chain, count
+from pathlib import Path
+
+import psutil
+
+from trainkit.run import host_meter_tree
+from trainkit.run.samples import HostLimits, ProcessSample, TreeSample
+from trainkit.run.samples_proc import has_pss, private_bytes, read_rollup
+
+SAMPLING_SHARE = 0.02  # reading PSS walks the page tables, and stalls a process that is allocating
+LONGEST_PAUSE = 5.0
+
+
+class TreeSampler:
+    """Reads `roots` and their descendants from outside. It never signals or attaches to them."""
+
+    def __init__(self, roots: dict[int, str]) -> None:
+        self._roots = roots
+        self._labels: dict[int, str] = {}
+        self._ranks: dict[int, str | None] = {}
+        self._has_pss = has_pss()
+        self._cost = 0.0
+
+    def sample(self) -> TreeSample:
+        started = time.thread_time()
+        members = [(pid, 0) for pid in self._roots] + host_meter_tree.walk(self._roots)
+        self._labels = {pid: self._labels[pid] for pid, _ in members if pid in self._labels}
+        self._ranks = {pid: self._ranks.get(pid) for pid, _ in members}
+        processes, mapped_shared = [], 0
+        counted_files: set[tuple[int, int]] = set()
+        for pid, parent in members:
+            with suppress(psutil.Error, OSError):  # it ended while we were reading
+                process, mapped = self._read(pid, parent, counted_files)
+                if process.rss_bytes:
+                    processes.append(process)
+                    mapped_shared += mapped
+        # Shared memory may be held by a descriptor, by a mapping, or by both. Count the larger view once.
+        unlisted = mapped_shared - sum(process.shared_bytes or 0 for process in processes)
+        if unlisted > 0:
+            processes[0] = replace(processes[0], shared_bytes=(processes[0].shared_bytes or 0) + unlisted)
+        self._cost = time.thread_time() - started
+        return TreeSample(time.time(), processes, "pss" if self._has_pss else "rss")
+
+    def pause(self, shortest: float) -> float:
+        """How long to wait before the next sample, for sampling to stay a small share of the time."""
+        return max(shortest, min(LONGEST_PAUSE, self._cost / SAMPLING_SHARE))
+
+    def summed_rss(self) -> int:
+        """Nearly free to read, and good only for noticing fast growth."""
+        total = 0
+        for pid in [*self._roots, *(pid for pid, _ in host_meter_tree.walk(self._roots))]:
+            with suppress(psutil.Error):
+                total += psutil.Process(pid).memory_info().rss
+        return total
+
+    def _read(self, pid: int, parent: int, counted_files: set[tuple[int, int]]) -> tuple[ProcessSample, int]:
+        process = psutil.Process(pid)
+        memory = process.memory_info()
+        rss = memory.rss
+        own: int | None = None if self._has_pss else rss
+        shared, descriptors, private, mapped = None, None, None, 0
+        with suppress(PermissionError, psutil.AccessDenied):
+            if self._has_pss:
+                rollup = read_rollup(pid)
+                own, mapped = rollup.get("Pss_Anon", rollup.get("Pss")), rollup.get("Pss_Shmem", 0)
+                private = private_bytes(rollup)
+                shared, descriptors = _read_descriptors(pid, counted_files)
+            else:
+                descriptors = process.num_fds() if psutil.POSIX else None
+        is_root, threads = pid in self._roots, process.num_threads()
+        parent, files = process.ppid() if is_root else parent, memory.shared if self._has_pss else None
+        label = self._label(process, parent)
+        sample = ProcessSample(pid, parent, label, is_root, own, rss, shared, descriptors, threads, files, private)
+        return sample, mapped
+
+    def _label(self, process: psutil.Process, parent: int) -> str:
+        """By its part in the job. It is asked at each sample, since a fork may go on to run another program."""
+        pid = process.pid
+        rank = self._ranks[pid] = self._ranks.get(pid) or host_meter_tree.rank_of(process)
+        if pid in self._roots:
+            label = f"rank {rank}" if rank and self._roots[pid] == "main" else self._roots[pid]
+        elif rank and rank != self._ranks.get(parent):
+            label = f"rank {rank}"
+        else:
+            owner = self._labels.get(parent, "")
+            prefix = (
+                f"{owner} {host_meter_tree.role_of(process)} "
+                if owner.startswith("rank")
+                else f"{host_meter_tree.role_of(process)} "
+            )
+            taken = {label for other, label in self._labels.items() if other != pid}
+            names = chain([self._labels.get(pid, "")], (f"{prefix}{number}" for number in count()))
+            label = next(name for name in names if name.startswith(prefix) and name not in taken)
+        self._labels[pid] = label
+        return label
+
+
+def _read_descriptors(pid: int, counted_files: set[tuple[int, int]]) -> tuple[int, int]:
+    """Bytes of shared memory held open and not yet counted, and the number of descriptors.
+
+    PSS misses shared memory that a process holds but has not read, such as a kept batch from a worker.
+    """
+    shared = 0
+    descriptors = os.listdir(f"/proc/{pid}/fd")
+    for descriptor in descriptors:
+        path = f"/proc/{pid}/fd/{descriptor}"
+        with suppress(FileNotFoundError):
+            if os.readlink(path).startswith(("/dev/shm/", "/memfd:")):
+                status = os.stat(path)
+                if (status.st_dev, status.st_ino) not in counted_files:
+                    counted_files.add((status.st_dev, status.st_ino))
+                    shared += status.st_blocks * 512
+    return shared, len(descriptors)
+
+
+def limits(pid: int | None = None) -> HostLimits:
+    """The limits that apply to `pid`, or to this process."""
+    pid = pid or os.getpid()
+    memory = psutil.virtual_memory()
+    cgroups = [found for found in _cgroup_limits(pid) if found[0] < memory.total]
+    shm = descriptor_limit = None
+    with suppress(OSError):
+        shm = shutil.disk_usage("/dev/shm")
+    with suppress(psutil.Error, AttributeError):  # psutil has rlimit on Linux and FreeBSD only
+        descriptor_limit = psutil.Process(pid).rlimit(psutil.RLIMIT_NOFILE)[0]
+    return HostLimits(
+        total_bytes=memory.total,
+        available_bytes=memory.available,
+        cgroup_limit_bytes=min((limit for limit, _ in cgroups), default=None),
+        cgroup_available_bytes=min((left for _, left in cgroups), default=None),
+        shm_total_bytes=shm.total if shm else None,
+        shm_available_bytes=shm.free if shm else None,
+        descriptor_limit=descriptor_limit,
+    )
+
+
+def _cgroup_limits(
+    pid: int, proc: Path = Path("/proc"), root: Path = Path("/sys/fs/cgroup")
+) -> Iterator[tuple[int, int]]:
+    """`(limit, bytes left)` for the process's memory cgroup and each one above it, in version 1 or 2."""
+    try:
+        memberships = [line.split(":", 2) for line in (proc / str(pid) / "cgroup").read_text().splitlines()]
+    except OSError:
+        return
+    for _, controllers, path in memberships:
+        if not controllers:
+            mount, limit_file, usage_file, prefix = root, "memory.max", "memory.current", ""
+        elif "memory" in controllers.split(","):
+            mount, limit_file, usage_file = root / "memory", "memory.limit_in_bytes", "memory.usage_in_bytes"
+            prefix = "total_"
+        else:
+            continue
+        relative = Path(path.lstrip("/"))
+        for folder in (mount / part for part in (relative, *relative.parents)):
+            with suppress(OSError, ValueError):  # "max" means no limit
+                limit = int((folder / limit_file).read_text())
+                stat = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
+                page_cache = sum(int(stat.get(f"{prefix}{kind}_file", 0)) for kind in ("active", "inactive"))
+                yield limit, max(0, limit - int((folder / usage_file).read_text()) + page_cache)

@@ -1,0 +1,59 @@
+"""Starting a fresh Python for one of the runner's processes, and knowing when a fork will not do."""
+
+import os
+import subprocess
+import sys
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+# Read once, when Python, the C library or torch starts. Setting them in a forked child has no effect.
+_START_UP_PREFIXES = (
+    *("PYTHON", "LD_", "DYLD_", "MALLOC_", "GLIBC_", "LANG", "LC_", "TZ"),
+    *("OMP_", "GOMP_", "KMP_", "MKL_", "OPENBLAS_", "ATEN_", "TORCH", "PYTORCH_", "GLOG_", "THP_", "NPY_"),
+)
+_READ_LATER = (
+    *("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF"),
+    *("TORCHINDUCTOR_CACHE_DIR", "TORCH_CUDNN_V8_API_LRU_CACHE_LIMIT"),
+    *("TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT"),
+)
+_HOME = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
+_CREATE_NEW_PROCESS_GROUP = 0x200  # `subprocess` names it only on Windows
+
+
+def start_up_settings(env: Mapping[str, str]) -> dict[str, str]:
+    """Of the allocator's options, only `backend:cudaMallocAsync` and its like are read when torch is imported."""
+    ours = {name: value for name, value in env.items() if name.startswith(_START_UP_PREFIXES)}
+    return {name: value for name, value in ours.items() if name not in _READ_LATER or "backend:" in value}
+
+
+def can_fork() -> bool:
+    """macOS has fork, but its system libraries crash after one."""
+    return sys.platform == "linux" and os.environ.get("TRAINKIT_START") != "spawn"
+
+
+def fork() -> int:
+    with warnings.catch_warnings():
+        # Python warns of any fork beside a thread. Ours wait on pipes, and hold no lock that the child uses.
+        warnings.simplefilter("ignore", DeprecationWarning)
+        return os.fork()
+
+
+def importing_trainkit() -> str:
+    """A line of Python that imports this very trainkit, also where there are two."""
+    return f"import sys; sys.path.insert(0, {_HOME!r}); import trainkit; del sys.path[0]"
+
+
+def start(module: str, *args: str, **options: Any) -> "subprocess.Popen[bytes]":
+    """Call `main()` of a runner module in a new session, out of reach of the signals that Jupyter sends."""
+    # Without the working directory, a user's `random.py` cannot shadow what torch imports.
+    path = [entry for entry in sys.path if isinstance(entry, str) and entry not in ("", os.getcwd())]
+    set_path = f"import sys; sys.path[:] = {[*path, _HOME]!r}"
+    code = f"{set_path}; {importing_trainkit()}; from trainkit.run.{module} import main; main()"
+    executable = sys.executable
+    if sys.platform == "win32":
+        # A venv's python.exe only launches the real one, and would be measured in its place.
+        executable = getattr(sys, "_base_executable", executable)
+        options["env"] = {**options["env"], "__PYVENV_LAUNCHER__": sys.executable}
+        options["creationflags"] = _CREATE_NEW_PROCESS_GROUP
+    return subprocess.Popen([executable, "-c", code, *args], start_new_session=True, bufsize=0, **options)

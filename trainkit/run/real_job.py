@@ -1,0 +1,195 @@
+"""Runs the command of `watch --` as a plain child process, as `time` does, and samples its memory.
+
+The job shares this process's terminal, process group and descriptors. No pipe leads from it to trainkit, so it runs on
+if trainkit is killed. A notebook has no terminal, and signals the kernel's whole group to interrupt any cell. There,
+the job gets a session of its own and writes to a file.
+"""
+
+import errno
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from trainkit.errors import BadInput
+from trainkit.inject import startup
+from trainkit.run import helpers, machine
+from trainkit.run.memory_guard import MemoryGuard
+from trainkit.run.real_job_job_output import JobOutput
+from trainkit.run.real_job_winding_down import WindDown
+from trainkit.run.records import Ending, Job, JobRecord, RankRecord
+from trainkit.run.samples import TreeSample
+
+POLL_SECONDS = 0.05
+BROADCAST_SECONDS = 0.5  # for a signal that is sent to each process in turn, as by Slurm, to reach them all
+SAME_SIGNAL_SECONDS = 5.0  # the witness and trainkit may be this far apart in noticing one signal
+REACTION_SECONDS = 60.0  # a job that fails this soon after Ctrl-C or SIGTERM was stopped by it
+SAVING_ALLOWANCE = 1.25  # times its memory limit, for a job that has been asked to end
+
+
+class RealJob:
+    """One thread calls `running` and `has_ended`, which do all the work. Any thread may call `pass_on` and `stop`."""
+
+    def __init__(
+        self, command: tuple[str, ...], env: Mapping[str, str], seconds: float | None, memory_limit: int | None
+    ) -> None:
+        job = Job(command=command, process_group=False, timeout=seconds, memory_limit=memory_limit)
+        self.record = JobRecord(job, [RankRecord(0)])
+        self.folder: Path | None = None
+        self.shares_terminal = not machine.in_kernel()
+        self.output = JobOutput()
+        self._env, self._cwd = {**os.environ, **env}, os.getcwd()
+        self._stdout = 2 if sys.stdout is sys.stderr else 1  # `--json` keeps standard output for the report
+        self._to_pass_on: dict[int, float] = {}  # each signal, and when trainkit received it
+        self._stops: list[float] = []  # when `stop` was called
+        self._stops_done = 0
+        self._signalled: dict[int, float] = {}  # when the job last got each signal that usually ends a job
+        self._limit: Ending | None = None  # the limit that it has reached
+
+    @property
+    def exit_status(self) -> int | None:
+        """As a shell gives it. None if the job has not ended, or if trainkit ended it."""
+        code = self.record.ranks[0].exit_code
+        if code is None or self.record.ending in ("timeout", "memory-limit"):
+            return None
+        return code if code >= 0 else 128 - code
+
+    @property
+    def is_ending(self) -> bool:
+        """Whether it has been asked to end. A job that outlives Ctrl-C, as pdb does, counts only for a while."""
+        return bool(self._limit or self._stops) or any(map(self.has_just_got, self._signalled))
+
+    def has_just_got(self, number: int) -> bool:
+        return time.time() - self._signalled.get(number, 0) < REACTION_SECONDS
+
+    def pass_on(self, number: int) -> None:
+        """Give the job a signal that trainkit received, unless the sender gave it to the job too."""
+        self._to_pass_on.setdefault(number, time.time())
+
+    def stop(self) -> None:
+        """The first call is Ctrl-C, and the second kills the job. Neither repeats a Ctrl-C from the terminal."""
+        self._stops.append(time.time())
+
+    def say(self, text: str) -> None:
+        """Print a line of trainkit's own among the job's."""
+        if self.shares_terminal:
+            with suppress(OSError, ValueError):
+                print(f"\ntrainkit: {text}", file=sys.stderr, flush=True)
+
+    @contextmanager
+    def running(self, orders: startup.Orders, on_sample: Callable[[TreeSample], None]) -> Iterator[None]:
+        """Start the job. An error of trainkit's waits for the job to end."""
+        job, rank = self.record.job, self.record.ranks[0]
+        with ExitStack() as stack:
+            self.folder = folder = stack.enter_context(helpers.temporary_folder())
+            self._witness = stack.enter_context(helpers.SignalWitness(job.command, self.shares_terminal))
+            streams: dict[str, Any]
+            if self.shares_terminal:
+                self.output = JobOutput.inherited(self._stdout, 2)
+                streams = {"close_fds": False, "stdout": None if self._stdout == 1 else self._stdout}
+            else:
+                log = stack.enter_context(open(folder / "output", "ab"))
+                self.output = JobOutput.in_own_file(folder / "output")
+                streams = {"start_new_session": True, "stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
+            env = self._env | startup.issue(orders, folder, self._env)
+            self._process = _start(job.command, env=env, cwd=self._cwd, **streams)
+            stack.callback(self._wait_without_sampling)
+            self._started, self._on_sample = time.monotonic(), on_sample
+            rank.pid, rank.state = self._process.pid, "running"
+            self._wind_down = WindDown(rank.pid)
+            self._guard = MemoryGuard({rank.pid: "main"}, job.memory_limit or sys.maxsize, job.sample_seconds)
+            self.record.memory_limit = job.memory_limit
+            yield
+
+    def take(self, pid: int, kind: str, payload: Any) -> bool:
+        return False  # it has no ranks of trainkit's, and no sandbox
+
+    def conclude(self) -> None:
+        """`has_ended` has completed the record."""
+
+    def has_ended(self, within: float) -> bool:
+        deadline = time.monotonic() + within
+        while self.record.ending is None:
+            self._deliver_signals()
+            if (exit_code := self._process.poll()) is None:
+                self._sample()
+                self._enforce_limits()
+            elif self._wind_down.is_over(exit_code):
+                self._finish(exit_code)
+                break
+            if time.monotonic() >= deadline:
+                self.output.update(self.record.ranks[0], self._wind_down.living())
+                return False
+            time.sleep(POLL_SECONDS)
+        return True
+
+    def _wait_without_sampling(self) -> None:
+        self._on_sample = lambda _: None
+        try:
+            self.has_ended(within=float("inf"))
+        finally:
+            self.record.ranks[0].exit_code = self._process.wait()
+
+    def _deliver_signals(self) -> None:
+        for number, received in self._to_pass_on.copy().items():
+            if time.time() - received >= BROADCAST_SECONDS:
+                del self._to_pass_on[number]
+                if not self._reached_the_job(number, received):
+                    self._wind_down.send(number)
+        for called in self._stops[self._stops_done :]:
+            self._stops_done += 1
+            if self._reached_the_job(signal.SIGINT, called):
+                continue
+            if self._stops_done == 1:
+                self._wind_down.send(signal.SIGINT)
+            else:
+                self._wind_down.kill()
+
+    def _reached_the_job(self, number: int, received: float) -> bool:
+        if number in helpers.ENDING_SIGNALS:
+            self._signalled[number] = received
+        return self._witness.last_seen().get(number, 0) > received - SAME_SIGNAL_SECONDS
+
+    def _sample(self) -> None:
+        if (sample := self._guard.look()) and sample.processes:
+            self.record.peak_host_bytes = max(self.record.peak_host_bytes or 0, sample.total_bytes)
+            self._on_sample(sample)
+
+    def _enforce_limits(self) -> None:
+        is_late = time.monotonic() - self._started >= (self.record.job.timeout or float("inf"))
+        self._limit = self._limit or ("memory-limit" if self._guard.exceeded else "timeout" if is_late else None)
+        if self._guard.total > SAVING_ALLOWANCE * self._guard.limit:
+            self._wind_down.kill()
+        elif self._limit:
+            self._wind_down.advance()
+
+    def _finish(self, exit_code: int) -> None:
+        record, rank = self.record, self.record.ranks[0]
+        seen = self._to_pass_on | self._witness.last_seen()
+        self._signalled |= {number: when for number, when in seen.items() if number in helpers.ENDING_SIGNALS}
+        was_stopped = any(self.has_just_got(n) or exit_code in (-n, 128 + n) for n in self._signalled)
+        ending: Ending = "stopped" if self._stops or (exit_code and was_stopped) else "exited"
+        if self._limit and self._wind_down.has_ended_it:
+            ending = self._limit
+        self.output.update(rank, ())
+        rank.exit_code = exit_code
+        rank.state = "stopped" if ending != "exited" else "failed" if exit_code else "finished"
+        record.seconds, record.ending = time.monotonic() - self._started, ending
+
+
+def _start(command: tuple[str, ...], **options: Any) -> "subprocess.Popen[bytes]":
+    try:
+        return subprocess.Popen(command, **options)
+    except OSError as error:
+        if error.errno == errno.ENOEXEC and os.name == "posix":  # a script with no `#!` line, which a shell runs
+            script = shutil.which(command[0], path=options["env"].get("PATH")) or command[0]
+            return subprocess.Popen(["/bin/sh", script, *command[1:]], **options)
+        if error.errno in (errno.ENOENT, errno.EACCES):
+            raise BadInput(f"Cannot run {command[0]!r}, or the program in its `#!` line: {error.strerror}") from None
+        raise

@@ -1,0 +1,147 @@
+"""Whether a job is stuck: its ranks wait for each other, or it has stopped making progress."""
+
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from itertools import pairwise
+
+import psutil
+
+from trainkit.inject.exits_waiting import Waiting
+from trainkit.run.records import JobRecord
+from trainkit.run.samples import TreeSample
+from trainkit.run.stalls_activity import IdleClock
+from trainkit.units import MiB
+
+IDLE_SECONDS = 2.0
+SPINNING_SECONDS = 60.0  # NCCL waits without going idle, and so looks like a slow exchange
+SHORTEST_SECONDS = 5.0  # of any stall that is reported
+PATIENT_SECONDS = 60.0  # a job may wait for a download
+_IN_COLLECTIVE_SECONDS = 15.0  # for busy ranks whose steps cannot be seen
+_USUAL_PAUSES = 3
+_SUSPENDED_SECONDS = 20.0  # a longer gap between two looks means that Ctrl-Z stopped trainkit, and the job with it
+_DYING_SECONDS = 20.0  # from a collective's timeout to the launcher's exit
+
+
+class Stall:
+    """A rank that computes, sleeps or waits for a child process is not in an exchange, and so is waited for."""
+
+    def __init__(self) -> None:
+        self._seen: list[Waiting | None] = []
+        self._since = time.monotonic()
+
+    def has_lasted(self, ranks: Sequence[tuple[int, Waiting | None]], spins: bool = False) -> bool:
+        """`ranks` holds each living rank's process id and latest report. `spins` is for NCCL."""
+        now, reports = time.monotonic(), [waiting for _, waiting in ranks]
+        stuck = bool(ranks) and all(waiting and _waits_for_peers(pid, waiting, spins) for pid, waiting in ranks)
+        if not stuck or reports != self._seen:
+            self._seen, self._since = reports, now
+        is_idle = all(waiting and waiting.idle for waiting in reports)
+        return now - self._since >= (IDLE_SECONDS if is_idle else SPINNING_SECONDS)
+
+
+def _waits_for_peers(pid: int, waiting: Waiting, spins: bool) -> bool:
+    if spins:
+        return bool(waiting.doing) or waiting.waits_for_gpu
+    return bool(waiting.doing) and waiting.idle and _is_asleep(pid)
+
+
+def _is_asleep(pid: int) -> bool:
+    """On a busy machine, starved is not idle. Only Linux has a state for the main thread."""
+    with suppress(psutil.Error):
+        return not psutil.LINUX or psutil.Process(pid).status() != psutil.STATUS_RUNNING
+    return True
+
+
+@dataclass(frozen=True)
+class RankState:
+    """What is known of a process that trains, or may."""
+
+    pid: int
+    number: int | None = None
+    waiting: Waiting | None = None
+    since: float = 0.0  # that it has been waiting there, by `time.monotonic`
+    steps: Sequence[tuple[float, int]] = ()  # when it was heard of, by `time.time`, and at which step
+
+
+@dataclass(frozen=True)
+class NoProgress:
+    seconds: float
+    places: list[tuple[int | None, Waiting]]  # each rank that stands still, and where
+    is_idle: bool
+    is_deadlock: bool = False
+
+    @property
+    def is_worth_saying(self) -> bool:
+        """While the job still runs."""
+        return self.is_deadlock or (self.seconds >= PATIENT_SECONDS and (self.is_idle or bool(self.places)))
+
+
+class StallWatch:
+    """For a job that is left to run, whether it is seen by its journals, by py-spy or by its samples alone."""
+
+    def __init__(self) -> None:
+        self._idle, self._stall = IdleClock(), Stall()
+        self._signs, self._changed = (0, 0), time.monotonic()  # bytes printed and bytes held
+        self._looked, self._resumed = time.monotonic(), float("-inf")
+        self._latest: NoProgress | None = None
+        self._deadlock: tuple[float, NoProgress] | None = None  # the last time that every rank waited for the others
+
+    def look(self, ranks: list[RankState], sample: TreeSample, printed: int = 0) -> NoProgress | None:
+        now, places = time.monotonic(), [(rank.number, rank.waiting) for rank in ranks if rank.waiting]
+        still = now - max(rank.since for rank in ranks) if ranks and len(places) == len(ranks) else 0.0
+        idle = self._idle_seconds(sample, printed)
+        pauses = [(b[0] - a[0], max(1, b[1] - a[1])) for rank in ranks for a, b in pairwise(rank.steps)]
+        slowest_step = max((seconds / steps for seconds, steps in pauses), default=0)
+        heard = max((rank.steps[-1][0] for rank in ranks if rank.steps), default=None)
+        self._latest = None
+        if is_deadlock(self._stall, ranks):
+            self._deadlock = now, NoProgress(still, places, all(place.idle for _, place in places), is_deadlock=True)
+            self._latest = self._deadlock[1] if still >= SHORTEST_SECONDS else None
+        elif heard is not None and time.time() - heard > _unusual(max(pauses, default=(0,))[0]):
+            self._latest = NoProgress(time.time() - heard, places, idle >= SHORTEST_SECONDS)
+        elif (quiet := idle if heard is None else min(idle, still)) >= _unusual(slowest_step):
+            self._latest = NoProgress(quiet, places, is_idle=True)
+        elif heard is None and still >= _IN_COLLECTIVE_SECONDS and any(_in_collective(place) for _, place in places):
+            self._latest = NoProgress(still, places, is_idle=False)
+        self._resumed, self._looked = now if now - self._looked > _SUSPENDED_SECONDS else self._resumed, now
+        if self._latest and (awake := now - self._resumed) < self._latest.seconds:
+            self._latest = replace(self._latest, seconds=awake) if awake >= SHORTEST_SECONDS else None
+        return self._latest
+
+    def at_the_end(self, record: JobRecord) -> NoProgress | None:
+        """A job that ended by itself was not stuck, unless a collective's timeout is what ended it."""
+        if record.ending != "exited":
+            return self._latest
+        if self._deadlock and not record.succeeded and time.monotonic() - self._deadlock[0] < _DYING_SECONDS:
+            return self._deadlock[1]
+        return None
+
+    def _idle_seconds(self, sample: TreeSample, printed: int) -> float:
+        """A job that is light on the processor still shows that it lives by its output or its memory."""
+        if printed != self._signs[0] or abs(sample.total_bytes - self._signs[1]) > MiB:
+            self._signs, self._changed = (printed, sample.total_bytes), time.monotonic()
+        processes = []
+        for each in sample.processes:
+            with suppress(psutil.Error):
+                processes.append(psutil.Process(each.pid))
+        return min(self._idle.seconds(processes), time.monotonic() - self._changed)
+
+
+def is_deadlock(stall: Stall, ranks: list[RankState]) -> bool:
+    """Ranks that are busy at one place may be in a slow backward pass, and a group may wait for another node."""
+    peers = [rank for rank in ranks if rank.number is not None or (rank.waiting and rank.waiting.doing)]
+    places = [rank.waiting for rank in peers if rank.waiting]
+    differ = len({(place.position.steps, tuple(place.stack)) for place in places}) > 1
+    spins = differ and not all(place.idle for place in places)
+    is_joining = any("init_process_group" in place.doing for place in places)
+    return stall.has_lasted([(rank.pid, rank.waiting) for rank in peers], spins) and len(peers) > 1 and not is_joining
+
+
+def _in_collective(place: Waiting) -> bool:
+    return bool(place.doing) and "backward" not in place.doing
+
+
+def _unusual(longest_pause: float) -> float:
+    return max(SHORTEST_SECONDS, _USUAL_PAUSES * longest_pause)

@@ -1,0 +1,171 @@
+"""Makes the copies that a trial works in."""
+
+import os
+import re
+import shutil
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+import psutil
+
+from trainkit.inject import startup
+from trainkit.inject.sandbox import arguments, downloads
+from trainkit.inject.sandbox.redirect import RedirectedPaths
+from trainkit.inject.sandbox.settings import Sandbox, Sharing
+from trainkit.run import host_meter_tree, interpreter
+from trainkit.run.records import Job, JobRecord
+
+_LAUNCHER = re.compile(r".*(\.(sh|bash|sbatch|slurm|mk)|/Makefile)")
+_Contents = dict[str, tuple[int, ...]]
+
+
+class TrialCopies:
+    """The copies of one run, whose trials come one after another.
+
+    Each trial finds them at the same paths, so a library that caches its work by path does that work once.
+    """
+
+    def __init__(self) -> None:
+        self._as_made: dict[str, tuple[object, _Contents]] = {}  # by root: what was asked for, and what it then held
+        self.last_trial: JobRecord | None = None
+
+    def sandboxed(self, job: Job, sandbox: Sandbox, words: Sequence[str]) -> Job:
+        """`words` are the job's command, or its script and arguments."""
+        last = self.last_trial
+        # A trial that trains keeps its downloads itself. One that met a limit may have half a file.
+        if last and last.ending in ("exited", "stopped") and (ended := last.job.sandbox):
+            downloads.keep(ended, unless_trained=True)
+        if job.ranks == 1:
+            sandbox = sandbox._replace(sharing=Sharing.ONE_COPY)
+        for number in range(1 if sandbox.sharing == Sharing.ONE_COPY else job.ranks):
+            self._make(sandbox._replace(copy_number=number), words, is_command=bool(job.command))
+        downloads.cache_variables(sandbox.store, os.environ | job.env)  # here, so that the ranks find them made
+        if not job.command:
+            return replace(job, sandbox=sandbox)
+        code = (
+            f"{interpreter.importing_trainkit()}; from trainkit.inject.sandbox.guard import run_command; run_command()"
+        )
+        command = (sys.executable, "-I", "-S", "-c", code, *job.command)
+        return replace(job, sandbox=sandbox, command=command, env=job.env | sandbox.variables())
+
+    def _make(self, sandbox: Sandbox, words: Sequence[str], is_command: bool) -> None:
+        copy = sandbox.copy
+        Path(f"{copy.root}.redirected").unlink(missing_ok=True)
+        folders = [sandbox.project, *filter(None, map(arguments.folder_named_by, words))]
+        if is_command:  # a shell script often starts with `cd ..`
+            folders += [str(each) for each in Path(sandbox.project).parents if (each / ".git").exists()][:1]
+        wanted, contents = self._as_made.pop(copy.root, (None, {}))
+        if wanted != (words, folders) or not _reset(copy.root, contents):
+            _remove(copy.root)
+            _remove(f"{copy.root}.before")
+            copy.writable(sandbox.project)
+            for folder in dict.fromkeys(folders):
+                copy.add(folder)
+            for path in filter(arguments.is_movable, map(arguments.path_in, words)):
+                copy.writable(path, follow=os.path.isfile(path) and os.path.getsize(path) <= copy.allowance.file_bytes)
+            if is_command and not Path(words[0]).name.startswith(("python", "torchrun")):
+                texts = _move_launchers(sandbox.project, copy.place_of(sandbox.project), copy.root)
+                if any("PYTHONPATH" in text for text in (*words, *texts)):
+                    _add_hooks([copy.place_of(folder) for folder in folders])
+            contents = dict(_contents_of(copy.root))
+        self._as_made[copy.root] = (words, folders), contents
+        paths = RedirectedPaths(copy)
+        for path in (*folders, *filter(arguments.is_movable, map(arguments.path_in, words))):
+            paths.add(path)
+        downloads.restore(sandbox)
+
+
+def _move_launchers(project: str, place: str, root: str) -> list[str]:
+    """Make `cd /home/me/project` in the copy's shell scripts and Makefiles stay in the copy. Returns their texts."""
+    paths = (Path(path) for path, _ in _contents_of(root) if _LAUNCHER.fullmatch(path))
+    texts = {path: os.fsdecode(path.read_bytes()) for path in paths if path.is_file() and not path.is_symlink()}
+    mention = re.compile(rf"(?<![\w./:-]){re.escape(project)}(?![\w.-])")
+    for path, text in texts.items():
+        with suppress(OSError):
+            if len(project) > 1 and mention.search(text):
+                path.write_bytes(os.fsencode(mention.sub(lambda _: place, text)))
+    return list(texts.values())
+
+
+def _add_hooks(folders: list[str]) -> None:
+    """`PYTHONPATH=. python train.py` drops the hook's folder, so the hook is also put where that would look."""
+    for folder in (*folders, *(os.path.join(folder, "src") for folder in folders)):
+        with suppress(OSError):
+            is_code = any(Path(folder).glob("*.py")) or any(Path(folder).glob("*/__init__.py")) or folder == folders[0]
+            if is_code and os.path.realpath(folder) == folder:
+                Path(folder, startup.HOOK_FILE.name).symlink_to(startup.HOOK_FILE)
+
+
+def _contents_of(folder: str) -> Iterator[tuple[str, tuple[int, ...]]]:
+    for entry in os.scandir(folder):
+        yield entry.path, _state(entry)
+        if entry.is_dir(follow_symlinks=False):
+            yield from _contents_of(entry.path)
+
+
+def _state(entry: os.DirEntry[str]) -> tuple[int, ...]:
+    status = entry.stat(follow_symlinks=False)
+    if entry.is_dir(follow_symlinks=False):
+        return (status.st_mode,)
+    return status.st_mode, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def _reset(root: str, contents: _Contents) -> bool:
+    """Remove what the last trial added, and return whether it left the rest as it was made."""
+    pending, unchanged = [root], 0
+    with suppress(OSError):
+        while pending and not os.path.islink(root):
+            for entry in list(os.scandir(pending.pop())):
+                if entry.path not in contents:
+                    _remove(entry.path)
+                elif contents[entry.path] != _state(entry):
+                    return False
+                else:
+                    unchanged += 1
+                    pending += [entry.path] if entry.is_dir(follow_symlinks=False) else []
+        return unchanged == len(contents)
+    return False
+
+
+def _remove(path: str) -> None:
+    if os.path.islink(path) or not os.path.isdir(path):
+        return Path(path).unlink(missing_ok=True)
+    remove_tree(path)
+    if os.path.lexists(path):
+        shutil.rmtree(path)  # for its error
+
+
+def remove_tree(path: str | Path) -> None:
+    """Also where the job has made a folder read-only. Links are not followed."""
+    shutil.rmtree(path, ignore_errors=True)
+    for folder, names, _ in os.walk(path):
+        for each in (os.path.join(folder, name) for name in names):
+            with suppress(OSError):
+                if not os.path.islink(each):
+                    os.chmod(each, 0o700)
+    shutil.rmtree(path, ignore_errors=True)
+
+
+def has_python_without_hook(pids: list[int]) -> bool:
+    """Whether a script runs below these processes with no guard in its Python."""
+    for pid in (*pids, *(pid for pid, _ in host_meter_tree.walk(pids))):
+        with suppress(psutil.Error):
+            process = psutil.Process(pid)
+            program, *words = process.cmdline() or [""]
+            script = next((index for index, word in enumerate(words) if word.endswith(".py")), None)
+            if Path(program).name.startswith("python") and script is not None and "-c" not in words[:script]:
+                ignores_path = any(re.fullmatch(r"-[a-zB-Z]*[IES][a-zB-Z]*", word) for word in words[:script])  # -uI
+                if ignores_path or not _finds_hook(process.environ(), process.cwd()):
+                    return True
+    return False
+
+
+def _finds_hook(env: dict[str, str], cwd: str) -> bool:
+    if not env:  # it is just ending
+        return True
+    entries = env.get("PYTHONPATH", "").split(os.pathsep)
+    hooks = (Path(cwd, entry, startup.HOOK_FILE.name) for entry in entries if "PYTHONPATH" in env)
+    return "TRAINKIT_JOB" in env and any(hook.resolve() == startup.HOOK_FILE.resolve() for hook in hooks)

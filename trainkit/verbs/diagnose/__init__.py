@@ -1,1 +1,0 @@
-"""`diagnose`: `check`, `fit` and `watch` on one job, in one report."""

@@ -1,1 +1,0 @@
-"""`explain`: finds the cause of a failure in a log."""

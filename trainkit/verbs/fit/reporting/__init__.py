@@ -1,1 +1,0 @@
-"""`fit`'s report, its words and its pictures."""

@@ -1,1 +1,0 @@
-"""`replay`'s report, its tables and its pictures."""

@@ -1,1 +1,0 @@
-"""From a snapshot's file to one Recording for each device."""

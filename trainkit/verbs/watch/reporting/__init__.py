@@ -1,1 +1,0 @@
-"""Puts a diagnosis into words, figures and curves."""
