@@ -42,6 +42,7 @@ TORCH = {
     "torch.jit._builtins": "_find_builtin _register_builtin",
     "torch.jit._state": "_enabled",
     "torch.library:Library": "_destroy",
+    "torch.overrides": "_get_current_function_mode",
     "torch.nn:Module": "_apply _buffers _call_impl _compiled_call_impl _modules _parameters _wrapped_call_impl",
     "torch.nn:UninitializedParameter": "_allowed_methods",
     "torch.nn.modules.batchnorm": "_BatchNorm _NormBase",
@@ -78,8 +79,8 @@ NOT_TORCHS = """_abc_impl _base_executable _winapi _tracking_service _clear _con
     _fields _getframe _initializing _io _replace _ResourceSharer _run_exitfuncs _serve _shutdown _target _thread
     _AcceleratorConnector _batches_ahead _call_children_scripts _Connector _FabricModule _run_stage _save_checkpoint
     _should_check_val_fx _SubprocessScriptLauncher _TrainingEpochLoop _do_sync _pylab_helpers _lru_cache_wrapper
-    _bytes _cudnn_enabled _kwargs _like _receive_ _stand_in _trainkit_checkpoint"""
-TOUCH_TORCH = ("job", "observers", "runner", "verbs")
+    _bytes _cudnn_enabled _kwargs _like _receive_ _stand_in _trainkit_checkpoint _put_in_ddp _file"""
+TOUCH_TORCH = ("inject", "run", "gradients", "gpu_memory", "host_memory")
 
 
 def words_in(node):

@@ -1,6 +1,5 @@
 """Reproduce, explain and fix PyTorch training failures."""
 
-from functools import partial
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -11,7 +10,7 @@ if TYPE_CHECKING:
     from trainkit.gpu_memory.fit.tool import fit as fit
     from trainkit.gpu_memory.replay.tool import replay as replay
     from trainkit.gradients.tool import check as check
-    from trainkit.host_memory.report.curves_watch_reporting_overlay import compare as compare
+    from trainkit.host_memory.report.curves import compare as compare
     from trainkit.host_memory.tool import watch as watch
     from trainkit.inject.inside import device as device
     from trainkit.inject.inside import mark as mark
@@ -48,7 +47,7 @@ _HOMES = {
     "Report": "trainkit.report",
     "Run": "trainkit.run.handle",
     "Source": "trainkit.run.source",
-    "compare": "trainkit.host_memory.report.curves_watch_reporting_overlay",
+    "compare": "trainkit.host_memory.report.curves",
     "device": "trainkit.inject.inside",
     "drill": "trainkit.lessons.drills",
     "fit_panel": "trainkit.views.widgets.fit_panel",

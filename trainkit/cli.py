@@ -13,8 +13,7 @@ from typing import Any
 
 import trainkit
 from trainkit.errors import BadInput
-from trainkit.flags import Parser, parser_for
-from trainkit.flags_init import JOB_VERBS, VERBS
+from trainkit.flags import JOB_VERBS, VERBS, Parser, parser_for
 from trainkit.report import Report, storage
 
 EXIT_STATUS = {"healthy": 0, "faulty": 1, "bad-input": 2, "inconclusive": 3}
@@ -154,7 +153,7 @@ def _wait(run: Any) -> Report:
     try:
         if job:
             return run.wait()
-        from trainkit.views.text_render_terminal import wait
+        from trainkit.views.text import wait
 
         return wait(run)
     finally:

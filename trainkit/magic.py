@@ -4,8 +4,7 @@ from typing import Any
 
 import trainkit
 from trainkit.errors import BadInput
-from trainkit.flags import parser_for
-from trainkit.flags_init import JOB_VERBS
+from trainkit.flags import JOB_VERBS, parser_for
 from trainkit.run.commands import split_words
 from trainkit.run.source import Source
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from trainkit.gpu_memory.replay import report
 from trainkit.gpu_memory.replay.rewinding import read_snapshot
-from trainkit.gpu_memory.replay.tool_replay_drive import choose_device
+from trainkit.gpu_memory.replay.tool import choose_device
 
 SNAPSHOTS = Path(__file__).parent / "snapshots"
 TRUTH = json.loads((SNAPSHOTS / "truth.json").read_text())

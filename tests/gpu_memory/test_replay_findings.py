@@ -4,7 +4,7 @@ import pytest
 
 import trainkit as tk
 from tests.gpu_memory.recorded import contents, report_on
-from trainkit.gpu_memory.replay.recording_replay_snapshot_stacks import own_line, site
+from trainkit.gpu_memory.replay.recording import own_line, site
 from trainkit.inject.frames import frame_at
 from trainkit.lessons.allocator import SAMPLE_SNAPSHOT
 from trainkit.report.catalog import entries

@@ -4,8 +4,7 @@ from collections import Counter
 import pytest
 
 import trainkit as tk
-from trainkit.gpu_memory.segments import bytes_in
-from trainkit.gpu_memory.segments_segment_map import MOST_LANES, segment_map
+from trainkit.gpu_memory.segments import MOST_LANES, bytes_in, segment_map
 from trainkit.units import MiB
 
 pytestmark = pytest.mark.quick

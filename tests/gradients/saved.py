@@ -16,10 +16,10 @@ from unittest import mock
 import trainkit as tk
 from tests.gradients import scripts
 from trainkit.gradients import records as ddp_records
-from trainkit.gradients.tool_check_drive import Investigation
+from trainkit.gradients.tool import Investigation
 from trainkit.gradients.trial import Trial
 from trainkit.gradients.trials import Resources, Trials
-from trainkit.inject import exits_waiting as waiting
+from trainkit.inject import exits as waiting
 from trainkit.inject import frames
 from trainkit.inject.loop.options import TrainingOptions
 from trainkit.run import records

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from trainkit.gradients.diagnosis.comparison import compare, repeats
-from trainkit.gradients.observe.steps_ddp_sketches import sketch
+from trainkit.gradients.observe.sketches import sketch
 from trainkit.gradients.records import Plan, RankLog, Round, Step
 from trainkit.gradients.trial import Trial
 from trainkit.run.records import Job, JobRecord

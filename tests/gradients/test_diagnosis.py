@@ -80,4 +80,4 @@ def test_one_wrong_gradient_in_one_step_is_enough():
 
 @pytest.mark.parametrize("module", diagnosis.OBSERVERS_WORK)
 def test_the_files_whose_errors_are_trainkits_own_exist(module):
-    assert list((ROOT / "trainkit" / "observers").rglob(f"{module}.py"))
+    assert list((ROOT / "trainkit").rglob(f"{module}.py"))

@@ -209,7 +209,9 @@ def test_fit_without_convolutions(machine, seen):
 
 
 @pytest.mark.parametrize(
-    "case", ["fit/cases/resnet_multiscale", "fit/cases/unet_fp16", "hardware/vgg"], ids=lambda case: Path(case).name
+    "case",
+    ["gpu_memory/fit/cases/resnet_multiscale", "gpu_memory/fit/cases/unet_fp16", "hardware/vgg"],
+    ids=lambda case: Path(case).name,
 )
 def test_fit_with_convolutions(machine, seen, case):
     """cuDNN's workspaces are an allowance, so the measurement should lie between the prediction and the safe figure.

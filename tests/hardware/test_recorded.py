@@ -59,7 +59,7 @@ def test_explain_finds_the_limit_in_its_log():
 
 @pytest.mark.parametrize("name", PEAKS["fit"])
 def test_peaks_without_convolutions(name):
-    usage = replay(*traced(f"fit/cases/{name}"))
+    usage = replay(*traced(f"gpu_memory/fit/cases/{name}"))
     measured = [PEAKS["fit"][name][key] for key in KEYS]
     assert [usage.peak_allocated, usage.peak_reserved] == pytest.approx(measured, rel=0.01)
 

@@ -7,7 +7,7 @@ import pytest
 
 from trainkit.host_memory.diagnosis import from_outside
 from trainkit.host_memory.diagnosis.code import Code
-from trainkit.host_memory.diagnosis.process_watch_diagnosis_trend import trend
+from trainkit.host_memory.diagnosis.process import trend
 from trainkit.host_memory.diagnosis.runway import Rates, runway
 from trainkit.host_memory.diagnosis.verdict import Diagnosis, diagnose
 from trainkit.host_memory.following import Watched

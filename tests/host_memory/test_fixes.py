@@ -12,7 +12,7 @@ import torch
 import trainkit as tk
 from tests.host_memory.conftest import curve, needs_pss, source, watched
 from trainkit.run.source import Source
-from trainkit.run.stalls_activity import FairClock
+from trainkit.run.stalls import FairClock
 from trainkit.units import MiB
 
 pytestmark = needs_pss

@@ -17,11 +17,10 @@ from tests.host_memory.conftest import posix_only
 from tools.kernel import eventually
 from trainkit.host_memory.following import Watched
 from trainkit.host_memory.trials import _Supervisor
-from trainkit.inject.exits_waiting import Position, Waiting
+from trainkit.inject.exits import Position, Waiting
 from trainkit.inject.frames import Frame
 from trainkit.run.samples import TreeSample
-from trainkit.run.stalls import RankState, Stall, StallWatch, is_deadlock
-from trainkit.run.stalls_activity import IdleClock
+from trainkit.run.stalls import IdleClock, RankState, Stall, StallWatch, is_deadlock
 
 UNEVEN = """
 import torch, torch.distributed as dist
@@ -116,7 +115,7 @@ def clock(monkeypatch):
     fake = SimpleNamespace(now=1000.0)
     fake.time = fake.monotonic = lambda: fake.now
     monkeypatch.setattr("trainkit.run.stalls.time", fake)
-    monkeypatch.setattr("trainkit.run.stalls_activity.time", fake)
+    monkeypatch.setattr("trainkit.run.stalls.time", fake)
     return fake
 
 

@@ -6,7 +6,7 @@ import pytest
 
 import trainkit as tk
 from tools.kernel import eventually
-from trainkit.diagnosing_diagnose_reporting import combine
+from trainkit.diagnosing import combine
 from trainkit.exhibits import Note
 from trainkit.report import Finding, Report
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import trainkit as tk
 from tests.logs.disguises import DISGUISES, hard_wrap
 from tests.logs.messages import SHAPES, TRUTH, case, essence, ids, traceback
-from trainkit.logs.reading_logs_windows import CORE, windows
+from trainkit.logs.reading import WINDOW, windows
 from trainkit.report import catalog
 
 seeded = settings(derandomize=True, deadline=None, max_examples=150, database=None)
@@ -90,12 +90,12 @@ def test_a_message_cut_short_gives_no_wrong_figure(name, share):
 @pytest.mark.parametrize("offset", [-1500, -700, -200, 0])
 @pytest.mark.parametrize("name", ["08", "20"])
 def test_a_message_across_two_windows_is_read_whole(name, offset):
-    filler = ("x" * 99 + "\n") * ((CORE + offset) // 100)
+    filler = ("x" * 99 + "\n") * ((WINDOW + offset) // 100)
     assert essence(tk.explain(filler + hard_wrap(80)(case(name)))) == essence(tk.explain(case(name)))
 
 
 def test_every_sample_is_noticed_in_the_middle_of_a_long_log():
-    quiet = "step 1200 loss 0.4312\n" * (CORE // 20)
+    quiet = "step 1200 loss 0.4312\n" * (WINDOW // 20)
     for name in TRUTH:
         assert any(case(name) in window.core for window in windows([quiet, case(name), quiet])), name
     assert len(list(windows([quiet] * 20))) == 2
@@ -136,5 +136,5 @@ AFTER_MANY_ERRORS = "KeyError: x File " * 900 + "RuntimeError: Expected to mark 
 )
 @pytest.mark.timeout(60)  # a pattern that backtracked would need many minutes
 def test_one_long_line_does_not_make_a_pattern_blow_up(unit):
-    line = unit * (CORE // len(unit))
+    line = unit * (WINDOW // len(unit))
     assert SHAPES in repr(tk.explain(io.StringIO(f"{line}\n{traceback(SHAPES)}")))

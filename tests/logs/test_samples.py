@@ -8,7 +8,7 @@ import trainkit as tk
 from tests.logs.disguises import DISGUISES
 from tests.logs.messages import CASES, TRUTH, case, essence
 from trainkit.logs.rules.matches import RULES
-from trainkit.logs.rules.tracebacks_rules_squeezed import Squeezed, phrase
+from trainkit.logs.rules.tracebacks import Squeezed, phrase
 from trainkit.report import catalog
 
 # Already wrapped, escaped or full of terminal codes, which a second disguise would tear apart.

@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 
 import trainkit as tk
 from tests.report.samples import full_report
-from trainkit.report import storage, storage_format
+from trainkit.report import storage
+from trainkit.report import storage as storage_format
 from trainkit.views import html
 
 pytestmark = pytest.mark.quick

@@ -19,9 +19,9 @@ import trainkit as tk
 from tests.gradients.saved import replay
 from tests.gradients.scripts import PLAIN
 from tools.kernel import eventually, is_alive
-from trainkit.inject.exits_waiting import Position, Waiting
+from trainkit.inject.exits import Position, Waiting
 from trainkit.inject.frames import Frame
-from trainkit.run import host_meter_tree as tree
+from trainkit.run import host_meter as tree
 from trainkit.run import interpreter, starting
 from trainkit.run.commands import split_words
 from trainkit.units import MiB
@@ -112,7 +112,7 @@ import pynvml
 def refuse():
     raise pynvml.NVMLError(pynvml.NVML_ERROR_NO_PERMISSION)
 pynvml.nvmlInit = refuse
-from trainkit.meters import cuda
+from trainkit.run import gpu_meter as cuda
 print(json.dumps([cuda.nvml_cards(), [[card.name, card.used_bytes] for card in cuda.cards()]]))
 """
     assert launched(mock_cuda, body) == [[], [["Mock GPU", None]]]

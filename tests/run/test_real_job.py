@@ -15,8 +15,8 @@ import pytest
 
 import trainkit as tk
 from tools.kernel import eventually, is_alive
-from trainkit.run import real_job_job_output as job_output
-from trainkit.run.real_job_job_output import JobOutput
+from trainkit.run import real_job as job_output
+from trainkit.run.real_job import JobOutput
 from trainkit.run.records import RankRecord
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="uses signals, a terminal and /proc")

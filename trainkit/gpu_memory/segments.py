@@ -1,10 +1,15 @@
-"""The allocator's memory at one moment, as plain records."""
+"""The allocator's memory at one moment, as plain records.
 
-from collections.abc import Iterable, Iterator
+Segments as a picture that stays readable with thousands of them.
+"""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from trainkit.units import round_up
+from trainkit.exhibits import Basis, Color, Lane, Lanes, Span
+from trainkit.units import format_bytes, plural, round_up
 
 # `cached` memory goes back to the driver on `empty_cache`. `stranded` memory is free too, but it shares
 # a segment or a page with a block in use. `pending` blocks were freed while another stream still used them.
@@ -56,3 +61,92 @@ def lay_out(address: int, size: int, taken: Iterable[Piece], page: int | None) -
         pieces.append(piece)
         position = piece.address + piece.size
     return (*pieces, *free_until(address + size))
+
+
+MOST_LANES = 14
+CELLS_PER_LANE = 250  # about the narrowest stretch that a picture can show
+_KINDS = {"used": "in use", "pending": "freed, still in use on a stream", "cached": "cached", "stranded": "stranded"}
+_COLORS: dict[str, Color] = {"in use": "blue", _KINDS["pending"]: "purple", "stranded": "orange", "cached": "pale"}
+
+
+def segment_map(
+    segments: Sequence[Segment], title: str, basis: Basis, legend: Mapping[str, Color] | None = None
+) -> Lanes:
+    """One lane per segment, or several segments end to end when there are many.
+
+    A block whose label is a key of `legend` takes that colour. Any other label is written on the block.
+    """
+    colors = {**(legend or {}), **_COLORS}
+    rows = _rows(segments)
+    cell = max((sum(segment.size for segment in row) for row in rows), default=0) / CELLS_PER_LANE
+    streams = list(dict.fromkeys(sorted(segment.stream for segment in segments)))
+    lanes = [Lane(_label(row, streams), list(_spans(row, colors, cell))) for row in rows]
+    shown = {span.kind for lane in lanes for span in lane.spans}
+    caption = (
+        f"{format_bytes(sum(segment.size for segment in segments))} reserved in {plural(len(segments), 'segment')}. "
+        "Cached memory goes back to the driver when the card is full. Stranded memory is free but cannot go back, "
+        "because it shares a segment or a page with a block in use."
+    )
+    if len(rows) < len(segments):
+        caption += " Segments share rows, and stretches too narrow to draw are grouped by colour."
+    used_colors = {kind: color for kind, color in colors.items() if kind in shown}
+    return Lanes(title, lanes, used_colors, basis, caption=caption if segments else "Nothing is reserved.")
+
+
+def _rows(segments: Sequence[Segment]) -> list[list[Segment]]:
+    if len(segments) <= MOST_LANES:
+        return [[segment] for segment in segments]
+    largest_first = sorted(segments, key=lambda segment: -segment.size)
+    width = sum(segment.size for segment in segments) / MOST_LANES
+    while True:
+        rows: list[list[Segment]] = []
+        room = 0.0
+        for segment in largest_first:
+            if segment.size > room:
+                rows.append([])
+                room = max(width, largest_first[0].size)
+            rows[-1].append(segment)
+            room -= segment.size
+        if len(rows) <= MOST_LANES:
+            return rows
+        width *= 1.1
+
+
+def _label(row: list[Segment], streams: list[int]) -> str:
+    largest, smallest = format_bytes(row[0].size), format_bytes(row[-1].size)
+    if len(row) > 1:
+        return f"{len(row):,} × {largest}" if largest == smallest else f"{len(row):,} of {smallest} to {largest}"
+    stream = f", stream {streams.index(row[0].stream)}" if len(streams) > 1 else ""
+    return f"{largest}{' expandable' if row[0].expandable else ''}{stream}"
+
+
+def _spans(row: list[Segment], colors: Mapping[str, Color], cell: float) -> Iterator[Span]:
+    """Narrow pieces are gathered and redrawn by colour, so each colour keeps its exact area."""
+    position = gathered = 0
+    narrow: Counter[str] = Counter()
+
+    def flush() -> Iterator[Span]:
+        nonlocal position, gathered
+        for kind, size in narrow.items():
+            yield Span(position, size, kind)
+            position += size
+        narrow.clear()
+        gathered = 0
+
+    for segment in row:
+        for piece in segment.pieces:
+            kind = _kind(piece, colors)
+            if piece.size >= cell:
+                yield from flush()
+                yield Span(position, piece.size, kind, "" if piece.label in colors else piece.label)
+                position += piece.size
+            else:
+                narrow[kind] += piece.size
+                gathered += piece.size
+                if gathered >= 4 * cell:
+                    yield from flush()
+    yield from flush()
+
+
+def _kind(piece: Piece, colors: Mapping[str, Color]) -> str:
+    return piece.label if piece.state == "used" and piece.label in colors else _KINDS[piece.state]

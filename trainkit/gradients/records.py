@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
-from trainkit.inject.exits_waiting import Position, Waiting
+from trainkit.inject.exits import Position, Waiting
 from trainkit.inject.frames import Crash, Frame
 from trainkit.inject.patches import Patcher
 from trainkit.inject.rendezvous import Rendezvous

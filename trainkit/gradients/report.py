@@ -1,20 +1,69 @@
-"""Puts the findings and the attempted fixes into a report."""
+"""Puts the findings and the attempted fixes into a report.
 
+The picture of when each parameter's gradient hook fires in one backward pass.
+"""
+
+from collections import Counter
 from copy import deepcopy
 from dataclasses import asdict
 
-from trainkit.exhibits import Listing, Note, Table, Tone
+from trainkit.exhibits import Color, Lane, Lanes, Listing, Note, Span, Table, Tone
 from trainkit.gradients import diagnosis
 from trainkit.gradients.diagnosis import rank_causes
 from trainkit.gradients.diagnosis.comparison import FULL_PRECISION
 from trainkit.gradients.diagnosis.evidence import Evidence, format_error
 from trainkit.gradients.edits import edit_for
 from trainkit.gradients.records import Plan, Setup
-from trainkit.gradients.report_check_reporting_firings import firing_picture
 from trainkit.gradients.switches import AS_WRITTEN, STATIC_GRAPH, WORKAROUNDS, Attempt
 from trainkit.gradients.trial import Trial
 from trainkit.report import Finding, Fix, Outcome, Report
 from trainkit.units import format_bytes, format_seconds, plural
+
+MOST_LANES = 10
+_LONGEST_LABEL = 44
+_UNUSED, _MAIN, _INNER, _AGAIN = "marked ready as unused", "ready", "ready, in an inner backward", "ready again"
+_COLORS: dict[str, Color] = {_UNUSED: "grey", _MAIN: "blue", _INNER: "teal", _AGAIN: "red"}
+
+
+def firing_picture(evidence: Evidence, blamed: list[str]) -> Lanes | None:
+    trace, flags = evidence.trace, evidence.flags
+    if not trace.firings:
+        return None
+    shown = list(
+        dict.fromkeys([*blamed[: MOST_LANES // 2], *(f.parameter for f in trace.firings), *evidence.trainable])
+    )
+    spans: dict[str, list[Span]] = {name: [] for name in evidence.trainable if name in shown[:MOST_LANES]}
+    seen: Counter[str] = Counter()
+    if flags.find_unused_parameters and not flags.static_graph:
+        for name in trace.unreachable:
+            seen[name] += 1
+            spans.get(name, []).append(Span(0, 0, _UNUSED))
+    for order, (name, region) in enumerate(trace.firings, start=1):
+        again = seen[name] and not flags.static_graph
+        spans.get(name, []).append(Span(order, 0, _AGAIN if again else _MAIN if region is None else _INNER))
+        seen[name] += 1
+    kinds = {span.kind for lane in spans.values() for span in lane}
+    caption = "DDP expects one dot in each row."
+    if flags.static_graph:
+        caption = "With `static_graph`, DDP waits for as many firings as it saw in the first step."
+    if evidence.says("ready only once"):
+        caption += " Backward stopped at the red one."
+    if len(evidence.trainable) > len(spans):
+        caption += f" {len(spans)} of {len(evidence.trainable):,} trainable parameters are shown."
+    return Lanes(
+        f"When each gradient hook fires, in step {evidence.step + 1}",
+        [
+            Lane(name if len(name) <= _LONGEST_LABEL else "…" + name[1 - _LONGEST_LABEL :], lane)
+            for name, lane in spans.items()
+        ],
+        {kind: color for kind, color in _COLORS.items() if kind in kinds},
+        "modelled" if evidence.predicted else "measured",
+        x_label="order in the backward pass",
+        unit="count",
+        dots=True,
+        caption=caption,
+    )
+
 
 _OUTPUT_CHARACTERS = 4000
 _PICTURED = ("ddp-ready-twice", "ddp-unused-params", "checkpoint-no-grad", "ddp-static-graph-changed")

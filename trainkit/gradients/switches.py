@@ -11,7 +11,7 @@ from trainkit.gradients.diagnosis.rank_causes import same_data
 from trainkit.gradients.records import Changes, Plan
 from trainkit.gradients.trial import Trial
 from trainkit.report import Finding, Outcome
-from trainkit.report.catalog_remedies import advice, remedy
+from trainkit.report.catalog import advice, remedy
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from trainkit.gradients.records import Plan, RankLog, Region, Round, Setup, Stop
-from trainkit.inject.exits_waiting import Position
+from trainkit.inject.exits import Position
 from trainkit.inject.frames import Crash
 from trainkit.run.records import JobRecord, RankRecord
 

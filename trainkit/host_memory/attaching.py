@@ -16,7 +16,7 @@ from trainkit.host_memory.diagnosis import from_outside
 from trainkit.host_memory.following import Watched
 from trainkit.host_memory.report import build, so_far
 from trainkit.host_memory.starting import USUAL_SECONDS
-from trainkit.inject.exits_waiting import Position, Waiting, doing
+from trainkit.inject.exits import Position, Waiting, doing
 from trainkit.inject.frames import frame_at
 from trainkit.report import Report
 from trainkit.run import host_meter

@@ -5,13 +5,13 @@ from functools import partial
 
 from trainkit.exhibits import Note
 from trainkit.host_memory import proving
-from trainkit.host_memory import records_heap_remedies as remedies
+from trainkit.host_memory import records as remedies
 from trainkit.host_memory.diagnosis.edits import Change
-from trainkit.host_memory.diagnosis.unheld_watch_diagnosis_closer_look import NO_KERNEL_CACHE
+from trainkit.host_memory.diagnosis.unheld import NO_KERNEL_CACHE
 from trainkit.host_memory.diagnosis.verdict import Diagnosis, diagnose_ranks
 from trainkit.host_memory.following import Watched
 from trainkit.host_memory.records import WatchPlan
-from trainkit.host_memory.report import build, curves_watch_reporting_overlay
+from trainkit.host_memory.report import build, curves
 from trainkit.host_memory.starting import PATIENT_SECONDS, StartedWatch, Target
 from trainkit.host_memory.trials import follow, run_trial
 from trainkit.report import Report
@@ -33,7 +33,7 @@ def drive(target: Target, session: Session, started: StartedWatch) -> Report:
         overlaid |= _try_remedies(session, target, first, report)
     if overlaid:
         as_it_is = build(replace(first, is_real=False), diagnosis) if first.is_real else report
-        pictures = curves_watch_reporting_overlay.overlay({"as it is": as_it_is, **overlaid})
+        pictures = curves.overlay({"as it is": as_it_is, **overlaid})
         report.exhibits[:1] = [*pictures, *(replace(exhibit, folded=True) for exhibit in report.exhibits[:1])]
     return report
 

@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from trainkit.host_memory.records import Census, Entry, HeapRecording, ProcessLog, Start, WorkerStart
-from trainkit.inject.exits_waiting import Waiting
+from trainkit.inject.exits import Waiting
 from trainkit.inject.frames import Crash
 from trainkit.run import host_meter
 from trainkit.run.program import Program
-from trainkit.run.real_job_job_output import JobOutput
+from trainkit.run.real_job import JobOutput
 from trainkit.run.records import JobRecord
 from trainkit.run.samples import HostLimits, TreeSample
 from trainkit.run.stalls import NoProgress, RankState

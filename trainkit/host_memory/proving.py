@@ -5,13 +5,10 @@ from dataclasses import replace
 
 from trainkit.host_memory.diagnosis import edits
 from trainkit.host_memory.diagnosis.edits import Change
-from trainkit.host_memory.diagnosis.process import processes
-from trainkit.host_memory.diagnosis.process_watch_diagnosis_cause import LEAST_BOUNDED, LEAST_LEAK, Cause
-from trainkit.host_memory.diagnosis.process_watch_diagnosis_trend import Trend, trend
+from trainkit.host_memory.diagnosis.process import LEAST_BOUNDED, LEAST_LEAK, Cause, Trend, processes, trend
 from trainkit.host_memory.diagnosis.verdict import Diagnosis, diagnose_ranks
 from trainkit.host_memory.following import Watched
-from trainkit.host_memory.records import WatchPlan
-from trainkit.host_memory.records_heap_remedies import REMEDIES
+from trainkit.host_memory.records import REMEDIES, WatchPlan
 from trainkit.host_memory.report import build, endings, wording
 from trainkit.report import Fix, Report
 from trainkit.run.session import Session

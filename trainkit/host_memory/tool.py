@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from trainkit.errors import BadInput, require_count, require_env, require_seconds
-from trainkit.host_memory import records_heap_remedies, starting
+from trainkit.host_memory import records, starting
 from trainkit.host_memory.records import WatchPlan
 from trainkit.host_memory.starting import Target
 from trainkit.inject.loop.options import LoadingOptions
@@ -66,7 +66,7 @@ def watch(
     target = Target(
         epochs=None if epochs is None else require_count("epochs", epochs),
         seconds=seconds,
-        remedies=records_heap_remedies.chosen(remedies),
+        remedies=records.chosen(remedies),
         prove=command is None if prove is None else prove,
         ranks=require_count("ranks", ranks),
         memory_limit=limit,

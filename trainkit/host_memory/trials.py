@@ -14,7 +14,7 @@ from trainkit.host_memory.records import WatchPlan
 from trainkit.host_memory.report import endings, so_far
 from trainkit.host_memory.starting import PATIENT_SECONDS, USUAL_SECONDS, StartedWatch, Target
 from trainkit.inject.journal import STOP
-from trainkit.run import stalls_activity
+from trainkit.run import stalls
 from trainkit.run.following import Follower
 from trainkit.run.job import JobHandle
 from trainkit.run.real_job import RealJob
@@ -51,7 +51,7 @@ class _Supervisor(Follower):
         self.poll_seconds = _REAL_POLL_SECONDS if self._plan.is_real else _TRIAL_POLL_SECONDS
         self._collector, self._stalls = Collector(self._watched), StallWatch()
         self._began = time.monotonic()
-        self._clock: stalls_activity.FairClock | None = None  # from the first step on
+        self._clock: stalls.FairClock | None = None  # from the first step on
         self._asked: float | None = None  # when it was asked to end
         self._timed_out_after: float | None = None
         self._censuses = self._epochs_marked = 0
@@ -129,7 +129,7 @@ class _Supervisor(Follower):
             return
         epochs = recording.start.epochs or self._plan.epochs
         budget = self._seconds or (PATIENT_SECONDS if epochs else USUAL_SECONDS)
-        self._clock = self._clock or stalls_activity.FairClock()
+        self._clock = self._clock or stalls.FairClock()
         fair = self._clock.seconds(p.pid for sample in watched.samples[-1:] for p in sample.processes)
         is_elastic = self._is_trial or self._seconds is None
         spent = max(fair, self._clock.elapsed / _LONGEST_STRETCH) if is_elastic else self._clock.elapsed

@@ -1,4 +1,7 @@
-"""Lets code that was written for GPUs run on the CPU."""
+"""Lets code that was written for GPUs run on the CPU.
+
+The settings by which Trainer, Accelerate, Lightning and FSDP are told to use the CPU.
+"""
 
 import copyreg
 import os
@@ -16,11 +19,73 @@ from torch.distributed import device_mesh
 from torch.jit._builtins import _find_builtin, _register_builtin
 from torch.utils._device import DeviceContext, _device_constructors
 
-from trainkit.inject import cpu_frameworks, journal, shown_gpu
+from trainkit.inject import journal, shown_gpu
 from trainkit.inject.frames import is_trainkit, is_user_file
 from trainkit.inject.patches import Patcher, stand_in
 from trainkit.inject.tracing.records import Chip
 from trainkit.units import GiB
+
+_LIGHTNING_CLASSES = {
+    "lightning.pytorch.trainer.connectors.accelerator_connector": "_AcceleratorConnector",
+    "pytorch_lightning.trainer.connectors.accelerator_connector": "_AcceleratorConnector",
+    "lightning.fabric.connector": "_Connector",
+}
+
+
+def run_on_cpu(patcher: Patcher, gpus: int) -> None:
+    """`gpus` is how many processes stand for "all GPUs"."""
+    os.environ["ACCELERATE_USE_CPU"] = "true"
+    patcher.wrap_method("transformers.training_args", "TrainingArguments", "__post_init__", _training_arguments)
+    run_fsdp_on_cpu(patcher)
+    for module, owner in _LIGHTNING_CLASSES.items():
+        patcher.wrap_method(module, owner, "__init__", partial(_lightning, gpus))
+
+
+def run_fsdp_on_cpu(patcher: Patcher) -> None:
+    patcher.wrap_method("torch.distributed.fsdp", "FullyShardedDataParallel", "__init__", _fsdp)
+
+
+def run_on_cpu_when_asked(patcher: Patcher, on_request: Callable[[], None]) -> None:
+    """Only Lightning can be told to use a GPU. Trainer and Accelerate choose their own device, and are left alone."""
+
+    def lightning(init: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        if kwargs.get("accelerator") not in ("gpu", "cuda"):
+            return init(*args, **kwargs)
+        on_request()
+        _lightning(0, init, *args, **kwargs)
+
+    for module, owner in _LIGHTNING_CLASSES.items():
+        patcher.wrap_method(module, owner, "__init__", lightning)
+
+
+def _training_arguments(post_init: Callable[..., None], arguments: Any) -> None:
+    if arguments.use_cpu:
+        return post_init(arguments)
+    if arguments.fp16 or arguments.bf16:
+        journal.note("Trainer's mixed precision was turned off on the CPU.")
+    arguments.use_cpu, arguments.fp16, arguments.bf16, arguments.tf32 = True, False, False, None
+    arguments.ddp_backend = arguments.ddp_backend and "gloo"
+    post_init(arguments)
+
+
+def _fsdp(init: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    init(*args, **kwargs | {"device_id": torch.device("cpu")})
+
+
+def _lightning(gpus: int, init: Callable[..., None], connector: Any, *args: Any, **kwargs: Any) -> None:
+    devices = kwargs.get("devices", "auto")
+    if isinstance(devices, str) and devices != "auto":
+        devices = devices.strip(",").split(",") if "," in devices else int(devices)
+    count = devices if isinstance(devices, int) else -1 if devices == "auto" else len(devices)
+    if "LOCAL_WORLD_SIZE" in os.environ:  # its ranks have been started for it
+        kwargs["devices"] = count = int(os.environ["LOCAL_WORLD_SIZE"])
+    if kwargs.get("accelerator") != "cpu":
+        journal.note("Lightning was told to use the CPU.")
+        kwargs |= {"accelerator": "cpu", "devices": count if count > 0 else max(gpus, 1)}
+        if "mixed" in str(kwargs.get("precision")) or kwargs.get("precision") in (16, "16", "bf16"):
+            kwargs["precision"] = "32-true"
+    init(connector, *args, **kwargs)
+
 
 _OTHER_FACTORIES = [f"{kind}_like" for kind in ("empty", "full", "ones", "rand", "randint", "randn", "zeros")]
 _OTHER_FACTORIES += ["normal", "hann_window", "hamming_window", "tril_indices", "triu_indices"]
@@ -83,18 +148,16 @@ def send_cuda_to_cpu(patcher: Patcher, claimed_gpus: int) -> None:
     _replace_gpu_only_parts(patcher)
     _answer_questions(patcher, claimed_gpus, _answer)
     _use_gloo(patcher)
-    cpu_frameworks.run_on_cpu(patcher, claimed_gpus)
+    run_on_cpu(patcher, claimed_gpus)
 
 
 def send_cuda_to_cpu_when_asked(patcher: Patcher) -> None:
     """For a real job. Until it asks for CUDA, every call reaches torch unchanged. Its environment never changes."""
-    _on_first_request.extend(
-        partial(then, patcher) for then in (_replace_gpu_only_parts, cpu_frameworks.run_fsdp_on_cpu)
-    )
+    _on_first_request.extend(partial(then, patcher) for then in (_replace_gpu_only_parts, run_fsdp_on_cpu))
     _move_tensors(patcher)
     _answer_questions(patcher, 0, _answer_if_refused)
     _use_gloo(patcher)
-    cpu_frameworks.run_on_cpu_when_asked(patcher, _moved)
+    run_on_cpu_when_asked(patcher, _moved)
 
 
 def make_way_for_compile(patcher: Patcher, claims_gpus: bool, compile: Any, *args: Any, **kwargs: Any) -> Any:

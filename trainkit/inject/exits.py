@@ -1,12 +1,21 @@
-"""Records why a process exits where that is otherwise only printed, since a terminal's output cannot be read."""
+"""Records why a process exits where that is otherwise only printed, since a terminal's output cannot be read.
 
+Notices when a process stands still, and tells where. It needs no signal, so the job keeps its own handlers.
+"""
+
+import re
 import sys
+import threading
+import time
+import traceback
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
+from types import FrameType
 from typing import Any
 
 from trainkit.inject import journal
-from trainkit.inject.frames import crash_from
+from trainkit.inject.frames import Frame, crash_from, frame_at, is_trainkit
 from trainkit.inject.patches import Patcher
 
 
@@ -36,3 +45,80 @@ def _record_exit(leave: Callable[..., None], status: object = None, /) -> None:
         elif isinstance(status, str):
             journal.tell("exit-message", status)
     leave(status)
+
+
+LOOK_SECONDS = 0.5
+_IDLE_SHARE = 0.05
+_NEEDS_A_RESULT = re.compile(r"\.(item|cpu|tolist)\(|synchronize\(|\bfloat\(")  # total += loss.item()
+
+
+@dataclass(frozen=True)
+class Position:
+    """How far a rank has come."""
+
+    steps: int = 0
+    batches: int = 0  # in its latest training epoch
+    epoch_ended: bool = False
+    last_collective: str = ""
+    training: bool = True  # gradients are on, and the latest batch was for training
+
+
+@dataclass(frozen=True)
+class Waiting:
+    """The main thread has not moved since the last look."""
+
+    stack: list[Frame]  # outermost first, without trainkit's own frames
+    doing: str  # such as "is in `barrier`"; empty if it does not wait for other ranks
+    idle: bool  # NCCL waits without going idle
+    position: Position
+
+    @property
+    def waits_for_gpu(self) -> bool:
+        """NCCL's collectives return at once, so a rank hangs at whichever line next needs their result."""
+        return any(_NEEDS_A_RESULT.search(frame.code) for frame in self.stack[-1:])
+
+
+def report_waiting(position: Callable[[], Position], every: float = LOOK_SECONDS) -> None:
+    """Tells the journal "waiting", with a `Waiting` when the main thread has stopped and None when it moves again."""
+    threading.Thread(target=_watch, args=(position, every), name="trainkit-waiting", daemon=True).start()
+
+
+def _watch(position: Callable[[], Position], every: float) -> None:
+    main = threading.main_thread().ident or 0
+    told: Waiting | None = None
+    before, used = None, time.process_time()
+    while main in sys._current_frames():
+        places = [(f.f_code.co_filename, line, f.f_code.co_name) for f, line in _stack(main)]
+        now, idle = (places, position()), time.process_time() - used < _IDLE_SHARE * every
+        waiting = None
+        if now == before:
+            stack = [frame_at(*place) for place in reversed(places) if not is_trainkit(place[0])]
+            waiting = Waiting(stack, _doing(places, stack), idle, now[1])
+        if waiting != told:
+            journal.tell("waiting", told := waiting)
+        before, used = now, time.process_time()
+        time.sleep(every)
+
+
+def _stack(thread: int) -> list[tuple[FrameType, int]]:
+    frame = sys._current_frames().get(thread)
+    return list(traceback.walk_stack(frame)) if frame else []
+
+
+def _doing(places: list[tuple[str, int, str]], stack: list[Frame]) -> str:
+    if any(is_trainkit(file) and function == "barrier" for file, _, function in places):
+        return "has gone on to its next exchange"
+    return doing(stack)
+
+
+def doing(stack: list[Frame]) -> str:
+    if not stack:
+        return ""
+    innermost = stack[-1]
+    if any(frame.function == "init_process_group" for frame in stack):
+        return "is in `init_process_group`"
+    if re.search(r"torch.(autograd|_tensor)", innermost.file):
+        return "is in backward"
+    if re.search(r"torch.(distributed|nn.parallel|_ops)", innermost.file) or ".wait(" in innermost.code:
+        return "is in a collective" if innermost.function.startswith(("_", "<")) else f"is in `{innermost.function}`"
+    return ""

@@ -1,21 +1,108 @@
-"""Cuts a script's loops short, so that a few steps lead to its validation and to its next epoch."""
+"""Cuts a script's loops short, so that a few steps lead to its validation and to its next epoch.
+
+Makes a script believe that it has come far, so that `if step % 500 == 0: validate()` runs after a few steps.
+Trainer, Lightning and Accelerate keep their counters to themselves, so each is told directly what is due.
+"""
 
 import ast
+import ctypes
+import inspect
 import linecache
+import os
 import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import cache
-from types import FunctionType, ModuleType
+from functools import cache, partial
+from types import FrameType, FunctionType, ModuleType
 from typing import Any
 
 from trainkit.inject.frames import is_user_file, user_stack
 from trainkit.inject.loop.options import PASSES_THAT_DIFFER
-from trainkit.inject.patches import stand_in
-from trainkit.inject.skipping_tracing_counters import Count, Counters
+from trainkit.inject.patches import Patcher, stand_in
 from trainkit.inject.tracing.memory import DeviceMemory
+from trainkit.inject.tracing.tracer import Tracer
 from trainkit.units import MiB
+
+
+class _Due(int):
+    """A remainder that is 0, and equal to whichever one the script waits for."""
+
+    __hash__ = int.__hash__
+
+    def __eq__(self, _: object) -> bool:
+        return True
+
+    def __ne__(self, _: object) -> bool:
+        return False
+
+
+class Count(int):
+    """A loop's counter. Only the user's own code is ever misled by it."""
+
+    is_due: Callable[[], bool] = staticmethod(lambda: False)  # then it is a multiple of every period
+    is_over: Callable[[], bool] = staticmethod(lambda: False)  # then it is above every limit
+
+    def __add__(self, other: Any) -> Any:
+        return Count(int(self) + other) if isinstance(other, int) else NotImplemented
+
+    __radd__ = __add__
+
+    def __sub__(self, other: Any) -> Any:
+        return Count(int(self) - other) if isinstance(other, int) else NotImplemented
+
+    def __mod__(self, period: Any) -> Any:
+        return _Due() if _for_user(Count.is_due) else int(self) % period
+
+    def __lt__(self, limit: Any) -> Any:
+        return False if _for_user(Count.is_over) else int(self) < limit
+
+    def __le__(self, limit: Any) -> Any:
+        return False if _for_user(Count.is_over) else int(self) <= limit
+
+    def __gt__(self, limit: Any) -> Any:
+        return _for_user(Count.is_over) or int(self) > limit
+
+    def __ge__(self, limit: Any) -> Any:
+        return _for_user(Count.is_over) or int(self) >= limit
+
+
+def _for_user(holds: Callable[[], bool]) -> bool:
+    return holds() and is_user_file(sys._getframe(2).f_code.co_filename)
+
+
+class Counters:
+    """Finds the variables on the user's stack that count, and turns them into `Count`s."""
+
+    def __init__(self) -> None:
+        self._before: dict[tuple[object, str], int] = {}
+
+    def update(self) -> None:
+        for frame in user_stack():
+            with _variables_of(frame) as variables:
+                self._mark(frame.f_code, variables)
+                self._mark(frame.f_code.co_filename, frame.f_globals)
+                if type(attributes := getattr(variables.get("self"), "__dict__", None)) is dict:
+                    self._mark(id(attributes), attributes)
+
+    def _mark(self, owner: object, variables: Any) -> None:
+        for name, value in [*variables.items()]:
+            if type(value) is int:
+                if value == self._before.get((owner, name), value) + 1:
+                    variables[name] = Count(value)
+                self._before[owner, name] = value
+
+
+@contextmanager
+def _variables_of(frame: FrameType) -> Iterator[Any]:
+    variables = frame.f_locals
+    yield variables
+    if sys.version_info < (3, 13) and frame.f_code.co_flags & inspect.CO_OPTIMIZED:
+        # These are a copy, which has to be written back, and which would keep the function's tensors alive.
+        ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))
+        variables.clear()
+
 
 MOST_EVENTS = 150_000  # spent on any one loop that cannot be cut, or on looking for validation
 _SHORT_LOOP = 8  # a validation loop of no more turns runs whole
@@ -208,3 +295,70 @@ def _only_accumulates(file: str, line: int) -> bool:
     loop = _loop_at(file, line)
     calls = " ".join(ast.unparse(node.func) for node in ast.walk(loop) if isinstance(node, ast.Call)) if loop else ""
     return "backward" in calls and not re.search(r"(step|update|zero_grad|zero_|sub_|add_)\b", calls)
+
+
+def hurry(patcher: Patcher, pace: Pace, tracer: Tracer, prefetches: Callable[[int], None]) -> None:
+    """`prefetches` is told how many more batches would be on the card, had the accumulation not been cut."""
+
+    def train(run: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
+        passes = trainer.args.gradient_accumulation_steps
+        trainer.args.gradient_accumulation_steps = min(passes, PASSES_THAT_DIFFER)
+        prefetches(max(0, passes - PASSES_THAT_DIFFER))
+        return run(trainer, *args, **kwargs)
+
+    def step_ended(decide: Callable[..., Any], callback: Any, args: Any, state: Any, control: Any, **more: Any) -> Any:
+        control = decide(callback, args, state, control, **more)
+        evaluates = getattr(args, "eval_strategy", None) or args.evaluation_strategy
+        if pace.leaving and not pace.has_validated:
+            control.should_evaluate, control.should_training_stop = evaluates != "no", evaluates == "no"
+        return control
+
+    def synchronise(decide: Callable[..., None], accelerator: Any, *args: Any, **kwargs: Any) -> None:
+        if pace.passes_in_step + 1 >= PASSES_THAT_DIFFER:
+            accelerator.step = accelerator.gradient_state.num_steps - 1
+        decide(accelerator, *args, **kwargs)
+
+    patcher.wrap_method("transformers.trainer", "Trainer", "train", train)
+    patcher.wrap_method("transformers.trainer", "Trainer", "_save_checkpoint", _nothing)
+    patcher.wrap_method("transformers.trainer", "Trainer", "save_model", _nothing)
+    patcher.wrap_method("transformers.trainer_callback", "DefaultFlowCallback", "on_step_end", step_ended)
+    patcher.wrap_method("accelerate.accelerator", "Accelerator", "_do_sync", synchronise)
+    for package in ("lightning.pytorch", "pytorch_lightning"):
+        patcher.wrap_method(f"{package}.trainer.trainer", "Trainer", "fit", _fit)
+        patcher.wrap_method(f"{package}.trainer.trainer", "Trainer", "__init__", partial(_show_cards, tracer))
+        patcher.wrap_method(
+            f"{package}.loops.training_epoch_loop", "_TrainingEpochLoop", "_should_check_val_fx", partial(_due, pace)
+        )
+    for package in ("lightning.fabric", "lightning_fabric"):
+        patcher.wrap_method(f"{package}.fabric", "Fabric", "__init__", partial(_show_cards, tracer))
+    for package in ("lightning.pytorch", "pytorch_lightning", "lightning.fabric", "lightning_fabric"):
+        launchers = f"{package}.strategies.launchers.subprocess_script"
+        patcher.wrap_method(launchers, "_SubprocessScriptLauncher", "_call_children_scripts", _start_no_ranks)
+
+
+def _nothing(*_: Any, **__: Any) -> None:
+    return None
+
+
+def _fit(fit: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
+    trainer.accumulate_grad_batches = min(trainer.accumulate_grad_batches, PASSES_THAT_DIFFER)
+    return fit(trainer, *args, **kwargs)
+
+
+def _due(pace: Pace, decide: Callable[..., bool], loop: Any, *args: Any, **kwargs: Any) -> bool:
+    if pace.leaving and not pace.has_validated:
+        loop.trainer.should_stop |= not loop.trainer.enable_validation
+        return loop.trainer.enable_validation
+    return decide(loop, *args, **kwargs)
+
+
+def _show_cards(tracer: Tracer, init: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    """As many as `devices` asks for: 4, "4", [0, 1, 2, 3] or "0,1,2,3"."""
+    devices = str(kwargs.get("devices"))
+    indices = [int(word) for word in re.findall(r"(?<!-)\d+", devices)]
+    tracer.show_gpus(int(devices) if devices.isdigit() else max(indices, default=0) + 1)
+    init(*args, **kwargs)
+
+
+def _start_no_ranks(_: Any, launcher: Any) -> None:
+    os.environ.update(LOCAL_RANK="0", WORLD_SIZE=str(launcher.num_processes * launcher.num_nodes))

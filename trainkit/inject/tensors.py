@@ -1,13 +1,18 @@
-"""The tensors in a batch or an output, which may be any nest of containers and plain objects."""
+"""The tensors in a batch or an output, which may be any nest of containers and plain objects.
+
+What an autograd graph leads to, and the memory that it keeps for backward.
+"""
 
 import copy
 import inspect
-from collections.abc import Callable, MutableMapping
+from collections.abc import Callable, Iterable, Iterator, MutableMapping
 from types import ModuleType
 from typing import Any
 
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn.utils.rnn import PackedSequence
+from torch.utils._python_dispatch import TorchDispatchMode
 
 _DEEPEST = 9
 _OBJECT_DEPTH = 3  # objects count for more than containers, since they may refer back to everything
@@ -59,3 +64,68 @@ def _is_opaque(value: Any) -> bool:
 def _attributes(value: Any) -> dict[str, Any]:
     slots = {name: getattr(value, name, None) for name in getattr(type(value), "__dataclass_fields__", ())}
     return slots | dict(getattr(value, "__dict__", {}))
+
+
+def graph_nodes(tensors: Iterable[torch.Tensor]) -> Iterator[Any]:
+    """Every autograd node that `tensors` depend on."""
+    pending: list[Any] = [tensor.grad_fn for tensor in tensors]
+    seen = set()
+    while pending:
+        node = pending.pop()
+        if node is not None and node not in seen:
+            seen.add(node)
+            pending.extend(earlier for earlier, _ in node.next_functions)
+            yield node
+
+
+def leaves(tensors: Iterable[torch.Tensor]) -> list[torch.Tensor]:
+    """The leaves that the graph of `tensors` leads to. What a reentrant checkpoint hides is not among them."""
+    return [node.variable for node in graph_nodes(tensors) if type(node).__name__ == "AccumulateGrad"]
+
+
+def saved_storages(tensors: Iterable[torch.Tensor]) -> set[int]:
+    """The addresses of what the graph of `tensors` keeps for backward."""
+    saved: list[torch.Tensor] = []
+    for node in graph_nodes(tensors):
+        for name in dir(node):
+            if name.startswith("_saved_") or name == "saved_tensors":
+                try:
+                    saved += tensors_in(getattr(node, name))
+                except RuntimeError:  # already freed or modified, which backward will report if it matters
+                    continue
+    return {tensor.untyped_storage().data_ptr() for tensor in saved if tensor.layout == torch.strided}
+
+
+class NewStorages(TorchDispatchMode):
+    """Follows the storages that operations create while it is active, without keeping them alive."""
+
+    def __init__(self, after_each: Callable[[], None] | None = None) -> None:
+        super().__init__()
+        self._sizes: dict[StorageWeakRef, int] = {}
+        self._after_each = after_each
+
+    def live_bytes(self) -> int:
+        self._sizes = {storage: size for storage, size in self._sizes.items() if not storage.expired()}
+        return sum(self._sizes.values())
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        output = func(*args, **(kwargs or {}))
+        old = _storages((args, kwargs))
+        self._sizes.update((storage, size) for storage, size in _storages(output).items() if storage not in old)
+        if self._after_each:
+            self._after_each()
+        return output
+
+
+def _storages(value: Any) -> dict[StorageWeakRef, int]:
+    plain = (t for t in tensors_in(value) if type(t) in (torch.Tensor, torch.nn.Parameter))
+    storages = (tensor.untyped_storage() for tensor in plain if tensor.layout == torch.strided)
+    return {StorageWeakRef(storage): storage.nbytes() for storage in storages}
+
+
+def bytes_held_by(forward: Callable[[], torch.Tensor]) -> int:
+    with NewStorages() as created:
+        loss = forward()
+    held = created.live_bytes()
+    del loss  # until here it has kept the graph alive
+    return held

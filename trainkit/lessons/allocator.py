@@ -8,8 +8,7 @@ from typing import Any
 from trainkit.errors import BadInput, require_callable
 from trainkit.exhibits import Basis, Curves, Exhibit, Lane, Line, Mark, Note, Span, Table, Tone
 from trainkit.gpu_memory.gpus import ASSUMED_CONTEXT
-from trainkit.gpu_memory.segments import bytes_in
-from trainkit.gpu_memory.segments_segment_map import segment_map
+from trainkit.gpu_memory.segments import bytes_in, segment_map
 from trainkit.gpu_memory.settings import parse_conf
 from trainkit.launching import unfinished
 from trainkit.lessons.allocator_gpus import LessonGpu, Observation, OutOfRoom, observe_in_rank, observe_model

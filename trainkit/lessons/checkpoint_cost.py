@@ -61,7 +61,7 @@ def _measure_all(shipped: dict[str, Any]) -> dict[str, dict[str, Any]]:
 def _measure(model: Any, batch: Any) -> dict[str, Any]:
     from torch.utils.flop_counter import FlopCounterMode
 
-    from trainkit.inject.tensors_graphs import NewStorages
+    from trainkit.inject.tensors import NewStorages
 
     # Processor time leaves out the waits that other programs cause. A GPU's work shows only on the wall clock.
     clock = time.perf_counter if batch.is_cuda else time.process_time

@@ -3,7 +3,6 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from trainkit.gpu_memory.allocator import OutOfMemory
 from trainkit.units import GiB, MiB
 
 # A job's own CUDA context, kernels and NCCL buffers, when the message does not give them: generous, so that
@@ -55,13 +54,6 @@ def cause_of(card: Occupancy) -> Cause:
     if has_room:
         return "refused"
     return "not-torch" if card.own_overhead >= large_overhead(card.total) else "full"
-
-
-def cause_alone(failure: OutOfMemory, context: int, most_allocated: int = 0) -> Cause:
-    """For a job that has the card to itself. `most_allocated` is its peak, where what follows is known too."""
-    unused, free = failure.reserved - failure.allocated, max(0, failure.limit - failure.reserved)
-    cause = cause_of(Occupancy(failure.limit + context, failure.requested, failure.allocated, unused, context, free))
-    return "full" if cause == "fragmentation" and most_allocated > failure.limit else cause
 
 
 def finding_id(cause: Cause | None) -> str:

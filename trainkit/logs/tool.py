@@ -7,7 +7,7 @@ from typing import IO, Any
 from trainkit.errors import BadInput
 from trainkit.logs.reading import LogReader
 from trainkit.logs.report import build_report
-from trainkit.logs.rules.context_rules_versions import parse_version
+from trainkit.logs.rules.context import parse_version
 from trainkit.logs.sources import logs_from
 from trainkit.report import Report
 from trainkit.units import plural

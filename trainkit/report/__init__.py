@@ -1,11 +1,9 @@
 """What every verb returns: a verdict, findings with their fixes, and the evidence."""
 
 from dataclasses import dataclass, field
-from importlib import import_module
 from os import PathLike
 from typing import Any, Literal
 
-from trainkit import display
 from trainkit.exhibits import Basis, Exhibit
 
 Verdict = Literal["healthy", "faulty", "inconclusive"]
@@ -70,7 +68,7 @@ class Report:
 
     def to_dict(self) -> dict[str, Any]:
         """The report as JSON data. A result that JSON cannot hold appears as its repr."""
-        from trainkit.report.storage_format import to_dict
+        from trainkit.report.storage import to_dict
 
         return to_dict(self)
 

@@ -15,7 +15,7 @@ from typing import Any
 
 import psutil
 
-from trainkit.run import host_meter_tree, interpreter, interpreter_wire, rank
+from trainkit.run import host_meter, interpreter, rank
 
 JANITOR_SECONDS = 1.0
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
@@ -73,7 +73,7 @@ def spawn_rank(assignment: rank.Assignment) -> Child:
 
     def send_assignment_and_wait() -> int:
         with suppress(OSError):
-            interpreter_wire.send(assignment_pipe, assignment)
+            interpreter.send(assignment_pipe, assignment)
         close(assignment_pipe)
         return process.wait()
 
@@ -112,7 +112,7 @@ def family(leaders: Iterable[int] | None = None) -> set[psutil.Process]:
     """Our descendants that stem from the children `leaders`, orphans included. By default, all of them."""
     wanted = None if leaders is None else set(leaders)
     found = set()
-    for pid, parent in host_meter_tree.walk([os.getpid()]):
+    for pid, parent in host_meter.walk([os.getpid()]):
         with suppress(psutil.Error, OSError):
             if wanted is None or pid in wanted or parent in wanted or (psutil.POSIX and os.getsid(pid) in wanted):
                 found.add(psutil.Process(pid))
@@ -126,7 +126,7 @@ def end_all(find: Callable[[], set[psutil.Process]], patience: float = 10.0) -> 
     started = time.monotonic()
     while (alive := [p for p in find() if is_alive(p)]) and (waited := time.monotonic() - started) < patience:
         for process in alive:
-            if waited > JANITOR_SECONDS or not host_meter_tree.is_janitor(process):
+            if waited > JANITOR_SECONDS or not host_meter.is_janitor(process):
                 with suppress(psutil.Error):
                     process.kill()
         time.sleep(0.002 if waited < 0.1 else 0.02)
@@ -140,7 +140,7 @@ def left_behind(leaders: Iterable[psutil.Process]) -> set[psutil.Process]:
         with suppress(psutil.Error, OSError):
             if psutil.POSIX and os.getsid(pid) in sessions:
                 found.add(psutil.Process(pid))
-    for pid, _ in host_meter_tree.walk(process.pid for process in found if process.is_running()):
+    for pid, _ in host_meter.walk(process.pid for process in found if process.is_running()):
         with suppress(psutil.Error):
             found.add(psutil.Process(pid))
     return found

@@ -17,7 +17,7 @@ from trainkit.run import machine
 from trainkit.run.records import THREAD_REFUSED
 from trainkit.run.session import Session, outer_session
 from trainkit.run.source import Source
-from trainkit.run.trial_copies_protection import state_protection
+from trainkit.run.trial_copies import state_protection
 from trainkit.units import format_seconds
 
 State = Literal["running", "finished", "failed", "stopped"]

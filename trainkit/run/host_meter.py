@@ -1,9 +1,13 @@
-"""Host memory of a process tree, and the limits that it runs into."""
+"""Host memory of a process tree, and the limits that it runs into.
+
+A process's descendants, and the part that each plays.
+"""
 
 import os
 import shutil
 import time
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from itertools import chain, count
@@ -11,9 +15,75 @@ from pathlib import Path
 
 import psutil
 
-from trainkit.run import host_meter_tree
-from trainkit.run.samples import HostLimits, ProcessSample, TreeSample
-from trainkit.run.samples_proc import has_pss, private_bytes, read_rollup
+from trainkit.run.samples import HostLimits, ProcessSample, TreeSample, has_pss, private_bytes, read_rollup
+
+_KERNEL_LISTS_CHILDREN = os.path.exists(f"/proc/self/task/{os.getpid()}/children")
+
+
+def walk(roots: Iterable[int]) -> list[tuple[int, int]]:
+    """`(pid, parent)` for every descendant of `roots`, parents first."""
+    # psutil reads every process on the machine to answer this, which is slow on a shared server.
+    parents = list(roots)
+    children_of = _listed_children if _KERNEL_LISTS_CHILDREN else _children_by_parent(parents).__getitem__
+    found: list[tuple[int, int]] = []
+    seen = set(parents)
+    for parent in parents:
+        for pid in sorted(set(children_of(parent)) - seen):
+            seen.add(pid)
+            parents.append(pid)
+            found.append((pid, parent))
+    return found
+
+
+def _listed_children(pid: int) -> list[int]:
+    children: list[int] = []
+    with suppress(OSError):
+        for thread in os.listdir(f"/proc/{pid}/task"):
+            with suppress(OSError):
+                children += map(int, Path(f"/proc/{pid}/task/{thread}/children").read_bytes().split())
+    return children
+
+
+def _children_by_parent(roots: list[int]) -> defaultdict[int, list[int]]:
+    """On Windows an orphan keeps its parent's id, which may be given to one of ours. A child is never the older."""
+    children = defaultdict(list)
+    for root in roots:
+        with suppress(psutil.Error):
+            for process in psutil.Process(root).children(recursive=True):  # it compares only with the root's age
+                with suppress(psutil.Error):
+                    if parent := process.parent():  # and this with the parent's
+                        children[parent.pid].append(process.pid)
+    return children
+
+
+def is_janitor(process: psutil.Process) -> bool:
+    """Whether this is a helper that removes shared memory and semaphores once their users have gone."""
+    with suppress(psutil.Error):
+        command = " ".join(process.cmdline())
+        return "multiprocessing.resource_tracker" in command or "torch_shm_manager" in command
+    return False
+
+
+def is_forked_or_spawned(process: psutil.Process) -> bool:
+    """True for multiprocessing's children, and False for a program that was started as a shell starts Python."""
+    with suppress(psutil.Error):
+        command = process.cmdline()
+        return command == psutil.Process(process.ppid()).cmdline() or "multiprocessing" in " ".join(command)
+    return True
+
+
+def role_of(process: psutil.Process) -> str:
+    return "helper" if is_janitor(process) else "worker" if is_forked_or_spawned(process) else "child"
+
+
+def rank_of(process: psutil.Process) -> str | None:
+    """The rank that torchrun or MPI gave a process. Nothing else in its environment is kept."""
+    with suppress(psutil.Error, OSError):
+        variables = process.environ()
+        names = ("RANK", "LOCAL_RANK", "OMPI_COMM_WORLD_RANK")
+        return next((variables[name] for name in names if variables.get(name, "").isdigit()), None)
+    return None
+
 
 SAMPLING_SHARE = 0.02  # reading PSS walks the page tables, and stalls a process that is allocating
 LONGEST_PAUSE = 5.0
@@ -31,7 +101,7 @@ class TreeSampler:
 
     def sample(self) -> TreeSample:
         started = time.thread_time()
-        members = [(pid, 0) for pid in self._roots] + host_meter_tree.walk(self._roots)
+        members = [(pid, 0) for pid in self._roots] + walk(self._roots)
         self._labels = {pid: self._labels[pid] for pid, _ in members if pid in self._labels}
         self._ranks = {pid: self._ranks.get(pid) for pid, _ in members}
         processes, mapped_shared = [], 0
@@ -56,7 +126,7 @@ class TreeSampler:
     def summed_rss(self) -> int:
         """Nearly free to read, and good only for noticing fast growth."""
         total = 0
-        for pid in [*self._roots, *(pid for pid, _ in host_meter_tree.walk(self._roots))]:
+        for pid in [*self._roots, *(pid for pid, _ in walk(self._roots))]:
             with suppress(psutil.Error):
                 total += psutil.Process(pid).memory_info().rss
         return total
@@ -84,18 +154,14 @@ class TreeSampler:
     def _label(self, process: psutil.Process, parent: int) -> str:
         """By its part in the job. It is asked at each sample, since a fork may go on to run another program."""
         pid = process.pid
-        rank = self._ranks[pid] = self._ranks.get(pid) or host_meter_tree.rank_of(process)
+        rank = self._ranks[pid] = self._ranks.get(pid) or rank_of(process)
         if pid in self._roots:
             label = f"rank {rank}" if rank and self._roots[pid] == "main" else self._roots[pid]
         elif rank and rank != self._ranks.get(parent):
             label = f"rank {rank}"
         else:
             owner = self._labels.get(parent, "")
-            prefix = (
-                f"{owner} {host_meter_tree.role_of(process)} "
-                if owner.startswith("rank")
-                else f"{host_meter_tree.role_of(process)} "
-            )
+            prefix = f"{owner} {role_of(process)} " if owner.startswith("rank") else f"{role_of(process)} "
             taken = {label for other, label in self._labels.items() if other != pid}
             names = chain([self._labels.get(pid, "")], (f"{prefix}{number}" for number in count()))
             label = next(name for name in names if name.startswith(prefix) and name not in taken)

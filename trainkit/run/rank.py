@@ -1,7 +1,14 @@
-"""What a rank does: join the group, call the function, and report how it ended."""
+"""What a rank does: join the group, call the function, and report how it ended.
+
+What Python does when a script ends. A forked rank leaves through `os._exit`, which does none of it.
+"""
 
 import atexit
+import ctypes
 import faulthandler
+import gc
+import io
+import logging
 import multiprocessing
 import os
 import signal
@@ -9,18 +16,73 @@ import sys
 import threading
 import time
 import traceback
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from types import ModuleType
-from typing import NoReturn, TextIO
+from typing import Any, NoReturn, TextIO
 
 from trainkit.inject import frames, inside, journal
+from trainkit.inject.frames import is_user_file
 from trainkit.inject.sandbox import guard
 from trainkit.run import gpu_meter as cuda
-from trainkit.run import imports, interpreter_wire, rank_exiting, shipping, shipping_spawned_workers
+from trainkit.run import imports, interpreter, shipping
 from trainkit.run.records import Job, RankStatus
+
+CRASH_PATIENCE = 30.0  # after an exception, a thread may wait for work that will never come
+
+
+def as_a_script(give_up: Callable[[], object] | None) -> None:
+    """Wait for threads and child processes, run exit functions, and close what was left open."""
+    if give_up:
+        timer = threading.Timer(CRASH_PATIENCE, _give_up, [give_up])
+        timer.daemon = True
+        timer.start()
+    threading._shutdown()  # type: ignore[attr-defined]
+    atexit._run_exitfuncs()
+    for child in multiprocessing.active_children():
+        if not child.daemon:
+            child.join()
+    logging.shutdown()
+    _close_files()
+
+
+def _give_up(report: Callable[[], object]) -> None:
+    _close_files()
+    report()
+
+
+def _close_files() -> None:
+    """Each object is finalised before the file under it. What the warm server made is frozen, and is not listed."""
+    objects = gc.get_objects()
+    places = {kind: _place_in_order(kind) for kind in set(map(type, objects))}
+    standard = [sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__]
+    kept = {id(part) for stream in standard for part in (stream, getattr(stream, "buffer", None))}
+    found = [each for each in objects if places[type(each)] is not None and id(each) not in kept]
+    for each in sorted(found, key=lambda each: places[type(each)] or 0):
+        with suppress(Exception):
+            if not isinstance(each, io.IOBase):
+                each.__del__()
+            elif each.writable():
+                each.close()
+    if sys.platform != "win32":
+        ctypes.CDLL(None).fflush(None)
+
+
+def _place_in_order(kind: Any) -> int | None:
+    if issubclass(kind, io.RawIOBase | io.BytesIO | io.StringIO):
+        return None
+    if issubclass(kind, io.BufferedWriter | io.BufferedRandom):
+        return 3
+    if issubclass(kind, io.IOBase):  # gzip and its like lie between the text and the file
+        return 1 if issubclass(kind, io.TextIOBase) else 2
+    code = next(
+        (getattr(vars(base)["__del__"], "__code__", None) for base in kind.__mro__ if "__del__" in vars(base)), None
+    )
+    return 0 if code and (is_user_file(code.co_filename) or kind.__module__ in ("zipfile", "shelve", "wave")) else None
+
 
 # Jobs have their own uses for SIGUSR1 and SIGUSR2.
 DUMP_SIGNAL = getattr(signal, "SIGRTMAX", None) or getattr(signal, "SIGINFO", None)
@@ -47,8 +109,8 @@ class Assignment:
 
 def main() -> NoReturn:
     """The entry point of a spawned rank."""
-    incoming, outgoing = interpreter_wire.take_standard_streams()
-    serve(next(interpreter_wire.messages(incoming)), outgoing)
+    incoming, outgoing = interpreter.take_standard_streams()
+    serve(next(interpreter.messages(incoming)), outgoing)
 
 
 def serve(assignment: Assignment, keeper: int) -> NoReturn:
@@ -68,7 +130,7 @@ def serve(assignment: Assignment, keeper: int) -> NoReturn:
     report = partial(_report_and_exit, keeper, kind, data, inherited_modules)
     try:
         if assignment.job.exits_as_script:
-            rank_exiting.as_a_script(give_up=report if kind == "failed" else None)
+            as_a_script(give_up=report if kind == "failed" else None)
         elif kind == "result":
             atexit._run_exitfuncs()
     finally:
@@ -86,7 +148,7 @@ def _report_and_exit(keeper: int, kind: str, data: object, inherited_modules: se
         journal.tell(kind, data)
         uses_cuda = "torch" in sys.modules and sys.modules["torch"].cuda.is_initialized()
         imported = tuple(imports.libraries_loaded_since(inherited_modules))
-        interpreter_wire.send(keeper, RankStatus("finished" if kind == "result" else "failed", uses_cuda, imported))
+        interpreter.send(keeper, RankStatus("finished" if kind == "result" else "failed", uses_cuda, imported))
         time.sleep(LINGER_SECONDS[kind])
     except Exception:
         traceback.print_exc()
@@ -99,7 +161,7 @@ def _call(assignment: Assignment, keeper: int) -> bytes:
     if assignment.job.sandbox:  # before any thread starts, since the kernel's rules hold for a thread
         guard.enter(assignment.job.sandbox)
     _join_group(assignment)
-    interpreter_wire.send(keeper, RankStatus("running"))
+    interpreter.send(keeper, RankStatus("running"))
     threading.Thread(target=_heartbeat, name="trainkit-heartbeat", daemon=True).start()
     if assignment.job.prepare:
         assignment.job.prepare()
@@ -134,7 +196,7 @@ def _become_new_process(assignment: Assignment) -> None:
     multiprocessing.current_process()._config["tempdir"] = str(assignment.scratch)  # type: ignore[attr-defined]
     atexit._clear()
     imports.distrust_user_bytecode()
-    shipping_spawned_workers.install()
+    shipping.install()
 
 
 def _text_stream(descriptor: int) -> TextIO:

@@ -3,28 +3,185 @@
 The job shares this process's terminal, process group and descriptors. No pipe leads from it to trainkit, so it runs on
 if trainkit is killed. A notebook has no terminal, and signals the kernel's whole group to interrupt any cell. There,
 the job gets a session of its own and writes to a file.
+Signals a real job, and ends one that has reached a limit. The job gets the time that it needs to save.
+Reads what a real job prints, where that goes to a file. Output to a terminal or a pipe cannot be read.
 """
 
 import errno
 import os
 import shutil
 import signal
+import stat
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from trainkit.errors import BadInput
 from trainkit.inject import startup
-from trainkit.run import helpers, machine
+from trainkit.run import children, helpers, host_meter, machine, stalls
 from trainkit.run.memory_guard import MemoryGuard
-from trainkit.run.real_job_job_output import JobOutput
-from trainkit.run.real_job_winding_down import WindDown
-from trainkit.run.records import Ending, Job, JobRecord, RankRecord
+from trainkit.run.records import KEPT_OUTPUT_BYTES, Ending, Job, JobRecord, RankRecord
 from trainkit.run.samples import TreeSample
+from trainkit.units import MiB
+
+SAVE_PATIENCE = 60.0  # a signal of trainkit's own waits this long for a checkpoint to be closed
+LONGEST_SECONDS, LONGEST_IDLE_SECONDS = 600.0, 60.0  # from that signal until the job is killed
+LEFTOVER_IDLE_SECONDS = 2.0
+
+
+class WindDown:
+    """The job may share trainkit's process group, so each of its processes is signalled by its id."""
+
+    def __init__(self, pid: int) -> None:
+        self.has_ended_it = False  # trainkit has killed the job, or sent a signal of its own
+        self._leader = psutil.Process(pid)
+        self._seen, self._terminated = {self._leader}, {self._leader}
+        self._began: float | None = None
+        self._sent: set[int] = set()
+        self._idle = stalls.IdleClock()
+        self._has_exited = False
+
+    def living(self) -> set[psutil.Process]:
+        """The job's processes. One whose parent has died is among them if an earlier call saw it."""
+        self._seen = set(filter(children.is_alive, self._seen))
+        for pid, _ in host_meter.walk(process.pid for process in self._seen):
+            with suppress(psutil.Error):
+                self._seen.add(psutil.Process(pid))
+        return set(filter(children.is_alive, self._seen))
+
+    def send(self, number: int) -> None:
+        """A terminal's signals go to the job's group, and others to one process. Workers would die of a SIGTERM."""
+        self._sent.add(number)
+        others = self.living() - {self._leader}
+        with suppress(psutil.Error):
+            if psutil.POSIX:
+                self._leader.send_signal(number)
+            elif number != signal.SIGINT:  # the console has delivered Ctrl-C already, and there is no gentler signal
+                self._leader.terminate()
+        for process in others if psutil.POSIX and number in (signal.SIGINT, signal.SIGHUP) else ():
+            with suppress(psutil.Error, OSError):
+                if os.getpgid(process.pid) in (self._leader.pid, os.getpgrp()):
+                    process.send_signal(number)
+
+    def kill(self) -> None:
+        self.has_ended_it = True
+        children.end_all(self.living)
+
+    def advance(self) -> None:
+        """Call this repeatedly to end the job."""
+        self._began = self._began or time.monotonic()
+        waited, living = time.monotonic() - self._began, self.living()
+        if self.has_ended_it:
+            if waited > LONGEST_SECONDS or self._idle.seconds(living) > LONGEST_IDLE_SECONDS:
+                self.kill()
+        elif living and (waited > SAVE_PATIENCE or not stalls.is_saving(living)):
+            self.has_ended_it, self._idle = True, stalls.IdleClock()
+            self.send(_signal_it_handles(living))
+
+    def is_over(self, exit_code: int) -> bool:
+        """Call this once the command has exited. If trainkit signalled it, its other processes may still be saving."""
+        was_cut_off = -exit_code in self._sent
+        if not (was_cut_off or self.has_ended_it):
+            return True
+        if not self._has_exited:
+            self._has_exited, self._idle = True, stalls.IdleClock()
+        left = {process for process in self.living() if not host_meter.is_janitor(process)}
+        if exit_code == -signal.SIGTERM:  # a shell dies of it, and passes nothing on
+            pids = {process.pid for process in left}
+            for process in left - self._terminated:
+                with suppress(psutil.Error):
+                    if process.ppid() not in pids:
+                        self._terminated.add(process)
+                        process.terminate()
+        is_late = self._began is not None and time.monotonic() - self._began > LONGEST_SECONDS
+        patience = LONGEST_IDLE_SECONDS if was_cut_off else LEFTOVER_IDLE_SECONDS
+        if left and self._idle.seconds(left) < patience and not is_late:
+            return False
+        if self.has_ended_it:
+            self.kill()
+        return True
+
+
+def _signal_it_handles(family: set[psutil.Process]) -> int:
+    """SIGTERM, unless the job has no handler for it: Python then runs `finally` and `with` only for SIGINT."""
+    caught = 0
+    for process in family:
+        with suppress(OSError):
+            if not host_meter.is_forked_or_spawned(process):  # DataLoader workers have a handler of torch's
+                status = Path(f"/proc/{process.pid}/status").read_text()
+                caught |= int(status.partition("SigCgt:")[2].split()[0], 16)
+    handled = [number for number in (signal.SIGTERM, signal.SIGINT) if caught >> (number - 1) & 1]
+    return handled[0] if handled else signal.SIGTERM
+
+
+FIRST_BYTES, MOST_BYTES = 16 * MiB, 64 * MiB  # of longer output, the first part and the end are read
+
+
+@dataclass(frozen=True)
+class JobOutput:
+    starts: dict[Path, int] = field(default_factory=dict)  # each file, and where the job's part of it begins
+    has_errors: bool = False  # standard error is among the files
+    own_file: Path | None = None
+
+    @classmethod
+    def in_own_file(cls, path: Path) -> "JobOutput":
+        """`path` is trainkit's, so it is cut when it grows long. The job must have it open for appending."""
+        return cls({path: 0}, has_errors=True, own_file=path)
+
+    @classmethod
+    def inherited(cls, stdout: int, stderr: int) -> "JobOutput":
+        """For descriptors that the job is about to share, such as Slurm's log. Only Linux can reopen them."""
+        files, has_errors = {}, False
+        for descriptor in (stdout, stderr):
+            path = Path(f"/proc/self/fd/{descriptor}")
+            with suppress(OSError):
+                if stat.S_ISREG((status := path.stat()).st_mode) and os.access(path, os.R_OK):
+                    files[status.st_dev, status.st_ino] = path, status.st_size
+                    has_errors = descriptor == stderr
+        return cls(dict(files.values()), has_errors)
+
+    def update(self, rank: RankRecord, processes: Iterable[psutil.Process]) -> None:
+        """Set the end of the output, and a count that changes whenever the job prints."""
+        rank.output = self._read(0, KEPT_OUTPUT_BYTES)
+        rank.output_bytes = sum(map(_bytes_written, processes)) + sum(map(_size, self.starts))
+        if self.own_file and _size(self.own_file) > MOST_BYTES:
+            with suppress(OSError), self.own_file.open("ab") as file:
+                file.truncate(FIRST_BYTES)
+                file.write(b"\n" + rank.output.encode())
+
+    def text(self) -> str:
+        return self._read(FIRST_BYTES, MOST_BYTES - FIRST_BYTES)
+
+    def _read(self, first: int, last: int) -> str:
+        parts = []
+        for path, start in self.starts.items():
+            with suppress(OSError), path.open("rb") as file:
+                file.seek(start)
+                parts.append(file.read(first))
+                file.seek(max(file.tell(), _size(path) - last))
+                parts.append(file.read(last))
+        return b"".join(parts).decode(errors="replace")
+
+
+def _size(path: Path) -> int:
+    with suppress(OSError):
+        return path.stat().st_size
+    return 0
+
+
+def _bytes_written(process: psutil.Process) -> int:
+    """To anywhere, a terminal included. Only Linux counts them."""
+    with suppress(psutil.Error, AttributeError, OSError, RuntimeError, ValueError):
+        return process.io_counters().write_chars
+    return 0
+
 
 POLL_SECONDS = 0.05
 BROADCAST_SECONDS = 0.5  # for a signal that is sent to each process in turn, as by Slurm, to reach them all

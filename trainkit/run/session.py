@@ -18,14 +18,14 @@ from trainkit.errors import BadInput
 from trainkit.inject import user_paths
 from trainkit.inject.sandbox.settings import Sandbox, Sharing
 from trainkit.report import Report
-from trainkit.run import children, interpreter_wire, shipping, starting, trial_copies
+from trainkit.run import children, interpreter, shipping, starting, trial_copies
 from trainkit.run.following import Follower, RunningJob, follow
 from trainkit.run.history import History
 from trainkit.run.job import JobHandle, OnSample
 from trainkit.run.real_job import RealJob
 from trainkit.run.records import Ended, Job, JobNews, JobRecord, Protection
 from trainkit.run.source import Source
-from trainkit.run.supervision_outbox import Outbox
+from trainkit.run.supervision import Outbox
 from trainkit.run.supervisor import KernelState
 
 CLOSING_SECONDS = 15.0
@@ -199,7 +199,7 @@ class Session:
     def _listen(self, incoming: int, retry: Callable[[], None] | None) -> None:
         problem, has_closed = "trainkit's supervising process ended unexpectedly", False
         try:
-            for kind, *details in interpreter_wire.messages(incoming):
+            for kind, *details in interpreter.messages(incoming):
                 if has_closed := kind == "closed":
                     break
                 if kind == "ready":

@@ -1,7 +1,12 @@
-"""Sending a cell's functions, classes and objects to ranks, and their results back."""
+"""Sending a cell's functions, classes and objects to ranks, and their results back.
+
+Naming the one object that keeps a whole structure from being pickled.
+Lets a rank spawn DataLoader workers that use a cell's classes, which they cannot import.
+"""
 
 import ctypes
 import functools
+import inspect
 import io
 import linecache
 import marshal
@@ -9,20 +14,95 @@ import multiprocessing
 import os
 import pickle
 import sys
-from collections.abc import Callable
+from collections import ChainMap
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from itertools import islice
+from multiprocessing import reduction
+from multiprocessing.process import BaseProcess
 from pathlib import Path
-from types import CodeType, FunctionType, ModuleType
+from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, BinaryIO
 
 import cloudpickle
 
 from trainkit.errors import BadInput
 from trainkit.inject import edits, frames
-from trainkit.run import host_meter, shipping_unpicklable
+from trainkit.inject.frames import SOURCE_MODULE
+from trainkit.run import host_meter
 from trainkit.run.imports import Import, imports_in
-from trainkit.run.source import Source
+from trainkit.run.source import PLAIN_DUMP, Source
 from trainkit.units import MiB, format_bytes
+
+MOST_TRIES = 3000
+MOST_ITEMS = 300
+DEEPEST = 30
+
+
+def describe(named: Mapping[str, object], error: Exception, dump: Callable[[object], None]) -> str:
+    """Such as "`dataset.log` (a TextIOWrapper), which does not pickle: ..."."""
+    tried: dict[int, tuple[object, bool]] = {}  # holds the object, so that its id is not reused
+
+    def fails(part: object) -> bool:
+        if id(part) not in tried:
+            try:
+                dump(part)
+                tried[id(part)] = (part, False)
+            except Exception:
+                tried[id(part)] = (part, True)
+        return tried[id(part)][1]
+
+    def search(path: str, part: object, depth: int) -> tuple[str, object] | None:
+        if id(part) in tried or len(tried) > MOST_TRIES or not fails(part):
+            return None
+        if depth < DEEPEST:
+            inner = list(islice(_parts(path, part), MOST_ITEMS))
+            for inner_path, inner_part in inner:
+                if found := search(inner_path, inner_part, depth + 1):
+                    return found
+            if any(tried.get(id(inner_part), (None, False))[1] for _, inner_part in inner):
+                return None  # it fails only by leading back to something already under search
+        return path, part
+
+    for name, value in named.items():
+        if found := search(name, value, 0):
+            return f"`{found[0]}` (of type {type(found[1]).__name__}), which does not pickle: {error}"
+    return f"{', '.join(f'`{name}`' for name in named)}: something in it does not pickle: {error}"
+
+
+def _parts(path: str, whole: object) -> Iterator[tuple[str, object]]:
+    if isinstance(whole, FunctionType):
+        for name in _names_in(whole.__code__):
+            if name in whole.__globals__:
+                yield name, whole.__globals__[name]
+        for name, cell in zip(whole.__code__.co_freevars, whole.__closure__ or (), strict=True):
+            yield name, getattr(cell, "cell_contents", None) if cell != type(cell)() else None
+        for name, parameter in inspect.signature(whole, follow_wrapped=False).parameters.items():
+            yield f"the default of {name}", parameter.default
+    elif isinstance(whole, MethodType):
+        yield path, whole.__self__
+        yield path, whole.__func__
+    elif isinstance(whole, dict):
+        yield from ((f"{path}[{key!r:.40}]", value) for key, value in whole.items())
+    elif isinstance(whole, list | tuple):
+        yield from ((f"{path}[{index}]", value) for index, value in enumerate(whole))
+    elif type(whole).__module__ not in ("_io", "_thread", "ctypes") and not isinstance(whole, ModuleType):
+        attributes = getattr(whole, "__dict__", {})
+        yield from ((f"{path}.{name}", value) for name, value in attributes.items() if not _is_machinery(name))
+        if not isinstance(whole, type):
+            yield type(whole).__name__, type(whole)
+
+
+def _is_machinery(name: str) -> bool:
+    return name in ("__dict__", "__weakref__", "_abc_impl")
+
+
+def _names_in(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _names_in(constant)
+
 
 _CACHED_FUNCTION = type(functools.cache(len))
 _LARGE_RESULT = MiB
@@ -84,7 +164,7 @@ def pack(shipped: dict[str, Any] | Source) -> tuple[Parcel, list[Any]]:
         shipper.dump((shipped, shipper.definitions))  # the list has filled by the time its turn comes
     except Exception as error:
         named = shipped.inherited if isinstance(shipped, Source) else shipped
-        culprit = shipping_unpicklable.describe(named, error, lambda part: Shipper(io.BytesIO()).dump(part))
+        culprit = describe(named, error, lambda part: Shipper(io.BytesIO()).dump(part))
         raise BadInput(
             f"Cannot send {culprit}. Create it inside the function that uses it, "
             "or define everything in one %%trainkit cell or in a file."
@@ -171,9 +251,7 @@ def pack_result(result: object, definitions: list[Any], scratch: Path) -> bytes:
     except OSError as error:
         raise BadInput(f"The function finished, but its result cannot be written to {scratch}: {error}") from None
     except Exception as error:
-        culprit = shipping_unpicklable.describe(
-            {"result": result}, error, lambda part: ResultPickler(io.BytesIO()).dump(part)
-        )
+        culprit = describe({"result": result}, error, lambda part: ResultPickler(io.BytesIO()).dump(part))
         raise BadInput(f"The function finished, but cannot send back {culprit}. Return plain data.") from None
 
 
@@ -188,3 +266,37 @@ def unpack_result(data: bytes, definitions: list[Any]) -> Any:
         if (size := os.fstat(file.fileno()).st_size) > host_meter.limits().usable_bytes:
             raise MemoryError(f"it is {format_bytes(size)}, which is more than this machine has free")
         return ResultUnpickler(file).load()
+
+
+class _WorkerShipper(Shipper):
+    # torch's reducers for shared memory, and multiprocessing's for queues, must still apply.
+    dispatch_table = ChainMap(reduction.ForkingPickler._extra_reducers, Shipper.dispatch_table)  # type: ignore[attr-defined]
+
+
+class _Call:
+    """Unpickles as `function(*args)`."""
+
+    def __init__(self, function: Any, *args: Any) -> None:
+        self._reduced = (function, args)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._reduced
+
+
+def install() -> None:
+    reduction.dump = _dump
+
+
+def _dump(obj: Any, file: Any, protocol: int | None = None) -> None:
+    if not isinstance(obj, BaseProcess):
+        return PLAIN_DUMP(obj, file, protocol)
+    # A source is run again before anything else is loaded, as spawn does with a script.
+    source = getattr(sys.modules.get(SOURCE_MODULE), "__source__", None)
+    shipper = _WorkerShipper(file, protocol)
+    shipper.dump(_Call(_arrive, source and _Call(Source.load, source), obj, shipper.definitions))
+
+
+def _arrive(_source_globals: object, process: BaseProcess, definitions: list[Any]) -> BaseProcess:
+    publish_in_main(definitions)
+    install()
+    return process

@@ -10,7 +10,7 @@ from contextlib import suppress
 
 import psutil
 
-from trainkit.run import host_meter_tree, interpreter
+from trainkit.run import host_meter, interpreter
 
 
 class _Server:
@@ -40,7 +40,7 @@ class _Server:
             if self.owner == os.getpid() and self.process.poll() is None:
                 for pid in (
                     self.process.pid,
-                    *(pid for pid, parent in host_meter_tree.walk([self.process.pid]) if parent == self.process.pid),
+                    *(pid for pid, parent in host_meter.walk([self.process.pid]) if parent == self.process.pid),
                 ):
                     if (process := psutil.Process(pid)).status() == psutil.STATUS_STOPPED:
                         process.resume()
@@ -71,7 +71,7 @@ def open_keeper(env: Mapping[str, str], warm: bool, modules: list[str], afresh: 
             _request_fork(env, modules, [keeper_reads, keeper_writes], afresh)
         else:
             streams = {"stdin": keeper_reads, "stdout": keeper_writes, "stderr": subprocess.DEVNULL}
-            _reap_later(interpreter.start("keeper", env=env, **streams))
+            _reap_later(interpreter.start("supervisor", env=env, **streams))
     except OSError:
         os.close(we_write)
         os.close(we_read)

@@ -1,6 +1,10 @@
-"""One job in the keeper: its ranks, their output, its deadline and its end."""
+"""One job in the keeper: its ranks, their output, its deadline and its end.
+
+Sending from a thread, so that a reader who is busy never holds up the sender.
+"""
 
 import os
+import queue
 import signal
 import socket
 import sys
@@ -12,7 +16,7 @@ from pathlib import Path
 
 import psutil
 
-from trainkit.run import children, imports, interpreter, interpreter_wire, rank
+from trainkit.run import children, imports, interpreter, rank
 from trainkit.run.memory_guard import MemoryGuard
 from trainkit.run.records import (
     KEPT_OUTPUT_BYTES,
@@ -26,7 +30,39 @@ from trainkit.run.records import (
     Started,
 )
 from trainkit.run.shipping import Parcel
-from trainkit.run.supervision_outbox import Outbox
+
+BACKED_UP_AT = 200
+
+
+class Outbox:
+    def __init__(self, descriptor: int, close: Callable[[int], None]) -> None:
+        self._queue: queue.SimpleQueue[object] = queue.SimpleQueue()
+        self._thread = threading.Thread(
+            target=self._drain, args=(descriptor, close), name="trainkit-outbox", daemon=True
+        )
+        self._thread.start()
+
+    @property
+    def is_backed_up(self) -> bool:
+        return self._queue.qsize() > BACKED_UP_AT
+
+    def put(self, message: object) -> None:
+        self._queue.put(message)
+
+    def close(self, wait: float = 0) -> None:
+        """The descriptor closes once what is queued has gone."""
+        self._queue.put(None)
+        self._thread.join(wait)
+
+    def _drain(self, descriptor: int, close: Callable[[int], None]) -> None:
+        try:
+            while (message := self._queue.get()) is not None:
+                interpreter.send(descriptor, message)
+        except OSError:
+            pass  # the reader has gone, which the other direction reports
+        finally:
+            close(descriptor)
+
 
 OUTPUT_SECONDS = 0.25
 DUMP_SECONDS = 0.5
@@ -54,7 +90,7 @@ class _SupervisedRank:
 
     def listen(self, wake: Callable[[], None]) -> None:
         def read_status(descriptor: int) -> None:
-            for self.status in interpreter_wire.messages(descriptor):
+            for self.status in interpreter.messages(descriptor):
                 wake()
             children.close(descriptor)
 

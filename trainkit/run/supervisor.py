@@ -18,11 +18,10 @@ import psutil
 
 from trainkit.inject import user_paths
 from trainkit.inject.sandbox import downloads
-from trainkit.run import children, imports, interpreter_wire, trial_copies
+from trainkit.run import children, imports, interpreter, trial_copies
 from trainkit.run.records import Ended
 from trainkit.run.shipping import Parcel
-from trainkit.run.supervision import SupervisedJob
-from trainkit.run.supervision_outbox import Outbox
+from trainkit.run.supervision import Outbox, SupervisedJob
 
 LONGEST_SOCKET_FOLDER = 60  # a Unix socket's whole path must fit in about 100 bytes
 
@@ -43,14 +42,14 @@ class KernelState:
 
 def main() -> NoReturn:
     """The entry point of a spawned keeper."""
-    serve(*interpreter_wire.take_standard_streams())
+    serve(*interpreter.take_standard_streams())
 
 
 def serve(incoming: int, outgoing: int) -> NoReturn:
     for descriptor in (incoming, outgoing):
         os.set_inheritable(descriptor, False)
         children.keeper_descriptors.add(descriptor)
-    kernel = next(interpreter_wire.messages(incoming), None)
+    kernel = next(interpreter.messages(incoming), None)
     if kernel is not None:
         try:
             _Keeper(kernel, incoming, outgoing).run()
@@ -62,7 +61,7 @@ def serve(incoming: int, outgoing: int) -> NoReturn:
 def refuse(outgoing: int, error: Exception) -> None:
     """Tell a run why it gets no keeper."""
     with suppress(OSError):
-        interpreter_wire.send(outgoing, ("failed", f"{type(error).__name__}: {error}"))
+        interpreter.send(outgoing, ("failed", f"{type(error).__name__}: {error}"))
 
 
 class _Keeper:
@@ -147,7 +146,7 @@ class _Keeper:
             self._outbox.put(("job", number, Ended("lost", f"{type(error).__name__}: {error}")))
 
     def _listen(self) -> None:
-        for message in interpreter_wire.messages(self._incoming):
+        for message in interpreter.messages(self._incoming):
             if message[0] == "quit":
                 break
             self._inbox.put(message)

@@ -1,4 +1,7 @@
-"""Makes the copies that a trial works in."""
+"""Makes the copies that a trial works in.
+
+Says in a report what protected the user's files, going by what the trials recorded.
+"""
 
 import os
 import re
@@ -11,12 +14,14 @@ from pathlib import Path
 
 import psutil
 
+from trainkit.exhibits import Note
 from trainkit.inject import startup
 from trainkit.inject.sandbox import arguments, downloads
 from trainkit.inject.sandbox.redirect import RedirectedPaths
 from trainkit.inject.sandbox.settings import Sandbox, Sharing
-from trainkit.run import host_meter_tree, interpreter
-from trainkit.run.records import Job, JobRecord
+from trainkit.report import Report
+from trainkit.run import host_meter, interpreter
+from trainkit.run.records import Job, JobRecord, Protection
 
 _LAUNCHER = re.compile(r".*(\.(sh|bash|sbatch|slurm|mk)|/Makefile)")
 _Contents = dict[str, tuple[int, ...]]
@@ -151,7 +156,7 @@ def remove_tree(path: str | Path) -> None:
 
 def has_python_without_hook(pids: list[int]) -> bool:
     """Whether a script runs below these processes with no guard in its Python."""
-    for pid in (*pids, *(pid for pid, _ in host_meter_tree.walk(pids))):
+    for pid in (*pids, *(pid for pid, _ in host_meter.walk(pids))):
         with suppress(psutil.Error):
             process = psutil.Process(pid)
             program, *words = process.cmdline() or [""]
@@ -169,3 +174,29 @@ def _finds_hook(env: dict[str, str], cwd: str) -> bool:
     entries = env.get("PYTHONPATH", "").split(os.pathsep)
     hooks = (Path(cwd, entry, startup.HOOK_FILE.name) for entry in entries if "PYTHONPATH" in env)
     return "TRAINKIT_JOB" in env and any(hook.resolve() == startup.HOOK_FILE.resolve() for hook in hooks)
+
+
+def state_protection(report: Report, trials: Sequence[Protection]) -> None:
+    """The least that any of a run's trials had."""
+    enforced_by = min((trial.enforced_by for trial in trials), key=len)
+    has_escaped, is_open = any(trial.has_escaped for trial in trials), any(trial.allows_network for trial in trials)
+    servers = list(dict.fromkeys(server for trial in trials for server in trial.refused_servers))
+    sentences = [f"The job ran in a temporary copy of its folder, and {enforced_by} blocked writes to your own files."]
+    if not enforced_by:
+        sentences = [
+            "The job ran in a temporary copy of its folder. This system cannot block other writes, so native code and "
+            "other programs could still change a file that they reach by an absolute path or through a link."
+        ]
+    if has_escaped:
+        sentences.append("One of its Python processes ran without trainkit's hook, and was ended.")
+    elif is_open:
+        sentences.append("It was allowed to use the network.")
+    if servers:
+        sentences.append(f"It was not allowed to reach {', '.join(servers[:3])}.")
+    note = Note(" ".join(sentences))
+    report.exhibits = [*(exhibit for exhibit in report.exhibits if exhibit != note), note]
+    report.facts["protection"] = {
+        "files": enforced_by or "copy",
+        "network": "open" if is_open or has_escaped else "downloads",
+        "refused_servers": servers,
+    }

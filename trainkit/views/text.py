@@ -1,10 +1,17 @@
-"""Reports as plain text, for terminals and for readers without HTML."""
+"""Reports as plain text, for terminals and for readers without HTML.
 
+A one-line status on a terminal while a run goes on.
+"""
+
+import shutil
+import sys
 import textwrap
 from itertools import zip_longest
 
 from trainkit.exhibits import Curves, Exhibit, Lanes, Listing, Note, Table
 from trainkit.report import Location, Report
+from trainkit.run.handle import Run
+from trainkit.units import format_bytes
 from trainkit.views import outline
 from trainkit.views.outline import Badged, Block, Folded, Headline, Lesson, SmallPrint, printable
 
@@ -85,3 +92,28 @@ def _columns(rows: list[list[str]]) -> list[str]:
 def _wrap(text: str) -> str:
     lines = printable(text).split("\n")
     return "\n".join(textwrap.fill(line, WIDTH, break_long_words=False, break_on_hyphens=False) for line in lines)
+
+
+def wait(run: Run) -> Report:
+    if sys.stderr.isatty():
+        try:
+            while not run.done.wait(0.25):
+                _overwrite(_status(run))
+        finally:
+            _overwrite("")
+    return run.wait()
+
+
+def _status(run: Run) -> str:
+    parts = [f"{run.verb}: {run.seconds:.0f} s", run.session.status_line]
+    if record := run.session.shown:
+        if record.ranks[0].step is not None:
+            parts.append(f"step {record.ranks[0].step:,}")
+        if record.peak_host_bytes is not None:
+            parts.append(f"peak {format_bytes(record.peak_host_bytes)} (measured)")
+    return ", ".join(filter(None, [*parts, "Ctrl-C stops and reports"]))
+
+
+def _overwrite(line: str) -> None:
+    width = shutil.get_terminal_size().columns - 1
+    print(f"\r{printable(line)[:width]:{width}}\r", end="", file=sys.stderr, flush=True)

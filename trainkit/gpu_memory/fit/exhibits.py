@@ -4,10 +4,10 @@ from bisect import bisect_right
 from dataclasses import replace
 
 from trainkit.exhibits import Color, Curves, Lane, Lanes, Line, Mark, Span, Table, Tone
-from trainkit.gpu_memory.fit.diagnosis.accounting_fit_diagnosis_ledger import Breakdown
+from trainkit.gpu_memory.fit.diagnosis.accounting import Breakdown
 from trainkit.gpu_memory.fit.diagnosis.safety import CAUSES, Budget
 from trainkit.gpu_memory.fit.records import file_and_line
-from trainkit.gpu_memory.segments_segment_map import segment_map
+from trainkit.gpu_memory.segments import segment_map
 from trainkit.run.history import memory_lines
 from trainkit.units import format_bytes
 

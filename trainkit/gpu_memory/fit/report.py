@@ -1,20 +1,123 @@
-"""From the observations to `fit`'s report."""
+"""From the observations to `fit`'s report.
+
+The words around `fit`'s figures: what was traced, assumed or left out.
+"""
 
 from dataclasses import replace
 from typing import Any
 
 from trainkit.exhibits import Exhibit, Note
-from trainkit.gpu_memory.fit import exhibits, report_fit_reporting_wording
+from trainkit.gpu_memory.fit import exhibits
 from trainkit.gpu_memory.fit.diagnosis import safety
-from trainkit.gpu_memory.fit.diagnosis.accounting import phase_at, replay
-from trainkit.gpu_memory.fit.diagnosis.accounting_fit_diagnosis_ledger import Breakdown
+from trainkit.gpu_memory.fit.diagnosis.accounting import Breakdown, phase_at, replay
 from trainkit.gpu_memory.fit.diagnosis.exploring import EXPANDABLE, with_expandable_segments
 from trainkit.gpu_memory.fit.diagnosis.findings import growth_finding, ran_out, shortage_finding
-from trainkit.gpu_memory.fit.records import FIGURES, Largest, Observations
+from trainkit.gpu_memory.fit.records import FIGURES, Largest, Observations, Settings, file_and_line
 from trainkit.gpu_memory.gpus import CARD_SIZES
-from trainkit.inject.tracing.records import Trace
+from trainkit.inject.loop.options import SHARDINGS
+from trainkit.inject.tracing.records import Chip, Trace
 from trainkit.report import Report, Verdict
 from trainkit.units import MiB, format_bytes, plural
+
+# The figures are not of the job as it would run, so these stand right after the answer.
+FIRST_WARNINGS = {
+    "compile": "`torch.compile` is not modelled: these are eager mode's figures, which are usually higher.",
+    "data-parallel": "DataParallel is not modelled: the whole batch is counted on one card.",
+    "no-validation": "No validation pass was reached, so none is counted.",
+}
+# These change what the figures mean, so they are shown unfolded.
+_WARNINGS: dict[str, str] = {
+    "sequence-first": "Some layers take the sequence first. If your batches do too, pass `batch_dim=1`.",
+    "to-cpu": "The step names the device 'cpu' in `.to` or `autocast`. That was taken to mean the GPU.",
+    "host-operands": "Some tensors were made on the CPU and mixed with the model's. They are not counted.",
+    "cudnn-rnn": "RNNs were traced with torch's own cells. A GPU would use cuDNN's, whose buffers have other sizes.",
+    "cudnn-benchmark": "`cudnn.benchmark` is on, so cuDNN tries large workspaces while the GPU has room. Reserved "
+    "memory can then be far above the figure to plan for. PyTorch skips the workspaces that do not fit.",
+    "validation-keeps": "The validation loop keeps tensors from each batch. Those of the skipped batches are counted.",
+    "looked-ahead": "A loader's shapes change, so its next few hundred batches were searched for the largest.",
+    "conf": "The job's `PYTORCH_CUDA_ALLOC_CONF` has options that are not modelled, so the defaults were used.",
+    "validation-graphs": "Validation runs with gradients on, so it keeps activations. Put it under `torch.no_grad()`.",
+}
+
+
+def settings_of(trace: Trace, settings: Settings) -> dict[str, Any]:
+    """What was traced, as it goes into the report's facts."""
+    found: dict[str, Any] = {"batch_size": trace.batch_size, "steps": len(trace.step_ends()), "conf": settings.conf}
+    if loop := settings.loop:
+        found |= {name: getattr(loop, name) for name in ("weights", "checkpoint", "shard", "accumulate")}
+        found |= {"accumulates": False} | ({"optimizer": loop.optimizer} if isinstance(loop.optimizer, str) else {})
+    capability = ".".join(map(str, (settings.chip or Chip()).capability))
+    seen = {name: value for name, value in trace.settings.items() if name not in ("loader", "on_card")}
+    return (
+        {"autocast": None, "ddp": False}
+        | seen
+        | found
+        | {"gpu": settings.chip and settings.chip.name, "compute_capability": capability}
+    )
+
+
+def in_words(found: dict[str, Any]) -> str:
+    def count(number: int) -> str:
+        return f"{number / 1e9:.1f}B" if number >= 1e9 else f"{number / 1e6:.1f}M" if number >= 1e6 else f"{number:,}"
+
+    total, trained = found.get("parameters", 0), found.get("trainable_parameters", 0)
+    size = f"{count(total)} parameters" + (f", {count(trained)} trained" if trained < total else "")
+    spread = SHARDINGS.get(found.get("shard") or "") or ("DDP" if found.get("ddp") else "")
+    parts = [
+        found["batch_size"] and f"batch {found['batch_size']:,}",
+        found.get("weights") and f"{found['weights']} weights",
+        f"{found['autocast']} autocast" if found.get("autocast") else "no autocast",
+        found.get("optimizer"),
+        found.get("checkpoint") and "checkpointing",
+        found.get("accumulate", 1) > 1 and f"{found['accumulate']:,} passes a step",
+        found.get("accumulates") and "gradient accumulation",
+        spread,
+        found.get("cards", 1) > 1 and f"one rank of {found['cards']:,}",
+        found["conf"] and f"`{found['conf']}`",
+    ]
+    model = f"`{found['model']}` ({size})" if found.get("model") else "the script"
+    return f"That is for {model}: {', '.join(filter(None, parts))}."
+
+
+def assumptions(observed: Observations, trace: Trace) -> list[Note]:
+    settings, traced = observed.settings, trace is observed.trace
+    warnings = [
+        text for caveat, text in _WARNINGS.items() if caveat in trace.caveats and (traced or caveat != "cudnn-rnn")
+    ]
+    warnings += observed.notes
+    if traced and (obstacle := observed.obstacle):
+        where = "".join(f" at {file_and_line(frame)}" for frame in obstacle.frames[:1])
+        warnings.append(
+            f"The step reaches {obstacle.reader}{where}, so its forward passes ran on the CPU, with the initial "
+            "weights. Other data or trained weights may give other shapes."
+        )
+
+    method = ["Each step moves a batch to the card, and runs `step`, backward, the optimizer and `zero_grad`."]
+    if not settings.loop:
+        method = [
+            "The job ran as written, with its long loops cut short and its writes to files thrown away. "
+            "Losses and metrics read as 1, and its branches on them went accordingly.",
+        ]
+    if traced:
+        capability = ".".join(map(str, (settings.chip or Chip()).capability))
+        method.append(
+            f"Nothing was measured, because {observed.not_measured or 'the measurement ran out of memory'}. "
+            f"Allocations follow torch 2.14's kernels at compute capability {capability}. "
+            "Left out: cuFFT's and cuSOLVER's workspaces, and other processes, such as a desktop."
+        )
+        if settings.chip is None:
+            warnings.append(
+                "A real card gives torch less than its box says, and one before the A100 needs far more for attention "
+                'in bfloat16. Name yours, as in `gpu="T4"`.'
+            )
+    if trace.settings.get("ddp"):
+        method.append("DDP is represented by its gradient buckets.")
+    if settings.batch_size or (observed.largest and observed.largest.size):
+        method += ["Every loader's batches were scaled in proportion."] if trace.settings.get("loader") else []
+        method.append(f"Other batch sizes repeat or cut dimension {settings.batch_dim}; `batch_dim` picks another.")
+    notes = [Note(" ".join(warnings), "Keep in mind")] if warnings else []
+    return [*notes, Note(" ".join(method), "How this was worked out", folded=True)]
+
 
 _RUNAWAY = 1.25  # reserved over allocated
 _MISPREDICTED, _NOISE = 1.1, 64 * MiB  # measured over predicted, and the least difference that counts
@@ -81,7 +184,7 @@ def _facts(observed: Observations, breakdown: Breakdown, peaks: tuple[int, int])
         "ledger": breakdown.ledger,
         "batch_size": breakdown.trace.batch_size,
         "steps": len(breakdown.trace.step_ends()),
-        "settings": report_fit_reporting_wording.settings_of(breakdown.trace, settings),
+        "settings": settings_of(breakdown.trace, settings),
         "peak_phase": phase_at(breakdown.trace, breakdown.peak.event).stage,
         "shapes_change": breakdown.trace.shapes_change,
         "method": "cuda" if breakdown.trace is not observed.trace else "cpu" if observed.obstacle else "shapes",
@@ -110,15 +213,11 @@ def _summary(observed: Observations, breakdown: Breakdown, report: Report) -> li
         figures = f"{where} modelled peak is {peaks}, and nvidia-smi would show {smi}."
     sentences = [
         _answer(observed, breakdown.trace, report),
-        *(
-            text
-            for caveat, text in report_fit_reporting_wording.FIRST_WARNINGS.items()
-            if caveat in breakdown.trace.caveats
-        ),
+        *(text for caveat, text in FIRST_WARNINGS.items() if caveat in breakdown.trace.caveats),
         *([f"The trace ends where {observed.cut_short}."] if observed.cut_short else []),
         figures,
         f"Plan for {format_bytes(facts['safe_reserved_bytes'])} reserved.",
-        report_fit_reporting_wording.in_words(facts["settings"]),
+        in_words(facts["settings"]),
     ]
     if facts["shapes_change"]:
         sentences.append(f"Shapes change, and only {plural(facts['steps'], 'step')} ran: later ones may need more.")
@@ -168,5 +267,5 @@ def _exhibits(observed: Observations, breakdown: Breakdown) -> list[Exhibit]:
         *pictures,
         *exhibits.holders(breakdown),
         exhibits.peak_map(breakdown),
-        *report_fit_reporting_wording.assumptions(observed, breakdown.trace),
+        *assumptions(observed, breakdown.trace),
     ]

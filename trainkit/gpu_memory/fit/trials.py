@@ -263,9 +263,7 @@ def _survey(outer: Session) -> Device | None:
 
 
 def _look_at_gpu(_: object) -> Device | None:
-    from trainkit.gpu_memory.fit.observe.recorder_fit_in_job_measuring import (
-        survey,  # it imports torch, which the kernel should not
-    )
+    from trainkit.gpu_memory.fit.observe.recorder import survey
 
     return survey()
 

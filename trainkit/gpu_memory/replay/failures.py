@@ -4,18 +4,17 @@ import shlex
 from dataclasses import replace
 
 from trainkit.exhibits import Exhibit
-from trainkit.gpu_memory.allocator import OutOfMemory
+from trainkit.gpu_memory.allocator import OutOfMemory, cause_alone
 from trainkit.gpu_memory.gpus import ASSUMED_CONTEXT
-from trainkit.gpu_memory.replay.growth_replay_diagnosis_holders import holders, in_use_at, locations
+from trainkit.gpu_memory.replay.growth import holders, in_use_at, locations
 from trainkit.gpu_memory.replay.layout import segments_at
 from trainkit.gpu_memory.replay.recording import Failure, Recording
 from trainkit.gpu_memory.replay.replays import Alternative, capped, carried_on, room_at
-from trainkit.gpu_memory.segments import Segment, bytes_in
-from trainkit.gpu_memory.segments_segment_map import segment_map
+from trainkit.gpu_memory.segments import Segment, bytes_in, segment_map
 from trainkit.gpu_memory.settings import LARGEST_SMALL_BLOCK, parse_conf
-from trainkit.logs.shortage import cause_alone, finding_id
+from trainkit.logs.shortage import finding_id
 from trainkit.report import Finding, Fix
-from trainkit.report.catalog_remedies import remedy
+from trainkit.report.catalog import remedy
 from trainkit.units import GiB, format_bytes, plural
 
 _LOPSIDED, _LEAST_IMBALANCE = 1.5, GiB  # the fullest device over the next, and the least that it holds

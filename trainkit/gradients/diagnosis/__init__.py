@@ -8,7 +8,7 @@ from trainkit.gradients.diagnosis import checkpoint_causes, ddp_causes, rank_cau
 from trainkit.gradients.diagnosis.evidence import Evidence, named
 from trainkit.gradients.trial import Trial
 from trainkit.inject.frames import Crash, is_trainkit
-from trainkit.logs import crashes, crashes_refusals
+from trainkit.logs import crashes
 from trainkit.report import Finding
 
 # A cause comes before the ones that it can pose as: a starved checkpoint looks like unused parameters.
@@ -29,17 +29,7 @@ _CAUSES = (
 )
 # "Torch not compiled with CUDA enabled", "FlashAttention only supports CUDA", "Found no NVIDIA driver"
 _NEEDS_GPU = r"(?i)cuda|nvidia|nccl|\bGPUs?\b|triton|flash.?att|not implemented for '(Half|BFloat16)'"
-OBSERVERS_WORK = (
-    "containers",
-    "epochs",
-    "graphs",
-    "reference",
-    "side_group",
-    "sketches",
-    "statements",
-    "steps",
-    "wrappers",
-)
+OBSERVERS_WORK = ("tensors", "epochs", "reference", "side_group", "sketches", "steps", "wrappers")
 # "Expected all tensors to be on the same device", "Expected a 'cuda' device type for generator"
 _MIXED_DEVICES = (
     r"same device|device type tensor to numpy|Input type .* should be the same|Expected a .\w+. device type"
@@ -136,7 +126,7 @@ def mixes_devices(trial: Trial) -> bool:
 
 def own_errors(trial: Trial) -> list[Finding]:
     findings = crashes.diagnose(trial.record)
-    if findings and findings[0].id not in ("bad-input", *crashes_refusals.IDS) and needs_gpu(trial):
+    if findings and findings[0].id not in ("bad-input", *crashes.IDS) and needs_gpu(trial):
         detail = f"The CPU could not stand in for it here: {findings[0].headline}"
         findings[0].id, findings[0].detail, findings[0].fixes = "needs-gpu", detail, []
         if trial.plan.launch.device == "cuda":  # too few cards, a busy one, or an NCCL that does not start

@@ -1,6 +1,10 @@
-"""What `check` adds to the built-in script: the same model and data in every trial, and other data on each rank."""
+"""What `check` adds to the built-in script: the same model and data in every trial, and other data on each rank.
+
+Observes a model that is too large to run: one rank, under the tracer, on tensors that hold no data.
+"""
 
 import pickle
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -9,20 +13,27 @@ from zlib import crc32
 import torch
 from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.nn.parallel.distributed import DistributedDataParallel, _find_tensors
 from torch.utils.data import DataLoader, IterableDataset
 
-from trainkit.gradients.observe.collectives import SideGroup
-from trainkit.gradients.observe.steps_ddp_sketches import sketch
-from trainkit.gradients.records import Plan
+from trainkit.gradients.observe import checkpoints
+from trainkit.gradients.observe.passes import Observer
+from trainkit.gradients.observe.side_group import SideGroup
+from trainkit.gradients.observe.sketches import sketch
+from trainkit.gradients.observe.wrappers import Models
+from trainkit.gradients.records import ModelSize, Plan, Round, Step
 from trainkit.inject import journal
+from trainkit.inject.clock import Clock, Listener
 from trainkit.inject.inside import scratch_dir
 from trainkit.inject.loop import models
 from trainkit.inject.loop.batches import Batches, own_copy
 from trainkit.inject.loop.training import Training
 from trainkit.inject.patches import Patcher
 from trainkit.inject.seeds import seed_everything
-from trainkit.inject.tensors import map_tensors, tensors_in
-from trainkit.inject.tensors_graphs import bytes_held_by
+from trainkit.inject.tensors import bytes_held_by, map_tensors, tensors_in
+from trainkit.inject.tracing.records import Allocation
+from trainkit.inject.tracing.start import start_tracing
+from trainkit.inject.tracing.tracer import Tracer
 from trainkit.units import MiB
 
 _SURELY_FITS = 128 * MiB
@@ -134,3 +145,57 @@ def _shrunk(tensor: torch.Tensor, factor: float) -> torch.Tensor:
     if torch.equal(tensor, tensor.round()) or (tensor.sum(-1) - 1).abs().max() < 1e-2:
         return tensor
     return tensor / factor
+
+
+_ENOUGH_SECONDS = 4  # of processor time; a step of a 7B model takes about that
+
+
+class ShapeObserver(Listener):
+    """Its records have no gradients to compare."""
+
+    def __init__(self, plan: Plan, patcher: Patcher) -> None:
+        gpus = torch.cuda.device_count() if plan.launch.device != "cpu" else 0
+        self._machine = gpus, torch.cuda.get_device_properties(0).total_memory if gpus else None
+        self._tracer, self._started = Tracer(Allocation), 0.0
+        start_tracing(patcher, self._tracer)
+        self._observer = Observer(patcher, detailed=True)
+        self._models = Models(patcher, self._observer)
+        checkpoints.intercept(plan.changes.checkpointing, self._observer)
+        Clock(patcher, self)
+        patcher.wrap(DistributedDataParallel, "__init__", self._wrap)
+        patcher.wrap(DistributedDataParallel, "forward", self._forward)
+
+    def _wrap(self, init: Callable[..., None], ddp: Any, module: nn.Module, **keywords: Any) -> None:
+        sizes = [(t.numel() * t.element_size(), t.requires_grad) for t in (*module.parameters(), *module.buffers())]
+        total, trainable = sum(size for size, _ in sizes), sum(size for size, trains in sizes if trains)
+        journal.tell("size", ModelSize(total, trainable, *self._machine))
+        init(ddp, module, **keywords)
+        self._models.add(module, keywords, "none", ddp)
+        self._tracer.setting_up, self._started = False, time.process_time()
+
+    def _forward(self, forward: Callable[..., Any], ddp: Any, /, *args: Any, **kwargs: Any) -> Any:
+        is_synced = torch.is_grad_enabled() and ddp.require_backward_grad_sync
+        try:
+            with self._observer.forwarding(is_synced):
+                output = forward(ddp, *args, **kwargs)
+            if is_synced and (model := self._models.of(ddp)):
+                model.listen(list(_find_tensors(output)))
+                model.note_expectation(self._observer.trace)
+                self._observer.returned(output)
+            return output
+        finally:
+            journal.tell("trace", self._observer.trace)
+
+    def backward(self, run: Callable[[], None], roots: list[Any]) -> None:
+        self._observer.trace.backwards.append(None)
+        try:
+            with self._observer.backward():
+                run()
+        finally:
+            journal.tell("trace", self._observer.trace)
+
+    def stepped(self, optimizer: torch.optim.Optimizer) -> None:
+        journal.tell("step", Step(Round(), {}))
+        self._observer.begin()
+        if time.process_time() - self._started > _ENOUGH_SECONDS:
+            raise SystemExit

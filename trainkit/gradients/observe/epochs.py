@@ -11,8 +11,7 @@ from typing import Any
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 from torch.utils.weak import WeakIdKeyDictionary
 
-from trainkit.gradients.observe.collectives import SideGroup
-from trainkit.gradients.observe.collectives_ddp_statements import counted_loop, statement_at
+from trainkit.gradients.observe.side_group import SideGroup, counted_loop, statement_at
 from trainkit.gradients.records import Loader, Plan, Stop
 from trainkit.inject import journal
 from trainkit.inject.clock import Epoch

@@ -13,9 +13,9 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parameter import is_lazy
 from torch.utils.weak import WeakIdKeyDictionary
 
-from trainkit.gradients.observe.collectives import SideGroup
 from trainkit.gradients.observe.passes import Observer
 from trainkit.gradients.observe.reference import average_gradients
+from trainkit.gradients.observe.side_group import SideGroup
 from trainkit.gradients.observe.wrappers import Model
 from trainkit.gradients.records import DdpFlags
 from trainkit.inject import journal

@@ -18,8 +18,8 @@ from torch.autograd import function as autograd_function
 from torch.nn.parallel.distributed import _find_tensors
 from torch.utils._pytree import tree_flatten
 
-from trainkit.gradients.observe.collectives_ddp_statements import statement_at
-from trainkit.gradients.observe.steps_ddp_sketches import sketch
+from trainkit.gradients.observe.side_group import statement_at
+from trainkit.gradients.observe.sketches import sketch
 from trainkit.gradients.records import Firing, Region, Round, Use
 from trainkit.inject.frames import Frame, is_trainkit, is_users, site_of, stack, user_site, user_stack
 from trainkit.inject.patches import Patcher
@@ -222,7 +222,7 @@ class Observer:
 
         def apply(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
             original = partial(super(base, cls).apply, *args, **kwargs)  # type: ignore[misc]
-            if cls.__module__.startswith(("torch.", "trainkit.observers")):
+            if cls.__module__.startswith(("torch.", "trainkit.inject", "trainkit.gradients")):
                 return original()
             number, region = next(self.numbers), Region("function", function=cls.__name__)
             self.trace.regions[number] = self._regions[number] = region

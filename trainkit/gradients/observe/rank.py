@@ -16,24 +16,23 @@ from torch import nn
 from torch.distributed.algorithms.join import Join
 from torch.nn.parallel import DistributedDataParallel
 
-from trainkit.gradients.observe import checkpoints, collectives_ddp_rendezvous, reference, steps
+from trainkit.gradients.observe import checkpoints, reference, steps
 from trainkit.gradients.observe.built_in import BuiltInScript
-from trainkit.gradients.observe.collectives import BUFFER_BROADCAST, SideGroup
 from trainkit.gradients.observe.epochs import Epochs
 from trainkit.gradients.observe.gathers import Gathers
 from trainkit.gradients.observe.outermost import OutermostCalls
 from trainkit.gradients.observe.passes import LOW_PRECISION, Observer, keep_functions_observable
-from trainkit.gradients.observe.steps_ddp_sketches import fingerprints
+from trainkit.gradients.observe.side_group import BUFFER_BROADCAST, SideGroup, make_private
+from trainkit.gradients.observe.sketches import fingerprints
 from trainkit.gradients.observe.wrappers import BUFFER_KEYWORD, Model, Models
 from trainkit.gradients.records import Plan, Round, Step
 from trainkit.inject import collectives, inside, journal
 from trainkit.inject.clock import Clock, Epoch, Listener
-from trainkit.inject.exits_waiting import Position, report_waiting
+from trainkit.inject.exits import Position, report_waiting
 from trainkit.inject.frames import crash_from, frame_at, is_trainkit, user_site
 from trainkit.inject.loop.models import DDP_SIGNATURE
 from trainkit.inject.patches import Patcher, after_import
-from trainkit.inject.tensors import tensors_in
-from trainkit.inject.tensors_graphs import graph_nodes
+from trainkit.inject.tensors import graph_nodes, tensors_in
 
 _NUDGE = 1e-3
 
@@ -47,7 +46,7 @@ def observe(plan: Plan, patcher: Patcher) -> None:
     torch.backends.cudnn.benchmark = False
     torch.backends.cudnn.deterministic = True
     if plan.on_shapes:
-        from trainkit.gradients.observe.built_in_ddp_shapes_only import ShapeObserver  # the tracer is slow to import
+        from trainkit.gradients.observe.built_in import ShapeObserver  # the tracer is slow to import
 
         ShapeObserver(plan, patcher)
     else:
@@ -82,7 +81,7 @@ class RankObserver(Listener):
         checkpoints.intercept("off" if plan.is_reference else plan.changes.checkpointing, self.observer)
         collectives.before_each(patcher, self._before_collective)
         Gathers(patcher, self.observer, plan.changes.exact_gathers)
-        collectives_ddp_rendezvous.make_private(patcher, plan.launch.rendezvous, self.joined)
+        make_private(patcher, plan.launch.rendezvous, self.joined)
         patcher.wrap(dist, "init_process_group", self._join_group)
         patcher.wrap(DistributedDataParallel, "__init__", self._wrap)
         patcher.wrap(DistributedDataParallel, "forward", self._forward)

@@ -3,10 +3,10 @@
 import torch
 from torch import nn
 
-from trainkit.gradients.observe.collectives import SideGroup
+from trainkit.gradients.observe.side_group import SideGroup
 from trainkit.gradients.observe.wrappers import Model
 from trainkit.gradients.records import Round
-from trainkit.inject.tensors_graphs import saved_storages
+from trainkit.inject.tensors import saved_storages
 
 
 @torch.no_grad()

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from trainkit.gradients.observe.steps_ddp_sketches import fingerprint, sketch
+from trainkit.gradients.observe.sketches import fingerprint, sketch
 from trainkit.gradients.observe.wrappers import Models
 from trainkit.gradients.records import Step, Unregistered
 from trainkit.inject import journal

@@ -9,15 +9,15 @@ from typing import Any
 import torch
 from torch import nn
 
-from trainkit.gradients.observe.collectives_ddp_statements import calls_on_stack, statement_at
 from trainkit.gradients.observe.passes import Observer
+from trainkit.gradients.observe.side_group import calls_on_stack, statement_at
 from trainkit.gradients.records import DdpFlags, Round, Setup, Statement, Wrapper
 from trainkit.inject import journal
 from trainkit.inject.frames import SOURCE_MODULE, Frame, is_trainkit, is_users, site_of, stack, user_site
 from trainkit.inject.loop import training
 from trainkit.inject.loop.models import DDP_KEYWORDS
 from trainkit.inject.patches import Patcher
-from trainkit.inject.tensors_graphs import leaves
+from trainkit.inject.tensors import leaves
 
 BUFFER_KEYWORD = "forward_sync_buffers" if "forward_sync_buffers" in DDP_KEYWORDS else "broadcast_buffers"
 # A package on the stack, what it is called here, and the calls in the user's code that configure it.

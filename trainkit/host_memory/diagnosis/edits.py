@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from math import floor, log10
 
 from trainkit.host_memory.diagnosis.code import Code, Site
-from trainkit.host_memory.diagnosis.process_watch_diagnosis_cause import Cause
+from trainkit.host_memory.diagnosis.process import Cause
 from trainkit.host_memory.diagnosis.syntax import last_name
 from trainkit.host_memory.following import Watched
 from trainkit.host_memory.records import Cap, Holder

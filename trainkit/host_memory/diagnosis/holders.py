@@ -5,16 +5,16 @@ from dataclasses import replace
 from itertools import pairwise
 
 from trainkit.host_memory.diagnosis.code import Code, called_name
-from trainkit.host_memory.diagnosis.process import Process
-from trainkit.host_memory.diagnosis.process_watch_diagnosis_cause import (
+from trainkit.host_memory.diagnosis.process import (
     LEAST_BOUNDED,
     LEAST_LEAK,
     LEAST_LEAK_PER_STEP,
     MANY_ITEMS,
     Cause,
     Growth,
+    Process,
+    trend,
 )
-from trainkit.host_memory.diagnosis.process_watch_diagnosis_trend import trend
 from trainkit.host_memory.diagnosis.suspects import Suspect
 from trainkit.host_memory.records import Holder, Trait
 from trainkit.inject.frames import is_user_file

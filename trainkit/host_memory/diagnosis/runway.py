@@ -3,8 +3,7 @@
 from dataclasses import dataclass
 
 from trainkit.host_memory.diagnosis.from_outside import LEAST_DESCRIPTORS
-from trainkit.host_memory.diagnosis.process import processes
-from trainkit.host_memory.diagnosis.process_watch_diagnosis_trend import trend
+from trainkit.host_memory.diagnosis.process import processes, trend
 from trainkit.host_memory.diagnosis.verdict import Diagnosis
 from trainkit.run.history import Placed
 from trainkit.run.samples import HostLimits

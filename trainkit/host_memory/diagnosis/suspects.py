@@ -5,13 +5,14 @@ from itertools import pairwise
 from math import sqrt
 from typing import Literal
 
-from trainkit.host_memory.diagnosis.process import Process
-from trainkit.host_memory.diagnosis.process_watch_diagnosis_cause import LEAST_LEAK, Phase
-from trainkit.host_memory.diagnosis.process_watch_diagnosis_trend import (
+from trainkit.host_memory.diagnosis.process import (
     EARLY,
+    LEAST_LEAK,
     MIDDLE,
     STEADY,
+    Phase,
     Point,
+    Process,
     interpolate,
     trend,
 )

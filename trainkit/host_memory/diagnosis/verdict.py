@@ -3,11 +3,9 @@
 import ast
 from dataclasses import dataclass, field, replace
 
-from trainkit.host_memory.diagnosis import holders, unheld, unheld_watch_diagnosis_closer_look
+from trainkit.host_memory.diagnosis import holders, unheld
 from trainkit.host_memory.diagnosis.code import Code, called_name
-from trainkit.host_memory.diagnosis.process import Process, processes
-from trainkit.host_memory.diagnosis.process_watch_diagnosis_cause import LEAST_LEAK_PER_STEP, Cause, Growth
-from trainkit.host_memory.diagnosis.process_watch_diagnosis_trend import trend
+from trainkit.host_memory.diagnosis.process import LEAST_LEAK_PER_STEP, Cause, Growth, Process, processes, trend
 from trainkit.host_memory.diagnosis.suspects import Suspect, suspects
 from trainkit.host_memory.records import HeapRecording
 
@@ -95,10 +93,7 @@ def diagnose(recording: HeapRecording, second: HeapRecording | None = None, *, i
         if not any(cause.mechanism in _OWN_DESCRIPTORS for cause in causes):
             others.append(unheld.descriptors(process))
         if is_final:
-            others = [
-                unheld_watch_diagnosis_closer_look.explain(c, process, second) if c and c.wants_closer_look else c
-                for c in others
-            ]
+            others = [unheld.explain(c, process, second) if c and c.wants_closer_look else c for c in others]
         diagnosis.causes += causes + [cause for cause in others if cause]
         if process.log.censuses and process.log.censuses[0].private_bytes is None and unheld.copyable(process, code):
             diagnosis.doubt = "forked workers may be copying the dataset, which cannot be seen without PSS"

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import torch
 
 from trainkit.host_memory.observe import objects, roots
-from trainkit.host_memory.observe.objects_heap_sizing import GraphAges, Sizer
+from trainkit.host_memory.observe.objects import GraphAges, Sizer
 from trainkit.host_memory.records import Holder, Kind
 from trainkit.inject.frames import is_torch_or_python, is_user_file, label_of
 

@@ -1,10 +1,15 @@
-"""A process's own memory counters: the ones cheap enough to read between steps."""
+"""A process's own memory counters: the ones cheap enough to read between steps.
+
+Records CUDA allocations from the first one on, and keeps the record of a process that ran out of memory.
+"""
 
 import ctypes
+import multiprocessing.util
 import os
 import sys
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
 from importlib import import_module
 
@@ -12,7 +17,8 @@ import torch
 from torch.utils.data import get_worker_info
 
 from trainkit.host_memory.records import Gauge
-from trainkit.run import samples_proc
+from trainkit.inject import journal
+from trainkit.run import samples
 
 _MALLINFO_FIELDS = "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost"
 
@@ -24,7 +30,7 @@ class _Mallinfo(ctypes.Structure):
 @cache
 def _mallinfo() -> Callable[[], _Mallinfo] | None:
     """glibc's `mallinfo2`, if it exists and tensors come from glibc rather than jemalloc or mimalloc."""
-    function = getattr(ctypes.CDLL(None), "mallinfo2", None) if samples_proc.has_pss() else None
+    function = getattr(ctypes.CDLL(None), "mallinfo2", None) if samples.has_pss() else None
     if function is None:
         return None
     function.restype = _Mallinfo
@@ -45,20 +51,12 @@ def heap() -> tuple[int, int] | tuple[None, None]:
 
 def resident_bytes() -> int:
     """Only where there is no /proc does the job's own environment need psutil."""
-    return (
-        samples_proc.anonymous_bytes()
-        if sys.platform == "linux"
-        else import_module("psutil").Process().memory_info().rss
-    )
+    return samples.anonymous_bytes() if sys.platform == "linux" else import_module("psutil").Process().memory_info().rss
 
 
 def private_bytes() -> int | None:
     """Anonymous memory that a worker shares with no other process. It costs about 10 ms per GB."""
-    return (
-        samples_proc.private_bytes(samples_proc.read_rollup(os.getpid()))
-        if get_worker_info() and samples_proc.has_pss()
-        else None
-    )
+    return samples.private_bytes(samples.read_rollup(os.getpid())) if get_worker_info() and samples.has_pss() else None
 
 
 def _pinned_bytes() -> int | None:
@@ -91,3 +89,28 @@ def read(step: int) -> Gauge:
         cuda_total_bytes=total,
         pinned_bytes=pinned,
     )
+
+
+MOST_EVENTS = 100_000
+
+
+def keep_if_memory_runs_out() -> None:
+    torch.cuda._lazy_call(_record)
+
+
+def _record() -> None:
+    try:
+        torch.cuda.memory._record_memory_history(context="alloc", stacks="python", max_entries=MOST_EVENTS)
+    except Exception:  # another allocator, or a platform without stacks
+        journal.note("PyTorch cannot record CUDA allocations here, so there is no snapshot if memory runs out.")
+    else:
+        # At the exit, since a job may catch many failures on its way. Unlike atexit, this runs in a child too.
+        multiprocessing.util.Finalize(None, _dump, exitpriority=100)
+
+
+def _dump() -> None:
+    with suppress(Exception):
+        if any(torch.cuda.memory_stats(device).get("num_ooms") for device in range(torch.cuda.device_count())):
+            path = os.path.join(os.environ["TRAINKIT_JOB"], f"{os.getpid()}.snapshot")
+            torch.cuda.memory._dump_snapshot(path)
+            journal.tell("snapshot", path)

@@ -15,8 +15,7 @@ from torch.utils.data import DataLoader, IterableDataset, _DatasetKind, get_work
 from trainkit.host_memory.observe import roots
 from trainkit.host_memory.observe.objects import claimed_length
 from trainkit.host_memory.observe.recorder import Recorder, write
-from trainkit.host_memory.records import LoaderSettings, WatchPlan, WorkerStart
-from trainkit.host_memory.records_heap_remedies import REMEDIES
+from trainkit.host_memory.records import REMEDIES, LoaderSettings, WatchPlan, WorkerStart
 from trainkit.inject import journal
 from trainkit.inject.clock import AnyLoader
 from trainkit.inject.patches import Patcher

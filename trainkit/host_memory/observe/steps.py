@@ -17,13 +17,13 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import get_worker_info
 
-from trainkit.host_memory.observe import gauges_heap_snapshots, loaders, roots
+from trainkit.host_memory.observe import gauges, loaders, roots
 from trainkit.host_memory.observe.loaders import LoaderWatch
 from trainkit.host_memory.observe.recorder import Recorder, write
 from trainkit.host_memory.records import Cap, End, Rank, Start, WatchPlan
 from trainkit.inject import collectives, exits, inside, journal
 from trainkit.inject.clock import Clock, Epoch, Listener
-from trainkit.inject.exits_waiting import Position, report_waiting
+from trainkit.inject.exits import Position, report_waiting
 from trainkit.inject.patches import Patcher
 from trainkit.run.samples import TreeSample
 
@@ -39,7 +39,7 @@ _COMPILED = (
 def observe(plan: WatchPlan, patcher: Patcher) -> None:
     """Called in every process of the job, once it has imported torch."""
     LoaderWatch(plan, patcher)
-    gauges_heap_snapshots.keep_if_memory_runs_out()
+    gauges.keep_if_memory_runs_out()
     if plan.is_real:
         exits.record_messages(patcher)
     _StepObserver(plan, patcher)

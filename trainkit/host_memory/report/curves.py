@@ -1,12 +1,18 @@
-"""The pictures of a watch: where its samples lie, and what moved besides host memory."""
+"""The pictures of a watch: where its samples lie, and what moved besides host memory.
+
+`compare`: the total memory of several watches in one picture.
+"""
 
 from collections.abc import Callable, Sequence
 
-from trainkit.exhibits import Curves, Line, Mark
-from trainkit.host_memory.diagnosis.process_watch_diagnosis_trend import interpolate
+from trainkit.errors import BadInput
+from trainkit.exhibits import Color, Curves, Exhibit, Line, Mark, Table, Tone
+from trainkit.host_memory.diagnosis.process import interpolate
 from trainkit.host_memory.records import HeapRecording
-from trainkit.run.history import Placed
+from trainkit.report import Report
+from trainkit.run.history import HOST_MEMORY, TOTAL, Placed
 from trainkit.run.samples import TreeSample
+from trainkit.units import format_bytes, format_seconds
 
 _MOST_MARKS = 24
 
@@ -64,3 +70,73 @@ def gpu(recording: HeapRecording) -> list[Curves]:
         Line("reserved", xs, [gauge.cuda_reserved_bytes for gauge in gauges], "orange"),
     ]
     return [Curves("GPU memory", lines, "measured", "steps", marks=epoch_marks(recording), caption="Between steps.")]
+
+
+_COLORS: list[Color] = ["red", "green", "blue", "orange", "purple", "teal", "pink", "brown"]
+_TONES: dict[str, Tone] = {"leak": "bad", "bounded": "warn", "flat": "good", "undecided": "quiet"}
+_COMPARED = ("growth", "peak_total_bytes")
+
+
+def compare(before: Report, after: Report, *more: Report, labels: Sequence[str] | None = None) -> Report:
+    """Overlay reports from `watch`, fresh or reopened with `load`. The verdict is the last one's."""
+    reports = [before, after, *more]
+    for report in reports:
+        if not isinstance(report, Report):
+            hint = " Call .wait() on it." if hasattr(report, "wait") else ""
+            raise BadInput(f"compare takes reports from watch, not a {type(report).__name__}.{hint}")
+        if report.verb != "watch":
+            raise BadInput(f"compare takes reports from watch, and one of these is from {report.verb}")
+    if len(reports) > len(_COLORS):
+        raise BadInput(f"compare is limited to {len(_COLORS)} reports, and got {len(reports)}")
+    if labels is None:
+        labels = ["before", "after"] if not more else [f"run {number}" for number in range(1, len(reports) + 1)]
+    if (
+        isinstance(labels, str)
+        or not isinstance(labels, Sequence)
+        or not len(labels) == len(set(map(str, labels))) == len(reports)
+    ):
+        raise BadInput(f"labels must be a list of {len(reports)} different names, not {labels!r:.80}")
+    named = dict(zip(map(str, labels), reports, strict=False))
+    for label, report in named.items():
+        if _memory(report) is None:
+            raise BadInput(f"The report for {label!r} has no memory curve: its job ended before it was measured")
+    if len({curves.x_label for curves in map(_memory, reports) if curves}) > 1:
+        raise BadInput("One report is by steps and another by seconds. Compare two pipelines, or two processes.")
+    summary = "; ".join(f"{label}: {_in_brief(report)}" for label, report in named.items())
+    facts = {label: {key: report.facts.get(key) for key in _COMPARED} for label, report in named.items()}
+    return Report("compare", reports[-1].verdict, f"{summary}.", facts=facts, exhibits=overlay(named))
+
+
+def overlay(named: dict[str, Report]) -> list[Exhibit]:
+    pictures = {label: curves for label, report in named.items() if (curves := _memory(report))}
+    lines = [
+        Line(label, line.x, line.y, color)
+        for (label, curves), color in zip(pictures.items(), _COLORS, strict=False)
+        for line in curves.lines
+        if line.label == TOTAL
+    ]
+    rows = [[label, *_figures(report)] for label, report in named.items()]
+    tones = [_TONES.get(report.facts.get("growth", ""), "") for report in named.values()]
+    table = Table("Side by side", ["", "Growth", "Peak total", "Peak summed RSS", "Time"], rows, "measured", tones)
+    if not pictures:
+        return [table]
+    first = next(iter(pictures.values()))
+    has_pss = all(report.facts.get("method") == "pss" for report in named.values())
+    caption = "All processes and shared memory." if has_pss else "Without PSS a total is summed RSS, which is too high."
+    return [Curves("Total memory", lines, "measured", first.x_label, marks=first.marks, caption=caption), table]
+
+
+def _memory(report: Report) -> Curves | None:
+    pictures = (exhibit for exhibit in report.exhibits if isinstance(exhibit, Curves) and exhibit.title == HOST_MEMORY)
+    return next((curves for curves in pictures if any(line.label == TOTAL for line in curves.lines)), None)
+
+
+def _in_brief(report: Report) -> str:
+    peak = report.facts.get("peak_total_bytes")
+    return f"{report.facts.get('growth')}{f', peak {format_bytes(peak)}' if peak else ''}"
+
+
+def _figures(report: Report) -> list[str]:
+    facts = report.facts
+    sizes = (format_bytes(facts.get(key)) for key in ("peak_total_bytes", "peak_summed_rss_bytes"))
+    return [str(facts.get("growth")), *sizes, format_seconds(facts.get("seconds"))]

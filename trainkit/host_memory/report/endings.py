@@ -11,7 +11,7 @@ import trainkit
 from trainkit.errors import BadInput
 from trainkit.exhibits import Listing, Note
 from trainkit.host_memory.following import Watched
-from trainkit.inject.exits_waiting import Waiting
+from trainkit.inject.exits import Waiting
 from trainkit.inject.frames import Crash
 from trainkit.logs import crashes, rules
 from trainkit.report import Finding, Fix, Location, Report

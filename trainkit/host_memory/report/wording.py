@@ -6,11 +6,11 @@ import textwrap
 
 from trainkit.host_memory.diagnosis import edits
 from trainkit.host_memory.diagnosis.code import Code
-from trainkit.host_memory.diagnosis.process_watch_diagnosis_cause import LEAST_LEAK_PER_STEP, Cause
-from trainkit.host_memory.diagnosis.unheld_watch_diagnosis_closer_look import NO_KERNEL_CACHE
+from trainkit.host_memory.diagnosis.process import LEAST_LEAK_PER_STEP, Cause
+from trainkit.host_memory.diagnosis.unheld import NO_KERNEL_CACHE
 from trainkit.host_memory.diagnosis.verdict import Diagnosis
 from trainkit.report import Finding, Fix
-from trainkit.report.catalog_remedies import remedy
+from trainkit.report.catalog import remedy
 from trainkit.units import format_bytes, name_ranks, plural
 
 _EXPAND = remedy("expandable-segments")

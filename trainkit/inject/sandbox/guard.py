@@ -20,7 +20,7 @@ from typing import Any
 
 from trainkit.inject import journal, user_paths
 from trainkit.inject.patches import Patcher, after_import
-from trainkit.inject.sandbox import arguments, downloads, kernel_rules, network_trackers, redirect
+from trainkit.inject.sandbox import arguments, downloads, kernel_rules, network, redirect
 from trainkit.inject.sandbox.network import NetworkGuard, keep_stores_on_loopback
 from trainkit.inject.sandbox.redirect import Redirect
 from trainkit.inject.sandbox.settings import VARIABLE, Sandbox, Sharing, TrialEvent, tell
@@ -114,7 +114,7 @@ class _PythonGuard:
         if not sandbox.is_enforced:
             self._redirect.refuse_other_writes()
         self._network.install(patcher)
-        network_trackers.disable(patcher, tempfile.gettempdir())
+        network.disable(patcher, tempfile.gettempdir())
         patcher.wrap(subprocess.Popen, "__init__", self._start_program)
         if os.name == "posix":
             patcher.replace_everywhere(os, "system", _system)

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from trainkit.inject.tracing.launch import Launch, ceil_div, chip, kernel, shape_rule, size_of
+from trainkit.inject.tracing.launch import KernelCall, ceil_div, chip, kernel, shape_rule, size_of
 from trainkit.units import round_up
 
 aten = torch.ops.aten
@@ -115,7 +115,7 @@ def _flash_gradients(_: Tensor, query: Tensor, key: Tensor, value: Tensor, *__: 
 
 
 @kernel("_scaled_dot_product_flash_attention_backward")
-def _flash_backward(call: Launch) -> None:
+def _flash_backward(call: KernelCall) -> None:
     call.dense(call.grad_out.transpose(1, 2))
     call.dense(call.out.transpose(1, 2))
     call.outputs()
@@ -126,7 +126,7 @@ def _flash_backward(call: Launch) -> None:
     _gradients_per_query_head(call)
 
 
-def _gradients_per_query_head(call: Launch) -> None:
+def _gradients_per_query_head(call: KernelCall) -> None:
     if (group := call.query.shape[1] // call.key.shape[1]) > 1:
         call.take(group * size_of(call.key))
         call.take(group * size_of(call.value))
@@ -142,7 +142,7 @@ def _efficient_outputs(query: Tensor, _: Tensor, value: Tensor, __: Any, trainin
 
 
 @kernel("_scaled_dot_product_efficient_attention")
-def _efficient(call: Launch) -> None:
+def _efficient(call: KernelCall) -> None:
     call.outputs(2, 3, 0, 1)
     if call.query.dtype in _HALF and call.value.shape[3] > 128:
         call.take(4 * call.results[0].numel())
@@ -157,7 +157,7 @@ def _efficient_gradients(_: Tensor, query: Tensor, key: Tensor, value: Tensor, b
 
 
 @kernel("_scaled_dot_product_efficient_attention_backward")
-def _efficient_backward(call: Launch) -> None:
+def _efficient_backward(call: KernelCall) -> None:
     call.dense(call.grad_out_.transpose(1, 2))
     call.outputs(0, 1, 2)
     _gradients_per_query_head(call)

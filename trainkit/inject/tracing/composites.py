@@ -15,7 +15,7 @@ from torch import Tensor
 from torch._C import DispatchKey
 
 from trainkit.inject.tracing.attention import choose_attention
-from trainkit.inject.tracing.launch_tracing_operands import replace, tensors_in
+from trainkit.inject.tracing.launch import replace, tensors_in
 from trainkit.inject.tracing.pretend import CUDA, META, is_gpu
 from trainkit.inject.tracing.shapes import is_composite
 

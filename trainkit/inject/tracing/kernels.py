@@ -5,12 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trainkit.inject.tracing.launch import Launch, ceil_div, chip, kernel, layout_of, shape_rule, size_of
+from trainkit.inject.tracing.launch import KernelCall, ceil_div, chip, kernel, layout_of, shape_rule, size_of
 from trainkit.inject.tracing.reductions import reduce
 
 
 @kernel("mm", "addmm", "addmm_", "bmm", "baddbmm", "baddbmm_", "_addmm_activation")
-def _matrix_product(call: Launch) -> None:
+def _matrix_product(call: KernelCall) -> None:
     first, second = [argument for argument in call.arguments if isinstance(argument, Tensor)][-2:]
     for matrix in (second, first):
         (rows, columns), (down, across) = matrix.shape[-2:], matrix.stride()[-2:]
@@ -28,7 +28,7 @@ def _grouped_product(a: Tensor, b: Tensor, offs: Tensor | None = None, *_: Any, 
 
 
 @kernel("mv", "addmv", "dot")
-def _vector_product(call: Launch) -> None:
+def _vector_product(call: KernelCall) -> None:
     call.cublas()
 
 
@@ -36,7 +36,7 @@ def _convolution_layout(x: Tensor, weight: Tensor) -> torch.memory_format:
     return layout_of(x, weight) if x.dim() > 3 and torch.backends.cudnn.enabled else torch.contiguous_format
 
 
-def _unfolded_sample(call: Launch, output: Tensor) -> None:
+def _unfolded_sample(call: KernelCall, output: Tensor) -> None:
     """Without cuDNN, a convolution multiplies each sample's patches by the weights."""
     if not torch.backends.cudnn.enabled and not call.groups == call.input.shape[1] > 1:
         positions = (call.input if call.transposed else output).shape[2:].numel()
@@ -52,7 +52,7 @@ def _convolved(x: Tensor, weight: Tensor, *rest: Any) -> Tensor:
 
 
 @kernel("convolution")
-def _convolution(call: Launch) -> None:
+def _convolution(call: KernelCall) -> None:
     layout = _convolution_layout(call.input, call.weight)
     call.dense(call.input, layout)
     call.outputs()
@@ -68,7 +68,7 @@ def _convolution_gradients(gradient: Tensor, x: Tensor, weight: Tensor, *rest: A
 
 
 @kernel("convolution_backward")
-def _convolution_backward(call: Launch) -> None:
+def _convolution_backward(call: KernelCall) -> None:
     layout = _convolution_layout(call.input, call.weight)
     x = call.dense(call.input, layout)
     gradient = call.dense(call.grad_output, layout)
@@ -99,21 +99,21 @@ def _group_normed(x: Tensor, *rest: Any) -> tuple[Tensor, ...]:
 
 
 @kernel("native_batch_norm_backward")
-def _batch_norm_backward(call: Launch) -> None:
+def _batch_norm_backward(call: KernelCall) -> None:
     if call.train and call.weight is not None and call.input.dim() >= 3 and call.input.dtype != torch.bfloat16:
         call.dense(call.grad_out, layout_of(call.input))  # cuDNN
     call.outputs()
 
 
 @kernel("native_layer_norm", "_fused_rms_norm", "_adaptive_avg_pool2d")
-def _dense_input_first(call: Launch) -> None:
+def _dense_input_first(call: KernelCall) -> None:
     x = call.arguments[0]
     call.dense(x, layout_of(x) if hasattr(call, "output_size") else torch.contiguous_format)
     call.outputs()
 
 
 @kernel("native_layer_norm_backward", "_fused_rms_norm_backward")
-def _layer_norm_backward(call: Launch) -> None:
+def _layer_norm_backward(call: KernelCall) -> None:
     call.dense(call.input)
     call.outputs()
     call.dense(call.grad_out)
@@ -150,7 +150,7 @@ def _lstm_cell(gates: Tensor, _: Tensor, cell: Tensor, *__: Any) -> tuple[Tensor
 
 
 @kernel("native_dropout", "_thnn_fused_lstm_cell", "_thnn_fused_gru_cell")
-def _last_output_first(call: Launch) -> None:
+def _last_output_first(call: KernelCall) -> None:
     call.outputs(len(call.results) - 1, *range(len(call.results) - 1))
 
 
@@ -168,54 +168,54 @@ def _gru_gradients(gradient: Tensor, _: Tensor, has_bias: bool) -> tuple[Tensor 
 
 
 @kernel("_thnn_fused_lstm_cell_backward_impl", "_thnn_fused_gru_cell_backward")
-def _cell_backward(call: Launch) -> None:
+def _cell_backward(call: KernelCall) -> None:
     if call.has_bias:
         reduce(call, call.results[0], [0])
 
 
 @kernel("_softmax", "_log_softmax", "cumsum", "reflection_pad1d", "reflection_pad2d", "native_group_norm")
 @kernel("nll_loss_forward", "nll_loss2d_forward", "adaptive_max_pool2d", "upsample_nearest1d")
-def _dense_input(call: Launch) -> None:
+def _dense_input(call: KernelCall) -> None:
     call.dense(call.arguments[0])
 
 
 @kernel("max_pool2d_with_indices", "avg_pool2d", "upsample_nearest2d", "max_pool3d_with_indices")
-def _either_layout(call: Launch) -> None:
+def _either_layout(call: KernelCall) -> None:
     call.dense(call.arguments[0], layout_of(call.arguments[0]))
 
 
 @kernel("max_pool2d_with_indices_backward", "avg_pool2d_backward", "max_pool3d_with_indices_backward")
-def _pooling_backward(call: Launch) -> None:
+def _pooling_backward(call: KernelCall) -> None:
     layout = layout_of(call.arguments[1])
     call.dense(call.arguments[1], layout)
     call.dense(call.grad_output, layout)
 
 
 @kernel("upsample_nearest2d_backward", "upsample_bilinear2d_backward")
-def _upsampling_backward(call: Launch) -> None:
+def _upsampling_backward(call: KernelCall) -> None:
     call.dense(call.grad_output, layout_of(call.grad_output))
 
 
 @kernel("native_group_norm_backward")
-def _group_norm_backward(call: Launch) -> None:
+def _group_norm_backward(call: KernelCall) -> None:
     call.dense(call.input)
     call.outputs()
 
 
 @kernel("_softmax_backward_data")
-def _softmax_backward(call: Launch) -> None:
+def _softmax_backward(call: KernelCall) -> None:
     product = call.grad_output * call.output
     call.take(size_of(product))
     call.dense(product)
 
 
 @kernel("_log_softmax_backward_data")
-def _log_softmax_backward(call: Launch) -> None:
+def _log_softmax_backward(call: KernelCall) -> None:
     call.dense(call.grad_output)
 
 
 @kernel("roll")
-def _roll(call: Launch) -> None:
+def _roll(call: KernelCall) -> None:
     """One dimension at a time, each into a new tensor."""
     x, previous = call.arguments[0], call.dense(call.arguments[0])
     for _ in call.dims[1:]:
@@ -232,7 +232,7 @@ def _folded(columns: Tensor, *rest: Any) -> Tensor:
 
 
 @kernel("im2col", "col2im")
-def _unfold_or_fold(call: Launch) -> None:
+def _unfold_or_fold(call: KernelCall) -> None:
     """The output starts at the input's size and is then resized, so its storage may grow but never shrinks."""
     x = call.arguments[0]
     if call.results[0].numel() > x.numel():
@@ -244,14 +244,14 @@ def _unfold_or_fold(call: Launch) -> None:
 
 
 @kernel("_cdist_backward")
-def _distance_backward(call: Launch) -> None:
+def _distance_backward(call: KernelCall) -> None:
     call.dense(call.arguments[0])
     call.outputs()
     call.take(size_of(call.cdist) * call.x1.shape[-1])  # each pair's difference, before they are summed
 
 
 @kernel("gemm_4bit")
-def _quantised_product(call: Launch) -> None:
+def _quantised_product(call: KernelCall) -> None:
     """At the sizes of training, bitsandbytes expands the weight and multiplies by that."""
     expanded = call.take(call.shapeB[0] * call.shapeB[1] * call.A.element_size())
     call.outputs()
@@ -267,7 +267,7 @@ def _quantised_rows(x: Tensor, threshold: float = 0.0) -> tuple[Tensor, Tensor, 
 
 
 @kernel("where")
-def _where(call: Launch) -> None:
+def _where(call: KernelCall) -> None:
     for choice in call.arguments[1:3]:
         if isinstance(choice, Tensor) and choice.dtype != call.results[0].dtype:
             call.take(choice.numel() * call.results[0].element_size())

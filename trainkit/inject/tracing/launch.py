@@ -1,4 +1,7 @@
-"""The language in which `kernels` describes the order of one CUDA kernel's allocations."""
+"""The language in which `kernels` describes the order of one CUDA kernel's allocations.
+
+Walking an operator's arguments and results. Unlike pytrees, this makes no cycles that would keep tensors alive.
+"""
 
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Literal
@@ -6,8 +9,39 @@ from typing import TYPE_CHECKING, Any, Literal
 import torch
 from torch import Tensor
 
-from trainkit.inject.tracing.launch_tracing_operands import tensors_in
 from trainkit.inject.tracing.records import Chip
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    if isinstance(value, Tensor):
+        return [value]
+    found = []
+    if isinstance(value, list | tuple):
+        for item in value:
+            if isinstance(item, Tensor):
+                found.append(item)
+            elif isinstance(item, list | tuple):
+                found += tensors_in(item)
+    return found
+
+
+def replace(value: Any, change: Callable[[Any], Any], kind: type = Tensor) -> Any:
+    """A copy of `value` with `change` applied to everything of type `kind`."""
+    if isinstance(value, kind):
+        return change(value)
+    if type(value) in (list, tuple):
+        return type(value)([replace(item, change, kind) for item in value])
+    if type(value) is dict:
+        return {name: replace(item, change, kind) for name, item in value.items()}
+    return value
+
+
+def named_arguments(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Every argument by its name in the schema, defaults included."""
+    declared = operator._schema.arguments
+    given = dict(zip((argument.name for argument in declared), args, strict=False)) | kwargs
+    return {argument.name: given.get(argument.name, argument.default_value) for argument in declared}
+
 
 # (output, its position among the results), (take, bytes), (free, the position of that `take`), (cublas, 0)
 Action = tuple[Literal["output", "take", "free", "cublas"], int]
@@ -23,7 +57,7 @@ def model_kernels_of(new: Chip) -> None:
     _chip[0] = new
 
 
-class Launch:
+class KernelCall:
     """One call. Its arguments are attributes, under their names in the operator's schema.
 
     Outputs that a description does not place come first, and scratch memory that it does not free goes last.
@@ -72,14 +106,14 @@ class Launch:
         return first + [(verb, at + len(first) if verb == "free" else at) for verb, at in self._actions]
 
 
-KERNELS: dict[str, Callable[[Launch], None]] = {}
+KERNELS: dict[str, Callable[[KernelCall], None]] = {}
 SHAPES: dict[str, Callable[..., Any]] = {}
 
 
-def kernel(*names: str) -> Callable[[Callable[[Launch], None]], Callable[[Launch], None]]:
+def kernel(*names: str) -> Callable[[Callable[[KernelCall], None]], Callable[[KernelCall], None]]:
     """Register what these operators allocate on CUDA."""
 
-    def register(describe: Callable[[Launch], None]) -> Callable[[Launch], None]:
+    def register(describe: Callable[[KernelCall], None]) -> Callable[[KernelCall], None]:
         KERNELS.update(dict.fromkeys(names, describe))
         return describe
 

@@ -1,18 +1,22 @@
-"""What CUDA's reductions allocate. A long one is shared among thread blocks, which meet in a buffer."""
+"""What CUDA's reductions allocate. A long one is shared among thread blocks, which meet in a buffer.
+
+The scratch memory of CUDA kernels that sort indices before they scatter by them.
+"""
 
 import math
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from trainkit.inject.tracing.launch import Launch, ceil_div, chip, kernel, shape_rule, size_of
+from trainkit.inject.tracing.launch import KernelCall, ceil_div, chip, kernel, shape_rule, size_of
 
 _WARP, _BLOCK_THREADS, _MULTIPROCESSOR_THREADS = 32, 512, 2048
 _LEAST_PER_THREAD, _MOST_PER_THREAD = 16, 256
 
 
-def reduce(call: Launch, x: Tensor, dims: Iterable[int] | None = None, accumulator: int | None = None) -> None:
+def reduce(call: KernelCall, x: Tensor, dims: Iterable[int] | None = None, accumulator: int | None = None) -> None:
     """Follows the launch geometry in ATen's Reduce.cuh. `accumulator` is the size of one running result."""
     if x.numel() <= 1:
         return
@@ -56,13 +60,13 @@ def _runs(x: Tensor, dims: set[int]) -> list[tuple[int, int]]:
     return runs
 
 
-def _dims(call: Launch) -> list[int] | None:
+def _dims(call: KernelCall) -> list[int] | None:
     dim = getattr(call, "dim", None)
     return [dim] if isinstance(dim, int) else dim
 
 
 @kernel("sum", "mean", "prod", "linalg_vector_norm", "amax", "amin")
-def _plain(call: Launch) -> None:
+def _plain(call: KernelCall) -> None:
     x, dtype = call.arguments[0], call.results[0].dtype
     widens_as_it_reads = x.dtype in (torch.float16, torch.bfloat16) and dtype == torch.float32
     if x.dtype != dtype and not widens_as_it_reads and not x.is_complex():
@@ -72,7 +76,7 @@ def _plain(call: Launch) -> None:
 
 
 @kernel("var", "std", "var_mean", "std_mean")
-def _welford(call: Launch) -> None:
+def _welford(call: KernelCall) -> None:
     reduce(call, call.arguments[0], _dims(call), accumulator=16)  # a mean, a sum of squares and two counts
 
 
@@ -85,8 +89,50 @@ def _loss_in_its_own_buffer(x: Tensor, target: Tensor, *rest: object, **_: objec
 
 
 @kernel("mse_loss", "smooth_l1_loss", "huber_loss")
-def _elementwise_loss(call: Launch) -> None:
+def _elementwise_loss(call: KernelCall) -> None:
     if call.reduction:
         losses = call.arguments[0] + call.target
         call.take(size_of(losses))
         reduce(call, losses)
+
+
+_MOST_UNSORTED_INDICES = 3072  # with more, an embedding's backward sorts them
+_ROWS_PER_PARTIAL_SUM = 10
+
+
+@shape_rule("_embedding_bag_dense_backward")
+def _bag_gradient(gradient: Tensor, *rest: Any) -> Tensor:
+    return gradient.new_empty(rest[4], gradient.shape[1])
+
+
+@kernel("embedding_dense_backward", "_embedding_bag_backward", "_embedding_bag_dense_backward")
+def _embedding_backward(call: KernelCall) -> None:
+    gradient, indices = call.arguments[:2]
+    count, index_bytes = indices.numel(), size_of(indices)
+    call.dense(indices)
+    call.dense(gradient)
+    if count <= _MOST_UNSORTED_INDICES and not hasattr(call, "offsets"):
+        call.outputs()
+        return
+    call.take(index_bytes)
+    call.take(index_bytes)
+    call.briefly(index_bytes, 2 * index_bytes)  # the radix sort's spare keys and values
+    call.outputs()
+    call.take(index_bytes)
+    call.briefly(index_bytes)
+    rows = min(count, call.num_weights)
+    partial_sums = count // _ROWS_PER_PARTIAL_SUM + rows
+    for entries in (rows, rows, partial_sums):
+        call.take(entries * indices.element_size())
+    call.take(partial_sums * gradient.shape[-1] * max(4, gradient.element_size()))
+
+
+@kernel("index_put", "index_put_", "_index_put_impl_")
+def _index_put(call: KernelCall) -> None:
+    """Accumulating sorts one linear index, and reads dense values."""
+    indices = [index for index in call.indices if index is not None]
+    if call.accumulate and all(index.dtype == torch.int64 for index in indices):
+        linear = 8 * torch.broadcast_shapes(*(index.shape for index in indices)).numel()
+        call.take(linear)
+        call.dense(call.values)
+        call.briefly(linear, linear, linear, 2 * linear)

@@ -9,14 +9,16 @@ from torch import Tensor
 from torch._C import DispatchKey
 from torch._C import _get_cudnn_enabled as _cudnn_enabled
 
-from trainkit.inject.tracing import (
-    attention,  # noqa: F401 (each fills KERNELS and SHAPES)
-    kernels,  # noqa: F401 (each fills KERNELS and SHAPES)
-    reductions,  # noqa: F401 (each fills KERNELS and SHAPES)
-    reductions_tracing_sorting,  # noqa: F401 (each fills KERNELS and SHAPES)
+from trainkit.inject.tracing.launch import (
+    KERNELS,
+    SHAPES,
+    Action,
+    KernelCall,
+    chip,
+    named_arguments,
+    replace,
+    tensors_in,
 )
-from trainkit.inject.tracing.launch import KERNELS, SHAPES, Action, Launch, chip
-from trainkit.inject.tracing.launch_tracing_operands import named_arguments, replace, tensors_in
 
 # These are written in terms of other operators on every device, so their own code shows what they allocate.
 _SEE_THROUGH = {
@@ -109,7 +111,7 @@ def launch(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tupl
     about = traits(operator)
     if about.reshapes:
         result = operator(*args, **kwargs)
-        return result, Launch({}, result).actions()
+        return result, KernelCall({}, result).actions()
     if about.writes and not operator._schema.returns:
         return None, []
     key = operator, _signature(args), tuple(kwargs), _signature(tuple(kwargs.values())), _cudnn_enabled(), chip()
@@ -132,7 +134,7 @@ def _work_out(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> t
         result: Any = [torch.empty_like(tensor) for tensor in next(arg for arg in args if isinstance(arg, list))]
     else:
         result = SHAPES.get(name, operator)(*args, **kwargs)
-    call = Launch(named_arguments(operator, args, kwargs), result)
+    call = KernelCall(named_arguments(operator, args, kwargs), result)
     if name in KERNELS:
         KERNELS[name](call)
     return result, call.actions()

@@ -1,4 +1,7 @@
-"""The dispatch mode that stands where the CUDA kernels would, and allocates as they would."""
+"""The dispatch mode that stands where the CUDA kernels would, and allocates as they would.
+
+torch.distributed's operators, where every other rank is taken to hold what this one holds.
+"""
 
 import threading
 from collections.abc import Callable, Iterator
@@ -12,10 +15,8 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from trainkit.inject.tracing import composites
-from trainkit.inject.tracing.launch import Action, model_kernels_of, size_of
-from trainkit.inject.tracing.launch_tracing_operands import replace, tensors_in
-from trainkit.inject.tracing.memory import DeviceMemory
-from trainkit.inject.tracing.memory_tracing_streams import counting_streams
+from trainkit.inject.tracing.launch import Action, model_kernels_of, replace, size_of, tensors_in
+from trainkit.inject.tracing.memory import DeviceMemory, counting_streams
 from trainkit.inject.tracing.pretend import (
     CUDA,
     HOST,
@@ -29,7 +30,6 @@ from trainkit.inject.tracing.pretend import (
 )
 from trainkit.inject.tracing.records import Allocation, Chip
 from trainkit.inject.tracing.shapes import Blueprint, launch, traits
-from trainkit.inject.tracing.tracer_tracing_collectives import communicate
 from trainkit.inject.tracing.values import (
     KeepingIndices,
     NeedsValues,
@@ -39,6 +39,20 @@ from trainkit.inject.tracing.values import (
     without_values,
 )
 from trainkit.units import GiB
+
+
+def communicate(operator: Any, args: Any, values: Values) -> Any:
+    """What one of torch.distributed's operators returns. They fill tensors that they are given, and allocate none."""
+    if "gather" in operator.__name__:
+        for sent in filter(values.known, tensors_in(args[1])[:1]):
+            for gathered in tensors_in(args[0]):
+                copies = gathered.numel() // max(1, sent.numel())
+                if gathered.is_meta and copies * sent.numel() == gathered.numel():
+                    values.write(gathered, values.read(sent).flatten().repeat(copies).view(gathered.shape))
+    work = torch._C._distributed_c10d.FakeWork().boxed()  # type: ignore[attr-defined, unused-ignore]
+    results = [args[0] if "Tensor" in str(result.type) else work for result in operator._schema.returns]
+    return results[0] if len(results) == 1 else tuple(results) or None
+
 
 aten = torch.ops.aten
 # Under any dispatch mode, backward formulas use these in place of the in-place forms that they use on CUDA.

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from trainkit.inject.frames import user_frames
-from trainkit.inject.tracing.launch_tracing_operands import replace, tensors_in
+from trainkit.inject.tracing.launch import replace, tensors_in
 from trainkit.inject.tracing.memory import DeviceMemory
 from trainkit.inject.tracing.pretend import META
 from trainkit.units import KiB, MiB

@@ -2,15 +2,15 @@
 
 import re
 
-from trainkit.logs.rules import context_rules_versions as versions
-from trainkit.logs.rules import rule_rules_advice
+from trainkit.logs.rules import context as versions
+from trainkit.logs.rules import rule
 from trainkit.logs.rules.context import Context
 from trainkit.logs.rules.excerpts import LAST_FRAME, LAST_FRAMES, SENTENCE, Excerpt
 from trainkit.logs.rules.rule import Judgement, Rule, Severity
 from trainkit.logs.rules.simple import judge_as
 from trainkit.logs.rules.tracebacks import has_frames
 from trainkit.report import Finding, Fix
-from trainkit.report.catalog_remedies import remedy
+from trainkit.report.catalog import remedy
 
 _OWN_KEYWORDS = {
     "use_reentrant": versions.USE_REENTRANT,
@@ -61,13 +61,13 @@ def rejected_keywords(seen: Excerpt, context: Context) -> Judgement | None:
     )
     finding = Finding(
         "checkpoint-kwarg",
-        f"Reentrant `checkpoint` cannot pass {rule_rules_advice.listed(names)} on to the function",
-        rule_rules_advice.sentences(
+        f"Reentrant `checkpoint` cannot pass {rule.listed(names)} on to the function",
+        rule.sentences(
             "Only the non-reentrant form takes keywords for the function, from torch 1.13 on.",
             "" if in_checkpoint else "The wording is `torch.utils.checkpoint`'s, but no traceback confirms it.",
         ),
         names,
-        fixes=[rule_rules_advice.non_reentrant(context), bind] if context.has(versions.CHECKPOINT_KWARGS) else [bind],
+        fixes=[rule.non_reentrant(context), bind] if context.has(versions.CHECKPOINT_KWARGS) else [bind],
     )
     return Judgement(finding)
 
@@ -83,7 +83,7 @@ def _too_old_for(keyword: str, context: Context) -> Judgement:
         detail="The call is then reentrant. Under DDP that fails with 'marked as ready twice' if a block is "
         "checkpointed more than once per backward pass, or if `find_unused_parameters` is on.",
     )
-    fixes = [rule_rules_advice.upgrade_torch(release, f"where `{keyword}` exists"), drop]
+    fixes = [rule.upgrade_torch(release, f"where `{keyword}` exists"), drop]
     return Judgement(
         Finding("checkpoint-kwarg", f"This torch is too old for `{keyword}`", detail, [keyword], fixes=fixes)
     )
@@ -146,7 +146,7 @@ def implicit_reentrant(seen: Excerpt, context: Context) -> Judgement:
         "checkpoint-implicit-reentrant",
         "`checkpoint` is called without `use_reentrant`, so it runs in the reentrant form",
         "This warning stops nothing. It matters under DDP, and when no input of the block needs a gradient.",
-        fixes=[rule_rules_advice.non_reentrant(Context(context.torch or versions.CHECKPOINT_DEBUG, context.clues))],
+        fixes=[rule.non_reentrant(Context(context.torch or versions.CHECKPOINT_DEBUG, context.clues))],
     )
     if seen.before.find(r"ValueError: torch\.utils\.checkpoint(.checkpoint_sequential)?:$"):
         finding.headline = "`checkpoint` is called without `use_reentrant`, which this build of torch requires"
@@ -157,11 +157,7 @@ def implicit_reentrant(seen: Excerpt, context: Context) -> Judgement:
 
 def _no_grad(headline: str, detail: str, context: Context) -> Finding:
     mark_inputs = remedy("input-requires-grad")
-    fixes = (
-        [rule_rules_advice.non_reentrant(context), mark_inputs]
-        if context.has(versions.USE_REENTRANT)
-        else [mark_inputs]
-    )
+    fixes = [rule.non_reentrant(context), mark_inputs] if context.has(versions.USE_REENTRANT) else [mark_inputs]
     return Finding("checkpoint-no-grad", headline, detail, fixes=fixes)
 
 

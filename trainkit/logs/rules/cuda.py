@@ -1,7 +1,8 @@
 """Messages of the CUDA and ROCm allocators and runtimes."""
 
 from trainkit.exhibits import Color, Lane, Lanes, Mark, Span
-from trainkit.logs.rules import context_rules_versions, rule_rules_advice
+from trainkit.logs.rules import context as versions
+from trainkit.logs.rules import rule
 from trainkit.logs.rules.context import Context
 from trainkit.logs.rules.excerpts import LAST_FRAME, SENTENCE, WHOLE_TRACEBACK, Excerpt
 from trainkit.logs.rules.oom_figures import SIZE, OomFigures, divide, is_crowded, read_figures, stacked
@@ -9,7 +10,7 @@ from trainkit.logs.rules.rule import Judgement, Rule, Severity
 from trainkit.logs.rules.tracebacks import has_frames
 from trainkit.logs.shortage import Cause, Occupancy, cause_of, finding_id
 from trainkit.report import Finding, Fix
-from trainkit.report.catalog_remedies import remedy
+from trainkit.report.catalog import remedy
 from trainkit.units import format_bytes as size
 
 CAPACITY, OTHER_PROCESS = "cuda-oom-capacity", "cuda-oom-other-process"
@@ -53,23 +54,19 @@ def _allocator_fixes(seen: Excerpt, context: Context) -> list[Fix]:
     family = named[1].removeprefix("pytorch").removesuffix("allocconf") if named else "hip" if is_rocm else "cuda"
     variable = "_".join(filter(None, ("PYTORCH", family.upper(), "ALLOC_CONF")))
     is_old = bool(seen.after.find("total capacity;"))  # the wording up to 2.0
-    has_split = bool(named) or not is_old or bool(context.torch and context.has(context_rules_versions.MAX_SPLIT_SIZE))
+    has_split = bool(named) or not is_old or bool(context.torch and context.has(versions.MAX_SPLIT_SIZE))
     can_expand = "no-expandable" not in context.clues
-    is_recent = context.has(context_rules_versions.EXPANDABLE_SEGMENTS)
+    is_recent = context.has(versions.EXPANDABLE_SEGMENTS)
     fixes = []
     if can_expand and is_recent and (seen.after.find("expandable_segments") or not (is_old or is_rocm)):
         fixes.append(remedy("expandable-segments"))
-    elif has_split and context.has(context_rules_versions.MAX_SPLIT_SIZE):
+    elif has_split and context.has(versions.MAX_SPLIT_SIZE):
         fixes.append(remedy("max-split-size"))
     for fix in fixes:
         fix.edit = fix.edit.replace("PYTORCH_CUDA_ALLOC_CONF", variable)
     fixes.append(remedy("steady-shapes"))
     if can_expand and not is_rocm and (is_old or not is_recent):
-        fixes.append(
-            rule_rules_advice.upgrade_torch(
-                context_rules_versions.EXPANDABLE_SEGMENTS, "for `expandable_segments:True`"
-            )
-        )
+        fixes.append(rule.upgrade_torch(versions.EXPANDABLE_SEGMENTS, "for `expandable_segments:True`"))
     return [*fixes, remedy("need-less")]
 
 
@@ -107,7 +104,7 @@ def _explain(card: Occupancy, cause: Cause) -> tuple[str, str]:
         return f"PyTorch holds {unused} unused, but no piece of it fits a request for {asked}", detail
     if cause == "other-process":
         held = size(card.others + card.unattributed)
-        detail = rule_rules_advice.sentences(
+        detail = rule.sentences(
             f"This job's tensors hold {tensors}, and it asked for {asked} with {size(card.free)} free.",
             f"The message lists process {', '.join(map(str, card.other_pids[:MOST_PIDS]))}." if card.other_pids else "",
             ""
@@ -131,7 +128,7 @@ def _explain(card: Occupancy, cause: Cause) -> tuple[str, str]:
         return f"One request for {asked} does not fit beside the rest on the {total} card", detail
     unused_is_small = card.unused and card.allocated + card.requested <= card.total
     overflows, has_others = card.allocated > card.total, card.others > card.requested
-    detail = rule_rules_advice.sentences(
+    detail = rule.sentences(
         f"Only {size(card.free)} was free.",
         "More is allocated than the card has, so the driver was already using host memory." if overflows else "",
         f"Other processes hold {size(card.others)}, which is not the main cause." if has_others else "",

@@ -1,15 +1,20 @@
-"""Messages of DDP's reducer and of the process groups, other than "marked as ready twice"."""
+"""Messages of DDP's reducer and of the process groups, other than "marked as ready twice".
+
+DDP's "marked as ready twice", and which of its three routes a traceback supports.
+"""
 
 import re
 from typing import Any
 
-from trainkit.logs.rules import context_rules_versions, rule_rules_advice
+from trainkit.exhibits import Table, Tone
+from trainkit.logs.rules import context as versions
+from trainkit.logs.rules import rule
 from trainkit.logs.rules.context import Context
 from trainkit.logs.rules.excerpts import LAST_FRAME, SENTENCE, Excerpt
 from trainkit.logs.rules.rule import Judgement, Rule, Severity
-from trainkit.logs.rules.tracebacks_rules_squeezed import Squeezed, phrase
-from trainkit.report import Finding
-from trainkit.report.catalog_remedies import remedy
+from trainkit.logs.rules.tracebacks import HEADER, Squeezed, phrase
+from trainkit.report import Finding, Fix
+from trainkit.report.catalog import remedy
 from trainkit.units import format_seconds
 
 LONG_LIST = 40_000  # characters: the message names every parameter without a gradient
@@ -47,7 +52,7 @@ def unfinished_reduction(seen: Excerpt, context: Context) -> Judgement | None:
     is_cut = not seen.after.find("module has parameters|did not receive grad for")
     flag_is_on = seen.after.find("Since find_unused_parameters=True is enabled")
     use_or_freeze = remedy("use-or-freeze")
-    flag_on = remedy("find-unused-on", edit=rule_rules_advice.find_unused(True, context))
+    flag_on = remedy("find-unused-on", edit=rule.find_unused(True, context))
     flag_on.detail += " It suits parameters that take turns, and does not work with reentrant checkpoints."
     # Without a name there is nothing to use or freeze, and Lightning's message never has one.
     fixes = [flag_on, use_or_freeze] if "lightning" in context.clues else [use_or_freeze, flag_on]
@@ -66,14 +71,14 @@ def unfinished_reduction(seen: Excerpt, context: Context) -> Judgement | None:
             "The log also warns that no input of a checkpoint requires a gradient, which leaves that block without "
             "gradients. If so, `find_unused_parameters=True` would silence the error and the block would never train."
         )
-        fixes = [rule_rules_advice.non_reentrant(context), use_or_freeze]
+        fixes = [rule.non_reentrant(context), use_or_freeze]
     elif is_cut:
         reason = "The message is cut short. With `static_graph=True`, the same words can mean that the graph changed."
-    subject = rule_rules_advice.listed(names) if names else "Some parameters" if index is None else f"Parameter {index}"
-    naming = rule_rules_advice.ask_for_names(context)
+    subject = rule.listed(names) if names else "Some parameters" if index is None else f"Parameter {index}"
+    naming = rule.ask_for_names(context)
     if seen.after.find("^your LightningModule"):  # it replaces PyTorch's message, names and all
         naming = "To name them, print the trainable parameters whose `grad` is `None` in `on_after_backward`."
-    detail = rule_rules_advice.sentences(reason, "" if names else naming)
+    detail = rule.sentences(reason, "" if names else naming)
     finding = Finding("ddp-unused-params", f"{subject} got no gradient in a step", detail, names, [], facts, fixes)
     return Judgement(finding, yields_to=("ddp-static-graph-changed", finding.id) if is_cut else (), rank=rank)
 
@@ -108,12 +113,10 @@ def changed_in_place(seen: Excerpt, context: Context) -> Judgement | None:
     if not fits:
         return None
     keyword = (
-        "forward_sync_buffers"
-        if context.torch and context.has(context_rules_versions.FORWARD_SYNC_BUFFERS)
-        else "broadcast_buffers"
+        "forward_sync_buffers" if context.torch and context.has(versions.FORWARD_SYNC_BUFFERS) else "broadcast_buffers"
     )
     fixes = [remedy("no-buffer-sync", edit=f"DistributedDataParallel(model, {keyword}=False)"), remedy("one-forward")]
-    detail = rule_rules_advice.sentences(
+    detail = rule.sentences(
         f"The tensor of shape `[{', '.join(sizes)}]` is no operation's output and is exactly one version ahead, "
         "as a buffer is when the DDP model is called twice before one `backward()`.",
         "Anomaly detection points at BatchNorm, whose running statistics are buffers." if in_batch_norm else "",
@@ -154,7 +157,7 @@ def senseless_count(seen: Excerpt, context: Context) -> Judgement | None:
 
 
 def _failed_exchange(counts: str) -> Finding:
-    detail = rule_rules_advice.sentences(
+    detail = rule.sentences(
         counts,
         "Such a count does not show that the models differ. The other rank was in another collective, was late or "
         "had died, or NCCL is stuck.",
@@ -241,4 +244,102 @@ RULES = (
     Rule(r"Timed out waiting \d{1,12}ms for (recv|send) operation", collective_timeout),
     Rule("Application timeout caused pair closure", collective_timeout),
     Rule("failed to pass monitoredBarrier", collective_timeout),
+)
+
+
+REPEATED, WITH_FLAG, OUTSIDE = "repeated-checkpoint", "checkpoint-with-find-unused", "used-outside-forward"
+ROUTES = {
+    REPEATED: (
+        "One block under several reentrant checkpoints",
+        "The block, or the whole model, runs more than once before one `backward()`",
+    ),
+    WITH_FLAG: (
+        "A reentrant checkpoint with `find_unused_parameters=True`",
+        "The error goes away with the flag off",
+    ),
+    OUTSIDE: (
+        "A parameter used outside `forward`, with `find_unused_parameters=True`",
+        "The loss calls a part of the model through `.module`, and the error stays with checkpointing off",
+    ),
+}
+# `checkpoint.py", line 9, in backward`, or a notebook's `checkpoint.py:9, in CheckpointFunction.backward`
+_BACKWARD_FRAME = r"checkpoint(ing)?\.py((, line |:)\d{1,7},?)? in ([\w.]{1,60}\.)?backward"
+_ELISION = re.compile(r"^ {0,8}[\[(]?(?:\.\.\.(?!<\d+ lines?>)|…)", re.M)  # not Python 3.13's shortened statements
+# `Parameter at index 3 with name head.bias has been marked`, even if it is cut in its last words
+_PARAMETER = r"Parameter at index (\d{1,9}) (?:with name (.{0,400}?) )?has (?:been marked|b[a-z]{0,8}$)"
+
+
+def _reenters(traceback: Squeezed) -> bool:
+    """Whether a backward pass was started inside another, by torch's checkpoint or by a copy of it."""
+    entries = [match.end() for match in phrase(r"autograd/?function\.py").finditer(traceback.text)]
+    nested = bool(entries) and bool(phrase(r"autograd(\.backward|/?init\.py)").search(traceback.text, entries[-1]))
+    return nested or bool(traceback.find(_BACKWARD_FRAME))
+
+
+def _routes(seen: Excerpt, name: str, context: Context) -> tuple[list[str], str]:
+    """The routes that the log leaves open, the likeliest first, and the reasoning."""
+    is_adapter = "lora" in name.lower()
+    flag_is_on = "find-unused-on" in context.clues
+    if _reenters(seen.above):
+        reason = (
+            "The traceback passes through a checkpoint's own backward pass, so reentrant checkpointing is involved."
+        )
+        if flag_is_on:
+            return [WITH_FLAG, REPEATED], f"{reason} The text also shows `find_unused_parameters=True`."
+        if is_adapter:
+            hint = "The parameter is a LoRA adapter, and the Trainer can turn `find_unused_parameters` on for those."
+            return [WITH_FLAG, REPEATED], f"{reason} {hint}"
+        return [REPEATED, WITH_FLAG], reason
+    reaches_engine = seen.above.find(HEADER) and seen.above.find(r"run_backward|autograd/?init\.py")
+    # Frames may have been left out by hand, or have landed among another rank's.
+    if reaches_engine and not _ELISION.search(seen.above.raw) and not seen.before.find(_BACKWARD_FRAME):
+        return [OUTSIDE], "The traceback is whole and has no checkpoint frame, which points away from checkpointing."
+    order = [WITH_FLAG, REPEATED, OUTSIDE] if flag_is_on or is_adapter else list(ROUTES)
+    return order, "Without the whole traceback, the log does not tell the three routes apart."
+
+
+def _fixes(routes: list[str], context: Context) -> list[Fix]:
+    flag_off = remedy("find-unused-off", edit=rule.find_unused(False, context))
+    inside = remedy("use-inside-forward")
+    if routes == [OUTSIDE]:
+        return [inside, flag_off]
+    fixes = [rule.non_reentrant(context), flag_off, remedy("no-checkpoint")]
+    if not context.has(versions.USE_REENTRANT) and context.has(versions.SET_STATIC_GRAPH):
+        fixes.append(remedy("static-graph", edit="model._set_static_graph()  # after wrapping"))
+        fixes[-1].detail += " It fails under `no_sync()`."
+    return [*fixes, inside] if OUTSIDE in routes else fixes
+
+
+def _route_table(routes: list[str]) -> Table:
+    order = routes + [route for route in ROUTES if route not in routes]
+    is_open = len(routes) == len(ROUTES)
+    says = ["open" if is_open else "supported" if route in routes else "points away" for route in order]
+    tones: list[Tone] = ["" if route in routes else "quiet" for route in order]
+    rows = [[ROUTES[route][0], said, ROUTES[route][1]] for route, said in zip(order, says, strict=True)]
+    caption = "`tk.check` settles it by running your model, and tries each fix."
+    return Table("The three routes", ["Route", "This log", "It is this one if"], rows, None, tones, caption)
+
+
+def ready_twice(seen: Excerpt, context: Context) -> Judgement:
+    parameter = seen.after.find(_PARAMETER)
+    index = seen.after.number(r"Parameter at index (\d{1,9}) (?:with|has)")
+    name = seen.after.name(parameter, 2) if parameter and parameter[2] is not None else ""
+    routes, reason = _routes(seen, name, context)
+    subject = f"`{name}`" if name else "a parameter" if index is None else f"parameter {index}"
+    finding = Finding(
+        "ddp-ready-twice",
+        f"DDP was told twice in one step that the gradient of {subject} is ready",
+        rule.sentences(reason, "" if name else rule.ask_for_names(context)),
+        [name] if name else [],
+        facts={"parameter_name": name or None, "parameter_index": index, "routes": routes},
+        fixes=_fixes(routes, context),
+        exhibits=[_route_table(routes)],
+    )
+    return Judgement(finding)
+
+
+READY_TWICE_RULES = (
+    Rule("Expected to mark a variable ready only", ready_twice),
+    Rule(r"Parameter at index \d{1,9} (with name .{0,400}? )?has been marked as ready", ready_twice),
+    Rule("has been marked as ready twice", ready_twice),
 )

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from trainkit.logs.rules import tracebacks
-from trainkit.logs.rules.tracebacks_rules_squeezed import Squeezed
+from trainkit.logs.rules.tracebacks import Squeezed
 
 NEARBY_LINES = 300  # messages this close may belong to one failure
 LINES_THAT_GO_ON = 3

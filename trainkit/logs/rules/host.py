@@ -9,7 +9,7 @@ from trainkit.logs.rules.rule import Judgement, Rule, Severity
 from trainkit.logs.rules.simple import judge_as
 from trainkit.logs.rules.tracebacks import ROOT_CAUSE_RANK
 from trainkit.report import Finding, Fix
-from trainkit.report.catalog_remedies import remedy
+from trainkit.report.catalog import remedy
 
 # What leads up to the shell's notice: nothing, `line 4: 812 `, `task 0: `, `[1]+ `, or progress such as `1.3it/s]`
 _BEFORE_KILLED = re.compile(r"(?:^[\s*`]*|\b\d{2,8} +|tasks? [\d,-]{1,40}: |zsh: |\]\+? +|[\]%.\d]|/s| \()$")

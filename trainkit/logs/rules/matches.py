@@ -6,16 +6,14 @@ from collections import defaultdict, deque
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
-from trainkit.logs.rules import checkpoint, cuda, ddp, ddp_rules_ready_twice, host, simple
-from trainkit.logs.rules.context import OF_ONE_FAILURE, clues_in
-from trainkit.logs.rules.context_rules_versions import reported_version
+from trainkit.logs.rules import checkpoint, cuda, ddp, host, simple
+from trainkit.logs.rules.context import OF_ONE_FAILURE, clues_in, reported_version
 from trainkit.logs.rules.excerpts import SENTENCE, Excerpt, Place, Raised
-from trainkit.logs.rules.oom_figures_rules_smi import MemoryFigures
+from trainkit.logs.rules.oom_figures import MemoryFigures
 from trainkit.logs.rules.rule import Rule
-from trainkit.logs.rules.tracebacks import HEADER, LONGEST_MESSAGE, ROOT_CAUSE_RANK, exception_starts
-from trainkit.logs.rules.tracebacks_rules_squeezed import Squeezed, phrase
+from trainkit.logs.rules.tracebacks import HEADER, LONGEST_MESSAGE, ROOT_CAUSE_RANK, Squeezed, exception_starts, phrase
 
-RULES = (*checkpoint.RULES, *ddp_rules_ready_twice.RULES, *ddp.RULES, *cuda.RULES, *host.RULES, *simple.RULES)
+RULES = (*checkpoint.RULES, *ddp.READY_TWICE_RULES, *ddp.RULES, *cuda.RULES, *host.RULES, *simple.RULES)
 LOOK_BACK = 16_000  # characters: room for a deep traceback
 FIRST_KEPT, LAST_KEPT = 24, 8  # occurrences of one phrase
 MOST_RANKS = 100_000

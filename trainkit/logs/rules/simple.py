@@ -6,13 +6,13 @@ from functools import partial
 from itertools import product
 from pathlib import Path
 
-from trainkit.logs.rules import rule_rules_advice
+from trainkit.logs.rules import rule
 from trainkit.logs.rules.context import Context
 from trainkit.logs.rules.excerpts import JUST_ABOVE, LONGEST_LINE, Excerpt
 from trainkit.logs.rules.rule import Judgement, Rule, Severity
-from trainkit.logs.rules.tracebacks_rules_squeezed import Squeezed
+from trainkit.logs.rules.tracebacks import Squeezed
 from trainkit.report import Finding, Fix
-from trainkit.report.catalog_remedies import prose, read_sections, remedy
+from trainkit.report.catalog import prose, read_sections, remedy
 
 _BY_NAME = read_sections(Path(__file__).with_name("failures.ini"))
 SECTIONS = list(_BY_NAME.values())
@@ -26,7 +26,7 @@ def _fixes(section: SectionProxy, context: Context) -> list[Fix]:
     if "fix" in section:
         return [Fix(section.name.partition(":")[0], summary=prose(section, "fix"), edit=section.get("edit", ""))]
     names = section.get("fixes", section.name).split(", ")
-    return [rule_rules_advice.non_reentrant(context) if name == "non-reentrant" else remedy(name) for name in names]
+    return [rule.non_reentrant(context) if name == "non-reentrant" else remedy(name) for name in names]
 
 
 def judge_as(name: str, seen: Excerpt, context: Context) -> Judgement | None:

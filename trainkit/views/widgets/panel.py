@@ -16,8 +16,8 @@ from trainkit.report import Report
 from trainkit.run import machine
 from trainkit.run.handle import Run
 from trainkit.views import html
-from trainkit.views.widgets import live, view_widgets_front_end
-from trainkit.views.widgets.live_widgets_run_widget import RunWidget, stop_once
+from trainkit.views.widgets import live, view
+from trainkit.views.widgets.live import RunWidget, stop_once
 from trainkit.views.widgets.view import NOTHING, Bundle, View
 
 Result = Run | Report | Exhibit | Sequence[Exhibit] | None
@@ -54,9 +54,9 @@ class Panel:
         self._idle = threading.Event()
         self._idle.set()
         if machine.in_kernel():
-            for control in (each for root in controls for each in view_widgets_front_end.descendants(root)):
-                view_widgets_front_end.on_arrival(control, self._on_arrival)
-                view_widgets_front_end.after_handling(control, self._on_handled)
+            for control in (each for root in controls for each in view.descendants(root)):
+                view.on_arrival(control, self._on_arrival)
+                view.after_handling(control, self._on_handled)
         self.refresh()
 
     def refresh(self, *_: object) -> None:
@@ -68,7 +68,7 @@ class Panel:
                 self._idle.clear()
                 threading.Thread(target=self._work, name="trainkit-panel", daemon=True).start()
         self._paint_status()
-        if self._is_displayed and not view_widgets_front_end.threads_can_paint():
+        if self._is_displayed and not view.threads_can_paint():
             self._follow()
 
     def wait(self, timeout: float | None = None) -> Any:
@@ -87,12 +87,12 @@ class Panel:
         with self._painting:
             self._view.display()
             self._is_displayed = True
-        if not view_widgets_front_end.threads_can_paint():
+        if not view.threads_can_paint():
             self._follow()
 
     def _on_arrival(self) -> None:
         is_dragged = self.shows_every_result and not self._idle.is_set()  # fading at each move would cost frames
-        if view_widgets_front_end.threads_can_paint() and not is_dragged:
+        if view.threads_can_paint() and not is_dragged:
             self._is_queued = True
             self._paint_status()
 
@@ -103,13 +103,13 @@ class Panel:
     def _follow(self, timeout: float | None = None) -> None:
         """Paint from this thread until the result is there, for front ends that ignore the others."""
         deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
-        with view_widgets_front_end.brief_interrupt():
+        with view.brief_interrupt():
             try:
                 while not self._idle.wait(_POLL_SECONDS):
                     if time.monotonic() > deadline:
                         raise TimeoutError("the panel is still working")
                     if threading.current_thread() is threading.main_thread():
-                        view_widgets_front_end.receive()
+                        view.receive()
                     self._paint()
             except KeyboardInterrupt:
                 if run := self._run:
@@ -155,7 +155,7 @@ class Panel:
         return result.report
 
     def _paint_from_thread(self) -> None:
-        if view_widgets_front_end.threads_can_paint():
+        if view.threads_can_paint():
             self._paint()
 
     def _paint(self) -> None:
@@ -171,7 +171,7 @@ class Panel:
             self._view.fill([self._bar, self._widget.box if self._widget else self._shown])
             self._paint_status()
             if leaving:
-                view_widgets_front_end.close(leaving.box)
+                view.close(leaving.box)
             if self._idle.is_set() and self._kept is not self._data:
                 self._keep(self._data, self._settings)
 

@@ -7,8 +7,8 @@ import ipywidgets as widgets
 
 from trainkit.exhibits import Exhibit, Mark
 from trainkit.gpu_memory.replay.recording import Recording
-from trainkit.gpu_memory.replay.report_replay_reporting_exhibits import moment, timeline
-from trainkit.gpu_memory.replay.tool_replay_drive import choose_device, load_recordings
+from trainkit.gpu_memory.replay.report import moment, timeline
+from trainkit.gpu_memory.replay.tool import choose_device, load_recordings
 from trainkit.views.widgets.panel import Panel
 
 

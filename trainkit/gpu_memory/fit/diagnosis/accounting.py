@@ -1,14 +1,23 @@
-"""From a trace to bytes: replaying it on the allocator, and naming what each allocation is for."""
+"""From a trace to bytes: replaying it on the allocator, and naming what each allocation is for.
 
+What one trace's memory is for, at its peak.
+"""
+
+import re
 from bisect import bisect_right
+from collections import Counter, defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import pairwise
+from typing import get_args
 
+from trainkit.exhibits import Basis
 from trainkit.gpu_memory.allocator import Allocator, Block, OutOfMemory
 from trainkit.gpu_memory.fit.records import Settings
 from trainkit.gpu_memory.growth import Growth, growth_over
-from trainkit.gpu_memory.segments import Segment
+from trainkit.gpu_memory.segments import Segment, bytes_in
+from trainkit.inject.frames import Frame
 from trainkit.inject.tracing.records import Allocation, Kind, Phase, Trace
 
 
@@ -137,3 +146,85 @@ def most_held(trace: Trace, counts: Callable[[Allocation], bool]) -> int:
             held += allocation.size if event >= 0 else -allocation.size
             most = max(most, held)
     return most
+
+
+_LAYER_NUMBER = re.compile(r"(?<![^.])\d+(?=\.)")  # the 3 of layers.3.mlp, and not that of conv3.weight
+
+
+@dataclass
+class Breakdown:
+    """A job that does not fit is shown as it would run on a card that is large enough."""
+
+    trace: Trace
+    settings: Settings
+    basis: Basis
+    context_is_measured: bool = False
+
+    @cached_property
+    def on_card(self) -> Usage:
+        return replay(self.trace, self.settings)
+
+    @cached_property
+    def _shown_settings(self) -> Settings:
+        return replace(self.settings, capacity=None) if self.on_card.failure else self.settings
+
+    @cached_property
+    def shown(self) -> Usage:
+        return replay(self.trace, self._shown_settings) if self.on_card.failure else self.on_card
+
+    @cached_property
+    def kinds(self) -> list[Kind]:
+        return kinds(self.trace)
+
+    @cached_property
+    def peak(self) -> Moment:
+        return moment(self.trace, self._shown_settings, self.shown.fullest, self.kinds)
+
+    @cached_property
+    def ledger(self) -> dict[str, int]:
+        """Taken when most is allocated. It adds up to the most that nvidia-smi would show."""
+        lines = dict.fromkeys(get_args(Kind), 0)
+        for index, size in self.peak.blocks.items():
+            lines[self.kinds[index]] += size
+        lines |= {
+            "cached": bytes_in(self.peak.segments, "cached"),
+            "stranded": bytes_in(self.peak.segments, "stranded"),
+        }
+        if further := self.shown.peak_reserved - self.shown.reserved[self.peak.event]:
+            lines["further cache"] = further
+        return lines | {"context": self.settings.context}
+
+    @cached_property
+    def busiest(self) -> Moment:
+        """When most is allocated during a forward or backward pass, which is when modules and lines hold memory."""
+        events = (event for phase, span in self.trace.spans() if phase.stage != "optimizer" for event in span)
+        event = max(events, key=lambda event: (self.shown.allocated[event], event))
+        return self.peak if event == self.peak.event else moment(self.trace, self._shown_settings, event, self.kinds)
+
+    def when(self, event: int) -> str:
+        phase = phase_at(self.trace, event)
+        if phase.stage == "set-up":
+            return "while the model moves to the card"
+        if phase.stage == "validation":
+            return "during validation"
+        return (
+            f"in step {phase.step + 1}'s {'optimizer update' if phase.stage == 'optimizer' else phase.stage + ' pass'}"
+        )
+
+    def by_module(self) -> list[tuple[str, int, int]]:
+        """(path, what its passes hold, what its weights hold), with numbered siblings added together."""
+        passing: Counter[str] = Counter()
+        lasting: Counter[str] = Counter()
+        for index, size in self.busiest.blocks.items():
+            if (module := self.trace.allocations[index].module) is not None:
+                path = _LAYER_NUMBER.sub("*", module)
+                (passing if self.kinds[index] in ("activations", "temporaries") else lasting)[path] += size
+        return [(path, passing[path], lasting[path]) for path, _ in (passing + lasting).most_common()]
+
+    def by_line(self) -> list[tuple[Frame, int, int]]:
+        """(line, bytes, tensors)"""
+        sizes: dict[Frame, list[int]] = defaultdict(list)
+        for index, size in self.busiest.blocks.items():
+            if site := self.trace.allocations[index].site:
+                sizes[replace(site, function="")].append(size)
+        return sorted(((site, sum(held), len(held)) for site, held in sizes.items()), key=lambda row: -row[1])

@@ -1,16 +1,16 @@
 """That a job does not fit, or that it grows, and what to try."""
 
 from trainkit.exhibits import Listing
-from trainkit.gpu_memory.fit.diagnosis.accounting import fixed_bytes, growth_in
-from trainkit.gpu_memory.fit.diagnosis.accounting_fit_diagnosis_ledger import Breakdown
+from trainkit.gpu_memory.allocator import cause_alone
+from trainkit.gpu_memory.fit.diagnosis.accounting import Breakdown, fixed_bytes, growth_in
 from trainkit.gpu_memory.fit.diagnosis.safety import CAUSES, Budget
 from trainkit.gpu_memory.fit.records import Observations
 from trainkit.inject.frames import Frame
 from trainkit.inject.tracing.records import Trace
 from trainkit.logs import rules
-from trainkit.logs.shortage import cause_alone, finding_id
+from trainkit.logs.shortage import finding_id
 from trainkit.report import Finding, Fix, Location
-from trainkit.report.catalog_remedies import remedy
+from trainkit.report.catalog import remedy
 from trainkit.units import format_bytes, plural
 
 

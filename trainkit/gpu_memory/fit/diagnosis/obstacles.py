@@ -8,7 +8,7 @@ from trainkit.exhibits import Listing
 from trainkit.gpu_memory.fit.records import FIGURES, ChildRun, Observations, file_and_line
 from trainkit.inject.frames import Crash, Frame
 from trainkit.inject.tracing.records import Trace
-from trainkit.logs import crashes, crashes_refusals
+from trainkit.logs import crashes
 from trainkit.report import Finding, Location, Report
 from trainkit.units import format_bytes
 
@@ -22,7 +22,7 @@ _GPU_PACKAGES = re.compile(
     r"(?i)\b(apex|deepspeed|flash.attn|xformers|triton|transformer.engine|unsloth|liger.kernel)\b"
 )
 # ".../trainkit/inject/tracing/tracer.py", ".../torch/distributed/utils.py"
-_IN_TRACING = re.compile(r"trainkit.(observers.tracing|verbs)|torch.distributed")
+_IN_TRACING = re.compile(r"trainkit.(inject.tracing|gpu_memory)|torch.distributed")
 _NOT_OF_TRACING = ("NameError", "ImportError", "ModuleNotFoundError", "SyntaxError", "FileNotFoundError")
 
 
@@ -142,7 +142,7 @@ def without_figures(findings: list[Finding], is_ours: bool = False) -> Report:
 
 
 def _untraceable(cause: Finding, on_real_tensors: str) -> Report:
-    if cause.id in crashes_refusals.IDS:
+    if cause.id in crashes.IDS:
         return without_figures([cause])
     detail = f"Under the trace it raised: {cause.headline.removesuffix('.')}. {on_real_tensors}"
     headline = "The job could not be traced, and the fault may be in the tracing"

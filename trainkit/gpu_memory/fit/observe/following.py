@@ -10,11 +10,10 @@ import torch
 
 from trainkit.gpu_memory.fit.diagnosis.accounting import growth_in, may_grow
 from trainkit.gpu_memory.fit.observe.phases import STEPS_THAT_SHOW_THE_LOOP, PhaseObserver
-from trainkit.gpu_memory.fit.observe.recorder import TraceRecorder
-from trainkit.gpu_memory.fit.observe.recorder_fit_in_job_measuring import CudaRecorder
+from trainkit.gpu_memory.fit.observe.recorder import CudaRecorder, TraceRecorder
 from trainkit.gpu_memory.fit.records import MOST_STEPS_TO_JUDGE, FitPlan, Obstacle
 from trainkit.gpu_memory.growth import FEWEST_STEPS
-from trainkit.inject import inside, journal, skipping_tracing_trainers
+from trainkit.inject import inside, journal, skipping
 from trainkit.inject.clock import Clock, Listener
 from trainkit.inject.patches import Patcher
 from trainkit.inject.skipping import MOST_EVENTS, Pace, hand_out, range_for
@@ -84,9 +83,7 @@ class _Tracing:
             our_range = range_for(pace)
             phases.on_set_up = lambda: hand_out(our_range)
             tracer.may_guess = lambda: not pace.in_model
-            skipping_tracing_trainers.hurry(
-                patcher, pace, tracer, lambda batches: setattr(self, "_batches_ahead", batches)
-            )
+            skipping.hurry(patcher, pace, tracer, lambda batches: setattr(self, "_batches_ahead", batches))
         if not plan.has_loader:
             tracer.arriving = phases.feed.uploaded
         patcher.wrap(NeedsValues, "__init__", self._needs_values)
