@@ -8,6 +8,8 @@ import sys
 import threading
 from collections.abc import Sequence
 from contextlib import redirect_stdout, suppress
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -64,6 +66,9 @@ def _parser(verb: str) -> Parser:
     parser.add_argument("operand", metavar=name, nargs=count, default=None, help=description)
     parser.add_argument("--json", action="store_true", help="print the report as JSON, and nothing else")
     parser.add_argument("--save", action="append", metavar="PATH", help="also write a .json, .html or .md file")
+    parser.add_argument("--verbose", action="store_true", help="also print the evidence and the other fixes")
+    if verb in JOB_VERBS:
+        parser.add_argument("--patch", metavar="FILE", help="write the tested fix to a new file, for `git apply`")
     return parser
 
 
@@ -72,21 +77,27 @@ def _run(verb: str, arguments: list[str]) -> int:
     if verb in JOB_VERBS and "--" in arguments:
         split = arguments.index("--")
         arguments, command = arguments[:split], {"command": arguments[split + 1 :]}
-    options = vars(_parser(verb).parse_args(arguments)) | command
-    if verb == "watch" and command:
+    options: dict[str, Any] = vars(_parser(verb).parse_args(arguments)) | command
+    script_arguments = tuple(options.pop("command", ())) if options["operand"] else ()
+    if verb == "watch" and "command" in options:
         _undo_locale_coercion()
-    as_json = bool(options.pop("json", False))
+    as_json, is_verbose, patch = (options.pop(name, None) for name in ("json", "verbose", "patch"))
+    if patch and (os.path.lexists(patch) or not Path(patch).parent.is_dir()):
+        raise BadInput(f"Cannot write the patch to {patch}: it must be a new file in a folder that exists")
     names = options["operand"] if isinstance(options["operand"], list) else [options["operand"] or ""]
     inputs = [0 if name == "-" else os.path.expanduser(name) for name in names]  # 0: standard input's descriptor
     destinations = [storage.require_destination(path, inputs) for path in options.pop("save", [])]
     with redirect_stdout(sys.stderr if as_json else sys.stdout):  # where a watched job's output goes
-        result = getattr(trainkit, verb)(*_operands(verb, options.pop("operand")), **options)
+        result = getattr(trainkit, verb)(*_operands(verb, options.pop("operand"), script_arguments), **options)
     report = result if isinstance(result, Report) else _wait(result)
     job = None if isinstance(result, Report) else result.session.real_job
+    deliver = partial(
+        _deliver, verb, report, "json" if as_json else "long" if is_verbose else "short", destinations, patch
+    )
     if job is None or job.exit_status is None:
-        return _deliver(verb, report, as_json, destinations)
+        return deliver()
     try:
-        _deliver(verb, report, as_json, destinations)
+        deliver()
     except Exception as error:  # losing the report must not make a scheduler think that the job failed
         _complain(error)
     if job.record.ending == "stopped" and job.record.ranks[0].exit_code == -signal.SIGINT:
@@ -104,25 +115,46 @@ def _undo_locale_coercion() -> None:
             os.environ.update({"LC_CTYPE": os.fsdecode(at_start[1])} if at_start else {})
 
 
-def _deliver(verb: str, report: Report, as_json: bool, destinations: list[Path]) -> int:
+def _deliver(verb: str, report: Report, form: str, destinations: list[Path], patch: str | None) -> int:
     """Save and print the report, and return its verdict's exit status."""
     is_bad_input = any(finding.id == "bad-input" for finding in report.findings[:1])
-    if is_bad_input and not as_json:
+    if is_bad_input and form != "json":
         raise BadInput(report.findings[0].headline)
     if not _is_torchrun_peer(verb):
         try:
             for destination in destinations:  # first, since the terminal may have gone
                 report.save(destination)
+            if patch:
+                _save_patch(report, patch)
         finally:
-            _print(storage.to_json(report) if as_json else repr(report))
+            _print(storage.to_json(report) if form == "json" else _as_text(report, form == "long"))
     return EXIT_STATUS["bad-input" if is_bad_input else report.verdict]
 
 
-def _operands(verb: str, operand: Any) -> list[Any]:
+def _as_text(report: Report, is_verbose: bool) -> str:
+    from trainkit.views import text
+
+    has_colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+    return text.render(report, has_colour) if is_verbose else text.render_short(report, has_colour)
+
+
+def _save_patch(report: Report, path: str) -> None:
+    from trainkit.report.patches import tested_fix
+
+    if (fix := tested_fix(report)) is None:
+        return print(f"trainkit: no edit was tested and seen to work, so {path} was not written", file=sys.stderr)
+    try:
+        with open(path, "xb") as file:
+            file.write(fix.facts["patch"].encode(errors="surrogateescape"))
+    except OSError as error:
+        raise BadInput(f"Cannot write the patch to {path}: {error.strerror}") from None
+
+
+def _operands(verb: str, operand: Any, script_arguments: tuple[str, ...]) -> list[Any]:
     if operand is None:
         return []
     if verb in JOB_VERBS:
-        return [trainkit.Source.from_file(operand)]
+        return [replace(trainkit.Source.from_file(operand), arguments=script_arguments)]
     if verb == "explain":
         return [
             sys.stdin.buffer if operand == ["-"] else Path(*operand) if len(operand) == 1 else [*map(Path, operand)]

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from numbers import Real
 
 from trainkit.errors import BadInput
@@ -66,3 +66,9 @@ def name_ranks(ranks: Iterable[int]) -> str:
 
 def round_up(size: int, step: int) -> int:
     return -(-size // step) * step
+
+
+def listed(names: Sequence[str], most: int) -> str:
+    """Such as "`a`, `b` and 3 more"."""
+    shown = ", ".join(f"`{name}`" for name in names[:most])
+    return shown + (f" and {len(names) - most:,} more" if len(names) > most else "")

@@ -60,7 +60,7 @@ def reference_cut_short(trial):
 
 
 def never_saw_the_end(trial):
-    trial.out_of_time = trial.logs[0].out_of_step = True
+    trial.is_cut_off = trial.logs[0].out_of_step = True
 
 
 @pytest.mark.parametrize("change", [blind, reference_cut_short, never_saw_the_end])

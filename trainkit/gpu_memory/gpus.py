@@ -1,6 +1,7 @@
 """What is known or assumed about a GPU that cannot be measured. docs/fit.md says where the figures come from."""
 
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 
 from trainkit.errors import BadInput
@@ -26,11 +27,18 @@ GPUS = {
     name: Gpu(memory * MiB, context * MiB, Chip(name, capability, multiprocessors))
     for name, memory, context, capability, multiprocessors in (
         ("RTX4060", 7806, 512, (8, 9), 24),
+        ("RTX4060Ti-8GB", 7806, 512, (8, 9), 34),
+        ("RTX3080", 10002, 512, (8, 6), 68),
+        ("RTX2080Ti", 10822, 512, (7, 5), 68),
+        ("RTX4070", 11876, 512, (8, 9), 46),
         ("RTX3060", 11908, 330, (8, 6), 28),
         ("T4", 14912, 140, (7, 5), 40),
+        ("RTX5080", 15840, 512, (12, 0), 84),
+        ("RTX4060Ti-16GB", 15950, 512, (8, 9), 34),
         ("RTX4080", 16049, 512, (8, 9), 76),
         ("V100-16GB", 16130, 400, (7, 0), 80),
         ("P100", 16269, 512, (6, 0), 56),
+        ("A10", 22502, 512, (8, 6), 72),
         ("L4", 22562, 512, (8, 9), 58),
         ("A10G", 22587, 512, (8, 6), 80),
         ("RTX4090", 24084, 520, (8, 9), 128),
@@ -38,15 +46,21 @@ GPUS = {
         ("RTX5090", 32102, 512, (12, 0), 170),
         ("V100-32GB", 32494, 400, (7, 0), 80),
         ("A100-40GB", 40326, 520, (8, 0), 108),
+        ("L40", 45372, 512, (8, 9), 142),
+        ("A40", 45403, 512, (8, 6), 84),
         ("L40S", 45589, 512, (8, 9), 142),
+        ("RTX6000Ada", 48505, 512, (8, 9), 142),
         ("RTXA6000", 48537, 512, (8, 6), 84),
         ("A100-80GB", 81050, 520, (8, 0), 108),
+        ("A800", 81050, 520, (8, 0), 108),
         ("H100", 81079, 770, (9, 0), 132),
+        ("H20", 97280, 770, (9, 0), 78),
         ("H200", 143156, 770, (9, 0), 132),
+        ("B200", 182630, 770, (10, 0), 148),
     )
 }
 # "NVIDIA GeForce RTX 3060" and "Tesla V100-SXM2-32GB", as nvidia-smi prints them, become 3060 and v10032gb.
-_NOT_TELLING = re.compile(r"nvidia|geforce|tesla|rtx|sxm\d?|pcie|hbm\de?|[\s_-]")
+_NOT_TELLING = re.compile(r"nvidia|geforce|tesla|rtx|generation|sxm\d?|pcie|hbm\de?|[\s_-]")
 
 
 def parse_gpu(given: object) -> Gpu:
@@ -58,10 +72,10 @@ def parse_gpu(given: object) -> Gpu:
             return gpu
     if kinds := [name for name in GPUS if _telling(name.partition("-")[0]) == wanted]:
         raise BadInput(f"gpu must be {' or '.join(kinds)}: {given!r} comes in both sizes")
-    try:
-        return Gpu(parse_size(given))
-    except BadInput:
-        raise BadInput(f'gpu must be a size such as "24GiB", or one of {", ".join(GPUS)}, not {given!r:.80}') from None
+    with suppress(BadInput):
+        if not re.fullmatch(r"\d{3,5}", str(given)):  # the number of a model that is not in the table
+            return Gpu(parse_size(given))
+    raise BadInput(f'gpu must be a size such as "24GiB", or one of {", ".join(GPUS)}, not {given!r:.80}')
 
 
 def _telling(name: str) -> str:

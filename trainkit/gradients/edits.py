@@ -1,16 +1,16 @@
-"""The edit that a switch stands for: in the user's own code, and in the libraries that wrap DDP."""
+"""How the user makes the change that a switch stands for: by an edit of their source, or by a flag or a setting."""
 
 import ast
 import difflib
 import re
-from collections.abc import Callable, Iterable
-from functools import partial
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import takewhile
 
-from trainkit.gradients.records import Loader, Region, Setup, Statement
-from trainkit.gradients.switches import Switch
+from trainkit.gradients.diagnosis.evidence import Evidence
+from trainkit.gradients.records import Changes, Region, Setup
 from trainkit.inject.edits import parses, replaced
 
-_MOST_STATEMENTS = 3
 _CHECKPOINT_OPTIONS = ("use_reentrant", "preserve_rng_state", "context_fn", "determinism_check", "debug", "early_stop")
 
 
@@ -30,176 +30,238 @@ _GATHER = """\
 # In place of all_gather(parts, x): parts = list(GatherWithGrad.apply(x))
 # In place of all_reduce(x): x = GatherWithGrad.apply(x).sum(0)"""
 _JOIN = "+ with model.join():\n+     for batch in loader:  # the loop over one epoch, as it is"
+_SAMPLER = """\
++ sampler = torch.utils.data.DistributedSampler(dataset)
++ loader = DataLoader(dataset, ..., sampler=sampler)  # without shuffle=True
++ sampler.set_epoch(epoch)  # before each epoch"""
+_SETTINGS_OBJECT = re.compile(
+    r"(?i)\b(?:args|opts?|cfg|config|conf|hparams|params|flags)\b((?:\.\w+|\[['\"]\w+['\"]\])+)"
+)
+_CHECKPOINT_FLAG = re.compile(r"(?i)(grad\w*|activations?|use)[-_]?(checkpoint|ckpt)")
 
 
-def edit_for(switch: Switch, setup: Setup, regions: Iterable[Region], loader: Loader | None = None) -> str:
-    changes = switch.changes
-    if changes.split_loader and loader:
-        return _sampler_edit(loader)
-    regions = [region for region in regions if region.kind != "function"]
-    lines = [_GATHER] if changes.exact_gathers else [_JOIN] if changes.join else []
-    trainer: dict[str, str] = {}
-    reentrant_off = changes.checkpointing == "non-reentrant"
+@dataclass
+class Edit:
+    """`sources` is empty unless every part of the change is an edit of the user's own code."""
+
+    sources: dict[str, str] = field(default_factory=dict)
+    instructions: list[str] = field(default_factory=list)  # sentences that name a flag or a setting
+    snippets: list[str] = field(default_factory=list)  # code that the user has to put in the right place
+
+
+def sources_of(evidence: Evidence) -> dict[str, str]:
+    logs = (log for trial in (evidence.trial, evidence.reference) if trial for log in trial.logs)
+    return {name: text for log in logs for name, text in log.sources.items()}
+
+
+def edit_for(changes: Changes, evidence: Evidence) -> Edit:
+    if (setup := evidence.trial.setup) is None:
+        return Edit()
+    for applies, snippet in ((changes.split_loader, _SAMPLER), (changes.exact_gathers, _GATHER), (changes.join, _JOIN)):
+        if applies:
+            return Edit(snippets=[snippet])
+    editor = _Editor(setup, sources_of(evidence))
     if changes.checkpointing != "as-written":
+        regions = [region for trial in (evidence.trial, evidence.reference) if trial for region in trial.regions()]
+        editor.change_checkpoints(regions, keeps_them=changes.checkpointing == "non-reentrant")
+    if changes.ddp:
+        editor.change_ddp(
+            {"broadcast_buffers" if name == "sync_buffers" else name: str(on) for name, on in changes.ddp}
+        )
+    return editor.result()
+
+
+class _Editor:
+    def __init__(self, setup: Setup, sources: dict[str, str]) -> None:
+        self._setup, self._before, self._after, self._edit = setup, sources, dict(sources), Edit()
+        self._imports: dict[str, str] = {}  # by file
+
+    def result(self) -> Edit:
+        edit = self._edit
+        for file, line in self._imports.items():
+            body = ast.parse(self._after[file]).body
+            last = max((node.end_lineno or 0 for node in takewhile(_is_header, body)), default=0)
+            lines = self._after[file].split("\n")
+            self._after[file] = "\n".join([*lines[:last], line, *lines[last:]])
+        edited = {name: text for name, text in self._after.items() if text != self._before[name]}
+        if edited and not (edit.instructions or edit.snippets) and all(map(parses, edited.values())):
+            return Edit(edited)
+        for name, text in edited.items():
+            changed = difflib.ndiff(self._before[name].split("\n"), text.split("\n"))
+            edit.snippets += [line for line in changed if line[0] in "+-"]
+        return Edit({}, list(dict.fromkeys(edit.instructions)), list(dict.fromkeys(edit.snippets)))
+
+    def change_checkpoints(self, regions: list[Region], keeps_them: bool) -> None:
+        flags = [word for word in self._setup.arguments if _CHECKPOINT_FLAG.search(word) and "kwargs" not in word]
+        if flags and not keeps_them:
+            return self._edit.instructions.append(f"Remove `{flags[0]}` from the command.")
+        kinds = ("reentrant",) if keeps_them else ("reentrant", "non-reentrant")
+        places = dict.fromkeys((region.caller, region.site) for region in regions if region.kind in kinds)
+        for caller, site in sorted(places, key=lambda place: -(place[1].line if place[1] else 0)):
+            if caller.startswith(("transformers.", "peft.")):
+                self._change_transformers(keeps_them)
+            elif caller.endswith(".checkpoint_wrapper") and keeps_them:
+                self._edit.snippets.append("+ checkpoint_wrapper(module, checkpoint_impl=CheckpointImpl.NO_REENTRANT)")
+            elif caller or not site or not self._change_call(site.file, site.line, keeps_them):
+                where = f"`{caller}`" if caller or not site else f"{site.file}, line {site.line}"
+                self._edit.instructions.append(f"The checkpoint is in {where}. Use the option that controls it there.")
+
+    def _change_call(self, file: str, line: int, keeps_it: bool) -> bool:
+        def is_here(call: ast.Call) -> bool:
+            named = re.search("(?i)checkpoint|ckpt", _name(call)) or any(
+                k.arg == "use_reentrant" for k in call.keywords
+            )
+            return bool(named) and call.lineno <= line <= (call.end_lineno or 0)
+
+        count = len([call for call in self._calls(file) if is_here(call)])
+        for index in reversed(range(count)):
+            call, text = [call for call in self._calls(file) if is_here(call)][index], self._after[file]
+            if keeps_it:
+                if not self._set(file, call, "use_reentrant", "False"):
+                    return False
+            elif "sequential" in _name(call) or not call.args or isinstance(call.args[0], ast.Starred):
+                return False
+            else:
+                function, *rest = (
+                    ast.get_source_segment(text, node)
+                    for node in (*call.args, *(k for k in call.keywords if k.arg not in _CHECKPOINT_OPTIONS))
+                )
+                function = f"({function})" if isinstance(call.args[0], ast.Lambda) else function
+                self._after[file] = replaced(text, [(call, f"{function}({', '.join(map(str, rest))})")])
+        return count > 0
+
+    def _change_transformers(self, keeps_them: bool) -> None:
+        written = " ".join([*(each.text for each in self._setup.configured_by), *self._setup.arguments])
         # transformers 5.27 renames these, and ignores the old names beside the new.
-        is_new = any("activation_checkpointing" in statement.text for statement in setup.configured_by)
-        flag = "activation_checkpointing" if is_new else "gradient_checkpointing"
-        trainer = {f"{flag}_kwargs": '{"use_reentrant": False}'} if reentrant_off else {flag: "False"}
-        if setup.wrapper == "trainer" and any(flag in statement.text for statement in setup.configured_by):
-            regions = [region for region in regions if not region.caller]
-        elif setup.wrapper == "trainer":
-            trainer = {}  # the model was told to checkpoint, and not Trainer
-        lines += _checkpoint_edits([r for r in regions if r.kind == "reentrant" or not reentrant_off], reentrant_off)
-    settings = {"broadcast_buffers" if name == "sync_buffers" else name: str(value) for name, value in changes.ddp}
-    trainer |= {f"ddp_{name}": value for name, value in settings.items()}
-    if setup.wrapper == "trainer" and trainer:
-        lines.append(_in_call(setup.configured_by, "TrainingArguments|Config", "TrainingArguments", trainer))
-    elif settings:
-        lines.append(_ddp_edit(setup, settings))
-    if setup.wrapper in ("source", "call") and trainer:  # the real job may well use one of these
-        lines.append(f"# Hugging Face Trainer: TrainingArguments({_listed(trainer)})")
-        if settings:
-            lines.append(f"# Accelerate: Accelerator(kwargs_handlers={_handlers(settings)})")
-            lines.append(f"# Lightning: Trainer(strategy=DDPStrategy({_listed(settings)}))")
-    return "\n".join(lines)
+        flag = "activation_checkpointing" if "activation_checkpointing" in written else "gradient_checkpointing"
+        option = (f"{flag}_kwargs", '{"use_reentrant": False}') if keeps_them else (flag, "False")
+        if self._setup.wrapper == "trainer" and flag in written:
+            self._set_for_trainer(*option)
+        elif not keeps_them:
+            self._edit.snippets.append("+ model.gradient_checkpointing_disable()")
+        elif not self._set_in("gradient_checkpointing_enable|prepare_model_for_kbit_training", dict([option])):
+            self._edit.snippets.append(f"+ model.gradient_checkpointing_enable({'='.join(option)})")
 
+    def change_ddp(self, settings: dict[str, str]) -> None:
+        setup, listed = self._setup, _listed(settings)
+        if setup.wrapper == "trainer":
+            for name, value in settings.items():
+                self._set_for_trainer(f"ddp_{name}", value)
+        elif setup.wrapper == "accelerate":
+            handler = "DistributedDataParallelKwargs"
+            self._set_through(
+                handler, settings, "Accelerator", "kwargs_handlers", f"[{handler}({listed})]", "accelerate"
+            )
+        elif setup.wrapper == "lightning":
+            is_fabric = any("Fabric" in each.text for each in setup.configured_by)
+            package = (
+                f"lightning.{'fabric' if is_fabric else 'pytorch'}" if setup.package == "lightning" else setup.package
+            )
+            self._set_through(
+                "DDPStrategy", settings, "Trainer|Fabric", "strategy", f"DDPStrategy({listed})", f"{package}.strategies"
+            )
+        elif setup.wrapper == "library":
+            self._edit.instructions.append(
+                f"The package `{setup.package}` creates the DDP wrapper. Set its option for {_listed(settings, '`')} "
+                "in your configuration."
+            )
+        else:
+            if "broadcast_buffers" not in setup.keywords:
+                settings = {
+                    setup.buffer_keyword if name == "broadcast_buffers" else name: v for name, v in settings.items()
+                }
+            if setup.wrapper != "user" or not self._set_in("DDP|DataParallel|ddp", settings):
+                self._edit.snippets.append(self._for_trainkits_wrapper(settings))
 
-def _ddp_edit(setup: Setup, settings: dict[str, str]) -> str:
-    called = " ".join(statement.text for statement in setup.configured_by)
-    in_call = partial(_in_call, setup.configured_by)
-    if setup.wrapper == "accelerate":
-        if "DistributedDataParallelKwargs" in called:
-            return in_call("DistributedDataParallelKwargs", "DistributedDataParallelKwargs", settings)
-        edit = in_call("Accelerator", "Accelerator", {"kwargs_handlers": _handlers(settings)})
-        return f"+ from accelerate import DistributedDataParallelKwargs\n{edit}"
-    if setup.wrapper == "lightning":
-        if "DDPStrategy" in called:
-            return in_call("DDPStrategy", "DDPStrategy", settings)
-        if list(settings) == ["find_unused_parameters"] and "Fabric" not in called:
-            name = f'"ddp_find_unused_parameters_{settings["find_unused_parameters"].lower()}"'
-            return in_call("Trainer", "Trainer", {"strategy": name})
-        edit = in_call("Trainer|Fabric", "Trainer", {"strategy": f"DDPStrategy({_listed(settings)})"})
-        return f"+ from lightning.{'fabric' if 'Fabric' in called else 'pytorch'}.strategies import DDPStrategy\n{edit}"
-    if "broadcast_buffers" in settings and "broadcast_buffers" not in setup.keywords:
-        settings = {setup.buffer_keyword if name == "broadcast_buffers" else name: v for name, v in settings.items()}
-    if setup.wrapper in ("user", "library"):
-        return in_call("DDP|DataParallel|ddp", "DistributedDataParallel", settings)
-    keywords = _listed({name: str(value) for name, value in setup.keywords.items()} | settings)
-    own = f"+ tk.check(..., ddp=dict({keywords}))" if setup.wrapper == "call" else f"+ DDP = dict({keywords})"
-    where = " above the loop" if setup.wrapper == "script" else ""
-    return (
-        f"{own}\n# check reads this{where}. In your real job: DistributedDataParallel(model, ..., {_listed(settings)})"
-    )
+    def _for_trainkits_wrapper(self, settings: dict[str, str]) -> str:
+        setup, real = self._setup, f"DistributedDataParallel(model, ..., {_listed(settings)})"
+        if not setup.is_wrapped_by_check:
+            return f"+ {real}"
+        keywords = _listed({name: str(value) for name, value in setup.keywords.items()} | settings)
+        own = f"tk.check(..., ddp=dict({keywords}))" if setup.wrapper == "call" else f"DDP = dict({keywords})"
+        return f"+ {own}\n# check reads this{' above the loop' * (setup.wrapper == 'script')}. In your real job: {real}"
 
+    def _set_for_trainer(self, name: str, value: str) -> None:
+        if name not in self._setup.trainer_options:
+            self._edit.instructions.append(f"This release of transformers has no `{name}`. A later one does.")
+        elif not self._set_in(r"TrainingArguments|(SFT|DPO|GRPO|Reward)Config", {name: value}):
+            written = f"'{value.replace('False', 'false')}'" if value.startswith("{") else value
+            self._edit.instructions.append(
+                f"Add `--{name} {written}` to the command, or set it in `TrainingArguments`."
+            )
 
-def _sampler_edit(loader: Loader) -> str:
-    text, given = loader.without_sampler, {"dataset": "dataset", "shuffle": "False"}
-    if call := _call_to("DataLoader", text):
-        given |= {str(keyword.arg): ast.unparse(keyword.value) for keyword in call.keywords}
-        given |= {"dataset": ast.unparse(call.args[0])} if call.args else {}
-    keywords = {"shuffle": "False", "sampler": f"DistributedSampler({given['dataset']}, shuffle={given['shuffle']})"}
-    statements = [Statement(loader.created_at, text)] if loader.created_at else []
-    edit = _in_call(statements, "DataLoader", "DataLoader", keywords)
-    reminder = "# Before each epoch: loader.sampler.set_epoch(epoch)"
-    return f"+ from torch.utils.data import DistributedSampler\n{edit}\n{reminder}"
+    def _set_through(
+        self, kind: str, settings: dict[str, str], owner: str, keyword: str, value: str, module: str
+    ) -> None:
+        """For a framework that takes DDP's keywords in an object of its own."""
+        if self._set_in(kind, settings):
+            return
+        if files := self._set_in(owner, {keyword: value}):
+            self._imports |= {
+                file: f"from {module} import {kind}" for file in files if self._after[file] != self._before[file]
+            }
+        elif keyword == "strategy" and list(settings) == ["find_unused_parameters"]:
+            name = f"ddp_find_unused_parameters_{settings['find_unused_parameters'].lower()}"
+            self._edit.instructions.append(f"In your configuration, set the key `trainer.strategy` to `{name}`.")
+        else:
+            self._edit.snippets += [
+                f"+ from {module} import {kind}",
+                f"+ {owner.partition('|')[0]}(..., {keyword}={value})",
+            ]
 
+    def _set_in(self, pattern: str, keywords: dict[str, str]) -> list[str]:
+        """Sets keywords in each of the user's calls whose name ends in `pattern`, and returns their files."""
+        files = []
+        for file in self._after:
+            for index in range(len(self._named(file, pattern))):
+                if all(self._set(file, self._named(file, pattern)[index], *pair) for pair in keywords.items()):
+                    files.append(file)
+        return files
 
-def _listed(keywords: dict[str, str]) -> str:
-    return ", ".join(f"{name}={value}" for name, value in keywords.items())
-
-
-def _handlers(settings: dict[str, str]) -> str:
-    return f"[DistributedDataParallelKwargs({_listed(settings)})]"
-
-
-def _in_call(statements: Iterable[Statement], pattern: str, name: str, keywords: dict[str, str]) -> str:
-    """The user's own calls of something that matches `pattern`, with `keywords` set."""
-    edits = []
-    for statement in statements:
-        if (changed := _with_keywords(statement.text, pattern, keywords)) not in (None, statement.text):
-            diff = difflib.ndiff(statement.text.splitlines(), str(changed).splitlines())
-            edits += [f"# {statement.site.file}, line {statement.site.line}", *(d for d in diff if d[0] in "+-")]
-    return "\n".join(edits) or f"+ {name}(..., {_listed(keywords)})"
-
-
-def _call_to(pattern: str, text: str) -> ast.Call | None:
-    calls = (node for node in ast.walk(ast.parse(text)) if isinstance(node, ast.Call)) if parses(text) else ()
-    return next((node for node in calls if re.search(f"({pattern})$", ast.unparse(node.func))), None)
-
-
-def _with_keywords(text: str, pattern: str, keywords: dict[str, str]) -> str | None:
-    """The text is kept as the user wrote it, since such a call is often many lines long."""
-    for name, value in keywords.items():
-        call = _call_to(pattern, text)
-        if call is None or any(keyword.arg is None for keyword in call.keywords):  # **options may hold it too
-            return None
-        old = next((keyword for keyword in call.keywords if keyword.arg == name), None)
+    def _set(self, file: str, call: ast.Call, name: str, value: str) -> bool:
+        """The rest of the call stays as the user wrote it. A value that comes from a flag is changed at the flag."""
+        text, old = self._after[file], next((keyword for keyword in call.keywords if keyword.arg == name), None)
         arguments: list[ast.expr | ast.keyword] = [*call.args, *call.keywords]
         last = max(arguments, key=lambda node: (node.end_lineno, node.end_col_offset), default=None)
-        if old:
-            text = replaced(text, [(old, f"{name}={value}")])
+        if old and (setting := _SETTINGS_OBJECT.search(ast.unparse(old.value))):
+            self._edit.instructions.append(self._at_its_source(re.findall(r"\w+", setting[1]), name, value))
+        elif old:
+            self._after[file] = replaced(text, [(old, f"{name}={value}")])
+        elif any(keyword.arg is None for keyword in call.keywords):  # **options may hold it too
+            return False
         elif last:
-            text = replaced(text, [(last, f"{ast.get_source_segment(text, last)}, {name}={value}")])
+            self._after[file] = replaced(text, [(last, f"{ast.get_source_segment(text, last)}, {name}={value}")])
         else:
-            text = replaced(text, [(call, f"{ast.get_source_segment(text, call.func)}({name}={value})")])
-    return text
+            self._after[file] = replaced(text, [(call, f"{ast.get_source_segment(text, call.func)}({name}={value})")])
+        return True
+
+    def _at_its_source(self, path: list[str], name: str, value: str) -> str:
+        spelled = path[-1].replace("_", "[-_]")
+        given = re.search(
+            rf"(?<!\S)(--{spelled})(?= --|$)|(?<!\S)(\S*\b{spelled})[= ]", " ".join(self._setup.arguments)
+        )
+        declared = re.search(rf"['\"](--{spelled})['\"]", "".join(self._before.values()))
+        if given and given[1]:
+            return f"Remove `{given[1]}` from the command."
+        if flag := (given and given[2]) or (declared and declared[1]):
+            return f"Use the flag `{flag}` to make `{name}={value}`."
+        return f"In your configuration, change the key `{'.'.join(path)}` to make `{name}={value}`."
+
+    def _named(self, file: str, pattern: str) -> list[ast.Call]:
+        return [call for call in self._calls(file) if re.search(f"({pattern})$", _name(call))]
+
+    def _calls(self, file: str) -> Iterator[ast.Call]:
+        text = self._after.get(file, "")
+        return (node for node in ast.walk(ast.parse(text if parses(text) else "")) if isinstance(node, ast.Call))
 
 
-def _checkpoint_edits(regions: list[Region], reentrant_off: bool) -> list[str]:
-    edits = dict.fromkeys(_checkpoint_edit(region, reentrant_off) for region in regions)
-    more = [f"# and {len(edits) - _MOST_STATEMENTS} more like these"] if len(edits) > _MOST_STATEMENTS else []
-    return [*list(edits)[:_MOST_STATEMENTS], *more]
+def _name(call: ast.Call) -> str:
+    return ast.unparse(call.func).rpartition(".")[2]
 
 
-def _checkpoint_edit(region: Region, reentrant_off: bool) -> str:
-    if region.caller.startswith(("transformers.", "peft.")):
-        if reentrant_off:
-            return '+ model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})'
-        return "+ model.gradient_checkpointing_disable()"
-    if region.caller.endswith(".checkpoint_wrapper"):
-        if reentrant_off:
-            return "+ checkpoint_wrapper(module, checkpoint_impl=CheckpointImpl.NO_REENTRANT)"
-        return "# Use the module without checkpoint_wrapper."
-    where = f"{region.site.file}, line {region.site.line}" if region.site else ""
-    changed = None if region.caller else _rewrite(region.statement, _non_reentrant if reentrant_off else _direct_call)
-    if changed is None:
-        action = "Pass use_reentrant=False to" if reentrant_off else "Call the function directly, without"
-        return f"# {action} the checkpoint in {region.caller or where}."
-    old, new = region.statement.splitlines(), changed.splitlines()
-    return "\n".join([f"# {where}", *(f"- {line}" for line in old), *(f"+ {line}" for line in new)])
+def _is_header(node: ast.stmt) -> bool:
+    return isinstance(node, ast.Import | ast.ImportFrom) or isinstance(getattr(node, "value", None), ast.Constant)
 
 
-def _rewrite(statement: str, change: Callable[[ast.Call], ast.expr | None]) -> str | None:
-    """The statement with its checkpoint calls changed, or None if it has none that can be told apart."""
-    if not parses(statement):
-        return None
-    changed = False
-
-    class Rewriter(ast.NodeTransformer):
-        def visit_Call(self, node: ast.Call) -> ast.expr:
-            nonlocal changed
-            self.generic_visit(node)
-            named = re.search("checkpoint|ckpt", ast.unparse(node.func).rpartition(".")[2], re.IGNORECASE)
-            if (named or any(keyword.arg == "use_reentrant" for keyword in node.keywords)) and (new := change(node)):
-                changed = True
-                return new
-            return node
-
-    tree = Rewriter().visit(ast.parse(statement))
-    return ast.unparse(tree) if changed else None
-
-
-def _non_reentrant(call: ast.Call) -> ast.expr | None:
-    if any(keyword.arg is None for keyword in call.keywords):  # **options may hold the keyword too
-        return None
-    others = [keyword for keyword in call.keywords if keyword.arg != "use_reentrant"]
-    call.keywords = [*others, ast.keyword("use_reentrant", ast.Constant(False))]
-    return call
-
-
-def _direct_call(call: ast.Call) -> ast.expr | None:
-    if ast.unparse(call.func).rpartition(".")[2] != "checkpoint" or not call.args:
-        return None
-    if isinstance(call.args[0], ast.Starred) or any(keyword.arg is None for keyword in call.keywords):
-        return None
-    return ast.Call(call.args[0], call.args[1:], [k for k in call.keywords if k.arg not in _CHECKPOINT_OPTIONS])
+def _listed(keywords: dict[str, str], quote: str = "") -> str:
+    return ", ".join(f"{quote}{name}={value}{quote}" for name, value in keywords.items())

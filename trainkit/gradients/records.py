@@ -22,6 +22,8 @@ class Launch:
     device: str = "auto"
     claims_gpus: bool = False  # on the CPU, the job is told that it has GPUs
     wraps_models: bool = False  # put the models of a script that has no DDP into it
+    wraps_untrained: bool = False  # also those that no optimizer holds
+    may_ask_for_ranks: bool = False  # if Lightning is about to start its ranks, trainkit starts them instead
     offsets_gradients: bool = False  # add a number of the rank's own to each, since zeros would match anything
     guards_size: bool = False  # give up on a large model, so that its size can be worked out before it is built
     rendezvous: Rendezvous | None = None
@@ -44,8 +46,7 @@ class Changes:
 class Onward:
     """How far the job is followed once the compared steps are done."""
 
-    steps: int = 102  # if it is fast
-    seconds: float = 20.0  # to reach the end of the epoch
+    steps: int = 102  # if its model is small
     skips_batches: bool = True  # in the middle of a long epoch
 
 
@@ -60,6 +61,10 @@ class Plan:
     is_reference: bool = False
     is_detailed: bool = False  # also record the lines that use each parameter, and the batches
     on_shapes: bool = False  # one rank, on tensors that hold no data
+    edits: tuple[
+        tuple[str, str], ...
+    ] = ()  # edited sources, by name. They make `changes` in place of trainkit's patches
+    traced_step: int | None = None  # follow every operation of this step, to find the first that is not finite
 
     def launched(self, **how: Any) -> "Plan":
         return replace(self, launch=replace(self.launch, **how))
@@ -104,6 +109,9 @@ class Setup:
     wrapper: Wrapper = "call"
     configured_by: list[Statement] = field(default_factory=list)  # the user's statements that decide the keywords
     models: int = 1
+    package: str = ""  # of the library that wraps the model
+    arguments: tuple[str, ...] = ()  # of the script
+    trainer_options: tuple[str, ...] = ()  # the fields of this release's TrainingArguments
 
     @property
     def is_wrapped_by_check(self) -> bool:
@@ -122,7 +130,6 @@ class Region:
     site: Frame | None = None  # the user's innermost line, or failing that the library's
     module: str = ""  # the path of the module that it runs, or is called from
     caller: str = ""  # the library that made the call; empty if the user's own line did
-    statement: str = ""  # the whole statement at `site`
     function: str = ""  # the class of a hand-written Function
     implicit: bool = False  # use_reentrant was left out
     keywords: list[str] = field(default_factory=list)  # extra keywords for the checkpointed function
@@ -155,7 +162,7 @@ class Firing(NamedTuple):
 class Unregistered(NamedTuple):
     """A parameter that is trained, and that DDP does not know."""
 
-    kind: Literal["replaced", "late", "outside"]
+    kind: Literal["replaced", "late", "outside", "unsharded"]
     created_at: Frame | None
 
 
@@ -241,6 +248,34 @@ class Loader:
     site: Frame | None
     ends_the_epoch: bool  # a plain `for` loop runs over it, and no generator starts it again
     without_sampler: str = ""  # the statement that makes it, if that could pass it a sampler and does not
+    is_stream: bool = False
+    dataset: str = ""  # its class and length
+
+
+@dataclass(frozen=True)
+class Mistake:
+    """Something wrong with the training loop, as a rank saw it."""
+
+    id: str
+    step: int
+    sites: tuple[tuple[Frame | None, str], ...]  # each with what happens there
+    names: tuple[str, ...] = ()
+    what: str = ""  # for `not-finite`: the loss, or a gradient
+
+
+@dataclass(frozen=True)
+class WorkerDraw:
+    """A random generator that a DataLoader worker used for its first batch. The states are checksums."""
+
+    parent: int
+    dataset: str
+    generator: str
+    worker: int
+    time: float
+    before: int
+    after: int
+    continues: bool  # it went on from its first state, and was not seeded again
+    site: Frame | None
 
 
 @dataclass(frozen=True)
@@ -280,6 +315,14 @@ class RankLog:
     activation_bytes: int | None = None
     claimed_gpus: bool = False
     blind: str = ""
+    mistakes: list[Mistake] = field(default_factory=list)
+    draws: list[WorkerDraw] = field(default_factory=list)
+    sources: dict[str, str] = field(default_factory=dict)  # of the user's files and cells that a fix may edit
+    origin: tuple[Frame | None, str] | None = None  # of the first value that is not finite
+    is_untrained: bool = False  # no optimizer holds the parameters of its first backward pass
+    wants_ranks: int = 0
+    cut_off: str = ""  # why it was ended before the end of its epoch
+    deepspeed: bool = False
 
     def add(self, kind: str, payload: Any) -> None:
         """Take in one entry of the rank's journal."""
@@ -287,6 +330,10 @@ class RankLog:
             self._add_trace(payload)
         elif kind == "step":
             self._close_step(payload)
+        elif kind in ("mistakes", "draws"):
+            getattr(self, kind).append(payload)
+        elif kind == "sources":
+            self.sources |= payload
         elif kind == "note":
             if payload not in self.notes:
                 self.notes.append(payload)

@@ -7,16 +7,21 @@ from collections import Counter
 from copy import deepcopy
 from dataclasses import asdict
 
+from trainkit.alone import LOOP
+from trainkit.errors import first_line
 from trainkit.exhibits import Color, Lane, Lanes, Listing, Note, Span, Table, Tone
 from trainkit.gradients import diagnosis
-from trainkit.gradients.diagnosis import rank_causes
+from trainkit.gradients.diagnosis import loop_causes, rank_causes
 from trainkit.gradients.diagnosis.comparison import FULL_PRECISION
 from trainkit.gradients.diagnosis.evidence import Evidence, format_error
-from trainkit.gradients.edits import edit_for
+from trainkit.gradients.edits import edit_for, sources_of
 from trainkit.gradients.records import Plan, Setup
 from trainkit.gradients.switches import AS_WRITTEN, STATIC_GRAPH, WORKAROUNDS, Attempt
 from trainkit.gradients.trial import Trial
-from trainkit.report import Finding, Fix, Outcome, Report
+from trainkit.logs import crashes
+from trainkit.logs.missing import MISSING
+from trainkit.report import Finding, Fix, Outcome, Question, Report
+from trainkit.report.patches import with_patch
 from trainkit.units import format_bytes, format_seconds, plural
 
 MOST_LANES = 10
@@ -85,10 +90,10 @@ def build(evidence: Evidence, faults: list[Finding], attempts: list[Attempt], ru
     tried = [attempt for attempt in attempts if attempt.switch != AS_WRITTEN]
     if faults:
         root = faults[0]
-        report.facts["failed_to_load"] = at_load = (
-            diagnosis.failed_to_load(evidence, root) and not evidence.trial.unobserved
-        )
-        report.verdict = "inconclusive" if at_load or diagnosis.is_a_limit(root) else "faulty"
+        report.facts["failed_to_load"] = diagnosis.failed_to_load(evidence, root) and not evidence.trial.unobserved
+        if evidence.trial.failure and not evidence.trial.plan.launch.wraps_models:
+            report.facts["stopped_in_step"] = evidence.trial.steps_done + 1
+        report.findings += [each.later_error for each in tried if each.later_error and each.outcome == "works"][:1]
         report.summary = _fault_summary(evidence, root, tried)
         if root.id in _PICTURED and (picture := firing_picture(evidence, root.names)):
             root.exhibits.insert(0, picture)
@@ -109,12 +114,54 @@ def build(evidence: Evidence, faults: list[Finding], attempts: list[Attempt], ru
         report.exhibits.append(Note(" ".join(report.facts["notes"]), "How it was run"))
     if output := evidence.trial.record.ranks[0].output.strip():
         report.exhibits.append(Listing(output[-_OUTPUT_CHARACTERS:], "Output of rank 0", folded=True))
-    return report
+    return report.answering(_questions(evidence, faults))
+
+
+def _questions(evidence: Evidence, faults: list[Finding]) -> list[Question]:
+    trial = evidence.trial
+    gradients = "Gradients" + (f" on {len(trial.logs)} ranks" if trial.has_ranks else "")
+    has_loop = not trial.is_built_in
+    topics = [gradients, *[LOOP] * has_loop]
+    if faults and diagnosis.depends_on_the_guess(evidence, faults[0]):
+        return [Question(gradients, "not checked", "what was seen may come from the made-up input")]
+    of_ddp = [each for each in faults if each.id.startswith(("ddp-", "checkpoint-"))]
+    mistakes = [each for each in faults if each.id in loop_causes.IDS]
+    errors = [each for each in faults if each not in of_ddp and each not in mistakes]
+    if errors and not of_ddp and errors[0].id == "memory-limit":
+        rows = [Question(topic, "not checked", "the job reached its memory limit") for topic in topics]
+    elif errors and not of_ddp:
+        rows = crashes.questions_after(errors[0], *topics)
+    else:
+        rows = [Question(gradients, "failed", "see above") if of_ddp else _gradients_row(evidence, gradients)]
+        rows += [_loop_row(trial)] * has_loop
+    return [*(row for row in rows if row.topic != LOOP), Question(LOOP, "failed", "see above")] if mistakes else rows
+
+
+def _gradients_row(evidence: Evidence, topic: str) -> Question:
+    if (doubt := _doubt(evidence)) or evidence.comparison is None:
+        return Question(topic, "not checked", doubt)
+    return Question(topic, "passed", f"correct for {plural(evidence.comparison.steps, 'step')}")
+
+
+def _loop_row(trial: Trial) -> Question:
+    if trial.failure or trial.mismatch or trial.stalled:
+        how = "crashed" if trial.failure else "stopped"
+        return Question(LOOP, "not checked", f"the job {how} in step {trial.steps_done + 1}")
+    if trial.unconfirmed:
+        error = f"`{trial.unconfirmed.type}: {first_line(trial.unconfirmed.message)}`"
+        return Question(LOOP, "not checked", f"it raised {error}, perhaps because trainkit skipped batches")
+    if not trial.complete or not (trial.record.succeeded or any(log.done for log in trial.logs)):
+        return Question(
+            LOOP, "not checked", next((log.cut_off for log in trial.logs if log.cut_off), "it did not run far enough")
+        )
+    has_epochs = any(log.epoch_ended for log in trial.logs)
+    reached = ", to the end of the script" if trial.record.succeeded else ", through the end of an epoch" * has_epochs
+    return Question(LOOP, "passed", plural(trial.steps_done, "step") + reached)
 
 
 def has_failed(report: Report) -> bool:
     """Whether the run ended on an error, as opposed to finding the kind of fault that it looks for."""
-    return any(not finding.id.startswith(("ddp-", "checkpoint-")) for finding in report.findings[:1])
+    return any(not finding.id.startswith(("ddp-", "checkpoint-", *loop_causes.IDS)) for finding in report.findings[:1])
 
 
 def _add_facts(report: Report, evidence: Evidence) -> None:
@@ -153,6 +200,12 @@ def _telling_keywords(setup: Setup) -> dict[str, object]:
 
 
 def _fault_summary(evidence: Evidence, root: Finding, attempts: list[Attempt]) -> str:
+    if diagnosis.depends_on_the_guess(evidence, root):
+        return "This may come from what trainkit made up, so it is not counted as a fault of the model."
+    if root.id == MISSING:
+        return f"{root.headline}."
+    if root.id in loop_causes.IDS:
+        return "The training loop has a mistake."
     if evidence.predicted:
         return "Examined on fake tensors. Gradients were not compared, and fixes were not run."
     if evidence.trial.unobserved:
@@ -160,16 +213,16 @@ def _fault_summary(evidence: Evidence, root: Finding, attempts: list[Attempt]) -
     if diagnosis.is_a_limit(root):
         return "The check could not be completed."
     if diagnosis.failed_to_load(evidence, root):
-        return "It failed before it called a model, so this says nothing about the model."
+        return "The job failed before it called a model."
     if diagnosis.fails_anyway(evidence):
         return "The code fails without DDP or checkpointing too, so neither is the cause."
     summary = f"Run on {_where(evidence)}."
     if not evidence.trial.has_ranks:
         return "It failed before it had a second rank, so DDP is not the cause."
     if working := _ranked([attempt for attempt in attempts if attempt.outcome == "works"]):
-        return f"{summary} The least invasive fix that works is `{working[0].switch.id}`."
+        return f"{summary} The smallest fix that works is `{working[0].switch.id}`."
     if attempts and all(attempt.outcome != "untested" for attempt in attempts):
-        return f"{summary} No switch helps, so the code has to change."
+        return f"{summary} No setting fixes it, so the code has to change."
     return summary
 
 
@@ -180,11 +233,8 @@ def _conclude_without_fault(report: Report, evidence: Evidence, attempts: list[A
         return
     trial = evidence.trial
     assert evidence.comparison is not None
-    report.verdict, report.facts["gradients_match"] = "healthy", True
+    report.facts["gradients_match"] = True
     compared = f"every gradient matched plain autograd for {plural(evidence.comparison.steps, 'step')}."
-    if trial.not_compared:
-        report.facts["gradients_match"], report.unknown["gradients_match"] = None, trial.not_compared
-        compared = f"nothing raised or hung. Gradients were not compared with a reference, since {trial.not_compared}."
     report.summary = f"On {_where(evidence)}, {compared}{_coverage(trial)}"
     if breaking := [attempt for attempt in attempts[1:] if attempt.outcome in ("fails", "wrong-gradients")]:
         report.facts["breaks_with"] = dict(breaking[0].switch.changes.ddp)
@@ -238,8 +288,7 @@ def _doubt(evidence: Evidence) -> str:
     if trial.unsettled:
         return trial.unsettled
     if trial.not_compared:
-        differs = f"the ranks hold different gradients or weights, which may be meant, since {trial.not_compared}"
-        return differs if comparison.differs else ""
+        return f"gradients were not compared with a reference, since {trial.not_compared}"
     if not comparison.steps and not comparison.doubt:
         return "no step could be compared with the reference"
     if comparison.differs:
@@ -264,19 +313,19 @@ def _ranked(attempts: list[Attempt]) -> list[Attempt]:
 
 
 def _fixes(evidence: Evidence, attempts: list[Attempt], restructurings: list[Fix], run_fixes: bool) -> list[Fix]:
-    setup = evidence.trial.setup
-    regions = [region for trial in (evidence.trial, evidence.reference) if trial for region in trial.regions()]
     fixes = []
     for attempt in _ranked(attempts):
         fix = Fix(attempt.switch.id, attempt.outcome, attempt.switch.summary, _detail(attempt))
-        if setup and (attempt.outcome == "works" or not run_fixes):
-            fix.edit = edit_for(attempt.switch, setup, regions, evidence.trial.logs[0].loader)
         fix.facts = {
             "steps": attempt.steps,
             "accumulation": attempt.accumulation,
             "step_seconds": attempt.step_seconds,
             "activation_bytes": attempt.activation_bytes,
         }
+        if attempt.outcome == "works" or not run_fixes:
+            edit = edit_for(attempt.switch.changes, evidence)
+            fix.summary, fix.edit = " ".join([*edit.instructions, fix.summary]), "\n".join(edit.snippets)
+            fix = with_patch(fix, sources_of(evidence), edit.sources if attempt.is_patched or not run_fixes else {})
         fixes.append(fix)
     leading = [fix for fix in fixes if fix.outcome == "works" or not run_fixes]
     if {fix.id for fix in leading} - {switch.id for switch in WORKAROUNDS}:
@@ -315,4 +364,4 @@ def _table(attempts: list[Attempt], plan: Plan) -> Table:
         columns, *rows = ([*row[:3], row[-1]] for row in (columns, *rows))
         caption = ""
     tones = [_TONES[attempt.outcome] for attempt in attempts]
-    return Table("Fixes tried on the unmodified code", columns, rows, "measured", tones=tones, caption=caption)
+    return Table("Fixes that were tested", columns, rows, "measured", tones=tones, caption=caption)

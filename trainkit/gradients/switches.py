@@ -79,6 +79,8 @@ class Attempt:
     step_seconds: float | None = None
     activation_bytes: int | None = None
     accumulation: Outcome = "untested"
+    is_patched: bool = False  # the user's source was edited for the trial
+    later_error: Finding | None = None  # that the job met once this fault was gone
 
 
 def likely_cures(evidence: Evidence, faults: list[Finding]) -> list[Attempt]:
@@ -138,6 +140,13 @@ def combined(switches: list[Switch]) -> list[Switch]:
         )
         for group in sorted(groups, key=lambda group: NO_CHECKPOINT in group)
     ]
+
+
+def has_taken_effect(changes: Changes, trial: Trial) -> bool:
+    """Whether an edit of the source has made every change that it was meant to make."""
+    removed = {"as-written": (), "non-reentrant": ("reentrant",), "off": ("reentrant", "non-reentrant")}
+    is_set = trial.setup is not None and all(getattr(trial.setup.flags, name) == value for name, value in changes.ddp)
+    return is_set and not any(region.kind in removed[changes.checkpointing] for region in trial.regions())
 
 
 def judge(switch: Switch, trial: Trial, comparison: Comparison) -> Attempt:

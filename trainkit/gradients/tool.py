@@ -5,20 +5,25 @@ Decides which trial to run next: the job as written, the reference, and then eac
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
+from trainkit import alone
 from trainkit.errors import BadInput, require_choice, require_count, require_flag, require_seconds
 from trainkit.exhibits import Note
 from trainkit.gradients import diagnosis, switches, torchrun
 from trainkit.gradients import report as reporting
-from trainkit.gradients.diagnosis.comparison import Comparison, compare, repeats
+from trainkit.gradients.diagnosis.comparison import Comparison, compare, compare_despite, noise_between
 from trainkit.gradients.diagnosis.evidence import Evidence
-from trainkit.gradients.records import Changes, Launch, Onward, Plan
+from trainkit.gradients.edits import edit_for
+from trainkit.gradients.records import Changes, Launch, Plan
 from trainkit.gradients.report import has_failed
 from trainkit.gradients.switches import Attempt, Switch
 from trainkit.gradients.trial import Trial
 from trainkit.gradients.trials import Resources, Trials, first_trial
+from trainkit.inject.frames import Frame
 from trainkit.inject.loop.options import TrainingOptions
+from trainkit.logs import crashes
 from trainkit.report import Finding, Report
 from trainkit.run import gpu_probe
 from trainkit.run.handle import Run
@@ -27,7 +32,7 @@ from trainkit.run.session import Session
 from trainkit.units import parse_size
 
 _MOST_COMBINATIONS = 8
-_BRIEF_EPOCH_SECONDS = 5.0  # for a fix of something that went wrong in the first steps
+_STEPS_ON_A_MADE_UP_INPUT = 3
 
 
 class Investigation:
@@ -35,7 +40,8 @@ class Investigation:
         self.trials, self.session = trials, trials.session
         self.plan, self.try_fixes, self.fake = plan, try_fixes, fake
         self._finished: dict[Plan, Trial] = {}
-        self._repeatable: bool | None = None
+        self._noise: list[float] | None = None
+        self._chosen = trials.program.alone.chosen if trials.program.alone else None
 
     def run(self) -> Report:
         if self.fake:
@@ -44,8 +50,8 @@ class Investigation:
         trial = first_trial(self.trials, replace(self.plan, is_detailed=True), may_fake=self.fake is None)
         if isinstance(trial, str):
             return self._on_fake_tensors(trial)
-        self.plan = replace(trial.plan, is_detailed=False).launched(guards_size=False)
-        evidence = Evidence(trial)
+        self.plan = replace(trial.plan, is_detailed=False).launched(guards_size=False, may_ask_for_ranks=False)
+        evidence = Evidence(trial, chosen=self._chosen)
         if faults := diagnosis.without_reference(evidence):
             report = reporting.build(evidence, faults, switches.likely_cures(evidence, faults), run_fixes=False)
             if not self.try_fixes:
@@ -57,6 +63,7 @@ class Investigation:
                 return self._on_fake_tensors("Without checkpointing, the model ran out of memory here.")
         elif trial.steps_done:
             evidence.comparison = compare(trial, None)
+        evidence.origin = self._origin_of_nan(trial)
         faults = diagnosis.diagnose(evidence)
         attempts: list[Attempt] = []
         if not self.try_fixes:
@@ -64,18 +71,28 @@ class Investigation:
         elif not faults and evidence.reference and trial.complete and self.trials.program.loop:
             attempts = self._try_other_loops(evidence)
         elif faults and evidence.reference and not diagnosis.is_beyond_switches(evidence, faults[0]):
+            self.session.first_answer(reporting.build(evidence, faults, switches.likely_cures(evidence, faults), False))
             attempts = self._try_switches(evidence, faults)
         return reporting.build(evidence, faults, attempts, self.try_fixes)
+
+    def _origin_of_nan(self, trial: Trial) -> tuple[Frame | None, str] | None:
+        steps = [each.step for log in trial.logs for each in log.mistakes if each.id == "not-finite"]
+        if not steps or self._chosen:
+            return None
+        self.session.status(f"running again, to find the first NaN of step {min(steps) + 1}")
+        traced = self.trials.run(replace(trial.plan, traced_step=min(steps)))
+        origins = [log.origin for log in traced.logs if log.origin]
+        return max(origins, key=lambda origin: bool(origin[1]), default=None)  # other ranks only receive the value
 
     def _beside_the_reference(self, trial: Trial) -> Evidence:
         self.session.status("running without DDP's reducer or checkpointing, as a reference")
         self.reference = self.trials.run(replace(self.plan.as_reference(), is_detailed=True))
-        evidence = Evidence(trial, self.reference, self._compare(trial, self.reference))
+        evidence = Evidence(trial, self.reference, self._compare(trial, self.reference), chosen=self._chosen)
         comparison = evidence.comparison
         assert comparison is not None
         agree_on_wrong = (comparison.missing or comparison.wrong) and not comparison.drifting and trial.complete
         if agree_on_wrong and any(region.kind != "function" for region in trial.regions()):
-            evidence.right_without_checkpoints = self._attempt(switches.NO_CHECKPOINT).outcome == "works"
+            evidence.right_without_checkpoints = self._attempt(evidence, switches.NO_CHECKPOINT).outcome == "works"
         if any(trace.gathers for trace in self.reference.traces()):
             self.session.status("running with gradients sent back through its collectives")
             evidence.exact = self._confirmed(self.plan.as_reference(exact_gathers=True))
@@ -109,29 +126,39 @@ class Investigation:
         """Before a difference counts against a trial, the reference has to agree with itself."""
         comparison = compare(trial, reference)
         if (comparison.missing or comparison.wrong) and not comparison.drifting and trial.complete:
-            if self._repeatable is None:
-                self._repeatable = repeats(reference, self.trials.run(reference.plan))
-            if not self._repeatable:
-                comparison.missing, comparison.wrong, comparison.first_bad_step = {}, {}, None
-                comparison.doubt = "two runs with the same seeds give different gradients even without DDP"
-                if self.session.stopping.is_set():
-                    comparison.doubt = "the check was stopped before a difference could be confirmed"
+            if self._noise is None:
+                self._noise = noise_between(reference, self.trials.run(reference.plan))
+            comparison = compare_despite(self._noise, trial, reference)
+            if self.session.stopping.is_set() and not comparison.differs:
+                comparison.doubt = "the check was stopped before a difference could be confirmed"
         return comparison
 
-    def _attempt(self, switch: Switch, accumulate: bool = False, late_step: int | None = None) -> Attempt:
+    def _attempt(
+        self, evidence: Evidence, switch: Switch, accumulate: bool = False, late_step: int | None = None
+    ) -> Attempt:
         self.session.status(f"trying {switch.id}" + (" with no_sync()" if accumulate else ""))
         plan = switch.applied_to(self.plan)
         if accumulate:
             plan = replace(plan, steps=max(2, plan.steps // 2), changes=replace(plan.changes, accumulate=True))
-        onward = Onward(0, _BRIEF_EPOCH_SECONDS) if late_step is None else Onward(late_step + 2)
-        plan = replace(plan, onward=replace(onward, skips_batches=plan.onward.skips_batches))
-        trial = self._once(plan)
-        comparison = self._compare(trial, self._reference_for(plan) if trial.complete else self.reference)
+        plan = replace(plan, onward=replace(plan.onward, steps=0 if late_step is None else late_step + 2))
+        trial = self._once(replace(plan, edits=tuple(edit_for(switch.changes, evidence).sources.items())))
+        if trial.plan.edits and not switches.has_taken_effect(switch.changes, trial):
+            trial = self._once(plan)
         if switch != switches.NO_CHECKPOINT:
-            del self._finished[plan]  # only that one is asked for twice
+            self._finished.pop(trial.plan, None)  # only that one is asked for twice
+        later_error, until_then = None, trial.before_its_later_error()
+        if until_then and trial.steps_done > (late_step or 0):
+            errors = diagnosis.own_errors(trial)
+            if not errors[0].id.startswith(("ddp-", "checkpoint-")):
+                is_sure = not trial.has_skipped or (
+                    trial.failure and crashes.is_sure_despite_skipping(trial.failure[1])
+                )
+                later_error, trial = errors[0] if is_sure else None, until_then
+        comparison = self._compare(trial, self._reference_for(plan) if trial.complete else self.reference)
         attempt = switches.judge(switch, trial, comparison)
-        if attempt.outcome == "works" and late_step is not None and trial.out_of_time:
-            return replace(attempt, outcome="untested", seen="ran, but there was no time to get past the fault")
+        attempt.is_patched, attempt.later_error = bool(trial.plan.edits), later_error
+        if attempt.outcome == "works" and late_step is not None and trial.is_cut_off:
+            return replace(attempt, outcome="untested", seen="ran, but the place of the fault was not reached")
         return attempt
 
     def _try_other_loops(self, evidence: Evidence) -> list[Attempt]:
@@ -139,11 +166,11 @@ class Investigation:
         attempts = [Attempt(switches.AS_WRITTEN)]
         early = reporting.build(evidence, [], attempts)
         if early.verdict == "healthy":
-            self.session.publish(early)
-            attempts[0].accumulation = self._attempt(switches.AS_WRITTEN, accumulate=True).outcome
+            self.session.first_answer(early)
+            attempts[0].accumulation = self._attempt(evidence, switches.AS_WRITTEN, accumulate=True).outcome
             hides = any(region.kind != "non-reentrant" and region.parameters for region in evidence.trial.regions())
             if hides and not (evidence.flags.find_unused_parameters or evidence.flags.static_graph):
-                attempts.append(self._attempt(switches.FIND_UNUSED_ON))
+                attempts.append(self._attempt(evidence, switches.FIND_UNUSED_ON))
         return attempts
 
     def _try_switches(self, evidence: Evidence, faults: list[Finding]) -> list[Attempt]:
@@ -154,7 +181,9 @@ class Investigation:
 
         def settle(index: int, switch: Switch) -> Attempt:
             self.session.publish(reporting.build(evidence, faults, attempts))
-            attempts[index : index + 1] = [_distrusted(self._attempt(switch, late_step=late_step), evidence, faults[0])]
+            attempts[index : index + 1] = [
+                _distrusted(self._attempt(evidence, switch, late_step=late_step), evidence, faults[0])
+            ]
             return attempts[index]
 
         for index, switch in enumerate(single):
@@ -167,13 +196,13 @@ class Investigation:
         for attempt in attempts:
             if attempt.outcome == "works" and self.trials.program.loop:
                 self.session.publish(reporting.build(evidence, faults, attempts))
-                attempt.accumulation = self._attempt(attempt.switch, accumulate=True).outcome
+                attempt.accumulation = self._attempt(evidence, attempt.switch, accumulate=True).outcome
         return attempts
 
     def _on_fake_tensors(self, reason: str) -> Report:
         self.session.status("tracing on fake tensors")
         trial = self.trials.run(replace(self.plan, on_shapes=True))
-        evidence = Evidence(trial)
+        evidence = Evidence(trial, chosen=self._chosen)
         faults = diagnosis.predict(evidence)
         report = reporting.build(evidence, faults, switches.likely_cures(evidence, faults), run_fixes=False)
         report.exhibits.append(Note(f"{reason} To prove a fix, check a smaller configuration.", "Why fake tensors"))
@@ -195,8 +224,13 @@ def _distrusted(attempt: Attempt, evidence: Evidence, root: Finding) -> Attempt:
 
 
 MOST_RANKS = 64
-MOST_STEPS = 200
-_PRELOADED = ["trainkit.gradients.observe.rank", "trainkit.inject.loop.loading", "trainkit.inject.cpu"]
+_USUAL_STEPS, MOST_STEPS = 8, 200
+_PRELOADED = [
+    "trainkit.gradients.observe.rank",
+    "trainkit.inject.loop.loading",
+    "trainkit.inject.loop.model_alone",
+    "trainkit.inject.cpu",
+]
 
 
 def check(
@@ -206,8 +240,9 @@ def check(
     *,
     command: Sequence[str] | str | None = None,
     ddp: Mapping[str, Any] | None = None,
+    input_shape: Any = None,
     ranks: int = 2,
-    steps: int = 8,
+    steps: int | None = None,
     fixes: bool = True,
     fake: bool | None = None,
     device: str = "auto",
@@ -217,7 +252,8 @@ def check(
 ) -> Run:
     """Compare every rank's gradients under DDP, at every step, with plain autograd's without checkpointing.
 
-    The job is a `command`, a `Source` that holds a script, or three functions. A script or command runs as it is,
+    The job is a `command`, a `Source`, a model, or three functions. A model without a batch gets a made-up input,
+    of `input_shape` if that is given. A script or command runs as it is,
     for `steps` optimizer steps and on to the end of its epoch, in a temporary copy of its folder.
 
     `make_model` and `make_batch` are functions, or a module and a batch, which are copied and never changed.
@@ -231,7 +267,7 @@ def check(
     require_flag("fixes", fixes)
     require_flag("fake", False if fake is None else fake)
     require_choice("device", device, ("auto", "cpu", "cuda"))
-    require_count("steps", steps, least=2, most=MOST_STEPS)
+    count = _USUAL_STEPS if steps is None else require_count("steps", steps, least=2, most=MOST_STEPS)
     launched = torchrun.torchrun_ranks()
     resources = Resources(
         launched or require_count("ranks", ranks, least=2, most=MOST_RANKS),
@@ -240,17 +276,24 @@ def check(
     )
     if not isinstance(ddp, Mapping | None):
         raise BadInput(f"ddp must be a dict of DistributedDataParallel's keywords, not {type(ddp).__name__}")
-    loop = TrainingOptions(steps, compares_gradients=True)
+    loop = TrainingOptions(count, compares_gradients=True)
     program = Program.of("check", make_model, command, loop, make_batch=make_batch, step=step, ddp=ddp and dict(ddp))
+    program = alone.with_input_shape(program, input_shape)
+    count = _STEPS_ON_A_MADE_UP_INPUT if program.alone and steps is None else count
     if fake and not program.loop:
         raise BadInput("Fake tensors need make_model and make_batch. Check a script with a smaller configuration.")
 
     def drive(session: Session) -> Report:
+        report = alone.answer(session, "check", "Gradients", program, partial(investigate, session))
+        again = partial(check, ranks=ranks, fixes=fixes, device=device, timeout=timeout, memory_limit=memory_limit)
+        return alone.or_its_model(session, program, report, again)
+
+    def investigate(session: Session, program: Program) -> Report:
         picks_its_gpus = program.loop is None
         launch, obstacle = Launch(device, claims_gpus=picks_its_gpus), ""
         if device == "auto" and not (launched or fake):
             obstacle = gpu_probe.why_not_on_gpus(session, program.ranks or ranks, picks_its_gpus)
-        plan = Plan(steps, replace(launch, device="cpu") if obstacle else launch)
+        plan = Plan(count, replace(launch, device="cpu") if obstacle else launch)
         trials = Trials(session, resources, torchrun.cluster() if launched else None, program)
         report = Investigation(trials, plan, fixes, fake if program.loop else False).run()
         session.failed = has_failed(report)

@@ -16,8 +16,10 @@ class Trial:
     logs: list[RankLog]  # one for each rank, or a single one if the job never had several
     record: JobRecord
     stalled: bool = False  # every rank sat in an exchange, and the job was ended
-    out_of_time: bool = False  # its steps were done, and it was ended on the way to the end of the epoch
+    is_cut_off: bool = False  # its steps were done, and it was ended on the way to the end of the epoch
     unobserved: str = ""  # why nothing could be seen from inside
+    is_built_in: bool = False  # the loop is that of the built-in script
+    unconfirmed: Crash | None = None  # an error that an earlier trial met, perhaps because it skipped batches
 
     @property
     def steps_done(self) -> int:
@@ -51,20 +53,20 @@ class Trial:
     def unsettled(self) -> str:
         """Why the job may still hang, though it has not."""
         loaders = [log.loader for log in self.logs if log.loader and log.loader.ends_the_epoch]
-        is_cut_short = self.out_of_time or self.record.ending != "exited"
+        is_cut_short = self.is_cut_off or self.record.ending != "exited"
         if not (is_cut_short and loaders and any(log.out_of_step for log in self.logs)):
             return ""
         lengths = sorted({loader.length for loader in loaders if loader.length is not None})
         how = (
             f"loaders of {' and '.join(map(str, lengths))} batches" if len(lengths) > 1 else "epochs of unequal length"
         )
-        return f"the ranks have {how}, and there was no time to see whether one is left waiting at the end"
+        return f"the ranks have {how}, and the epoch is too long to see whether one is left waiting at the end"
 
     @property
     def mismatch(self) -> list[Stop]:
         """Where each rank stood, if they wanted different things. One that fails or is done leaves the others too."""
         has_failed = any(rank.state == "failed" for rank in self.record.ranks)
-        if self.out_of_time and all(log.ahead for log in self.logs):
+        if self.is_cut_off and all(log.ahead for log in self.logs):
             return [log.ahead for log in self.logs if log.ahead]
         if has_failed or self.stalled or any(log.done for log in self.logs) or not any(log.stop for log in self.logs):
             return []
@@ -83,6 +85,18 @@ class Trial:
             return None
         first = min((crash for _, crash in own), key=lambda crash: crash.time)
         return next((rank, crash) for rank, crash in own if crash.frames == first.frames)  # the lowest of those alike
+
+    @property
+    def has_skipped(self) -> bool:
+        return any(log.fast_forwarded for log in self.logs)
+
+    def before_its_later_error(self) -> "Trial | None":
+        """The trial up to an error that came after its steps, and outside any forward or backward pass."""
+        if not self.failure or self.steps_done < self.plan.steps or self.logs[self.failure[0]].raised:
+            return None
+        ranks = [replace(rank, crash=None, state="stopped") for rank in self.record.ranks]
+        logs = [replace(log, done=True) for log in self.logs]
+        return replace(self, logs=logs, record=replace(self.record, ranks=ranks))
 
     @property
     def ran_out_of_memory(self) -> bool:
@@ -119,6 +133,9 @@ class Journals:
         for log in self.logs.values():
             logs[0].notes += [note for note in log.notes if note not in logs[0].notes]
             logs[0].claimed_gpus |= log.claimed_gpus
+            logs[0].deepspeed |= log.deepspeed
+            logs[0].wants_ranks = logs[0].wants_ranks or log.wants_ranks
+            logs[0].draws += log.draws if log is not logs[0] else []
             logs[0].blind = logs[0].blind or log.blind
         ranks = [self._rank_record(index, pid, job) for index, pid in enumerate(pids)]
         if not any(rank.crash or rank.state == "failed" for rank in ranks):

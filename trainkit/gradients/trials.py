@@ -12,12 +12,13 @@ from typing import Any
 import psutil
 
 from trainkit.gradients import diagnosis
-from trainkit.gradients.records import Onward, Plan, RankLog
+from trainkit.gradients.records import Changes, Onward, Plan, RankLog
 from trainkit.gradients.torchrun import Cluster
 from trainkit.gradients.trial import Journals, Trial
 from trainkit.inject import startup
 from trainkit.inject.sandbox.settings import Sharing
 from trainkit.inject.tracing.records import torchrun_variables
+from trainkit.logs import crashes
 from trainkit.run import host_meter
 from trainkit.run.children import is_alive
 from trainkit.run.following import Follower
@@ -77,7 +78,8 @@ class Trials:
         launch = plan.launch
         cluster = self.cluster if launch.rendezvous else None
         orders = startup.Orders(
-            plan,
+            replace(plan, changes=Changes(accumulate=plan.changes.accumulate), edits=()) if plan.edits else plan,
+            edits=dict(plan.edits),
             seed=True,
             on_cpu="never" if plan.on_shapes else _ON_CPU[launch.device],
             gpus=1 if program.loop else program.ranks or self.resources.ranks,  # the built-in script can share a GPU
@@ -96,14 +98,14 @@ class Trials:
         self.session.follow(handle, monitor := _Monitor(handle, plan, cluster))
         if cluster:
             cluster.all_wait(True)
-        return monitor.trial(was_stopped=self.session.stopping.is_set())
+        return replace(monitor.trial(was_stopped=self.session.stopping.is_set()), is_built_in=bool(program.loop))
 
 
 class _Monitor(Follower):
     """Ends a trial once it has shown all that it will."""
 
     def __init__(self, handle: JobHandle, plan: Plan, cluster: Cluster | None) -> None:
-        self.stalled = self.out_of_time = False
+        self.stalled = self.is_cut_off = False
         self._handle, self._journals, self._plan, self._cluster = handle, Journals(), plan, cluster
         self._outputs: list[str] | None = None  # as they were when it ended the job
         self._stall, self._idle = Stall(), IdleClock()
@@ -127,7 +129,7 @@ class _Monitor(Follower):
         trial = self._journals.trial(self._plan, record)
         if (self._outputs or has_escaped) and not was_stopped:
             trial.record.ending = "exited"
-        trial.stalled, trial.out_of_time = self.stalled, self.out_of_time
+        trial.stalled, trial.is_cut_off = self.stalled, self.is_cut_off
         if has_escaped:
             trial.unobserved = "its Python ignores or replaces `PYTHONPATH`, which trainkit needs"
         elif record.too_old:
@@ -144,7 +146,9 @@ class _Monitor(Follower):
         return time.monotonic() - self._since.setdefault(what, time.monotonic()) >= seconds
 
     def _is_over(self) -> bool:
-        journals, plan = self._journals, self._plan
+        journals = self._journals
+        if any(log.deepspeed or log.wants_ranks for log in journals.logs.values()):
+            return True
         if not journals.ranks or journals.size == 1:
             return self._is_over_without_ranks()
         ranks = {pid: journals.logs[pid] for pid in journals.ranks}
@@ -152,10 +156,9 @@ class _Monitor(Follower):
             return False
         if self._for("crashed", any(log.crash and not log.crash.lost_peer for log in ranks.values()), _PEERS_SECONDS):
             return True
-        steps = min(sum(step.gradients is not None for step in log.steps) for log in ranks.values())
         is_done = any(log.done for log in ranks.values())
-        if self._for("steps are done", steps >= plan.steps, plan.onward.seconds):
-            self.out_of_time = not is_done
+        if self._for("cut off", any(log.cut_off for log in ranks.values()), _PEERS_SECONDS):
+            self.is_cut_off = not is_done
             return True
         waiting = {pid for pid, log in ranks.items() if log.done or log.stop or log.too_big}
         gone = {pid for pid in ranks.keys() - waiting if not _is_alive(pid)}
@@ -207,7 +210,8 @@ def _merge(plan: Plan, parts: list[Trial]) -> Trial:
         logs,
         replace(telling.record, ranks=ranks),
         stalled=any(part.stalled for part in parts) and not (failed or done),
-        out_of_time=any(part.out_of_time for part in parts),
+        is_cut_off=any(part.is_cut_off for part in parts),
+        is_built_in=parts[0].is_built_in,
         unobserved=next((part.unobserved for part in parts if part.unobserved), ""),
     )
 
@@ -253,9 +257,10 @@ def _where_it_runs(trials: Trials, plan: Plan) -> Trial:
         if not (on_cpu.failure and on_cpu.failure[1].frames == (trial.failure or on_cpu.failure)[1].frames):
             on_cpu.logs[0].notes.append("On a GPU the code mixes devices and raises, so it was run on the CPU.")
             trial = on_cpu
-    if trial.failure and any(log.fast_forwarded for log in trial.logs):
+    if trial.failure and trial.has_skipped and not crashes.is_sure_despite_skipping(crash := trial.failure[1]):
         trials.session.status("running again, without skipping batches")
         trial = trials.run(replace(trial.plan, onward=Onward(skips_batches=False)))
+        trial.unconfirmed = crash if trial.is_cut_off else None
     if trial.setup and not trial.setup.is_built_in_script and trial.complete and _has_only_zeros(trial):
         trials.session.status("running again, with gradients that are not zero")
         trial = trials.run(trial.plan.launched(offsets_gradients=True))
@@ -278,7 +283,11 @@ def _on_several_ranks(trials: Trials, plan: Plan) -> Trial:
         trials.program = program.on_ranks(ranks)
     elif source and not (source.folder or source.starts_ranks()):  # no library can start ranks from a cell
         trials.program = program.on_ranks(ranks, Sharing.UNTIL_JOINED)
-    trial = trials.run(plan)
+    can_fork_ranks = bool(source) and not (trials.program.ranks or trials.cluster)
+    trial = trials.run(plan.launched(may_ask_for_ranks=can_fork_ranks))
+    if trial.logs[0].wants_ranks:  # forking them saves each trial the time that Lightning takes to import
+        trials.program = program.on_ranks(trial.logs[0].wants_ranks, Sharing.UNTIL_JOINED)
+        trial = trials.run(plan)
     if _needs_ranks(trial) and (trials.program.ranks or 1) == 1 and not trials.cluster and not _starts_ranks(trials):
         trials.session.status(f"running on {ranks} ranks")
         sharing = Sharing.UNTIL_JOINED if trial.loaded else Sharing.ONE_COPY  # alone, it got as far as its model
@@ -288,12 +297,12 @@ def _on_several_ranks(trials: Trials, plan: Plan) -> Trial:
     if on_ranks and _needs_ranks(trial) and trial.loaded:
         trials.session.status(f"running on {ranks} ranks, with its models wrapped in DDP")
         trials.program = replace(trials.program, sharing=Sharing.OWN_COPIES)
-        trial = trials.run(plan.launched(wraps_models=True))
+        trial = trials.run(plan.launched(wraps_models=True, wraps_untrained=trial.logs[0].is_untrained))
     return trial
 
 
 def _needs_ranks(trial: Trial) -> bool:
-    is_cut_short = trial.stalled or trial.unobserved or trial.record.ending != "exited"
+    is_cut_short = trial.stalled or trial.unobserved or trial.logs[0].deepspeed or trial.record.ending != "exited"
     return not trial.has_ranks and not is_cut_short
 
 

@@ -13,7 +13,7 @@ from trainkit.host_memory.following import Watched
 from trainkit.host_memory.records import WatchPlan
 from trainkit.host_memory.report import build, curves
 from trainkit.host_memory.starting import PATIENT_SECONDS, StartedWatch, Target
-from trainkit.host_memory.trials import follow, run_trial
+from trainkit.host_memory.trials import follow, run_to_the_end, run_trial
 from trainkit.report import Report
 from trainkit.run.session import Session
 
@@ -28,7 +28,8 @@ def drive(target: Target, session: Session, started: StartedWatch) -> Report:
     session.failed = any("growth" not in finding.facts for finding in report.findings)
     overlaid: dict[str, Report] = {}
     if target.prove and not first.is_blind:
-        overlaid |= proving.prove(session, partial(run_trial, session, target), first, diagnosis, report)
+        run, ending = partial(run_trial, session, target), partial(run_to_the_end, session, target)
+        overlaid |= proving.prove(session, run, ending, first, diagnosis, report)
     if target.remedies and first.recording.main.steps:
         overlaid |= _try_remedies(session, target, first, report)
     if overlaid:

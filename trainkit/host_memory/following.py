@@ -36,6 +36,7 @@ class Watched:
     snapshots: list[Path] = field(default_factory=list)
     waiting: dict[int, tuple[float, Waiting]] = field(default_factory=dict)  # since when, and where
     stall: NoProgress | None = None  # as the run ended
+    skip_after: int | None = None  # set once its passes are shortened
     time_was_up: bool = False
     was_stopped: bool = False  # by the user
     output: JobOutput = field(default_factory=JobOutput)  # of a real job

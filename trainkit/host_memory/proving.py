@@ -24,7 +24,14 @@ _MOST_KEPT_IN_HOLES = 0.5  # of the memory that was gained before the edit
 RunTrial = Callable[[WatchPlan, float, Change], Watched]
 
 
-def prove(session: Session, run: RunTrial, first: Watched, diagnosis: Diagnosis, report: Report) -> dict[str, Report]:
+def prove(
+    session: Session,
+    run: RunTrial,
+    ending: Callable[[Change], Watched],
+    first: Watched,
+    diagnosis: Diagnosis,
+    report: Report,
+) -> dict[str, Report]:
     """Puts what was tried among the fixes of the first cause, and returns each trial's report by its label.
 
     An edit that changes the cause is kept, and the next one is for what is left.
@@ -37,15 +44,24 @@ def prove(session: Session, run: RunTrial, first: Watched, diagnosis: Diagnosis,
     pending = [(change, root) for change in edits.changes(root, diagnosis.code, first_run)]
     fixes: list[Fix] = []
     trials: dict[str, Report] = {}
+    if pending:
+        session.first_answer(report)
     while pending and len(fixes) < MOST_TRIALS and not session.stopping.is_set():
         change, aim = pending.pop(0)
         session.status(f"Trying {change.label}")
         session.publish(report)
         wanted = round(steps * change.longer)
-        trial = run(WatchPlan(steps=wanted), max(_SHORTEST_BUDGET, 2 * seconds * change.longer), change)
+        trial = run(
+            WatchPlan(steps=wanted, skip_after=first.skip_after),
+            max(_SHORTEST_BUDGET, 2 * seconds * change.longer),
+            change,
+        )
         after = diagnose_ranks(trial.ranks, is_final=False)
         fix = wording.as_fix(change, diagnosis.code)
         left = _judge(fix, trial, after, root, first, min(wanted, steps))
+        if fix.outcome == "works" and change.sources and not first.program.loop:
+            session.status(f"Running the script to its end, with {change.label}")
+            _judge_ending(fix, ending(change), lambda: ending(Change()))
         fixes.append(fix)
         if trial.recording.main.steps and not endings.failures(trial):
             trials[change.label] = build(trial, after)
@@ -63,6 +79,17 @@ def prove(session: Session, run: RunTrial, first: Watched, diagnosis: Diagnosis,
     return trials
 
 
+def _judge_ending(fix: Fix, edited: Watched, run_unedited: Callable[[], Watched]) -> None:
+    if edited.record and edited.record.succeeded:
+        return
+    failed, before = endings.failures(edited), run_unedited()
+    if failed and before.record and before.record.succeeded:
+        fix.outcome, fix.detail = "fails", f"The growth stops, but the edited script then fails: {failed[0].headline}"
+    else:
+        fix.outcome = "untested"
+        fix.detail += " The end of the script could not be reached here, with or without the edit."
+
+
 def _extent(first: Watched) -> tuple[int, float]:
     """The steps that a trial repeats, and the time that they took."""
     start, *gauges = first.recording.main.gauges
@@ -73,7 +100,7 @@ def _extent(first: Watched) -> tuple[int, float]:
 def _judge(fix: Fix, trial: Watched, after: Diagnosis, root: Cause, first: Watched, steps: int) -> Cause | None:
     """Sets the fix's outcome, and returns what is left to mend."""
     taken = trial.recording.main.steps
-    fix.facts = {"growth": after.growth, "steps": taken}
+    fix.facts |= {"growth": after.growth, "steps": taken}
     if failed := endings.failures(trial):
         fix.outcome = "fails" if failed[0].id == "user-error" or taken else "untested"
         fix.detail = f"The edited job failed: {failed[0].headline}"
@@ -99,7 +126,8 @@ def _judge(fix: Fix, trial: Watched, after: Diagnosis, root: Cause, first: Watch
     # With a lower cap the trial is meant to stop short of where the first run was heading, and not of where it got.
     before = max(was.gain, root.ceiling_bytes or 0) if "lower-the-cap" in fix.id else was.gain
     keeps_holes = root.mechanism == "pinned-views" and now.gain > _MOST_KEPT_IN_HOLES * before
-    if now.gain > LEAST_BOUNDED and (now.shape == "rising" or keeps_holes):
+    expected = 2 * sum(cause.held_bytes or 0 for cause in after.causes if cause.projected)  # it is still filling
+    if now.gain > LEAST_BOUNDED + expected and (now.shape == "rising" or keeps_holes):
         fix.outcome = "fails"
         fix.detail = f"Not enough: the objects are gone, and the process still grew by {format_bytes(now.gain)}."
         return Cause("heap-fragmentation", "leak", root.where, "")
@@ -114,7 +142,7 @@ def _has_levelled_lower(cause: Cause, root: Cause) -> bool:
     if cause.mechanism == "garbage-cycles":  # such as closed figures, until the next collection
         return (cause.held_bytes or 0) < LEAST_BOUNDED
     before = root.ceiling_bytes or root.held_bytes or 0
-    return cause.growth == "bounded" and not cause.projected and (cause.ceiling_bytes or before) <= before / 2
+    return cause.growth == "bounded" and (cause.ceiling_bytes or before) <= before / 2
 
 
 def _resident(watched: Watched, root: Cause, steps: int) -> Trend:

@@ -40,6 +40,8 @@ class WatchPlan:
     remedy: str | None = None
     traced: bool = False  # follow a few steps line by line
     cap: Cap | None = None
+    skip_after: int | None = None  # the batches of each pass that run before its middle is left out
+    to_the_end: bool = False  # measure nothing, and cut every training loop short so that the script reaches its end
 
     def observe(self, patcher: Patcher) -> None:
         from trainkit.host_memory.observe.steps import observe  # it imports torch, which the kernel should not

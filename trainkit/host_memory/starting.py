@@ -72,7 +72,9 @@ def start(
             yield StartedWatch(plan, False, real_job, watched)
         return
     orders = _trial_orders(target, plan, edits or {})
-    job = Job(process_group=False, memory_limit=target.memory_limit)
+    job = Job(
+        process_group=False, memory_limit=target.memory_limit, timeout=PATIENT_SECONDS if plan.to_the_end else None
+    )
     handle = replace(target.program, env=target.env).start(session, orders, job, edits is None, on_sample)
     watched.record = handle.record
     yield StartedWatch(plan, edits is not None, handle, watched)

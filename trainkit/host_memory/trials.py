@@ -8,12 +8,12 @@ from typing import Any
 
 from trainkit.host_memory import starting
 from trainkit.host_memory.diagnosis.edits import Change
-from trainkit.host_memory.diagnosis.verdict import diagnose_ranks, is_settled
+from trainkit.host_memory.diagnosis.verdict import FEWEST_STEPS, diagnose_ranks, is_growing_slowly, is_settled
 from trainkit.host_memory.following import Collector, Watched
 from trainkit.host_memory.records import WatchPlan
 from trainkit.host_memory.report import endings, so_far
 from trainkit.host_memory.starting import PATIENT_SECONDS, USUAL_SECONDS, StartedWatch, Target
-from trainkit.inject.journal import STOP
+from trainkit.inject.journal import SKIP, STOP
 from trainkit.run import stalls
 from trainkit.run.following import Follower
 from trainkit.run.job import JobHandle
@@ -27,6 +27,7 @@ _TRIAL_POLL_SECONDS, _REAL_POLL_SECONDS = 0.1, 1.0
 _SHORTEST_GRACE, _LONGEST_GRACE = 3.0, 20.0  # for a step that is under way when the time is up
 _SHORTEST_PICTURE_SECONDS, _PICTURE_SHARE = 2.0, 0.1  # of the time so far, between pictures
 _LONGEST_STRETCH = 6  # times a budget, on a machine that is busy with other things
+_STEPS_BEFORE_SKIPPING, _SKIP_MARGIN = 400, 24
 _SETTLED_FOR = 1.3  # times the steps at which the verdict was first reached
 
 
@@ -35,6 +36,19 @@ def run_trial(session: Session, target: Target, plan: WatchPlan, seconds: float,
     target = replace(target, program=program, seconds=seconds, env={**target.env, **change.env})
     with starting.start(session, target, plan, change.sources) as started:
         return follow(session, target, started)
+
+
+def run_to_the_end(session: Session, target: Target, change: Change) -> Watched:
+    """The script with its loops cut short. It has reached its end if its record says that it succeeded."""
+    target = replace(target, env={**target.env, **change.env})
+    with starting.start(session, target, WatchPlan(to_the_end=True), change.sources) as started:
+        session.follow(started.handle, _Ending(started.watched))
+    return started.watched
+
+
+class _Ending(Follower):
+    def __init__(self, watched: Watched) -> None:
+        self.entry = Collector(watched).add  # type: ignore[method-assign]
 
 
 def follow(session: Session, target: Target, started: StartedWatch) -> Watched:
@@ -133,6 +147,10 @@ class _Supervisor(Follower):
         fair = self._clock.seconds(p.pid for sample in watched.samples[-1:] for p in sample.processes)
         is_elastic = self._is_trial or self._seconds is None
         spent = max(fair, self._clock.elapsed / _LONGEST_STRETCH) if is_elastic else self._clock.elapsed
+        if not (self._is_trial or epochs or watched.skip_after):
+            self._skip_if_flat(folder, spent / budget)
+        is_on_its_way = watched.skip_after and len(recording.epochs) < 2 and self._seconds is None
+        budget *= _LONGEST_STRETCH if is_on_its_way else 1  # to the end of an epoch and through validation
         watched.time_was_up |= spent >= budget and recording.end is None
         is_over = watched.time_was_up or (not self._is_trial and not epochs and self._verdict_holds())
         if is_over and self._asked is None:
@@ -144,6 +162,26 @@ class _Supervisor(Follower):
             handle.stop()
         elif waited > min(_LONGEST_GRACE, max(budget, _SHORTEST_GRACE)):  # it takes no more steps
             self._time_out(handle, self._clock.elapsed)
+
+    def _skip_if_flat(self, folder: Path, share_spent: float) -> None:
+        """If nothing grows in a long epoch, the rest of it has less to show than validation and the next epoch."""
+        watched, recording = self._watched, self._watched.recording
+        steps, length = recording.main.steps, (recording.start and recording.start.epoch_steps) or 0
+        is_due = steps >= _STEPS_BEFORE_SKIPPING or (share_spent > 1 / 3 and steps >= FEWEST_STEPS)
+        # The request takes a moment to reach every rank, and workers have been asked for some batches already.
+        margin = _SKIP_MARGIN + 2 * int(steps / max(watched.seconds, 0.1))
+        if (
+            not is_due
+            or recording.epochs
+            or length - steps < 2 * margin
+            or len(recording.main.censuses) == self._censuses
+        ):
+            return
+        diagnosis = diagnose_ranks(watched.ranks, is_final=False)
+        if diagnosis.growth == "flat" and not is_growing_slowly(diagnosis):
+            watched.skip_after = min(steps, _STEPS_BEFORE_SKIPPING) // 2
+            (folder / "draft").write_text(f"{length - steps - margin} {watched.skip_after}")
+            (folder / "draft").replace(folder / SKIP)
 
     def _time_out(self, handle: JobHandle, seconds: float) -> None:
         self._timed_out_after = seconds

@@ -36,11 +36,13 @@ class Epoch:
     loader: DataLoader[Any]
     site: Frame | None
     length: int | None  # in batches
+    dataset_id: int
     drawn: int = 0
     trains: bool = False  # a backward pass has followed one of its batches
     ended: bool = False
     limit: int | None = None  # set it to end the pass early, after this many batches
     skip: int = 0  # set it to leave out that many of the next batches, which are then never loaded
+    skipped: int = 0  # in all
 
 
 class Listener:
@@ -66,7 +68,7 @@ class Clock:
     def __init__(self, patcher: Patcher, listener: Listener, sees_steps: bool = True) -> None:
         """Without `sees_steps` it patches only loaders, which compiled code never meets."""
         self.sees_steps = sees_steps
-        self.steps = 0
+        self.steps = self.backwards = 0
         self.in_backward = False
         self.has_optimizer = False
         self.epoch: Epoch | None = None  # the one that gave the latest batch
@@ -85,7 +87,7 @@ class Clock:
     def _iterate(self, iterate: Callable[..., Any], loader: DataLoader[Any]) -> Any:
         iterator = iterate(loader)
         if not torch.utils.data.get_worker_info() and not getattr(self._drawing, "now", False):
-            iterator.trainkit_epoch = epoch = Epoch(loader, user_site(), _length(loader))
+            iterator.trainkit_epoch = epoch = Epoch(loader, user_site(), _length(loader), id(loader.dataset))
             self._listener.epoch_began(epoch)
         return iterator
 
@@ -97,8 +99,7 @@ class Clock:
         try:
             if epoch.limit is not None and epoch.drawn >= epoch.limit:
                 raise StopIteration
-            for _ in range(epoch.skip):
-                next(iterator._sampler_iter, None)
+            leave_out(iterator, epoch.skip)
             epoch.skip = 0
             batch = draw(iterator)
         except StopIteration:
@@ -119,7 +120,7 @@ class Clock:
         if self.epoch:
             self.epoch.trains, self.training_epoch = True, self.epoch
         roots = list(tensors) if isinstance(tensors, list | tuple) else [tensors]
-        self.in_backward = True
+        self.in_backward, self.backwards = True, self.backwards + 1
         try:
             self._listener.backward(lambda: backward(tensors, *args, **kwargs), roots)
         finally:
@@ -152,6 +153,12 @@ class Clock:
             self._stepping = None
             self.steps += 1
             self._listener.stepped(optimizer)
+
+
+def leave_out(iterator: Any, batches: int) -> None:
+    """Take the indices of the next batches from a DataLoader's iterator, without loading their samples."""
+    for _ in range(batches):
+        next(iterator._sampler_iter, None)
 
 
 def _length(loader: DataLoader[Any]) -> int | None:

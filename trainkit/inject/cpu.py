@@ -4,6 +4,7 @@ The settings by which Trainer, Accelerate, Lightning and FSDP are told to use th
 """
 
 import copyreg
+import inspect
 import os
 import sys
 from collections.abc import Callable
@@ -73,7 +74,10 @@ def _fsdp(init: Callable[..., None], *args: Any, **kwargs: Any) -> None:
 
 
 def _lightning(gpus: int, init: Callable[..., None], connector: Any, *args: Any, **kwargs: Any) -> None:
-    devices = kwargs.get("devices", "auto")
+    if args:  # before release 2, Trainer passes everything by position
+        kwargs = dict(inspect.signature(init).bind(connector, *args, **kwargs).arguments)
+        args, _ = (), kwargs.pop("self")
+    devices = kwargs.get("devices") or kwargs.pop("gpus", None) or "auto"
     if isinstance(devices, str) and devices != "auto":
         devices = devices.strip(",").split(",") if "," in devices else int(devices)
     count = devices if isinstance(devices, int) else -1 if devices == "auto" else len(devices)
@@ -83,7 +87,7 @@ def _lightning(gpus: int, init: Callable[..., None], connector: Any, *args: Any,
         journal.note("Lightning was told to use the CPU.")
         kwargs |= {"accelerator": "cpu", "devices": count if count > 0 else max(gpus, 1)}
         if "mixed" in str(kwargs.get("precision")) or kwargs.get("precision") in (16, "16", "bf16"):
-            kwargs["precision"] = "32-true"
+            kwargs["precision"] = 32
     init(connector, *args, **kwargs)
 
 
@@ -142,7 +146,7 @@ class _Factory(partial[Any]):
 
 
 def send_cuda_to_cpu(patcher: Patcher, claimed_gpus: int) -> None:
-    """Libraries are told the truth, so that they take their CPU paths. The user's code may be told of GPUs."""
+    """The job is told that it has `claimed_gpus`, so that it takes its usual path."""
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     _move_tensors(patcher)
     _replace_gpu_only_parts(patcher)
@@ -308,7 +312,7 @@ def _answer_if_refused(answer: Any, _: bool, real: Callable[..., Any], *args: An
 def _answer(answer: Any, is_claim: bool, real: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     caller = _caller()
     is_launcher = caller.f_code.co_name == "determine_local_world_size"  # torchrun --nproc-per-node gpu
-    if is_user_file(caller.f_code.co_filename) or (is_claim and is_launcher):
+    if shown_gpu.is_shown_to(caller.f_globals.get("__name__", ""), on_cpu=True) or (is_claim and is_launcher):
         if is_claim and not is_launcher:
             journal.tell("claimed_gpus", True)
         return answer

@@ -21,7 +21,16 @@ from trainkit.inject.patches import Patcher
 
 def record_messages(patcher: Patcher) -> None:
     patcher.wrap(sys, "excepthook", _record_launcher_error)
-    patcher.wrap(sys, "exit", _record_exit)
+
+
+def refuse_deepspeed(patcher: Patcher) -> None:
+    """Its engine has its own gradients, optimizer and collectives, which no tool follows."""
+
+    def refuse(deepspeed: Any) -> None:
+        for name in ("initialize", "init_distributed"):
+            patcher.replace(deepspeed, name, lambda *_, **__: journal.wait_to_be_ended("deepspeed"), optional=True)
+
+    patcher.after_import("deepspeed", refuse)
 
 
 def _record_launcher_error(show: Callable[..., None], kind: type, error: BaseException, trace: Any) -> None:
@@ -36,20 +45,8 @@ def _record_launcher_error(show: Callable[..., None], kind: type, error: BaseExc
     show(kind, error, trace)
 
 
-def _record_exit(leave: Callable[..., None], status: object = None, /) -> None:
-    """Hydra, for example, catches the job's exception, prints it and calls `sys.exit(1)`."""
-    with suppress(Exception):
-        if status and isinstance(error := sys.exc_info()[1], Exception):
-            if not (crash := crash_from(error)).is_echo:
-                journal.tell("crash", crash)
-        elif isinstance(status, str):
-            journal.tell("exit-message", status)
-    leave(status)
-
-
 LOOK_SECONDS = 0.5
 _IDLE_SHARE = 0.05
-_NEEDS_A_RESULT = re.compile(r"\.(item|cpu|tolist)\(|synchronize\(|\bfloat\(")  # total += loss.item()
 
 
 @dataclass(frozen=True)
@@ -61,6 +58,7 @@ class Position:
     epoch_ended: bool = False
     last_collective: str = ""
     training: bool = True  # gradients are on, and the latest batch was for training
+    epochs: int = 0  # that it has begun
 
 
 @dataclass(frozen=True)
@@ -71,11 +69,7 @@ class Waiting:
     doing: str  # such as "is in `barrier`"; empty if it does not wait for other ranks
     idle: bool  # NCCL waits without going idle
     position: Position
-
-    @property
-    def waits_for_gpu(self) -> bool:
-        """NCCL's collectives return at once, so a rank hangs at whichever line next needs their result."""
-        return any(_NEEDS_A_RESULT.search(frame.code) for frame in self.stack[-1:])
+    waits_for_gpu: bool = False  # NCCL's collectives return at once, so a rank hangs at any later line that waits
 
 
 def report_waiting(position: Callable[[], Position], every: float = LOOK_SECONDS) -> None:
@@ -93,11 +87,22 @@ def _watch(position: Callable[[], Position], every: float) -> None:
         waiting = None
         if now == before:
             stack = [frame_at(*place) for place in reversed(places) if not is_trainkit(place[0])]
-            waiting = Waiting(stack, _doing(places, stack), idle, now[1])
+            waiting = Waiting(stack, _doing(places, stack), idle, now[1], _has_pending_gpu_work())
         if waiting != told:
             journal.tell("waiting", told := waiting)
         before, used = now, time.process_time()
         time.sleep(every)
+
+
+def _has_pending_gpu_work() -> bool:
+    """A stream that waits for a collective has not finished. Only the GPUs that this process uses are asked."""
+    with suppress(Exception):
+        torch = sys.modules["torch"]
+        in_use = filter(
+            torch._C._cuda_hasPrimaryContext, range(torch.cuda.device_count() * torch.cuda.is_initialized())
+        )
+        return not all(torch.cuda.default_stream(index).query() for index in in_use)
+    return False
 
 
 def _stack(thread: int) -> list[tuple[FrameType, int]]:

@@ -1,5 +1,6 @@
 """Stacks and exceptions as plain records that keep a cell's own name and lines."""
 
+import glob
 import linecache
 import os
 import re
@@ -9,6 +10,7 @@ import sysconfig
 import time
 import traceback
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from types import FrameType
@@ -101,7 +103,23 @@ def is_user_file(filename: str) -> bool:
     if filename.startswith(("<eval_with_key", "<__array_function__", "<@beartype", _PACKAGE)) or filename == "<string>":
         return False
     is_installed = filename.startswith(_LIBRARIES) or _INSTALLED.search(filename.replace("\\", "/"))
-    return not (is_installed or is_torch_or_python(filename))
+    return not (is_installed or is_torch_or_python(filename) or filename.startswith(_pip_targets()))
+
+
+@cache
+def _pip_targets() -> tuple[str, ...]:
+    """The packages that `pip install --target` has put into a folder on `PYTHONPATH`."""
+    folders = [os.path.abspath(entry) for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry]
+    found = set()
+    for folder in folders:
+        for record in glob.glob(os.path.join(glob.escape(folder), "*.dist-info", "RECORD")):
+            with suppress(OSError), open(record, errors="replace") as lines:
+                found |= {
+                    os.path.join(folder, top[0].replace("/", os.sep))
+                    for line in lines
+                    if (top := re.match(r"\w+(/|\.py)", line))
+                }
+    return tuple(found)
 
 
 @cache
@@ -155,7 +173,14 @@ def user_frames() -> list[Frame]:
 
 
 def crash_from(error: BaseException) -> Crash:
-    failed_at = time.time()
+    failed_at, caught = time.time(), error.__context__
+    if (
+        isinstance(error, SystemExit)
+        and error.code
+        and isinstance(caught, Exception)
+        and type(caught).__module__ != "argparse"
+    ):
+        error = caught  # Hydra, for example, prints the job's exception and exits
     trace = error.__traceback__
     while trace and is_trainkit(trace.tb_frame.f_code.co_filename):
         trace = trace.tb_next

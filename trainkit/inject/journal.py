@@ -17,6 +17,7 @@ from typing import NoReturn
 
 SUFFIX = ".journal"
 STOP = "stop"  # the kernel creates this file when it has seen enough
+SKIP = "skip"  # the kernel writes into this file how many batches each rank is to leave out of its epoch
 FULL = "full"  # a writer creates this when an entry was lost. An empty file needs no room
 
 

@@ -33,6 +33,7 @@ def seed_process(patcher: Patcher) -> None:
     seeds = random.Random(repr(who))
 
     def seeded(default_rng: Callable[..., Any], seed: Any = None) -> Any:
-        return default_rng(seeds.getrandbits(64) if seed is None else seed)
+        worker = torch.utils.data.get_worker_info()  # a forked one has a copy of `seeds`
+        return default_rng([seeds.getrandbits(64), worker.seed if worker else 0] if seed is None else seed)
 
     after_import("numpy.random", lambda module: patcher.wrap(module, "default_rng", seeded))

@@ -1,5 +1,6 @@
 """What `torch.cuda` and `torch.accelerator` answer where a job is shown a GPU that is not there."""
 
+import sys
 from types import SimpleNamespace
 from typing import Any
 
@@ -8,6 +9,11 @@ import torch
 from trainkit.inject.tracing.records import Chip
 
 TYPED_TENSORS = [f"{kind}Tensor" for kind in ("Bool", "Byte", "Double", "Float", "Half", "Int", "Long")]
+_KERNEL_LIBRARIES = ("bitsandbytes", "triton", "deepspeed", "xformers", "apex", "flash_attn", "torchao", "kernels")
+_SET_TO_THE_CPU = (
+    *("torch", "torchvision", "torchmetrics", "transformers", "accelerate", "peft", "trainkit"),
+    *("lightning", "pytorch_lightning", "lightning_fabric"),
+)
 _DO_NOTHING = (
     *("init", "set_device", "set_device_index", "set_device_idx", "synchronize", "ipc_collect"),
     *("set_rng_state", "set_rng_state_all", "manual_seed", "manual_seed_all"),
@@ -44,3 +50,14 @@ def answers(name: str, chip: Chip, memory: int) -> dict[str, Any]:
         "get_rng_state": torch.zeros(0, dtype=torch.uint8),
         "get_rng_state_all": [],
     }
+
+
+def is_shown_to(module: str, on_cpu: bool) -> bool:
+    """Whether code in `module` is told that there is a GPU. The user's code and installed libraries are told alike.
+
+    A library of GPU kernels is not told while it loads, since it would open the driver. Where the job really runs
+    `on_cpu`, those libraries are never told, and neither are torch and the frameworks that trainkit sets to the CPU.
+    """
+    package = module.partition(".")[0]
+    is_loading = getattr(getattr(sys.modules.get(package), "__spec__", None), "_initializing", False)
+    return not (package in _KERNEL_LIBRARIES and (on_cpu or is_loading)) and not (on_cpu and package in _SET_TO_THE_CPU)

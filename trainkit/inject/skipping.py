@@ -1,29 +1,27 @@
-"""Cuts a script's loops short, so that a few steps lead to its validation and to its next epoch.
+"""Gets a job to the end of an epoch and through validation after a few steps. Every tool uses these.
 
-Makes a script believe that it has come far, so that `if step % 500 == 0: validate()` runs after a few steps.
-Trainer, Lightning and Accelerate keep their counters to themselves, so each is told directly what is due.
+Batches are left out of a DataLoader's pass, and periodic code such as `if step % 500 == 0` is run early.
 """
 
 import ast
 import ctypes
 import inspect
 import linecache
-import os
 import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 from functools import cache, partial
 from types import FrameType, FunctionType, ModuleType
 from typing import Any
 
-from trainkit.inject.frames import is_user_file, user_stack
-from trainkit.inject.loop.options import PASSES_THAT_DIFFER
+import torch
+from torch.utils.data import DataLoader
+
+from trainkit.inject import journal
+from trainkit.inject.clock import Clock, Epoch
+from trainkit.inject.frames import is_user_file, stack, user_stack
 from trainkit.inject.patches import Patcher, stand_in
-from trainkit.inject.tracing.memory import DeviceMemory
-from trainkit.inject.tracing.tracer import Tracer
-from trainkit.units import MiB
 
 
 class _Due(int):
@@ -41,8 +39,11 @@ class _Due(int):
 class Count(int):
     """A loop's counter. Only the user's own code is ever misled by it."""
 
-    is_due: Callable[[], bool] = staticmethod(lambda: False)  # then it is a multiple of every period
+    is_due: Callable[[int, Any], bool] = staticmethod(lambda count, period: False)  # then it is a multiple of it
     is_over: Callable[[], bool] = staticmethod(lambda: False)  # then it is above every limit
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return int, (int(self),)
 
     def __add__(self, other: Any) -> Any:
         return Count(int(self) + other) if isinstance(other, int) else NotImplemented
@@ -53,7 +54,7 @@ class Count(int):
         return Count(int(self) - other) if isinstance(other, int) else NotImplemented
 
     def __mod__(self, period: Any) -> Any:
-        return _Due() if _for_user(Count.is_due) else int(self) % period
+        return _Due() if _for_user(partial(Count.is_due, int(self), period)) else int(self) % period
 
     def __lt__(self, limit: Any) -> Any:
         return False if _for_user(Count.is_over) else int(self) < limit
@@ -69,7 +70,7 @@ class Count(int):
 
 
 def _for_user(holds: Callable[[], bool]) -> bool:
-    return holds() and is_user_file(sys._getframe(2).f_code.co_filename)
+    return is_user_file(sys._getframe(2).f_code.co_filename) and holds()
 
 
 class Counters:
@@ -104,136 +105,84 @@ def _variables_of(frame: FrameType) -> Iterator[Any]:
         variables.clear()
 
 
-MOST_EVENTS = 150_000  # spent on any one loop that cannot be cut, or on looking for validation
-_SHORT_LOOP = 8  # a validation loop of no more turns runs whole
-_TURNS_TO_JUDGE = 3
-_STEPS_TO_LEAVE = 3  # the last of one epoch, and two of the next
-_MOST_PASSES_TO_LEAVE = 64
-_MOST_BLOCKS = 64  # that stand for what the skipped turns would have kept
+LAST_BATCHES = 3  # of a pass, which are not left out
+_ROUNDING = 8
+_LONGEST_SKIP = 10**7  # batches, since the sampler still has to give their indices
 
 
-@dataclass(frozen=True)
-class Tally:
-    steps: int = 0
-    passes: int = 0  # backward
-    calls: int = 0  # of a model, in training
-    validations: int = 0  # the other calls
-    events: int = 0
+class Skipper:
+    """Leaves batches out of the middle of a DataLoader's pass. They are never loaded."""
+
+    def __init__(self, patcher: Patcher, clock: Clock) -> None:
+        self._clock = clock
+        self._training_data: set[int] = set()  # the ids of datasets
+        self._backwards_at_start: dict[int, int] = {}
+        patcher.wrap(DataLoader, "__len__", self._length)
+
+    @staticmethod
+    def skippable(epoch: Epoch) -> int:
+        """The most that can be left out now. Workers have already been asked for some."""
+        prefetched = epoch.loader.num_workers * (epoch.loader.prefetch_factor or 0)
+        left = (epoch.length or 0) - epoch.drawn - epoch.skipped
+        return max(0, left - LAST_BATCHES - prefetched) if left <= _LONGEST_SKIP else 0
+
+    def skip(self, epoch: Epoch, batches: int) -> None:
+        epoch.skip += batches
+        epoch.skipped += batches
+        journal.tell("fast_forwarded", True)
+        # Lightning validates at a batch number that it has worked out beforehand.
+        for trainer in (frame.f_locals["self"] for frame in stack() if frame.f_code.co_name == "_run_stage"):
+            if epoch.trains and vars(trainer).setdefault("trainkit_val_batch", trainer.val_check_batch) == epoch.length:
+                trainer.val_check_batch = (epoch.length or 0) - epoch.skipped
+
+    def shorten_validation(self, epoch: Epoch, after: int) -> None:
+        """Call this for each batch. Ranks whose validation loaders differ in length still differ afterwards."""
+        clock = self._clock
+        if clock.training_epoch:
+            self._training_data.add(clock.training_epoch.dataset_id)
+        if epoch.drawn == 1:
+            self._backwards_at_start[id(epoch)] = clock.backwards
+        if epoch.drawn == after and self._backwards_at_start.pop(id(epoch), None) == clock.backwards:
+            is_evaluating = clock.has_optimizer and not torch.is_grad_enabled()
+            has_other_data = clock.backwards and epoch.dataset_id not in self._training_data
+            if (is_evaluating or has_other_data) and (batches := self.skippable(epoch) // _ROUNDING * _ROUNDING):
+                self.skip(epoch, batches)
+
+    def _length(self, length: Callable[..., int], loader: DataLoader[Any]) -> int:
+        """For a loop that asks whether this batch is the last."""
+        epoch = self._clock.training_epoch
+        return length(loader) - (
+            epoch.skipped if epoch and epoch.dataset_id == id(loader.dataset) and not epoch.ended else 0
+        )
 
 
-@dataclass(eq=False)
-class Loop:
-    length: int | None
-    start: Tally
-    site: tuple[str, int] | None = None  # None for a DataLoader's
-    levels: list[int] = field(default_factory=list)  # the bytes held before each turn
+def make_validation_due(patcher: Patcher, is_due: Callable[[], bool], or_stop: bool = False) -> None:
+    """Trainer and Lightning have their own counters. With `or_stop`, a job that has no validation ends instead."""
 
+    def step_ended(decide: Callable[..., Any], callback: Any, args: Any, state: Any, control: Any, **more: Any) -> Any:
+        control = decide(callback, args, state, control, **more)
+        evaluates = (getattr(args, "eval_strategy", None) or args.evaluation_strategy) != "no"
+        if is_due():
+            control.should_evaluate |= evaluates
+            control.should_training_stop |= or_stop and not evaluates
+        return control
 
-class Pace:
-    """The script trains until it has had `enough`, and is then `leaving`: every period is due, and each loop that
-    trains has one more turn. If that reaches no validation it is `over`, and its counters are past their limits.
-    """
+    def should_validate(decide: Callable[..., bool], loop: Any, *args: Any, **kwargs: Any) -> bool:
+        if not is_due():
+            return decide(loop, *args, **kwargs)
+        loop.trainer.should_stop |= or_stop and not loop.trainer.enable_validation
+        return loop.trainer.enable_validation
 
-    def __init__(self, memory: DeviceMemory, enough: Callable[[], bool], stop: Callable[[], None]) -> None:
-        self.steps = self.passes = self.calls = self.validations = 0
-        self.passes_in_step = 0
-        self.in_model = False
-        self.has_validated = False  # since the optimizer has had its state
-        self.leaving: Tally | None = None  # how far it had come then
-        self.is_over = False
-        self.steps_skipped = 0  # in the innermost loop that trains
-        self._memory, self._enough, self._stop = memory, enough, stop
-        self._counters = Counters()
-        self._training_sites: set[object] = set()
-        self._shapes: list[object] = [None, None]  # of the latest two validation calls
-        self._trained_at = 0
-        self._blocks: list[int] = []
-        self._level_with_kept = 0
-        Count.is_due = staticmethod(lambda: not self.in_model and (bool(self.leaving) or self.should_step))
-        Count.is_over = staticmethod(lambda: not self.in_model and self.is_over)
-
-    @property
-    def should_step(self) -> bool:
-        return self.passes_in_step >= PASSES_THAT_DIFFER
-
-    def tally(self) -> Tally:
-        return Tally(self.steps, self.passes, self.calls, self.validations, len(self._memory.trace.events))
-
-    def trains(self) -> None:
-        self.calls += 1
-        if self._memory.bytes_held < self._level_with_kept:  # the script has let go of what validation kept
-            self._level_with_kept = 0
-            while self._blocks:
-                self._memory.give_back(self._blocks.pop())
-
-    def validates(self, shapes: object) -> None:
-        self.validations += 1
-        self.has_validated |= self.steps > 0
-        self._shapes = [self._shapes[1], shapes]
-        if self.tally().events - self._trained_at > 2 * MOST_EVENTS and self.validations > _SHORT_LOOP:
-            self._stop()
-
-    def passed(self) -> None:
-        self.passes += 1
-        self.passes_in_step += 1
-        self._trained_at = self.tally().events
-        self._counters.update()
-        if self.leaving is None:
-            return
-        passes = self.passes - self.leaving.passes
-        if passes > _MOST_PASSES_TO_LEAVE or (self.is_over and self._trained_at - self.leaving.events > MOST_EVENTS):
-            self._stop()
-
-    def stepped(self, steps: int) -> None:
-        self.steps, self.passes_in_step = steps, 0
-        if self.leaving is None:
-            self.leaving = self.tally() if self._enough() else None
-        elif steps >= self.leaving.steps + _STEPS_TO_LEAVE:
-            if self.has_validated:
-                self._stop()
-            self.is_over = True
-
-    def is_last_turn(self, loop: Loop) -> bool:
-        """Asked before each turn."""
-        turns, start = len(loop.levels), loop.start
-        loop.levels.append(self._memory.bytes_held if self.validations > start.validations else 0)
-        left = None if loop.length is None else loop.length - turns - 1
-        if self.passes > start.passes:
-            if loop.site and _only_accumulates(*loop.site):
-                return turns + 1 >= PASSES_THAT_DIFFER
-            if self.leaving and left and not self.steps_skipped:
-                self.steps_skipped = left * (self.steps - start.steps) // turns
-            has_stepped = self.steps > start.steps or turns + 1 >= PASSES_THAT_DIFFER
-            return self.leaving is not None and has_stepped
-        if self.calls > start.calls and loop.site:  # over frames or tokens, so its length is part of the model
-            self._training_sites.add(loop.site)
-        if self.validations - start.validations < _TURNS_TO_JUDGE or turns < _TURNS_TO_JUDGE:
-            return False
-        if loop.site in self._training_sites or (loop.length or _SHORT_LOOP + 1) <= _SHORT_LOOP:
-            return False
-        is_generating = loop.site and self._shapes[0] != self._shapes[1]
-        if is_generating and self.tally().events - start.events < MOST_EVENTS:
-            return False
-        before, last, now = loop.levels[-3:]
-        self._keep(min(last - before, now - last), left or 0)
-        return True
-
-    def _keep(self, per_turn: int, turns: int) -> None:
-        """Hold what the skipped turns would have left behind."""
-        if per_turn * turns < MiB:
-            return
-        blocks, trace = min(turns, _MOST_BLOCKS), self._memory.trace
-        for _ in range(blocks):
-            self._blocks.append(self._memory.take(per_turn * turns // blocks))
-            trace.allocations[self._blocks[-1]].kind = "activations"
-        self._level_with_kept = self._memory.bytes_held - per_turn
-        trace.still_to_come["joining"] = max(trace.still_to_come.get("joining", 0), per_turn * turns)
-        trace.caveats.add("validation-keeps")
+    patcher.wrap_method("transformers.trainer_callback", "DefaultFlowCallback", "on_step_end", step_ended)
+    for package in ("lightning.pytorch", "pytorch_lightning"):
+        patcher.wrap_method(
+            f"{package}.loops.training_epoch_loop", "_TrainingEpochLoop", "_should_check_val_fx", should_validate
+        )
 
 
 class _Range(Sequence[int]):
-    def __init__(self, pace: Pace, numbers: range, site: tuple[str, int]) -> None:
-        self._pace, self._numbers, self._site = pace, numbers, site
+    def __init__(self, numbers: range, iterate: Callable[[range], Iterator[int]]) -> None:
+        self._numbers, self._iterate = numbers, iterate
 
     def __len__(self) -> int:
         return len(self._numbers)
@@ -242,26 +191,20 @@ class _Range(Sequence[int]):
         return self._numbers[index]
 
     def __iter__(self) -> Iterator[int]:
-        pace = self._pace
-        loop = Loop(len(self._numbers), pace.tally(), self._site)
-        for number in self._numbers:
-            if pace.is_last_turn(loop):
-                yield Count(self._numbers[-1])
-                return
-            yield Count(number)
+        return self._iterate(self._numbers)
 
 
-def range_for(pace: Pace) -> type:
-    """What the user's modules get for `range`. Only the one that a `for` statement or tqdm runs through differs."""
+def range_for(iterate: Callable[[tuple[str, int], range], Iterator[int]], in_model: Callable[[], bool]) -> type:
+    """What the user's modules get for `range`. `iterate` runs each one that a `for` statement or tqdm goes through."""
 
     def make(*args: Any) -> Any:
         caller: Any = sys._getframe(1)
         caller = caller.f_back if caller.f_code.co_name == "trange" else caller
         site = caller.f_code.co_filename, caller.f_lineno
-        if pace.in_model or not is_user_file(site[0]):
+        if in_model() or not is_user_file(site[0]):
             return range(*args)
-        is_loop = _loop_at(*site) or re.search(r"\b(tqdm|trange)\(", linecache.getline(*site))
-        return _Range(pace, range(*args), site) if is_loop else range(*args)
+        is_loop = loop_at(*site) or re.search(r"\b(tqdm|trange)\(", linecache.getline(*site))
+        return _Range(range(*args), partial(iterate, site)) if is_loop else range(*args)
 
     return stand_in(range, make)
 
@@ -286,79 +229,5 @@ def _loops_in(file: str) -> list[ast.For]:
 
 
 @cache
-def _loop_at(file: str, line: int) -> ast.For | None:
+def loop_at(file: str, line: int) -> ast.For | None:
     return next((loop for loop in _loops_in(file) if loop.iter.lineno <= line <= (loop.iter.end_lineno or 0)), None)
-
-
-@cache
-def _only_accumulates(file: str, line: int) -> bool:
-    loop = _loop_at(file, line)
-    calls = " ".join(ast.unparse(node.func) for node in ast.walk(loop) if isinstance(node, ast.Call)) if loop else ""
-    return "backward" in calls and not re.search(r"(step|update|zero_grad|zero_|sub_|add_)\b", calls)
-
-
-def hurry(patcher: Patcher, pace: Pace, tracer: Tracer, prefetches: Callable[[int], None]) -> None:
-    """`prefetches` is told how many more batches would be on the card, had the accumulation not been cut."""
-
-    def train(run: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
-        passes = trainer.args.gradient_accumulation_steps
-        trainer.args.gradient_accumulation_steps = min(passes, PASSES_THAT_DIFFER)
-        prefetches(max(0, passes - PASSES_THAT_DIFFER))
-        return run(trainer, *args, **kwargs)
-
-    def step_ended(decide: Callable[..., Any], callback: Any, args: Any, state: Any, control: Any, **more: Any) -> Any:
-        control = decide(callback, args, state, control, **more)
-        evaluates = getattr(args, "eval_strategy", None) or args.evaluation_strategy
-        if pace.leaving and not pace.has_validated:
-            control.should_evaluate, control.should_training_stop = evaluates != "no", evaluates == "no"
-        return control
-
-    def synchronise(decide: Callable[..., None], accelerator: Any, *args: Any, **kwargs: Any) -> None:
-        if pace.passes_in_step + 1 >= PASSES_THAT_DIFFER:
-            accelerator.step = accelerator.gradient_state.num_steps - 1
-        decide(accelerator, *args, **kwargs)
-
-    patcher.wrap_method("transformers.trainer", "Trainer", "train", train)
-    patcher.wrap_method("transformers.trainer", "Trainer", "_save_checkpoint", _nothing)
-    patcher.wrap_method("transformers.trainer", "Trainer", "save_model", _nothing)
-    patcher.wrap_method("transformers.trainer_callback", "DefaultFlowCallback", "on_step_end", step_ended)
-    patcher.wrap_method("accelerate.accelerator", "Accelerator", "_do_sync", synchronise)
-    for package in ("lightning.pytorch", "pytorch_lightning"):
-        patcher.wrap_method(f"{package}.trainer.trainer", "Trainer", "fit", _fit)
-        patcher.wrap_method(f"{package}.trainer.trainer", "Trainer", "__init__", partial(_show_cards, tracer))
-        patcher.wrap_method(
-            f"{package}.loops.training_epoch_loop", "_TrainingEpochLoop", "_should_check_val_fx", partial(_due, pace)
-        )
-    for package in ("lightning.fabric", "lightning_fabric"):
-        patcher.wrap_method(f"{package}.fabric", "Fabric", "__init__", partial(_show_cards, tracer))
-    for package in ("lightning.pytorch", "pytorch_lightning", "lightning.fabric", "lightning_fabric"):
-        launchers = f"{package}.strategies.launchers.subprocess_script"
-        patcher.wrap_method(launchers, "_SubprocessScriptLauncher", "_call_children_scripts", _start_no_ranks)
-
-
-def _nothing(*_: Any, **__: Any) -> None:
-    return None
-
-
-def _fit(fit: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
-    trainer.accumulate_grad_batches = min(trainer.accumulate_grad_batches, PASSES_THAT_DIFFER)
-    return fit(trainer, *args, **kwargs)
-
-
-def _due(pace: Pace, decide: Callable[..., bool], loop: Any, *args: Any, **kwargs: Any) -> bool:
-    if pace.leaving and not pace.has_validated:
-        loop.trainer.should_stop |= not loop.trainer.enable_validation
-        return loop.trainer.enable_validation
-    return decide(loop, *args, **kwargs)
-
-
-def _show_cards(tracer: Tracer, init: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-    """As many as `devices` asks for: 4, "4", [0, 1, 2, 3] or "0,1,2,3"."""
-    devices = str(kwargs.get("devices"))
-    indices = [int(word) for word in re.findall(r"(?<!-)\d+", devices)]
-    tracer.show_gpus(int(devices) if devices.isdigit() else max(indices, default=0) + 1)
-    init(*args, **kwargs)
-
-
-def _start_no_ranks(_: Any, launcher: Any) -> None:
-    os.environ.update(LOCAL_RANK="0", WORLD_SIZE=str(launcher.num_processes * launcher.num_nodes))

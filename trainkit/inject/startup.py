@@ -6,6 +6,7 @@ import re
 import sys
 import traceback
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from importlib.util import find_spec
@@ -74,6 +75,7 @@ def enter(folder: str) -> None:
 
         edits.install(orders.edits, patcher)
     patcher.wrap(sys, "excepthook", _record_uncaught)
+    patcher.wrap(sys, "exit", _record_exit)
     after_import("multiprocessing.process", lambda module: patcher.wrap(module.BaseProcess, "run", _record_failure))
     after_import("torch", partial(_observe, orders, Patcher()))
 
@@ -122,6 +124,16 @@ def _record_uncaught(show: Callable[..., None], kind: type, error: BaseException
     if isinstance(error, Exception):
         _record(error)
     show(kind, error, trace)
+
+
+def _record_exit(leave: Callable[..., None], status: object = None, /) -> None:
+    """Hydra, for example, catches the job's exception, prints it and calls `sys.exit(1)`."""
+    with suppress(Exception):
+        if status and isinstance(error := sys.exc_info()[1], Exception) and type(error).__module__ != "argparse":
+            _record(error)
+        elif isinstance(status, str):
+            journal.tell("exit-message", status)
+    leave(status)
 
 
 def _record_failure(run: Callable[..., None], process: Any) -> None:

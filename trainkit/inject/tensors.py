@@ -14,6 +14,8 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn.utils.rnn import PackedSequence
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from trainkit.inject.frames import stack
+
 _DEEPEST = 9
 _OBJECT_DEPTH = 3  # objects count for more than containers, since they may refer back to everything
 
@@ -129,3 +131,9 @@ def bytes_held_by(forward: Callable[[], torch.Tensor]) -> int:
     held = created.live_bytes()
     del loss  # until here it has kept the graph alive
     return held
+
+
+def is_building_a_module(other_than: object = None) -> bool:
+    constructors = (frame for frame in stack() if frame.f_code.co_name == "__init__")
+    built = (frame.f_locals.get("self") for frame in constructors)
+    return any(isinstance(each, torch.nn.Module) and each is not other_than for each in built)

@@ -3,6 +3,7 @@
 Recognises a failure that the sandbox caused.
 """
 
+import linecache
 import os
 import re
 import signal
@@ -11,16 +12,18 @@ from contextlib import suppress
 from pathlib import Path
 
 from trainkit.exhibits import Exhibit, Listing
-from trainkit.inject.frames import Crash, Frame
+from trainkit.inject.exits import Position
+from trainkit.inject.frames import Crash, Frame, is_trainkit
 from trainkit.inject.sandbox import copies, network
 from trainkit.inject.sandbox.redirect import is_under
 from trainkit.logs import rules
+from trainkit.logs.missing import MISSING, missing_input
 from trainkit.logs.reading import LogReader
 from trainkit.logs.rules.excerpts import LONGEST_LINE
 from trainkit.logs.rules.rule import Severity
 from trainkit.logs.rules.tracebacks import user_location
 from trainkit.logs.sources import Log
-from trainkit.report import Finding, Fix, Location, Verdict
+from trainkit.report import Finding, Fix, Location, Question, Verdict
 from trainkit.run.records import JobRecord, Protection, RankRecord
 from trainkit.units import format_bytes, format_seconds, name_ranks
 
@@ -110,12 +113,22 @@ def _refused_connection(protection: Protection) -> Finding:
     return Finding(NETWORK, headline, detail, fixes=[Fix("allow-network", summary=advice)])
 
 
-_SAYS_NOTHING_OF_THE_CODE = {"bad-input", "internal-error", "timeout", "stopped-from-outside", *IDS}
+_SAYS_NOTHING_OF_THE_CODE = {"bad-input", "internal-error", "timeout", "stopped-from-outside", "needs-gpu", *IDS}
+_SAYS_NOTHING_OF_THE_CODE |= {MISSING, "needs-arguments", "needs-example", "not-supported"}
 # Signals by which the machine enforces a limit, in the words that a shell prints for them.
 _LIMIT_NOTICES = {
     "SIGBUS": "Bus error (core dumped) python train.py",
     "SIGXCPU": "CPU time limit exceeded (core dumped)",
     "SIGXFSZ": "File size limit exceeded (core dumped)",
+}
+RUNS = "Runs without an error"
+_STOPPED_BY = {
+    MISSING: "the job needs something that is not on this machine",
+    "needs-arguments": "the script needs arguments",
+    "needs-example": "trainkit could not work out how to run the model",
+    "not-supported": "DeepSpeed is not supported",
+    "needs-gpu": "the job needs a GPU",
+    "timeout": "the job reached trainkit's time limit",
 }
 MOST_OPEN_FRAMES = 6  # a longer traceback is folded away
 LAST_WORDS = 2000  # characters at the end of a process's output
@@ -138,6 +151,8 @@ def diagnose(record: JobRecord) -> list[Finding]:
     # gloo and NCCL abort a process whose peer has raised, so an abort ranks below an exception.
     aborted = [death for death in deaths if death.facts["exit_code"] == -signal.SIGABRT]
     findings = [death for death in deaths if death not in aborted] + findings + aborted
+    if record.ending in ("memory-limit", "timeout"):  # the signal that a launcher complains of was trainkit's
+        findings = [finding for finding in findings if finding.id != "stopped-from-outside"]
     if record.ending == "memory-limit":
         findings.insert(0, _explain_memory_limit(record))
     elif record.ending == "timeout":
@@ -151,6 +166,40 @@ def verdict_for(findings: list[Finding]) -> Verdict:
     if not findings:
         return "healthy"
     return "inconclusive" if findings[0].id in _SAYS_NOTHING_OF_THE_CODE or _is_limit(findings[0]) else "faulty"
+
+
+def questions_after(failure: Finding, *topics: str) -> list[Question]:
+    """A failure of the job is a row of its own. It leaves the other questions open."""
+    if verdict_for([failure]) != "faulty":
+        return [
+            Question(topic, "not checked", _STOPPED_BY.get(failure.id, "the job could not be run to the end"))
+            for topic in topics
+        ]
+    crashed = Question(RUNS, "failed", str(failure.facts.get("exception") or "see above"))
+    return [crashed, *(Question(topic, "not checked", "the job crashed") for topic in topics)]
+
+
+def is_sure_despite_skipping(crash: Crash) -> bool:
+    """Whether an error cannot have come from the batches and iterations that trainkit left out."""
+    if re.search(r"NoneType|Count|_Range|_Due|UnknownFloat|[Mm]eta", crash.message) or not crash.frames:
+        return False
+    if crash.type == "NameError":  # unless a line that was not reached would have set it
+        name, text = re.findall(r"'(\w+)'", crash.message), "".join(linecache.getlines(crash.frames[-1].file))
+        return bool(name and text) and not re.search(rf"\b{name[0]}\b[\w, ]*=[^=]", text)
+    is_named_key = crash.type == "KeyError" and not re.search(r"\d{2}|^\d", crash.message)
+    return (
+        is_named_key
+        or "Parent directory" in crash.message
+        or crash.type in ("AttributeError", "TypeError", "ImportError", "ModuleNotFoundError")
+    )
+
+
+def _is_in_a_patch(crash: Crash) -> bool:
+    """A patch that only passes a call on to native code is not the source of that code's error."""
+    if not crash.frames or not is_trainkit((last := crash.frames[-1]).file):
+        return False
+    passes_on = re.search(r"\*\w*args|\w\(\)|^raise\b|exec\(|getattr\(module", last.code)
+    return not passes_on and crash.type in ("TypeError", "AttributeError", "KeyError", "IndexError", "NameError")
 
 
 def _is_limit(finding: Finding) -> bool:
@@ -184,8 +233,9 @@ def _explain_crash(record: JobRecord, ranks: list[RankRecord]) -> list[Finding]:
         limit = _limit_in(ranks[0].output[-LAST_WORDS:]) if crash.type == "KeyboardInterrupt" else None
         known = rules.recognise(crash.traceback, torch_version=record.torch_version)
         refused = recognise(ranks[0], record.protection)
-        findings = [limit or refused or next(iter(known), None) or _user_error(crash, ranks[0].output)]
-        if record.device is None and findings[0].id == "user-error":  # none of the user's code had run yet
+        absent = missing_input(crash) if record.job.sandbox else None
+        findings = [limit or refused or absent or next(iter(known), None) or _user_error(crash, ranks[0].output)]
+        if findings[0].id == "user-error" and (record.device is None or _is_in_a_patch(crash)):  # None: no code had run
             findings[0].id = "internal-error"
         title = f"Traceback of {_who(ranks)}" if len(record.ranks) > 1 else "Traceback"
         # A known failure quotes its own message.
@@ -205,8 +255,11 @@ def _user_error(crash: Crash, output: str) -> Finding:
     # argparse prints "train.py: error: the following arguments are required: --data", and exits with no message.
     _, refused, complaint = output.strip().rpartition("\n")[2].partition(": error: ")
     if crash.type == "SystemExit" and refused and "argparse.py" in crash.traceback:
-        advice = "Give the whole command, with its arguments: after `--` in a terminal, or as `command=` in Python."
-        return Finding("user-error", f"The script refused its arguments: {complaint[:LONGEST_LINE]}", advice)
+        advice = (
+            "Write its arguments after `--`, as in `%%trainkit -- --epochs 2` or "
+            "`trainkit check train.py -- --epochs 2`."
+        )
+        return Finding("needs-arguments", f"The script refused its arguments: {complaint[:LONGEST_LINE]}", advice)
     first_line = crash.message.strip().partition("\n")[0]
     return Finding("user-error", f"{crash.type}: {first_line[:LONGEST_LINE]}".removesuffix(": "))
 
@@ -267,7 +320,7 @@ def _explain_timeout(record: JobRecord) -> Finding:
     running = [rank for rank in record.ranks if rank.state == "stopped"]
     locations, stacks = whereabouts(running)
     who = _who(running).capitalize() if len(record.ranks) > 1 and running else "The job"
-    headline = f"{who} had not finished after the time limit of {format_seconds(record.job.timeout)}"
+    headline = f"{who} had not finished after trainkit's time limit of {format_seconds(record.job.timeout)}"
     detail = "It may hang, or only need longer: raise `timeout` to tell which."
     facts = {"timeout_seconds": record.job.timeout, "ranks": [rank.rank for rank in running]}
     return Finding("timeout", headline, detail, locations=locations, facts=facts, exhibits=stacks)
@@ -306,3 +359,15 @@ def _innermost_user_line(frames: list[Frame], note: str) -> list[Location]:
 
 def _who(ranks: list[RankRecord]) -> str:
     return name_ranks(rank.rank for rank in ranks)
+
+
+LEFT_THE_LOOP = (
+    "One rank has left the training loop, for example by early stopping, while another has begun a new epoch.",
+    "Let all ranks make the same decision: compute the metric over all ranks, or `broadcast` the decision from rank 0.",
+)
+
+
+def has_left_the_loop(positions: list[Position]) -> bool:
+    """Whether a rank that ended its epoch has stayed behind those that began the next."""
+    latest = max(position.epochs for position in positions)
+    return any(position.epoch_ended and position.epochs < latest for position in positions)

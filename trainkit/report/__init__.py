@@ -1,12 +1,14 @@
 """What every verb returns: a verdict, findings with their fixes, and the evidence."""
 
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from os import PathLike
 from typing import Any, Literal
 
 from trainkit.exhibits import Basis, Exhibit
 
 Verdict = Literal["healthy", "faulty", "inconclusive"]
+Answer = Literal["passed", "failed", "not checked"]
 Outcome = Literal["works", "fails", "wrong-gradients", "untested"]
 
 
@@ -46,6 +48,20 @@ class Finding:
     exhibits: list[Exhibit] = field(default_factory=list)
 
 
+@dataclass
+class Question:
+    """One thing that a tool tried to check. `detail` says what the check covered, or why there was none."""
+
+    topic: str
+    answer: Answer
+    detail: str = ""
+
+
+def verdict_of(questions: Sequence[Question]) -> Verdict:
+    answers = {question.answer for question in questions}
+    return "faulty" if "failed" in answers else "healthy" if answers == {"passed"} else "inconclusive"
+
+
 @dataclass(repr=False)
 class Report:
     """The result of a verb, with the root cause first in `findings`.
@@ -65,6 +81,11 @@ class Report:
     exhibits: list[Exhibit] = field(default_factory=list)
     results: list[Any] = field(default_factory=list)
     environment: dict[str, str] = field(default_factory=dict)  # versions and hardware of the run
+    questions: list[Question] = field(default_factory=list)
+
+    def answering(self, questions: Sequence[Question]) -> "Report":
+        """This report with its table of questions, and with the verdict that follows from them."""
+        return replace(self, questions=list(questions), verdict=verdict_of(questions))
 
     def to_dict(self) -> dict[str, Any]:
         """The report as JSON data. A result that JSON cannot hold appears as its repr."""

@@ -26,7 +26,21 @@ FORMAT = 1
 LARGEST_ARRAY = 10_000
 DEEPEST = 50
 _KINDS = {kind.__name__.lower(): kind for kind in get_args(Exhibit)}
-_FIXED_FIELDS = {"id", "verb", "verdict", "outcome", "basis", "unit", "color", "tone", "tones", "x", "y", "results"}
+_FIXED_FIELDS = {
+    "id",
+    "verb",
+    "verdict",
+    "outcome",
+    "answer",
+    "basis",
+    "unit",
+    "color",
+    "tone",
+    "tones",
+    "x",
+    "y",
+    "results",
+}
 
 
 class Damaged(ValueError):

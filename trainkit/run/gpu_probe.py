@@ -1,5 +1,6 @@
 """Tries this machine's GPUs for code that asks for them by name, and so cannot be handed another device."""
 
+import os
 from collections.abc import Mapping
 from importlib import import_module
 
@@ -12,6 +13,7 @@ from trainkit.run.records import Job, JobRecord
 from trainkit.run.session import Session
 
 _PATIENT_SECONDS = 120  # NCCL may hang where it cannot start
+_hangs: dict[object, str] = {}  # kept, so that the next run does not wait again
 
 
 def why_not_on_gpus(outer: Session, ranks: int, picks_its_own: bool, env: Mapping[str, str] | None = None) -> str:
@@ -21,12 +23,16 @@ def why_not_on_gpus(outer: Session, ranks: int, picks_its_own: bool, env: Mappin
     """
     if len(gpu_meter.cards()) < (ranks if picks_its_own else 1):
         return ""
+    question = ranks, picks_its_own, tuple(sorted({**os.environ, **(env or {})}.items()))
+    if question in _hangs:
+        return _hangs[question]
     reasons = [""]
 
     def ask(session: Session) -> Report:
         job = Job(_placed, ranks=ranks, env=dict(env or {}), timeout=_PATIENT_SECONDS, sample_seconds=None)
         record = session.run(job, shown=False)
         reasons[0] = _reason(record, session.environment.get("fell back to", "").partition("since ")[2], picks_its_own)
+        _hangs.update({question: reasons[0]} if record.ending == "timeout" else {})
         return Report("launch", "healthy", "")
 
     outer.status("trying the GPUs")

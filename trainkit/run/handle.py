@@ -54,6 +54,8 @@ class Run:
         self.done = threading.Event()
         self.views: list[Any] = []
         self.source: Any = None  # the `Source` or `Program` that was handed over, for a panel
+        self.again: Callable[..., Run] | None = None  # for a model alone: starts it again with other options
+        self._shipped = ship if isinstance(ship, Source) else None
         self._job = {"job": os.path.basename(ship.filename)} if isinstance(ship, Source) else {}
         try:
             threading.Thread(target=self._work, args=(drive,), name=f"trainkit-{verb}", daemon=True).start()
@@ -100,8 +102,14 @@ class Run:
         return self.report
 
     def wait_within(self, outer: Session, look: Callable[[], None] = lambda: None) -> Report:
-        """The report, for a tool that runs another. Stopping the outer run stops this one."""
-        while not self.done.wait(0.05):
+        """The report, for a tool that runs another, or its first answer if it has to wait for its turn.
+
+        Stopping the outer run stops this one.
+        """
+        while not self.done.wait(0.02):
+            session = self.session
+            if session.has_first_answer.is_set() and not session.may_refine.is_set() and session.partial:
+                return session.partial
             outer.shown = self.session.shown
             look()
             if outer.stopping.is_set() and not self.session.stopping.is_set():
@@ -163,6 +171,11 @@ class Run:
         if warning := machine.untested_torch(report.environment.get("torch", "")):
             others = [exhibit for exhibit in report.exhibits if exhibit != Note(warning)]  # a joined report has several
             report.exhibits = [Note(warning), *others]
+        if source := self._shipped:
+            report.exhibits += [Note(text) for text in source.notes()]
+            for name, text in source.parts if not source.folder or source.cells else ():
+                numbered = "\n".join(f"{number:4}  {line}" for number, line in enumerate(text.split("\n"), 1))
+                report.exhibits.append(Listing(numbered, name, folded=True))
         if session.protections:
             state_protection(report, session.protections)
         self.report = report

@@ -7,7 +7,7 @@ import inspect
 import os
 import socket
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import cache
 from importlib.machinery import PathFinder, SourceFileLoader
@@ -15,6 +15,7 @@ from types import CodeType
 from typing import Any
 
 from trainkit.inject.frames import is_user_file
+from trainkit.inject.patches import Patcher
 
 Import = tuple[str, tuple[str, ...]]  # `from module import names`, or with no names `import module`
 preloaded_libraries: set[str] = set()
@@ -58,9 +59,23 @@ def preload_harmlessly(imports: Iterable[Import], folder: str | None, own_folder
     _watch_side_effects()
     _own_folders[:] = own_folders
     try:
-        preload_before_fork(imports, folder)
+        with Patcher() as patcher:
+            for name in ("is_available", "device_count"):
+                patcher.wrap(sys.modules["torch"].cuda, name, _unless_it_would_be_shown_a_gpu)
+            preload_before_fork(imports, folder)
     finally:
         _own_folders.clear()
+
+
+def _unless_it_would_be_shown_a_gpu(ask: Callable[[], Any]) -> Any:
+    """A library that asks as it loads keeps the answer, so it has to load in the job, where the answer differs."""
+    from trainkit.inject.shown_gpu import is_shown_to
+
+    answer, asker = ask(), sys._getframe(2).f_globals.get("__name__", "")
+    if _own_folders and not answer and is_shown_to(asker, on_cpu=True):
+        stopped_libraries.append(f"{asker} asks for a GPU")
+        raise _SideEffect
+    return answer
 
 
 @cache

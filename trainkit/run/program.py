@@ -15,7 +15,7 @@ from typing import Any
 
 from trainkit.errors import BadInput, require_callable
 from trainkit.inject import startup
-from trainkit.inject.loop.options import LoadingOptions, LoopOptions, TrainingOptions
+from trainkit.inject.loop.options import LoadingOptions, LoopOptions, ModelAlone, TrainingOptions
 from trainkit.inject.sandbox.settings import Sharing
 from trainkit.run.commands import runnable_command
 from trainkit.run.job import JobHandle, OnSample
@@ -33,7 +33,6 @@ class Program:
 
     command: tuple[str, ...] = ()
     code: Source | dict[str, Any] | None = None  # a script, or what defines the functions that `loop` calls
-    arguments: tuple[str, ...] = ()  # the script's
     loop: LoopOptions | None = None  # for the built-in script. Only then can a tool change how the job trains
     ranks: int | None = None  # copies to start with torchrun's variables; None for one plain process
     env: Mapping[str, str] = field(default_factory=dict)
@@ -48,13 +47,16 @@ class Program:
         if (job is None) == (command is None):
             raise BadInput(f"{tool} takes one job: a script, a command after --, or {' and '.join([first, *required])}")
         if not (job is None or isinstance(job, Program | Source)):
-            return cls(code=_checked(tool, {first: job, **others}), loop=loop)
+            program = cls(code=_checked(tool, {first: job, **others}), loop=loop)
+            return program.with_loop(alone=ModelAlone()) if required and others["make_batch"] is None else program
         if given := [name for name, value in others.items() if value is not None]:
             raise BadInput(f"A file, cell or command has its own {' and '.join(given)}, so leave that out")
         if job is None:
             return cls.of_command(runnable_command(command, {}))
         if isinstance(job, Program):
-            return job
+            return replace(job, loop=loop).with_loop(alone=job.alone) if job.alone else job
+        if required and job.is_model_alone():
+            return cls(code=job, loop=loop).with_loop(alone=ModelAlone())
         if job.trains_on_import() or (job.acts() and not all(map(job.binds, (first, *required)))):
             return cls(code=job)
         job.require(first, *required)
@@ -66,7 +68,7 @@ class Program:
         with suppress(BadInput, argparse.ArgumentError):
             ranks, rest = _plain_launch(words)
             if rest and rest[0].endswith(".py") and not _prepares_imports(source := Source.from_file(rest[0])):
-                return cls(code=source, arguments=tuple(rest[1:]), ranks=ranks)
+                return cls(code=replace(source, arguments=tuple(rest[1:])), ranks=ranks)
         return cls(command=words)
 
     @property
@@ -77,6 +79,11 @@ class Program:
     @property
     def source(self) -> Source | None:
         return self.code if isinstance(self.code, Source) else None
+
+    @property
+    def alone(self) -> ModelAlone | None:
+        """What is known of a model that came with no data and no loop."""
+        return self.loop.alone if isinstance(self.loop, TrainingOptions) else None
 
     @property
     def needs_torchrun(self) -> bool:
@@ -104,24 +111,34 @@ class Program:
         added = startup.issue(orders, folder, {**os.environ, **self.env})
         if "TORCHELASTIC_RUN_ID" not in os.environ:  # under torchrun, a trial's ranks may be on several hosts
             added |= ON_LOOPBACK
-        job = replace(job, folder=folder, env=dict(self.env), ranks=self.ranks or 1, like_torchrun=bool(self.ranks))
+        job = replace(
+            job,
+            folder=folder,
+            env={"MPLBACKEND": "Agg", **self.env},
+            ranks=self.ranks or 1,
+            like_torchrun=bool(self.ranks),
+        )
         if self.command:
             job = replace(job, command=self.command, env=job.env | added, process_group=False)
         else:
-            job = replace(job, fn=_run, args=(self.arguments, self.loop), prepare=partial(startup.enter_with, added))
+            job = replace(job, fn=_run, args=(self.loop,), prepare=partial(startup.enter_with, added))
             job = job if self.loop else replace(job, device="cpu", process_group=False)  # a script does both itself
-        words = (self.source.filename, *self.arguments) if self.source else self.command
+        words = (self.source.filename, *self.source.arguments) if self.source else self.command
         return session.start(session.sandboxed(job, words, self.sharing), shown=shown, on_sample=on_sample)
 
 
-def _run(code: Source | dict[str, Any], arguments: tuple[str, ...], loop: LoopOptions | None) -> None:
+def _run(code: Source | dict[str, Any], loop: LoopOptions | None) -> None:
     """This runs in the job. The loops are imported here, since they import torch and the kernel should not."""
     if loop is None:
         assert isinstance(code, Source)
-        return code.run_as_main(arguments)
+        return code.run_as_main()
     from trainkit.inject.loop.loading import run_epochs
     from trainkit.inject.loop.training import Training
 
+    if isinstance(loop, TrainingOptions) and loop.alone:
+        from trainkit.inject.loop import model_alone
+
+        return model_alone.run(code, loop)
     functions = code.load() if isinstance(code, Source) else code
     Training(functions, loop).run() if isinstance(loop, TrainingOptions) else run_epochs(functions, loop)
 
@@ -138,7 +155,9 @@ def _checked(tool: str, functions: dict[str, Any]) -> dict[str, Any]:
     elif not callable(model := functions["make_model"]):
         raise BadInput(f"make_model must be a module or a function that returns one, not {type(model).__name__}")
     elif functions["make_batch"] is None:
-        raise BadInput(f"{tool} needs make_batch: a batch, or a function that returns one")
+        if functions["step"] is not None:
+            raise BadInput(f"With `step`, {tool} needs make_batch too: a batch, or a function that returns one")
+        return functions
     if functions["step"] is not None:
         require_callable("step", functions["step"])
     step_arguments = ("batch",) if "make_loader" in functions else ("model", "batch")

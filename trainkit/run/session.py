@@ -16,6 +16,7 @@ import psutil
 
 from trainkit.errors import BadInput
 from trainkit.inject import user_paths
+from trainkit.inject.loop.options import ChosenModel
 from trainkit.inject.sandbox.settings import Sandbox, Sharing
 from trainkit.report import Report
 from trainkit.run import children, interpreter, shipping, starting, trial_copies
@@ -50,6 +51,11 @@ class Session:
         self.shown: JobRecord | None = None
         self.environment: dict[str, str] = {}
         self.failed = False
+        self.chosen: ChosenModel | None = None  # for a model that came with no data
+        self.has_first_answer, self.may_refine = threading.Event(), threading.Event()
+        if not getattr(outer_session.get(), "takes_turns", False):
+            self.may_refine.set()
+        self.takes_turns = False  # its inner runs each give a first answer before any of them refines it
         self.real_job: RealJob | None = None  # the command of `watch --`, which the keeper knows nothing of
         self.error: Exception | None = None  # raised by a verb's callback
         try:
@@ -144,6 +150,13 @@ class Session:
 
     def publish(self, partial_report: Report) -> None:
         self.partial = partial_report
+
+    def first_answer(self, report: Report) -> None:
+        """Publish it, and wait until it is this run's turn to try fixes or to search."""
+        self.publish(report)
+        self.has_first_answer.set()
+        while not (self.stopping.is_set() or self.may_refine.wait(0.05)):
+            pass
 
     def stop(self) -> None:
         """End the jobs. A real job gets Ctrl-C, and a second call kills it."""

@@ -1,27 +1,30 @@
 """A file's or a cell's code, to be run in child processes. Its globals never need to be pickled."""
 
 import ast
+import builtins
 import codecs
 import os
 import re
 import symtable
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from importlib.util import decode_source
 from multiprocessing import reduction
 from pathlib import Path
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 from trainkit.errors import BadInput
 from trainkit.inject import edits, frames
 from trainkit.inject.sandbox import guard
-from trainkit.units import MiB, format_bytes
+from trainkit.run.cells import Cell, cells_of, skipped_lines
+from trainkit.units import MiB, format_bytes, listed
 
-LARGEST_FILE = 10 * MiB
+LARGEST_FILE, LARGEST_NOTEBOOK = 10 * MiB, 200 * MiB
 PLAIN_DUMP = reduction.dump  # a rank replaces it, for the sake of a cell's classes
 _TRAINS = re.compile(r"\.backward$|init_process_group$|trainer.*\.(fit|train)$", re.IGNORECASE)
+_MAY_TRAIN = re.compile(r"\.(backward|fit|step)$|Trainer$|(^|\.)(train\w+|run|launch|spawn)$|^train$|trainer\.train$")
 _STARTS_RANKS = re.compile(r"spawn\(|start_processes|Process\(|notebook_launcher")
 # os.environ["LOCAL_RANK"]; init_process_group("nccl"), but not with world_size=1
 _READS_TORCHRUNS = re.compile(r"environ\[.(\w*RANK|WORLD_SIZE).\]$|init_process_group\((?!.*world_size=1\b)")
@@ -35,27 +38,39 @@ class Source:
     filename: str = "<source>"
     inherited: Mapping[str, Any] = field(default_factory=dict)
 
+    arguments: tuple[str, ...] = ()  # for `sys.argv`
+    cells: tuple[Cell, ...] = ()  # of a whole notebook. They run one after another, and `text` is all of them
+
     def __post_init__(self) -> None:
-        try:
-            compile(self.text, self.filename, "exec", dont_inherit=True)
-        except SyntaxError as error:
-            where = f"{self.filename}, line {error.lineno}" if error.lineno else self.filename
-            raise BadInput(f"{where} is not valid Python: {error.msg}") from None
-        except (ValueError, RecursionError, MemoryError) as error:
-            raise BadInput(f"{self.filename} is not valid Python: {error}") from None
+        for name, text in self.parts:
+            try:
+                compile(text, name, "exec", dont_inherit=True)
+            except SyntaxError as error:
+                where = f"{name}, line {error.lineno}" if error.lineno else name
+                raise BadInput(f"{where} is not valid Python: {error.msg}") from None
+            except (ValueError, RecursionError, MemoryError) as error:
+                raise BadInput(f"{name} is not valid Python: {error}") from None
+
+    @property
+    def parts(self) -> tuple[Cell, ...]:
+        return self.cells or (Cell(self.filename, self.text),)
 
     @classmethod
     def from_file(cls, path: str | os.PathLike[str]) -> "Source":
+        is_notebook = Path(path).suffix.lower() == ".ipynb"
+        limit = LARGEST_NOTEBOOK if is_notebook else LARGEST_FILE
         try:
             with open(path, "rb") as file:
-                data = file.read(LARGEST_FILE + 1)
+                data = file.read(limit + 1)
         except OSError as error:
             raise BadInput(f"Cannot read {path}: {error.strerror}") from None
-        if len(data) > LARGEST_FILE:
-            raise BadInput(f"{path} is over the limit of {format_bytes(LARGEST_FILE)} for a source file")
-        if Path(path).suffix == ".ipynb":
-            raise BadInput(f"{path} is a notebook. Put %%trainkit at the top of its cell, or export it as a .py file.")
-        return cls(_decode(data, path), os.path.abspath(path))
+        if len(data) > limit:
+            raise BadInput(f"{path} is over the limit of {format_bytes(limit)} for a source file")
+        if not is_notebook:
+            return cls(_decode(data, path), os.path.abspath(path))
+        cells = cells_of(data, os.path.abspath(path))
+        text = re.sub(r"(?m)^from __future__ .*", "", "\n".join(cell.text for cell in cells))
+        return cls(text, os.path.abspath(path), cells=tuple(cells))
 
     @property
     def folder(self) -> str | None:
@@ -86,8 +101,41 @@ class Source:
     def acts(self) -> bool:
         """Whether running it does more than define things."""
         body = ast.parse(self.text).body
-        declarations = (ast.Import, ast.ImportFrom, ast.FunctionDef, ast.ClassDef, ast.Assign, ast.AnnAssign)
-        return any(not isinstance(node, declarations) and not _is_text(node) for node in body) or _keeps_a_result(body)
+        declarations = (ast.Import, ast.ImportFrom, ast.Pass, ast.FunctionDef, ast.ClassDef, ast.Assign, ast.AnnAssign)
+        return any(not isinstance(node, declarations) and not _is_text(node) for node in body) or self._keeps_a_result(
+            body
+        )
+
+    def _keeps_a_result(self, body: list[ast.stmt]) -> bool:
+        """`history = main()` and `result = trainer.fit(model)` look like declarations, and are the whole training."""
+        own = {node.name for node in body if isinstance(node, ast.FunctionDef)}
+        if own & {"make_batch", "make_loader"}:
+            return False
+        own |= {name for name, value in self.inherited.items() if isinstance(value, FunctionType)}
+        values = (node.value for node in body if isinstance(node, ast.Assign | ast.AnnAssign))
+        called = (ast.unparse(value.func) for value in values if isinstance(value, ast.Call))
+        return any(name in own or name.rpartition(".")[2] in ("train", "fit", "run", "main") for name in called)
+
+    def is_model_alone(self) -> bool:
+        """Whether it has no training of its own: it only defines things, or defines a model and tries it out."""
+        tree = ast.parse(self.text)
+        if any(map(self.binds, ("make_batch", "make_loader"))):
+            return False
+        has_model = any(isinstance(node, ast.FunctionDef) and node.name == "forward" for node in ast.walk(tree))
+        has_model |= any(hasattr(value, "named_parameters") for value in self.inherited.values())
+        inside_layers = {n for c in tree.body if isinstance(c, ast.ClassDef) and c.bases for n in ast.walk(c)}
+        calls = (ast.unparse(n.func) for n in ast.walk(tree) if isinstance(n, ast.Call) and n not in inside_layers)
+        borrows_code = any(isinstance(v, FunctionType) and v.__module__ == "__main__" for v in self.inherited.values())
+        return not self.acts() or (has_model and not borrows_code and not any(map(_MAY_TRAIN.search, calls)))
+
+    def notes(self) -> list[str]:
+        """What a report has to say about how this code was run."""
+        notes = []
+        if self.inherited:
+            notes.append(f"It takes {listed(list(self.inherited), 8)} from earlier cells.")
+        if skipped := skipped_lines(self.text):
+            notes.append(f"These lines were not run, and nothing was installed: {listed(skipped, 4)}.")
+        return notes
 
     def trains_on_import(self) -> bool:
         """Whether it has a training loop of its own, outside `if __name__ == "__main__"`."""
@@ -112,50 +160,69 @@ class Source:
 
     def load(self) -> dict[str, Any]:
         """Run the code in this process, as importing it would, and return its globals."""
-        return self._run(frames.SOURCE_MODULE, (), __source__=self)
+        return self.run(frames.SOURCE_MODULE, __source__=self)
 
-    def run_as_main(self, arguments: tuple[str, ...]) -> None:
-        if self.folder is not None:
+    def run_as_main(self) -> None:
+        if self.folder is not None and not self.cells:
             reduction.dump = PLAIN_DUMP  # a spawned process imports the file, as it would alone
-        self._run("__main__", arguments)
+        self.run("__main__")
 
-    def _run(self, name: str, arguments: tuple[str, ...], **variables: Any) -> dict[str, Any]:
+    def run(
+        self, name: str, change: Callable[[ast.Module], ast.Module] | None = None, **variables: Any
+    ) -> dict[str, Any]:
+        """Run the code as the module `name`, after `change` has rewritten it, and return its globals."""
         namespace = vars(module := ModuleType(name))
         sys.modules[name] = module
-        namespace.update(self.inherited, **variables)
-        sys.argv = guard.in_copy([self.filename, *arguments])
+        sys.argv = guard.in_copy([self.filename, *self.arguments])
         if self.folder is not None:
-            module.__file__ = sys.argv[0]
             sys.path.insert(0, os.path.dirname(sys.argv[0]))
-        text = edits.text_of(self.filename) or self.text
-        frames.remember_source(self.filename, self.filename, text.split("\n"))
-        exec(compile(text, self.filename, "exec", dont_inherit=True), namespace)
+        if self.folder is not None and not self.cells:
+            module.__file__ = sys.argv[0]
+            if re.search(r"(?m)^from \.", self.text):
+                module.__package__ = _enter_package(Path(sys.argv[0]).parent)
+        else:
+            # A builtin, because multiprocessing would try to run a module's `__file__` in each spawned worker.
+            vars(builtins).update(__file__=os.path.abspath("cell.py"), display=lambda *shown, **_: print(*shown))
+        namespace.update(self.inherited, **variables)
+        for label, written in self.parts:
+            text = edits.text_of(label) or written
+            frames.remember_source(label, label, text.split("\n"))
+            exec(compile(change(ast.parse(text)) if change else text, label, "exec", dont_inherit=True), namespace)
         return namespace
 
     def _read_before_bound(self) -> set[str]:
-        """Names such as `model` in `model = wrap(model)`."""
-        early: set[str] = set()
-        bound: set[str] = set()
-        for statement in ast.parse(self.text).body:
-            if isinstance(statement, ast.Assign | ast.AnnAssign | ast.Expr):
-                table = symtable.symtable(ast.unparse(statement), self.filename, "exec")
-                early |= {symbol.get_name() for symbol in table.get_symbols() if symbol.is_referenced()} - bound
-            bound |= _bound_names(symtable.symtable(ast.unparse(statement), self.filename, "exec"))
-        return early
+        """Names such as `model` in `model = wrap(model)`, and `step` in `step += 1`."""
+        first_is_read: dict[str, bool] = {}
+        for name, is_read in _uses_in_order(ast.parse(self.text)):
+            first_is_read.setdefault(name, is_read)
+        return {name for name, is_read in first_is_read.items() if is_read}
 
 
-def _keeps_a_result(body: list[ast.stmt]) -> bool:
-    """`history = main()` and `result = trainer.fit(model)` look like declarations, and are the whole training."""
-    own = {node.name for node in body if isinstance(node, ast.FunctionDef)}
-    if own & {"make_batch", "make_loader"}:
-        return False
-    values = (node.value for node in body if isinstance(node, ast.Assign | ast.AnnAssign))
-    called = (ast.unparse(value.func) for value in values if isinstance(value, ast.Call))
-    return any(name in own or name.rpartition(".")[2] in ("train", "fit", "run", "main") for name in called)
+def _uses_in_order(node: ast.AST) -> Iterator[tuple[str, bool]]:
+    """Each name that the top-level code reads or binds, and whether it is read."""
+    if isinstance(node, ast.Name):
+        yield node.id, isinstance(node.ctx, ast.Load)
+    elif isinstance(node, ast.FunctionDef | ast.ClassDef | ast.alias):
+        yield (getattr(node, "asname", None) or node.name).partition(".")[0], False
+    elif not isinstance(node, ast.Lambda):
+        if isinstance(node, ast.AugAssign) and isinstance(node.target, ast.Name):
+            yield node.target.id, True
+        first = [getattr(node, name, None) for name in ("value", "iter")] + getattr(node, "generators", [])
+        for child in sorted(ast.iter_child_nodes(node), key=lambda child: child not in first):
+            yield from _uses_in_order(child)
+
+
+def _enter_package(folder: Path) -> str:
+    """The name of the package that `folder` is, which becomes importable."""
+    top = folder
+    while (top.parent / "__init__.py").exists():
+        top = top.parent
+    sys.path.append(str(top.parent))
+    return ".".join(folder.relative_to(top.parent).parts)
 
 
 def _is_text(node: ast.stmt) -> bool:
-    return isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
+    return isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant | ast.Name)
 
 
 def _is_guard(node: ast.AST) -> bool:

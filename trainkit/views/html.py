@@ -135,7 +135,7 @@ def _block(block: Block) -> str:
         case Lesson() if not os.path.exists(f"{block.name}.ipynb"):
             return _block(_named(block))
         case Lesson():
-            link = f'<a href="{quote(block.name)}.ipynb" target="_blank">{_plain(block.name)}</a>'
+            link = f'<a href="{quote(block.name)}.ipynb">{_plain(block.name)}</a>'
             return _paragraph(f"Lesson: {link}", "font-size:13px")
         case SmallPrint():
             return small(block.text)
@@ -169,9 +169,11 @@ def _plots() -> Any:
 def _listing(listing: Listing) -> str:
     lines = _plain(listing.text).strip("\n").split("\n")
     if listing.diff:
-        tints = {"+ ": TONES["good"], "- ": TONES["bad"]}
+        tints = {"+": TONES["good"], "-": TONES["bad"]}
         lines = [
-            f'<span style="background-color:rgba({tints[line[:2]]},0.22)">{line}</span>' if line[:2] in tints else line
+            f'<span style="background-color:rgba({tints[line[0]]},0.22)">{line}</span>'
+            if outline.is_change(line)
+            else line
             for line in lines
         ]
     style = (
@@ -183,7 +185,9 @@ def _listing(listing: Listing) -> str:
 
 def _table(table: Table) -> str:
     cell = f"text-align:left;vertical-align:top;padding:3px 14px 3px 8px;max-width:none;border-bottom:{RULE}"
-    rows = ["<tr>" + "".join(f'<th style="{cell}">{prose(name)}</th>' for name in table.columns) + "</tr>"]
+    rows = ["<tr>" + "".join(f'<th style="{cell}">{prose(name)}</th>' for name in table.columns) + "</tr>"] * bool(
+        table.columns
+    )
     for index, row in enumerate(table.rows):
         tone = table.tones[index] if index < len(table.tones) else ""
         tint = f"rgba({TONES[tone]},0.16)" if tone not in ("", "quiet") else "transparent"

@@ -41,7 +41,7 @@ def _block(block: Block) -> str:
         case Listing():
             return _titled(block.title, _fence(block.text, "diff" if block.diff else "text"))
         case Table():
-            return _figure(block, block.columns, block.rows)
+            return _figure(block, block.columns or [""] * max(map(len, block.rows), default=0), block.rows)
         case Curves() | Lanes():
             rows = [list(row) for row in outline.in_words(block)]
             more = [[f"and {len(rows) - MOST_LANES:,} more", ""]] if len(rows) > MOST_LANES else []

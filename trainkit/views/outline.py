@@ -24,11 +24,12 @@ _VERDICT_WORDS: dict[tuple[str, str], tuple[str, Tone]] = {
     ("exercise", "inconclusive"): ("your turn", "quiet"),
     **{("compare", verdict): ("compared", "quiet") for verdict in _VERDICT_TONES},
 }
+ANSWER_TONES: dict[str, Tone] = {"passed": "good", "failed": "bad", "not checked": "warn"}
 _OUTCOMES: dict[str, tuple[str, Tone]] = {
-    "works": ("works", "good"),
-    "fails": ("fails", "bad"),
-    "wrong-gradients": ("wrong gradients", "warn"),
-    "untested": ("not run", "quiet"),
+    "works": ("tested", "good"),
+    "fails": ("does not work", "bad"),
+    "wrong-gradients": ("gives wrong gradients", "warn"),
+    "untested": ("not tested", "quiet"),
 }
 # A colour such as ESC[31m, or a window title such as ESC]0;train BEL
 _ESCAPE_SEQUENCE = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]{0,2000}(?:\x07|\x1b\\))")
@@ -82,8 +83,10 @@ def outline(report: Report, background: bool = True, picture_first: bool = False
     picture = next((each for each in everything if isinstance(each, Curves | Lanes) and not each.folded), None)
     blocks: list[Block] = [verdict(report)]
     explained: set[str] = set()
+    blocks += [] if report.findings else questions(report)
     for finding in report.findings:
-        blocks += _answer(finding)
+        blocks += answer(finding)
+        blocks += questions(report) if finding is report.findings[0] else []
         evidence = finding.exhibits
         if finding is report.findings[0] and report.verdict != "healthy":
             evidence = everything
@@ -100,7 +103,8 @@ def outline(report: Report, background: bool = True, picture_first: bool = False
             if Lesson(entry.lesson) not in blocks:
                 blocks.append(Lesson(entry.lesson))
     if is_joint:
-        blocks += [*report.exhibits[:1], *([_folded(report.exhibits[1:])] if report.exhibits[1:] else [])]
+        shown = 0 if report.questions else 1  # in a report of an earlier release, the first exhibit is its table
+        blocks += [*report.exhibits[:shown], *([_folded(report.exhibits[shown:])] if report.exhibits[shown:] else [])]
     elif not report.findings or report.verdict == "healthy":
         blocks += _evidence(report.exhibits, picture) if report.verb in _RICH_IN_TABLES else exhibits(report.exhibits)
     if picture and picture_first:
@@ -116,11 +120,16 @@ def verdict(report: Report) -> Badged:
     return Badged(word, tone, report.summary, _basis(report))
 
 
+def questions(report: Report) -> list[Block]:
+    rows = [[question.topic, question.answer, question.detail] for question in report.questions]
+    return [Table("", [], rows, None, [ANSWER_TONES[row[1]] for row in rows])] if rows else []
+
+
 def exhibits(found: list[Exhibit]) -> list[Block]:
     return [_folded([each]) if each.folded else each for each in found]
 
 
-def _answer(finding: Finding) -> Iterator[Block]:
+def answer(finding: Finding) -> Iterator[Block]:
     yield Headline(finding.headline, finding.id)
     yield from finding.locations[:MOST_LOCATIONS]
     if finding.fixes:
@@ -160,9 +169,11 @@ def _folded(found: list[Exhibit]) -> Folded:
 def _fix(fix: Fix) -> Iterator[Block]:
     word, tone = _OUTCOMES[fix.outcome]
     detail = fix.detail.removeprefix("Not run.").strip()  # the badge says so
-    yield Badged(f"fix: {word}", tone, f"{fix.summary or fix.id} {detail}".strip())
+    yield Badged(f"Fix ({word})", tone, f"{fix.summary or fix.id} {detail}".strip())
     if fix.edit:
         yield Listing(fix.edit, diff=True)
+    if "cells" in fix.facts and fix.outcome == "works":
+        yield SmallPrint("To get the corrected code in a new cell, run `%trainkit fix`.")
 
 
 def provenance(report: Report) -> SmallPrint:
@@ -180,6 +191,11 @@ def _basis(report: Report) -> str:
 def _bases(report: Report) -> set[str]:
     shown = [*report.exhibits, *(each for finding in report.findings for each in finding.exhibits)]
     return {report.basis, *report.basis_of.values(), *(getattr(each, "basis", None) or report.basis for each in shown)}
+
+
+def is_change(line: str) -> bool:
+    """Whether a diff's line is one that is added or removed."""
+    return line.startswith(("+", "-")) and not line.startswith(("+++ ", "--- "))
 
 
 def printable(text: object) -> str:

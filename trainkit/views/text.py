@@ -3,6 +3,7 @@
 A one-line status on a terminal while a run goes on.
 """
 
+import re
 import shutil
 import sys
 import textwrap
@@ -11,17 +12,52 @@ from itertools import zip_longest
 from trainkit.exhibits import Curves, Exhibit, Lanes, Listing, Note, Table
 from trainkit.report import Location, Report
 from trainkit.run.handle import Run
-from trainkit.units import format_bytes
+from trainkit.units import format_bytes, plural
 from trainkit.views import outline
 from trainkit.views.outline import Badged, Block, Folded, Headline, Lesson, SmallPrint, printable
 
 WIDTH, NARROWEST_COLUMN = 110, 24
 MOST_LISTED_LINES = 60
 MOST_LANES = 12
+MOST_SHORT_LINES, _SHORTEST_PART, _MOST_OTHER_FINDINGS = 40, 5, 3
+_MORE = "Add --verbose for the evidence and the other fixes."
+_COLOURS = {
+    r"^\[[\w-]+\] .*": "1",
+    r"\AHEALTHY|^Fix \(tested\)|(?<=  )passed(?=  |$)|^    \+(?!\+\+ ).*": "32",
+    r"\AFAULTY|(?<=  )failed(?=  |$)|^    -(?!-- ).*": "31",
+    r"\AINCONCLUSIVE|^Fix \(not tested\)|(?<=  )not checked(?=  |$)": "33",
+}
 
 
-def render(report: Report) -> str:
-    return _join([*outline.outline(report, background=False), outline.provenance(report)])
+def render(report: Report, has_colour: bool = False) -> str:
+    return _coloured(_join([*outline.outline(report, background=False), outline.provenance(report)]), has_colour)
+
+
+def render_short(report: Report, has_colour: bool = False) -> str:
+    """The verdict, the first finding with its line and its fix, and the table of questions."""
+    first, others = report.findings[:1], report.findings[1:]
+    answer = [block for finding in first for block in outline.answer(finding) if not isinstance(block, Folded)]
+    more = [f"Also: [{finding.id}] {finding.headline}" for finding in others[:_MOST_OTHER_FINDINGS]]
+    more += [f"Also: {plural(len(others) - len(more), 'more finding')}"] if len(others) > len(more) else []
+    notes = [
+        each for each in report.exhibits if isinstance(each, Note) and not (each.folded or first or report.questions)
+    ]
+    end = _join([*map(SmallPrint, ["\n".join(more)]), *outline.questions(report), SmallPrint(_MORE)])
+    parts = [_block(block).split("\n") for block in (outline.verdict(report), *answer, *notes)]
+    while sum(len(part) + 1 for part in parts) + end.count("\n") >= MOST_SHORT_LINES and len(parts) > 1:
+        longest = max(parts, key=len)
+        if len(longest) > _SHORTEST_PART:
+            longest[-2:] = ["    […]"]
+        else:
+            parts.pop()
+    return _coloured("\n\n".join([*map("\n".join, parts), end]), has_colour)
+
+
+def _coloured(text: str, has_colour: bool) -> str:
+    """Colours are added last, since `printable` takes every escape sequence out of the user's text."""
+    for pattern, code in _COLOURS.items() if has_colour else ():
+        text = re.sub(pattern, f"\x1b[{code}m\\g<0>\x1b[0m", text, flags=re.MULTILINE)
+    return text
 
 
 def render_exhibit(exhibit: Exhibit) -> str:
@@ -35,7 +71,8 @@ def _join(blocks: list[Block]) -> str:
 def _block(block: Block) -> str:
     match block:
         case Badged():
-            return _wrap(f"{block.badge.upper()}  {block.text}")
+            is_fix = block.badge.startswith("Fix (")
+            return _wrap(f"{block.badge}: {block.text}" if is_fix else f"{block.badge.upper()}  {block.text}")
         case Headline():
             return _wrap(f"[{block.id}] {block.text}")
         case Location():
@@ -56,7 +93,7 @@ def _block(block: Block) -> str:
                 lines[half:-half] = [f"[… {len(lines) - 2 * half:,} more lines]"]
             return _titled(block.title, ["    " + line for line in lines])
         case Table():
-            return _figure(block, _columns([block.columns, *block.rows]))
+            return _figure(block, _columns([row for row in (block.columns, *block.rows) if row]))
         case Curves() | Lanes():
             rows = [list(row) for row in outline.in_words(block)]
             more = [f"  and {len(rows) - MOST_LANES:,} more"] if len(rows) > MOST_LANES else []
@@ -108,7 +145,8 @@ def _status(run: Run) -> str:
     parts = [f"{run.verb}: {run.seconds:.0f} s", run.session.status_line]
     if record := run.session.shown:
         if record.ranks[0].step is not None:
-            parts.append(f"step {record.ranks[0].step:,}")
+            planned = f" of {record.ranks[0].steps:,}" if record.ranks[0].steps else ""
+            parts.append(f"step {record.ranks[0].step:,}{planned}")
         if record.peak_host_bytes is not None:
             parts.append(f"peak {format_bytes(record.peak_host_bytes)} (measured)")
     return ", ".join(filter(None, [*parts, "Ctrl-C stops and reports"]))

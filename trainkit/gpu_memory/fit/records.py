@@ -9,6 +9,7 @@ from trainkit.inject.frames import Crash, Frame
 from trainkit.inject.loop.options import TrainingOptions
 from trainkit.inject.patches import Patcher
 from trainkit.inject.tracing.records import Chip, Trace
+from trainkit.report import Finding
 from trainkit.run.records import JobRecord
 
 MOST_STEPS_TO_JUDGE = 48  # for telling a leak from a queue that is filling
@@ -50,6 +51,8 @@ class FitPlan:
     method: Literal["shapes", "values", "cuda", "host"] = "shapes"
     written_batch: int = 0  # 0 means the size of the first batch
     has_loader: bool = True
+    visits_every_epoch: bool = False  # for a job whose batches get larger from epoch to epoch
+    knows_devices: bool = True  # false if the code holds tensors or devices that were made without a GPU
 
     @property
     def skips_ahead(self) -> bool:
@@ -145,6 +148,8 @@ class Observations:
     measurement: Measurement | None = None
     not_measured: str = ""
     cut_short: str = ""  # why a script's trace ends before it should
+    failures: list[Finding] = field(default_factory=list)  # errors of the job's own that the trace met
+    is_input_made_up: bool = False
     notes: list[str] = field(default_factory=list)
     largest: Largest | None = None
     remedies: list[TriedRemedy] = field(default_factory=list)

@@ -3,21 +3,27 @@
 The words around `fit`'s figures: what was traced, assumed or left out.
 """
 
-from dataclasses import replace
 from typing import Any
 
 from trainkit.exhibits import Exhibit, Note
 from trainkit.gpu_memory.fit import exhibits
 from trainkit.gpu_memory.fit.diagnosis import safety
-from trainkit.gpu_memory.fit.diagnosis.accounting import Breakdown, phase_at, replay
+from trainkit.gpu_memory.fit.diagnosis.accounting import Breakdown, fixed_bytes, phase_at, replay
 from trainkit.gpu_memory.fit.diagnosis.exploring import EXPANDABLE, with_expandable_segments
-from trainkit.gpu_memory.fit.diagnosis.findings import growth_finding, ran_out, shortage_finding
+from trainkit.gpu_memory.fit.diagnosis.findings import (
+    epoch_growth_finding,
+    growth_finding,
+    holder_in_words,
+    holders_at_peak,
+    ran_out,
+    shortage_finding,
+)
 from trainkit.gpu_memory.fit.records import FIGURES, Largest, Observations, Settings, file_and_line
-from trainkit.gpu_memory.gpus import CARD_SIZES
 from trainkit.inject.loop.options import SHARDINGS
 from trainkit.inject.tracing.records import Chip, Trace
-from trainkit.report import Report, Verdict
-from trainkit.units import MiB, format_bytes, plural
+from trainkit.logs import crashes
+from trainkit.report import Finding, Question, Report
+from trainkit.units import MiB, format_bytes
 
 # The figures are not of the job as it would run, so these stand right after the answer.
 FIRST_WARNINGS = {
@@ -29,12 +35,18 @@ FIRST_WARNINGS = {
 _WARNINGS: dict[str, str] = {
     "sequence-first": "Some layers take the sequence first. If your batches do too, pass `batch_dim=1`.",
     "to-cpu": "The step names the device 'cpu' in `.to` or `autocast`. That was taken to mean the GPU.",
-    "host-operands": "Some tensors were made on the CPU and mixed with the model's. They are not counted.",
+    "host-operands": (
+        "Some tensors are on the CPU and are used with the model's. They are not counted. If they are also "
+        "on the CPU in your real job, it will raise a device error."
+    ),
     "cudnn-rnn": "RNNs were traced with torch's own cells. A GPU would use cuDNN's, whose buffers have other sizes.",
     "cudnn-benchmark": "`cudnn.benchmark` is on, so cuDNN tries large workspaces while the GPU has room. Reserved "
     "memory can then be far above the figure to plan for. PyTorch skips the workspaces that do not fit.",
     "validation-keeps": "The validation loop keeps tensors from each batch. Those of the skipped batches are counted.",
-    "looked-ahead": "A loader's shapes change, so its next few hundred batches were searched for the largest.",
+    "looked-ahead": (
+        "The batches differ in shape. Up to 500 from all over the epoch were looked at, and each one that is "
+        "larger than all before it was traced, in the real order."
+    ),
     "conf": "The job's `PYTORCH_CUDA_ALLOC_CONF` has options that are not modelled, so the defaults were used.",
     "validation-graphs": "Validation runs with gradients on, so it keeps activations. Put it under `torch.no_grad()`.",
 }
@@ -47,7 +59,11 @@ def settings_of(trace: Trace, settings: Settings) -> dict[str, Any]:
         found |= {name: getattr(loop, name) for name in ("weights", "checkpoint", "shard", "accumulate")}
         found |= {"accumulates": False} | ({"optimizer": loop.optimizer} if isinstance(loop.optimizer, str) else {})
     capability = ".".join(map(str, (settings.chip or Chip()).capability))
-    seen = {name: value for name, value in trace.settings.items() if name not in ("loader", "on_card")}
+    seen = {
+        name: value
+        for name, value in trace.settings.items()
+        if name not in ("loader", "on_card", "batch_dim", "trainer")
+    }
     return (
         {"autocast": None, "ddp": False}
         | seen
@@ -119,6 +135,7 @@ def assumptions(observed: Observations, trace: Trace) -> list[Note]:
     return [*notes, Note(" ".join(method), "How this was worked out", folded=True)]
 
 
+_LARGEST_USUAL_BATCH = 8192  # a larger answer is only in the facts
 _RUNAWAY = 1.25  # reserved over allocated
 _MISPREDICTED, _NOISE = 1.1, 64 * MiB  # measured over predicted, and the least difference that counts
 
@@ -140,12 +157,9 @@ def report_on(observed: Observations) -> Report:
     growth, budget = growth_finding(trace), safety.budget_for(trace, settings)
     shortage = shortage_finding(observed, breakdown, budget, peaks[1])
     fits = None if settings.capacity is None else shortage is None
-    findings = [finding for finding in (shortage, growth) if finding]
+    findings = [finding for finding in (epoch_growth_finding(breakdown, budget), shortage, growth) if finding]
     findings.sort(key=lambda finding: finding.id == "fit-close")
-    verdict: Verdict = "healthy" if not findings else "inconclusive" if findings[0].id == "fit-close" else "faulty"
-    if verdict == "healthy" and observed.cut_short and "no-validation" in trace.caveats:
-        verdict = "inconclusive"
-    report = Report("fit", verdict, "", "measured" if measured else "modelled", findings)
+    report = Report("fit", "inconclusive", "", "measured" if measured else "modelled", observed.failures + findings)
     facts = report.facts = _facts(observed, breakdown, peaks)
     largest = _largest(observed, facts, fits)
     facts |= {"fits": fits, "largest_batch": largest.size, "safe_reserved_bytes": max(budget.safe_reserved, peaks[1])}
@@ -157,8 +171,37 @@ def report_on(observed: Observations) -> Report:
     reasons |= {"batch_size": "the batch has no dimension that counts samples"}
     report.unknown = {key: reason for key, reason in reasons.items() if facts[key] is None}
     report.summary = " ".join(_summary(observed, breakdown, report))
-    report.exhibits = [exhibits.budget_table(budget), *_exhibits(observed, breakdown)]
-    return report
+    report.exhibits = [
+        _three_figures(observed, breakdown, facts),
+        exhibits.budget_table(budget),
+        *_exhibits(observed, breakdown),
+    ]
+    failures = [crashes.questions_after(failure)[0] for failure in observed.failures[:1]]
+    return report.answering([*failures, _question(observed, trace, findings, facts)])
+
+
+def _question(observed: Observations, trace: Trace, findings: list[Finding], facts: dict[str, Any]) -> Question:
+    settings = observed.settings
+    topic = "GPU memory" + (f" on {settings.card}" if settings.capacity else "")
+    needs = f"needs {format_bytes(_needed(facts))}" + (
+        f" of {format_bytes(settings.capacity)}" if settings.capacity else ""
+    )
+    needs += " for the made-up input (estimated)" if observed.is_input_made_up else " (estimated)"
+    depends_on_input = fixed_bytes(trace) + settings.context < (settings.capacity or 0)
+    if findings and (
+        findings[0].id == "fit-close" or (observed.is_input_made_up and depends_on_input and not facts["fits"])
+    ):
+        return Question(topic, "not checked", f"may not fit: {needs}")
+    if findings:
+        return Question(topic, "failed", "it keeps growing" if findings[0].id == "cuda-memory-growth" else needs)
+    if observed.cut_short:
+        return Question(topic, "not checked", "the trace ended early")
+    return Question(topic, "passed", needs)
+
+
+def _needed(facts: dict[str, Any]) -> int:
+    """The one figure to compare with the size of a GPU."""
+    return int(facts["safe_reserved_bytes"] + facts["context_bytes"])
 
 
 def _largest(observed: Observations, facts: dict[str, Any], fits: bool | None) -> Largest:
@@ -199,50 +242,57 @@ def _facts(observed: Observations, breakdown: Breakdown, peaks: tuple[int, int])
 
 
 def _summary(observed: Observations, breakdown: Breakdown, report: Report) -> list[str]:
-    facts = report.facts
-    allocated, reserved = facts["peak_allocated_bytes"], facts["peak_reserved_bytes"]
-    peaks = f"{format_bytes(allocated)} allocated and {format_bytes(reserved)} reserved"
-    peaks += f", {breakdown.when(breakdown.peak.event)}"
-    smi = format_bytes(facts["peak_smi_bytes"])
-    if facts["method"] == "cuda":
-        assert observed.measurement is not None
-        shows = "shows" if breakdown.context_is_measured else "would show about"
-        figures = f"Measured on {observed.measurement.device}, it peaks at {peaks}, and nvidia-smi {shows} {smi}."
-    else:
-        where = "On a larger card the" if breakdown.on_card.failure else "The"
-        figures = f"{where} modelled peak is {peaks}, and nvidia-smi would show {smi}."
-    sentences = [
-        _answer(observed, breakdown.trace, report),
+    holders = () if report.findings else holders_at_peak(breakdown).items()
+    wasted = [
+        (holder_in_words(name, size, breakdown.trace), site) for name, (size, site) in holders if name != "validation"
+    ]
+    return [
+        _answer(observed, report),
         *(text for caveat, text in FIRST_WARNINGS.items() if caveat in breakdown.trace.caveats),
         *([f"The trace ends where {observed.cut_short}."] if observed.cut_short else []),
-        figures,
-        f"Plan for {format_bytes(facts['safe_reserved_bytes'])} reserved.",
-        in_words(facts["settings"]),
+        *(f"{cause} {fix.summary}" + (f" See {file_and_line(site)}." if site else "") for (cause, fix), site in wasted),
+        in_words(report.facts["settings"]),
     ]
-    if facts["shapes_change"]:
-        sentences.append(f"Shapes change, and only {plural(facts['steps'], 'step')} ran: later ones may need more.")
-    return sentences
 
 
-def _answer(observed: Observations, trace: Trace, report: Report) -> str:
+def _three_figures(observed: Observations, breakdown: Breakdown, facts: dict[str, Any]) -> Note:
+    allocated, reserved, shown = (format_bytes(facts[f"peak_{key}_bytes"]) for key in ("allocated", "reserved", "smi"))
+    where = (
+        f"Measured on {observed.measurement.device}"
+        if observed.measurement and facts["method"] == "cuda"
+        else "Modelled"
+    )
+    text = (
+        f"Tensors take {allocated} at the peak, {breakdown.when(breakdown.peak.event)}. That is what a log of "
+        f"`max_memory_allocated()` shows. PyTorch also keeps freed memory as a cache, so it reserves {reserved}. "
+        f"nvidia-smi adds CUDA's own memory, and shows {shown}. ({where}.)"
+    )
+    return Note(text, "Why nvidia-smi shows more than your log")
+
+
+def _answer(observed: Observations, report: Report) -> str:
     settings, facts, ids = observed.settings, report.facts, [finding.id for finding in report.findings]
-    grows = ", but grows with every step" if "cuda-memory-growth" in ids else ""
+    grows = ", and its memory keeps growing" if "cuda-memory-growth" in ids else ""
+    needs = f"needs about {format_bytes(_needed(facts))}" + (" for this input" if observed.is_input_made_up else "")
     if facts["fits"] is None:
-        cards = (size for size in CARD_SIZES if size > facts["peak_allocated_bytes"] + settings.context)
-        enough = next((size for size in cards if safety.fits(trace, replace(settings, capacity=size))), None)
-        return f"Needs a card of {format_bytes(enough)}{grows}." if enough else "Needs more than any one card has."
-    size = facts["largest_batch"]
-    if facts["fits"]:
-        return f"Fits {settings.card}{grows}" + (f"; so would batch {size:,}." if size and not grows else ".")
-    answer = f"May not fit {settings.card}" if "fit-close" in ids else f"Does not fit {settings.card}"
-    return answer + ("." if size is None else f"; batch {size:,} would." if size else ", at any batch size.")
+        return f"The job {needs} of GPU memory{grows}."
+    lead = "Fits" if facts["fits"] else "May not fit" if "fit-close" in ids else "Does not fit"
+    answer, size = (
+        f"{lead} {settings.card}: it {needs}, of {format_bytes(settings.capacity)}{grows}.",
+        facts["largest_batch"],
+    )
+    if size is None or grows or size > _LARGEST_USUAL_BATCH:
+        return answer
+    return f"{answer} The largest batch that fits is {size:,}." if size else f"{answer} No batch size fits."
 
 
 def _ran_out(observed: Observations, message: str) -> Report:
     unknown = dict.fromkeys(FIGURES, "the steps did not finish")
     facts = dict.fromkeys(unknown) | {"fits": False, "gpu_bytes": observed.settings.capacity}
     summary = f"Does not fit {observed.settings.card}: the steps ran out of memory when they were measured."
-    return Report("fit", "faulty", summary, findings=[ran_out(message)], facts=facts, unknown=unknown)
+    return Report("fit", "faulty", summary, findings=[ran_out(message)], facts=facts, unknown=unknown).answering(
+        [Question(f"GPU memory on {observed.settings.card}", "failed", "it ran out of memory (measured)")]
+    )
 
 
 def _exhibits(observed: Observations, breakdown: Breakdown) -> list[Exhibit]:

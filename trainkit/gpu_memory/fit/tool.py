@@ -6,14 +6,17 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from trainkit import alone
 from trainkit.errors import BadInput, require_callable, require_choice, require_count, require_dtype, require_seconds
 from trainkit.gpu_memory.fit.records import Settings
 from trainkit.gpu_memory.fit.trials import Effort, drive
 from trainkit.gpu_memory.gpus import ASSUMED_CONTEXT, parse_gpu
 from trainkit.gpu_memory.settings import parse_conf
 from trainkit.inject.loop.options import SHARDINGS, TrainingOptions
+from trainkit.report import Report
 from trainkit.run.handle import Run
 from trainkit.run.program import Program
+from trainkit.run.session import Session
 from trainkit.units import format_bytes, parse_size
 
 MOST_STEPS, MOST_CARDS = 500, 4096
@@ -31,6 +34,7 @@ def fit(
     *,
     command: Sequence[str] | str | None = None,
     gpu: int | str | None = None,
+    input_shape: Any = None,
     steps: int = 3,
     autocast: Any = None,
     optimizer: Any = "AdamW",
@@ -51,7 +55,8 @@ def fit(
 ) -> Run:
     """Account for the GPU memory of a few training steps, and find the largest batch that fits on `gpu`.
 
-    `gpu` is a card's name, such as "T4", or a size. The job is a `command`, a `Source`, or three functions.
+    `gpu` is a card's name, such as "T4", or a size. The job is a `command`, a `Source`, a model, or three functions.
+    A model without a batch gets a made-up input, of `input_shape` if that is given.
     A command, or a source that is a script, is traced as it is written. Every job runs in a temporary copy of its
     folder. `allow_network` is for a job that streams its data.
 
@@ -92,6 +97,7 @@ def fit(
     )
     given = [name for name, value in vars(loop).items() if value not in (getattr(TrainingOptions, name), False, "off")]
     program = Program.of("fit", make_model, command, loop, make_batch=make_batch, step=step)
+    program = alone.with_input_shape(program, input_shape)
     if given and not program.loop:
         raise BadInput(f"A script is traced as it is written, so set {' and '.join(given)} in the script itself")
     if isinstance(program.code, dict) and not isinstance(optimizer, str):  # it may be a cell's own function
@@ -117,7 +123,11 @@ def fit(
             'that the CUDA context takes. Give a size such as "24GiB".'
         )
     effort = Effort(bool(measure), bool(search), None if timeout is None else require_seconds("timeout", timeout))
-    work = partial(drive, program, settings, effort)
+
+    def work(session: Session) -> Report:
+        again = partial(fit, gpu=gpu, batch_size=batch_size, search=False, measure=False, timeout=timeout)
+        return alone.or_its_model(session, program, drive(program, settings, effort, session), again)
+
     return Run(work, verb="fit", preload_modules=_PRELOADED, allow_network=allow_network, **program.run_options)
 
 

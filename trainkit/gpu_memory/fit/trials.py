@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
+from trainkit import alone
 from trainkit.errors import BadInput
 from trainkit.gpu_memory.fit.diagnosis import obstacles
 from trainkit.gpu_memory.fit.diagnosis.accounting import replay
@@ -22,6 +23,7 @@ from trainkit.gpu_memory.fit.report import report_on
 from trainkit.gpu_memory.gpus import ASSUMED_CONTEXT
 from trainkit.gpu_memory.settings import parse_conf
 from trainkit.inject import startup
+from trainkit.inject.loop.options import TrainingOptions
 from trainkit.inject.tracing.records import Trace, torchrun_variables
 from trainkit.report import Finding, Report
 from trainkit.run import gpu_meter as cuda
@@ -54,15 +56,24 @@ class Effort:
 
 
 def drive(program: Program, settings: Settings, effort: Effort, session: Session) -> Report:
-    report = _FitRuns(program, settings, effort, session).work()
-    session.failed = bool(report.findings) and report.facts["peak_allocated_bytes"] is report.facts["fits"] is None
+    def work(ready: Program) -> Report:
+        loop = ready.loop if isinstance(ready.loop, TrainingOptions) else None
+        return _FitRuns(ready, replace(settings, loop=loop), effort, session).work()
+
+    report = alone.answer(session, "fit", "GPU memory", program, work)
+    session.failed = (
+        bool(report.findings) and report.facts.get("peak_allocated_bytes") is report.facts.get("fits") is None
+    )
     return report
 
 
 class _FitRuns:
     def __init__(self, program: Program, settings: Settings, effort: Effort, session: Session) -> None:
         self._program, self._effort, self._session = program, effort, session
-        self._observed, self._plan = Observations(settings), FitPlan(settings)
+        self._observed, self._plan = (
+            Observations(settings, is_input_made_up=bool(program.alone)),
+            FitPlan(settings, knows_devices=_knows_devices(program)),
+        )
 
     def work(self) -> Report:
         observed, device = self._observed, self._find_gpu()
@@ -72,13 +83,16 @@ class _FitRuns:
             return obstacles.deepspeed()
         if not (device and child.latest("obstacle")):
             child = self._with_real_values(child)
+        if (trace := child.latest("trace")) and "larger-later" in trace.caveats and not child.crash:
+            self._plan = replace(self._plan, visits_every_epoch=True)
+            child = self._run(self._plan.settings)
         self._take_trace(child)
         if device and self._has_room(device) and (findings := self._measure(device)):
             return obstacles.without_figures(findings)
         if not (observed.trace or observed.measurement):
             return obstacles.without_trace(observed, child, self._on_real_tensors(child))
         if self._effort.search and observed.trace and not observed.obstacle:
-            self._session.publish(report_on(observed))
+            self._session.first_answer(report_on(observed))
             self._search(observed.trace)
         observed.largest = observed.largest or Largest(None, self._why_no_largest())
         return report_on(observed)
@@ -128,7 +142,8 @@ class _FitRuns:
         if trace is None or not trace.step_ends() or not trace.settings.get("on_card"):
             return
         observed.notes = list(dict.fromkeys(child.told.get("note", ())))
-        observed.cut_short = obstacles.cut_short(child)
+        observed.cut_short, observed.failures = obstacles.cut_short(child), obstacles.failures_in(child)
+        observed.settings = replace(observed.settings, batch_dim=trace.settings["batch_dim"])
         observed.settings = _with_its_conf(observed.settings, trace)
         if self._plan.settings.batch_size is None:
             self._plan = replace(self._plan, written_batch=trace.batch_size or 0, has_loader=trace.settings["loader"])
@@ -246,6 +261,15 @@ class _ChildFollower(Follower):
             self._show_steps(payload)
         elif kind in _LAST_ENTRIES:
             self._handle.stop()
+
+
+def _knows_devices(program: Program) -> bool:
+    """Whether every tensor is made in the trace, by code that was told of the GPU."""
+    source = program.source
+    if source is None:
+        return program.loop is None
+    has_tensors = any(hasattr(value, "cuda") for value in source.inherited.values())
+    return not has_tensors and (program.loop is None or (bool(program.alone) and "cpu" not in source.text))
 
 
 def _survey(outer: Session) -> Device | None:

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from trainkit.exhibits import Listing
-from trainkit.gradients.diagnosis import checkpoint_causes, ddp_causes, rank_causes
+from trainkit.gradients.diagnosis import checkpoint_causes, ddp_causes, loop_causes, rank_causes
 from trainkit.gradients.diagnosis.evidence import Evidence, named
 from trainkit.gradients.trial import Trial
 from trainkit.inject.frames import Crash, is_trainkit
@@ -38,6 +38,28 @@ _MIXED_DEVICES = (
 
 def diagnose(evidence: Evidence) -> list[Finding]:
     """The faults, if there are any. Advice that is no fault comes from `advice`."""
+    if evidence.trial.logs[0].deepspeed:
+        detail = "Its engine computes and averages gradients in its own way. Run the job without it to check the model."
+        return [Finding("not-supported", "DeepSpeed is not supported", detail)]
+    faults = _ddp_faults_and_errors(evidence)
+    mistakes = [] if evidence.chosen else loop_causes.mistakes(evidence)
+    # A loop that does not train also makes the ranks look wrong, and NaN makes a job raise.
+    leads = bool(faults) and faults[0].id.startswith(("ddp-", "checkpoint-"))
+    causes_others = [each for each in mistakes if each.id == "not-finite" or (faults and is_a_limit(faults[0]))]
+    return faults + mistakes if leads else causes_others + faults + [m for m in mistakes if m not in causes_others]
+
+
+def depends_on_the_guess(evidence: Evidence, finding: Finding) -> bool:
+    """Whether the real input or the real constructor arguments could make this fault go away."""
+    if evidence.chosen is None:
+        return False
+    if finding.id != "ddp-unused-params":
+        return not finding.id.startswith(("ddp-", "checkpoint-")) and "inplace" not in finding.headline
+    used = tuple(f"{path}." for path in evidence.chosen.maybe_used)
+    return all(f"{name}.".startswith(used) for name in finding.names)
+
+
+def _ddp_faults_and_errors(evidence: Evidence) -> list[Finding]:
     trial = evidence.trial
     if not evidence.predicted and not trial.has_ranks:
         return own_errors(trial)
@@ -73,12 +95,12 @@ def needs_reference(trial: Trial) -> bool:
 
 def is_a_limit(root: Finding) -> bool:
     """Of trainkit's or of the machine's, and so nothing that can be held against the model."""
-    return root.id in ("needs-gpu", "memory-limit") or crashes.verdict_for([root]) == "inconclusive"
+    return root.id == "memory-limit" or crashes.verdict_for([root]) == "inconclusive"
 
 
 def is_beyond_switches(evidence: Evidence, root: Finding) -> bool:
     is_the_users = root.id == "user-error" and not evidence.reference_got_further
-    return is_a_limit(root) or fails_anyway(evidence) or is_the_users
+    return root.id in loop_causes.IDS or is_a_limit(root) or fails_anyway(evidence) or is_the_users
 
 
 def failed_to_load(evidence: Evidence, root: Finding) -> bool:
@@ -126,7 +148,7 @@ def mixes_devices(trial: Trial) -> bool:
 
 def own_errors(trial: Trial) -> list[Finding]:
     findings = crashes.diagnose(trial.record)
-    if findings and findings[0].id not in ("bad-input", *crashes.IDS) and needs_gpu(trial):
+    if findings and findings[0].id not in ("bad-input", "not-on-this-machine", *crashes.IDS) and needs_gpu(trial):
         detail = f"The CPU could not stand in for it here: {findings[0].headline}"
         findings[0].id, findings[0].detail, findings[0].fixes = "needs-gpu", detail, []
         if trial.plan.launch.device == "cuda":  # too few cards, a busy one, or an NCCL that does not start

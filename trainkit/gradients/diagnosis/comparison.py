@@ -52,10 +52,10 @@ class _Expected:
     scale: float  # what an error is measured against
 
 
-def compare(trial: Trial, reference: Trial | None) -> Comparison:
+def compare(trial: Trial, reference: Trial | None, most_steps: float = math.inf) -> Comparison:
     """Steps that the reference did not run are still checked for ranks that disagree."""
     result = Comparison(tolerance_for(reference or trial))
-    result.steps = min(trial.steps_done, reference.steps_done) if reference else 0
+    result.steps = int(min(trial.steps_done, reference.steps_done, most_steps)) if reference else 0
     any_gradient = False
     for index in range(trial.steps_done):
         if not _compare_state(result, trial, index):
@@ -140,19 +140,31 @@ def turned_and_scaled(trial: Trial, reference: Trial) -> tuple[list[str], dict[s
     return [], {}
 
 
-def repeats(reference: Trial, again: Trial) -> bool:
-    """Whether two runs of the reference gave the same gradients, well within the tolerance."""
-    if again.steps_done != reference.steps_done:
-        return False
-    limit = tolerance_for(reference) / 3
-    for index in range(min(reference.steps_done, reference.plan.steps)):
+def noise_between(reference: Trial, again: Trial) -> list[float]:
+    """For each step, the largest relative difference between two runs of the reference."""
+    noise = []
+    for index in range(min(reference.steps_done, again.steps_done, reference.plan.steps)):
         first, second = _expected(reference, index), _expected(again, index)
-        if first.keys() != second.keys():
-            return False
         finite = (name for name, want in first.items() if math.isfinite(want.scale))
-        if any(_error(Sketch(0, second[name].values), first[name]) > limit for name in finite):
-            return False
-    return True
+        errors = (_error(Sketch(0, second[name].values), first[name]) for name in finite)
+        noise.append(max(errors, default=0.0) if first.keys() == second.keys() else math.inf)
+    return noise
+
+
+def compare_despite(noise: list[float], trial: Trial, reference: Trial) -> Comparison:
+    """A difference counts if it is far above the reference's own noise. Otherwise the noisy steps are left out."""
+    result = compare(trial, reference)
+    step = result.first_bad_step or 0
+    if step < len(noise):
+        errors = (
+            _error(_gradients(trial, step)[0].get(name), want) for name, want in _expected(reference, step).items()
+        )
+        if noise[step] < result.tolerance / 3 or max(errors, default=0.0) > _MARGIN * noise[step]:
+            return result
+    result = compare(trial, reference, most_steps=step)
+    if not step:
+        result.doubt = "two runs with the same seeds give different gradients even without DDP"
+    return result
 
 
 def tolerance_for(reference: Trial) -> float:

@@ -197,6 +197,10 @@ _UNREGISTERED = {
         "These parameters were frozen or absent when DDP wrapped the model, so it does not know them.",
         "Wrap the model again after unfreezing or adding parameters.",
     ),
+    "unsharded": (
+        "They are in no module that `fully_shard` was called on, so FSDP2 does not average their gradients.",
+        "Call `fully_shard` on the whole model too, after its parts.",
+    ),
     "outside": (
         "The optimizer trains them, but they are in no module that DDP wraps.",
         "Make them part of the wrapped model, or give their module a DDP wrapper of its own.",
@@ -226,6 +230,12 @@ def unsynced(evidence: Evidence) -> Finding | None:
         advice = "Make the last forward before each optimizer step through `model(...)`, outside `no_sync()`."
         notes = [(site, "not averaged") for site in trace.backwards] + [(step.site, "steps on that gradient")]
         locations = locate(notes) or locations
+    elif trace.forwards and any(use.forward is not None for use in trace.uses if use.parameter in names):
+        why = (
+            "This backward pass runs inside `forward`. DDP starts to listen for gradients only after `forward` returns."
+        )
+        advice = "Return that loss from `forward`, and call its `backward` and its optimizer in the training loop."
+        locations = locate((site, "runs backward") for site in trace.backwards) or locations
     else:
         why = "The step never calls the DDP wrapper, only what is inside it, and DDP acts only after its own `forward`."
         advice = "Call `model(...)`, and not `model.module` or its methods. Move what you need into `forward`."

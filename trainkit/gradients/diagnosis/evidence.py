@@ -10,6 +10,7 @@ from trainkit.gradients.diagnosis.comparison import Comparison
 from trainkit.gradients.records import DdpFlags, Region, Round
 from trainkit.gradients.trial import Trial
 from trainkit.inject.frames import Crash, Frame
+from trainkit.inject.loop.options import ChosenModel
 from trainkit.report import Location
 from trainkit.units import plural
 
@@ -27,6 +28,8 @@ class Evidence:
     exact: Trial | None = None  # the reference again, with gradients sent back through its collectives
     same_buffers: Trial | None = None  # the reference again, with rank 0's buffers on every rank
     equal_start: Trial | None = None  # and with those only at the start
+    origin: tuple[Frame | None, str] | None = None  # of the first value that is not finite
+    chosen: ChosenModel | None = None  # if the model's input was made up
 
     @property
     def predicted(self) -> bool:

@@ -7,6 +7,7 @@ from trainkit.gradients.diagnosis.evidence import Evidence, counted, locate, nam
 from trainkit.gradients.records import Fingerprint, Step, Stop
 from trainkit.gradients.trial import Trial
 from trainkit.logs import crashes
+from trainkit.logs.crashes import LEFT_THE_LOOP, has_left_the_loop
 from trainkit.report import Finding, Fix, Location
 from trainkit.units import name_ranks, plural
 
@@ -24,6 +25,7 @@ _ROUTES = {
         "A rank has skipped a batch or had fewer, and is ahead of the others in a loop that has no other way out.",
         "Give every rank the same number of steps. To skip one, `all_reduce` the decision first.",
     ),
+    "left-the-loop": LEFT_THE_LOOP,
     "validation-through-wrapper": (
         "One rank evaluates through the DDP wrapper, whose forward first broadcasts the buffers to all the others.",
         "Evaluate with `model.module(...)`, or on every rank.",
@@ -83,6 +85,8 @@ def _route(stops: list[Stop]) -> str:
         return "ahead"
     if any("loader of" in stop.doing or "run out of batches" in stop.doing for stop in stops):
         return "uneven-batches"
+    if has_left_the_loop([stop.position for stop in stops]):
+        return "left-the-loop"
     ended = [stop.position for stop in stops if stop.position.epoch_ended]
     training = [stop.position for stop in stops if stop.position.batches and not stop.position.epoch_ended]
     if not ended or not training:
@@ -215,13 +219,21 @@ def same_data(evidence: Evidence) -> Finding | None:
     shifted = same_start and not any(are_same(inputs[0][0], later) for later in inputs[0][1:])
     if not (alike(batches) and whole if any(batches) else alike(inputs) or shifted):
         return None
+    first = trial.logs[0].steps[0]
+    if compared > 1 and all(alike([first.inputs, step.inputs]) for step in trial.logs[0].steps[1:compared]):
+        return None  # placeholder data, whose samples are all equal
     seen = f"For {plural(compared, 'step')} all {len(trial.logs)} ranks got the same data"
     if not any(batches) and not alike(inputs):
         seen = f"All {len(trial.logs)} ranks began with the same batch, so they draw one sequence, at different speeds"
     loader = trial.logs[0].loader
     lines = [(loader.created_at, "makes the loader"), (loader.site, "reads it")] if loader else []
     advice = "Add each rank's number to the seed that picks its batches."
-    if loader:
+    if loader and loader.is_stream:
+        advice = (
+            "An IterableDataset takes no sampler, so split the stream in `__iter__`: let each rank keep every "
+            "`world_size`-th item, starting at its own rank. Give all ranks the same number of batches."
+        )
+    elif loader:
         advice = "Pass `sampler=DistributedSampler(dataset)` in place of `shuffle`, and call `set_epoch` each epoch."
     return Finding(
         "ddp-same-data",

@@ -4,7 +4,7 @@ Ranks that fall out of step hang only where an epoch or the whole training ends,
 """
 
 import inspect
-import time
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -12,52 +12,90 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 from torch.utils.weak import WeakIdKeyDictionary
 
 from trainkit.gradients.observe.side_group import SideGroup, counted_loop, statement_at
+from trainkit.gradients.observe.workers import describe_dataset
 from trainkit.gradients.records import Loader, Plan, Stop
 from trainkit.inject import journal
-from trainkit.inject.clock import Epoch
-from trainkit.inject.frames import stack, user_site, user_stack
+from trainkit.inject.clock import Clock, Epoch
+from trainkit.inject.frames import user_site, user_stack
 from trainkit.inject.patches import Patcher
+from trainkit.inject.skipping import LAST_BATCHES, Count, Counters, Skipper, make_validation_due
 
 MOST_STREAM_STEPS = 200  # a stream's end cannot be known
-_ONWARD_SECONDS = 3.0
+# Work is modelled from the autograd graph, in seconds of one processor core. So no machine sees more than another.
+_ONWARD_WORK, _MOST_WORK = 3.0, 24.0
+_WORK_OF_A_NODE, _WORK_OF_AN_ELEMENT = 5e-5, 2e-8
 _SHORT_STEPS = 32  # so many are run, and not skipped
-_LAST_STEPS = 3
-_LONGEST_SKIP = 10**6  # batches, since the sampler still has to give their indices
+_MOST_STEPS = 2000
+_BATCHES_OF_VALIDATION = 3
 _UNKNOWN = -1
 _PLAIN_ORDER = DistributedSampler.__iter__
 
 
 class Epochs:
-    def __init__(self, patcher: Patcher, plan: Plan, side_group: SideGroup) -> None:
+    def __init__(self, patcher: Patcher, plan: Plan, side_group: SideGroup, clock: Clock) -> None:
         self.enough = True  # every rank has seen what it wanted to
         self.current: Epoch | None = None
         self._plan, self._side_group = plan, side_group
-        self._count = self._first_step = self._skipped = 0
-        self._compared_at: float | None = None
+        self.count = self._first_step = self._steps = 0
+        self._work = self._work_of_a_pass = self._idle_work = 0.0
+        self._skipper, self._counters = Skipper(patcher, clock), Counters()
+        self._is_due = False  # between the last compared step and the next backward pass
         self._first_passes: dict[object, int] = {}
         self._out_of_step = self._suspect = False
         self._created_at, self._shuffled_for, self._plain_loops = (WeakIdKeyDictionary() for _ in range(3))
         self._without_sampler = WeakIdKeyDictionary()
         patcher.wrap(DataLoader, "__init__", self._create)
-        patcher.wrap(DataLoader, "__len__", self._length)
+        Count.is_due = staticmethod(self._is_period_due)
+        make_validation_due(patcher, lambda: self._is_due)
 
     def began(self, epoch: Epoch) -> None:
         frame = next(user_stack(), None)
         in_generator = frame is None or frame.f_code.co_flags & inspect.CO_GENERATOR
         self._plain_loops[epoch] = bool(epoch.site and epoch.site.code.startswith("for ") and not in_generator)
 
+    def batch_drawn(self, epoch: Epoch) -> None:
+        if self._plan.onward.skips_batches:
+            self._skipper.shorten_validation(epoch, _BATCHES_OF_VALIDATION)
+
+    def stepped(self, steps: int) -> None:
+        self._steps = steps
+        self._is_due = steps == self._plan.steps and self._plan.onward.skips_batches
+
+    def evaluated(self) -> None:
+        """A model was called without gradients. A long loop of those that has no DataLoader cannot be shortened."""
+        self._idle_work += self._work_of_a_pass / 3 if self._steps >= self._plan.steps else 0
+        if self._idle_work > _MOST_WORK:
+            journal.wait_to_be_ended("cut_off", "its validation is too long to run here")
+
+    def weigh(self, nodes: list[Any]) -> None:
+        if not self._work_of_a_pass:
+            shapes = (getattr(each, "shape", ()) for node in nodes for each in getattr(node, "_input_metadata", ()))
+            self._work_of_a_pass = _WORK_OF_A_NODE * len(nodes) + _WORK_OF_AN_ELEMENT * sum(map(math.prod, shapes))
+        self._work += self._work_of_a_pass if self._steps >= self._plan.steps else 0
+
+    def _is_period_due(self, count: int, period: Any) -> bool:
+        """Once, for each period that has not come round yet."""
+        if is_due := self._is_due and isinstance(period, int) and period > count:
+            journal.tell("fast_forwarded", True)
+        return is_due
+
     def before_backward(self, epoch: Epoch | None, steps: int) -> None:
-        previous = self.current
+        previous, self._is_due, self._idle_work = self.current, False, 0.0
+        if self._plan.steps - 2 <= steps < self._plan.steps and not self._plan.is_reference:
+            self._counters.update()
         # Two loaders that are read side by side make no new epoch.
         if epoch is None or epoch is previous or (previous and not previous.ended and previous.site != epoch.site):
             return
-        self.current, self._first_step, self._skipped, loader = epoch, steps, 0, epoch.loader
-        self._count += 1
+        self.current, self._first_step, loader = epoch, steps, epoch.loader
+        self.count += 1
         if previous:
             journal.tell("epoch_ended", True)
         else:
             is_plain, statement = self._plain_loops[epoch], self._without_sampler.get(loader, "")
-            journal.tell("loader", Loader(epoch.length, self._created_at.get(loader), epoch.site, is_plain, statement))
+            about = isinstance(loader.dataset, IterableDataset), describe_dataset(loader.dataset)
+            journal.tell(
+                "loader", Loader(epoch.length, self._created_at.get(loader), epoch.site, is_plain, statement, *about)
+            )
         sampler = getattr(loader.batch_sampler, "sampler", loader.sampler)
         if isinstance(sampler, DistributedSampler) and sampler.shuffle and type(sampler).__iter__ is _PLAIN_ORDER:
             if self._shuffled_for.get(sampler) == (sampler.epoch, sampler.seed):
@@ -68,61 +106,72 @@ class Epochs:
         """The ranks meet before each averaged backward anyway, and settle here how to go on."""
         epoch, is_far_enough = self.current, self._is_far_enough(steps)
         length = _UNKNOWN if epoch is None or epoch.length is None else epoch.length
-        has_seen_an_end = epoch is None or self._count > 1 or (length == _UNKNOWN and steps >= MOST_STREAM_STEPS)
+        is_endless = length == _UNKNOWN and (steps >= MOST_STREAM_STEPS or self._work > 2 * _ONWARD_WORK)
+        can_end_it = epoch and epoch.site and "next(" not in epoch.site.code and self._plan.onward.skips_batches
+        has_seen_an_end = epoch is None or self.count > 2 or (self.count > 1 and steps > self._first_step)
+        has_seen_an_end |= is_endless and not can_end_it
         site, number = counted_loop()
         passes = number - self._first_passes.setdefault(site, number) if site else _UNKNOWN
         skip = self._skippable(steps) if is_far_enough else 0
-        enough, skips, *places = self._side_group.barrier(
-            doing, is_far_enough and has_seen_an_end, skip, length, self._count or _UNKNOWN, passes
+        is_too_long = steps > max(
+            self._plan.onward.steps if not self._plan.is_detailed else 0, self._plan.steps + _SHORT_STEPS
+        ) and (self._work > _MOST_WORK or steps > _MOST_STEPS)
+        enough, skips, endless, too_long, *places = self._side_group.barrier(
+            doing,
+            is_far_enough and has_seen_an_end,
+            skip,
+            is_endless,
+            is_too_long,
+            length,
+            self.count or _UNKNOWN,
+            passes,
         )
+        if any(too_long):
+            journal.wait_to_be_ended("cut_off", "the end of its epoch could not be reached")
         if self._side_group.suspended:
             self.enough = False
             # Under Join nothing can be agreed. Round numbers leave loaders of unequal length unequal.
             if epoch and (rounded := (length // _SHORT_STEPS - 1) * _SHORT_STEPS - 2 * self._plan.steps) > 0 and skip:
-                self._skip(epoch, min(skip, rounded))
+                self._skipper.skip(epoch, min(skip, rounded))
             return
+        if epoch and can_end_it and all(endless) and self.count == 1 and epoch.limit is None:
+            epoch.limit = epoch.drawn
+            journal.tell("fast_forwarded", True)
+            journal.note(
+                "Its stream of data was ended early, so it is not known whether all ranks' streams end together."
+            )
         uneven, other_epoch, other_pass = (len(set(numbers) - {_UNKNOWN}) > 1 for numbers in places)
         if other_pass and not self._out_of_step:
             journal.tell("ahead", Stop(self._side_group.rank, f"is in pass {passes + 1:,} of its loop", site))
         self._out_of_step |= other_epoch or other_pass
         # Loaders of unequal length are no sign of trouble once the ranks have begun an epoch together.
-        if (suspect := self._out_of_step or (uneven and self._count == 1)) != self._suspect:
+        if (suspect := self._out_of_step or (uneven and self.count == 1)) != self._suspect:
             self._suspect = suspect
             journal.tell("out_of_step", suspect)
         self.enough = all(enough) and not self._out_of_step
-        if epoch and min(skips) and not uneven and not other_epoch:
-            self._skip(epoch, min(skips))
+        if epoch and min(skips) and not other_epoch:
+            self._skipper.skip(epoch, min(skips))
 
     def _is_far_enough(self, steps: int) -> bool:
-        """Logs and evaluations come every ten or hundred steps, so a fast script is followed that far."""
-        if steps < self._plan.steps - 1 or self._side_group.suspended:
-            return steps >= self._plan.steps
-        self._compared_at = self._compared_at or time.monotonic()
-        is_slow = self._plan.is_detailed and time.monotonic() - self._compared_at > _ONWARD_SECONDS
-        return steps >= self._plan.onward.steps - 1 or is_slow
+        """Some faults need many steps or a rare batch, so a small model is followed further."""
+        if steps <= self._plan.steps:  # periodic code runs after the compared steps, and two more steps show its effect
+            return False
+        is_large = self._plan.is_detailed and self._work > _ONWARD_WORK
+        return steps >= self._plan.onward.steps - 1 or is_large or self._side_group.suspended
 
     def _skippable(self, steps: int) -> int:
         """Whole steps' worth of batches, so that accumulation keeps its rhythm."""
         epoch, taken = self.current, steps - self._first_step
-        if not (epoch and epoch.length and taken and self._plan.onward.skips_batches) or steps < self._plan.steps:
+        if (
+            not (epoch and epoch.length and taken and self._plan.onward.skips_batches)
+            or epoch.skipped
+            or self.count > 1
+        ):
             return 0
-        per_step, left = max(1, (epoch.drawn - 1) // taken), epoch.length - epoch.drawn
-        if self._skipped or not _SHORT_STEPS * per_step < left < _LONGEST_SKIP:
+        per_step, batches = max(1, (epoch.drawn - 1) // taken), self._skipper.skippable(epoch)
+        if batches <= _SHORT_STEPS * per_step and batches * self._work_of_a_pass < _ONWARD_WORK:
             return 0
-        return (left // per_step - _LAST_STEPS) * per_step
-
-    def _skip(self, epoch: Epoch, batches: int) -> None:
-        epoch.skip = self._skipped = batches
-        journal.tell("fast_forwarded", True)
-        # Lightning validates at a batch number that it has worked out beforehand.
-        for frame in stack():
-            if frame.f_code.co_name == "_run_stage" and frame.f_locals["self"].val_check_batch == epoch.length:
-                frame.f_locals["self"].val_check_batch -= batches
-
-    def _length(self, length: Callable[..., int], loader: DataLoader[Any]) -> int:
-        """For a loop that asks whether this batch is the last."""
-        is_running = self.current and self.current.loader is loader and not self.current.ended
-        return length(loader) - (self._skipped if is_running else 0)
+        return max(0, (batches + LAST_BATCHES) // per_step - LAST_BATCHES) * per_step
 
     def _create(self, init: Callable[..., None], loader: DataLoader[Any], /, *args: Any, **kwargs: Any) -> None:
         site, caller = user_site(), next(user_stack(), None)

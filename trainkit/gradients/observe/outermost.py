@@ -3,7 +3,7 @@
 import atexit
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -17,29 +17,36 @@ from trainkit.gradients.observe.passes import Observer
 from trainkit.gradients.observe.reference import average_gradients
 from trainkit.gradients.observe.side_group import SideGroup
 from trainkit.gradients.observe.wrappers import Model
-from trainkit.gradients.records import DdpFlags
+from trainkit.gradients.records import DdpFlags, Launch
 from trainkit.inject import journal
 from trainkit.inject.frames import is_model_code
 from trainkit.inject.loop.models import ddp_keywords_for, ddp_keywords_in
 from trainkit.inject.patches import Patcher
+from trainkit.inject.tensors import is_building_a_module
 
 
 class OutermostCalls:
-    def __init__(self, patcher: Patcher, observer: Observer, wrap: bool) -> None:
-        self._observer, self._wrap = observer, wrap
+    def __init__(self, patcher: Patcher, observer: Observer, launch: Launch) -> None:
+        self.on_call: Callable[[nn.Module], None] = lambda model: None  # with gradients on
+        self.on_first_call: Callable[[nn.Module], None] = lambda model: None
+        self.on_evaluation: Callable[[], None] = lambda: None
+        self._observer, self._wrap, self._wraps_untrained = observer, launch.wraps_models, launch.wraps_untrained
         self._seen = WeakIdKeyDictionary()
         self._wrappers: dict[int, DistributedDataParallel] = {}
         self._in_call = False
         self._trained: list[Any] = []
         patcher.wrap(nn.Module, "__call__", self._call)
-        if wrap:
+        patcher.wrap(torch.optim.Optimizer, "add_param_group", self._add_param_group)
+        if self._wrap:
             torch.manual_seed(0)  # for parameters that no wrapper copies from rank 0
-            patcher.wrap(torch.optim.Optimizer, "add_param_group", self._add_param_group)
             patcher.wrap(dist, "is_initialized", _hidden_from_the_script)
 
     def _add_param_group(self, add: Callable[..., None], optimizer: Any, param_group: dict[str, Any]) -> None:
         add(optimizer, param_group)
         self._trained += optimizer.param_groups[-1]["params"]
+
+    def is_trained(self, parameters: Iterable[Any]) -> bool:
+        return not set(map(id, self._trained)).isdisjoint(map(id, parameters))
 
     def average_the_rest(self, side_group: SideGroup) -> None:
         """Gradients outside the wrappers, as a script's own DDP would have. Clipping would spread their differences."""
@@ -59,18 +66,28 @@ class OutermostCalls:
         return next(paths, "")
 
     def _call(self, call: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if self._in_call or self._observer.in_backward or not torch.is_grad_enabled():
+        if self._in_call or self._observer.in_backward:
             return call(module, *args, **kwargs)
-        if module not in self._seen and any(parameter.requires_grad for parameter in module.parameters()):
-            self._seen[module] = True
-            journal.tell("loaded", True)
-            if self._wrap:
-                self._put_in_ddp(module)
+        if not torch.is_grad_enabled():
+            self.on_evaluation()
+        elif module in self._seen or self._is_new_model(module):
+            self.on_call(module)
         self._in_call = True
         try:
-            return call(self._wrappers.get(id(module), module), *args, **kwargs)
+            return call(self._wrappers.get(id(module), module) if torch.is_grad_enabled() else module, *args, **kwargs)
         finally:
             self._in_call = False
+
+    def _is_new_model(self, module: nn.Module) -> bool:
+        """A dry run in a constructor, or of a copy that no optimizer holds, is not training."""
+        if not any(parameter.requires_grad for parameter in module.parameters()) or is_building_a_module():
+            return False
+        if self._wrap and not (self._wraps_untrained or self.is_trained(module.parameters())):
+            return True
+        self._seen[module] = True
+        journal.tell("loaded", True)
+        self._put_in_ddp(module) if self._wrap else self.on_first_call(module)
+        return True
 
     def _put_in_ddp(self, module: nn.Module) -> None:
         parameters = list(module.parameters())

@@ -168,7 +168,7 @@ class Observer:
             return
         region.site = user_site()
         if frame := next(user_stack(), None):
-            region.statement = statement_at(frame.f_code.co_filename, frame.f_lineno)
+            statement_at(frame.f_code.co_filename, frame.f_lineno)  # which also sends the file, for a fix to edit
         while isinstance(function, partial):
             function = function.func
         owners = itertools.chain(

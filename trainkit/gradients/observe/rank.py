@@ -20,19 +20,22 @@ from trainkit.gradients.observe import checkpoints, reference, steps
 from trainkit.gradients.observe.built_in import BuiltInScript
 from trainkit.gradients.observe.epochs import Epochs
 from trainkit.gradients.observe.gathers import Gathers
+from trainkit.gradients.observe.loop import LoopObserver, parameters_of
+from trainkit.gradients.observe.not_finite import OriginTracer
 from trainkit.gradients.observe.outermost import OutermostCalls
 from trainkit.gradients.observe.passes import LOW_PRECISION, Observer, keep_functions_observable
 from trainkit.gradients.observe.side_group import BUFFER_BROADCAST, SideGroup, make_private
 from trainkit.gradients.observe.sketches import fingerprints
+from trainkit.gradients.observe.workers import follow_workers
 from trainkit.gradients.observe.wrappers import BUFFER_KEYWORD, Model, Models
 from trainkit.gradients.records import Plan, Round, Step
 from trainkit.inject import collectives, inside, journal
 from trainkit.inject.clock import Clock, Epoch, Listener
-from trainkit.inject.exits import Position, report_waiting
+from trainkit.inject.exits import Position, refuse_deepspeed, report_waiting
 from trainkit.inject.frames import crash_from, frame_at, is_trainkit, user_site
 from trainkit.inject.loop.models import DDP_SIGNATURE
 from trainkit.inject.patches import Patcher, after_import
-from trainkit.inject.tensors import graph_nodes, tensors_in
+from trainkit.inject.tensors import graph_nodes, leaves, tensors_in
 
 _NUDGE = 1e-3
 
@@ -43,14 +46,26 @@ def observe(plan: Plan, patcher: Patcher) -> None:
     # A compiled graph would hide its checkpoints, and take longer to build than the whole check.
     patcher.wrap(torch, "compile", _compiling_is_off)
     after_import("torch._dynamo", lambda dynamo: setattr(dynamo.config, "disable", True))
-    torch.backends.cudnn.benchmark = False
-    torch.backends.cudnn.deterministic = True
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    refuse_deepspeed(patcher)
     if plan.on_shapes:
         from trainkit.gradients.observe.built_in import ShapeObserver  # the tracer is slow to import
 
         ShapeObserver(plan, patcher)
     else:
         RankObserver(plan, patcher)
+
+
+def _make_repeatable() -> None:
+    """Before each call of a model, since the script may have changed these."""
+    torch.backends.cudnn.benchmark, torch.backends.cudnn.deterministic = False, True
+    if torch.cuda.is_initialized() and not torch.are_deterministic_algorithms_enabled():
+        torch._C._set_deterministic_algorithms(True, warn_only=True)
+        torch._C._set_deterministic_fill_uninitialized_memory(False)
+
+
+def _ask_for_ranks(_: Any, launcher: Any) -> None:
+    journal.wait_to_be_ended("wants_ranks", launcher.num_processes)
 
 
 def _compiling_is_off(compile: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -69,8 +84,19 @@ class RankObserver(Listener):
         self.side_group = SideGroup(self._position)
         self.models = Models(patcher, self.observer)
         self.clock = Clock(patcher, self)
-        self.epochs = Epochs(patcher, plan, self.side_group)
-        self._calls = OutermostCalls(patcher, self.observer, plan.launch.wraps_models)
+        self.epochs = Epochs(patcher, plan, self.side_group, self.clock)
+        self._calls = OutermostCalls(patcher, self.observer, plan.launch)
+        self._calls.on_call, self._calls.on_evaluation = self._called, self.epochs.evaluated
+        self._calls.on_first_call = self._add_if_sharded
+        self._loop = LoopObserver(patcher, self._name_of) if plan.is_detailed and not plan.is_reference else None
+        self._origins: OriginTracer | None = None
+        self._losses: list[torch.Tensor] = []  # of the step that is traced
+        self._patcher = patcher
+        if self._loop:
+            follow_workers(patcher)
+        for package in ("lightning.pytorch", "pytorch_lightning") if plan.launch.may_ask_for_ranks else ():
+            launchers = f"{package}.strategies.launchers.subprocess_script"
+            patcher.wrap_method(launchers, "_SubprocessScriptLauncher", "_call_children_scripts", _ask_for_ranks)
         self._step = Step(Round(), None)
         self._began: float | None = None
         self._exchanges = self._reporting_for = 0
@@ -95,6 +121,28 @@ class RankObserver(Listener):
         BuiltInScript(patcher, plan, self.side_group, lambda: setattr(self, "is_recording", False))
         if dist.is_initialized():
             self.joined()
+
+    def _called(self, model: nn.Module) -> None:
+        _make_repeatable()
+        if self._loop:
+            self._loop.called(model)
+        if self.steps == self.plan.traced_step and self._origins is None:
+            torch.autograd.set_detect_anomaly(True, check_nan=False)
+            self._origins = OriginTracer()
+            self._patcher.enter(self._origins)
+
+    def _name_of(self, parameter: nn.Parameter) -> str:
+        return self.observer.names.get(id(parameter)) or self._calls.name_of(parameter)
+
+    def _add_if_sharded(self, module: nn.Module) -> None:
+        """FSDP2 has no wrapper to see. Its reference synchronises after every backward pass."""
+        meshes = {parameter.device_mesh for parameter in module.parameters() if hasattr(parameter, "device_mesh")}
+        parts: list[Any] = [part for part in module.modules() if hasattr(part, "set_requires_gradient_sync")]
+        if parts and all(mesh.size() == self.side_group.ranks for mesh in meshes):
+            self.models.add(module, {}, dist.get_backend()).is_sharded = True
+            for part in parts if self.plan.is_reference else ():
+                part.set_requires_gradient_sync(True)
+                vars(part)["set_requires_gradient_sync"] = lambda *_, **__: None
 
     def joined(self) -> None:
         """The default group exists."""
@@ -121,6 +169,7 @@ class RankObserver(Listener):
             epoch_ended=bool(epoch and epoch.ended),
             last_collective=self.side_group.last_collective,
             training=self._in_training,
+            epochs=self.epochs.count,
         )
 
     @contextmanager
@@ -212,6 +261,9 @@ class RankObserver(Listener):
 
     def backward(self, run: Callable[[], None], roots: list[Any]) -> None:
         if self.side_group.ranks == 1:
+            journal.tell(
+                "is_untrained", not self._calls.is_trained(leaves(root for root in roots if torch.is_tensor(root)))
+            )
             journal.wait_to_be_ended("alone")
         trace, roots = self.observer.trace, [root for root in roots if torch.is_tensor(root) and root.requires_grad]
         trace.backwards.append(user_site())
@@ -233,9 +285,12 @@ class RankObserver(Listener):
             finally:
                 due = self._account(trace, {firing.parameter for firing in trace.firings[already:]}, listening)
             self._outputs.clear()
+            self._losses += roots if self._origins else []
+            if self._loop:
+                self._loop.after_backward()
             self._exchanges += bool(due)
             if self.plan.is_reference and reaches_ddp:
-                for model in self.models:
+                for model in (model for model in self.models if not model.is_sharded):
                     reference.average_gradients(model, model in due, self.side_group)
             if self.plan.launch.wraps_models:
                 self._calls.average_the_rest(self.side_group)
@@ -253,6 +308,9 @@ class RankObserver(Listener):
         """Tell the other ranks whether this backward starts DDP's all-reduce."""
         nodes = list(graph_nodes(roots))
         reached = [node.variable for node in nodes if type(node).__name__ == "AccumulateGrad"]
+        self.epochs.weigh(nodes)
+        if self._loop:
+            self._loop.before_backward(roots, reached)
         if self.plan.is_reference:
             dtypes = {meta.dtype for node in nodes for meta in getattr(node, "_input_metadata", ())}
             self.observer.trace.low_precision |= any(d in LOW_PRECISION for d in dtypes | {t.dtype for t in reached})
@@ -286,8 +344,11 @@ class RankObserver(Listener):
 
     def epoch_began(self, epoch: Epoch) -> None:
         self.epochs.began(epoch)
+        if self._loop:
+            self._loop.epoch_began()
 
     def batch_drawn(self, epoch: Epoch, batch: Any) -> None:
+        self.epochs.batch_drawn(epoch)
         if self.plan.is_detailed and torch.is_grad_enabled() and self.steps < self.plan.steps:
             self._step.batches += fingerprints(batch)
 
@@ -319,7 +380,15 @@ class RankObserver(Listener):
                 journal.wait_to_be_ended("done")
 
     def gradients_ready(self, optimizer: torch.optim.Optimizer) -> None:
-        parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        if getattr(optimizer, "found_inf", 0):  # GradScaler skips this step, and a fused optimizer is still called
+            return
+        parameters = parameters_of(optimizer)
+        if self._origins:
+            gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
+            journal.tell("origin", self._origins.origin_of([*self._losses, *gradients]))
+            journal.wait_to_be_ended("done")
+        if self._loop:
+            self._loop.before_step(optimizer, self.steps)
         own, self._steps_are_collective = set(map(id, parameters)), any(map(steps.is_sharded, parameters))
         stepped = [model for model in self.models if any(id(p) in own for p in model.module.parameters())]
         if self.observer.trace.unfinished:
@@ -344,6 +413,7 @@ class RankObserver(Listener):
         self.observer.begin()
 
     def _count_step(self) -> None:
+        self.epochs.stepped(self.steps)
         inside.progress(min(self.steps, self.plan.steps), self.plan.steps)
         if self.steps >= self.plan.steps and (self.plan.is_reference or self.epochs.enough):
             journal.wait_to_be_ended("done")

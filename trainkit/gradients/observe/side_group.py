@@ -28,12 +28,12 @@ import torch.distributed as dist
 from trainkit.gradients.records import Statement, Stop
 from trainkit.inject import journal
 from trainkit.inject.exits import Position
-from trainkit.inject.frames import Frame, site_at, user_site, user_stack
+from trainkit.inject.frames import Frame, is_user_file, label_of, site_at, user_site, user_stack
 from trainkit.inject.patches import Patcher
 from trainkit.inject.rendezvous import Rendezvous
 
 BUFFER_BROADCAST = "starts DDP's broadcast of the buffers"
-_NUMBERS = 5
+_NUMBERS = 7
 
 
 class SideGroup:
@@ -123,6 +123,8 @@ def _loop_around(filename: str, function_line: int, line: int) -> tuple[int, str
 
 @cache
 def _tree(filename: str) -> ast.Module:
+    if is_user_file(filename):
+        journal.tell("sources", {label_of(filename): "".join(linecache.getlines(filename))})
     try:
         return ast.parse("".join(linecache.getlines(filename)))
     except (SyntaxError, ValueError):

@@ -21,18 +21,18 @@ def sketch(tensor: torch.Tensor) -> Sketch:
         tensor = tensor.to_dense()
     if tensor.is_complex():
         tensor = torch.view_as_real(tensor.resolve_conj())
-    flat = tensor.reshape(-1).to("cpu", torch.float64)
+    flat = tensor.reshape(-1).to(torch.float64)
     size = flat.numel()
     if size > _COLUMNS * _PROJECTIONS:
         rows, rest = divmod(size, _COLUMNS)
-        weights = _weights(rows + 1)
+        weights = _weights(rows + 1).to(flat.device)
         projected = weights[:, :rows] @ flat[: size - rest].view(rows, _COLUMNS)
         projected[:, :rest] += weights[:, rows:] * flat[size - rest :]
         flat = projected.reshape(-1)
     return Sketch(size, array("d", flat.tolist()))
 
 
-@lru_cache(maxsize=16)
+@lru_cache(maxsize=64)
 def _weights(rows: int) -> torch.Tensor:
     generator = torch.Generator().manual_seed(rows)
     signs = torch.randint(0, 2, (_PROJECTIONS, rows), generator=generator, device="cpu") * 2 - 1

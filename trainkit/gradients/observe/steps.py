@@ -18,15 +18,18 @@ def is_sharded(parameter: torch.Tensor) -> bool:
 
 def describe(step: Step, stepped: list[Any], models: Models, name_of: Callable[[nn.Parameter], str] | None) -> None:
     """`name_of` is for parameters that are in no wrapper. Without it they are left out."""
-    if any(map(is_sharded, stepped)):
-        journal.tell("not_compared", "each rank holds only a shard of them")
+    if any(map(is_sharded, stepped)) and not any(model.is_sharded for model in models):
+        journal.tell("not_compared", "they are sharded by something other than FSDP2")
         return
     if not models:
         journal.tell("not_compared", "the script does not use DistributedDataParallel")
     names, step.unregistered = {}, unregistered(models)
     for model in models:
         for name, parameter in model.named(model.module.named_parameters()).items():
-            names[id(parameter)], step.weights[name] = name, fingerprint(parameter)
+            names[id(parameter)], step.weights[name] = (
+                name,
+                fingerprint(_whole(parameter) if parameter.requires_grad else _sample(parameter)),
+            )
             # One that was replaced after the optimizer was made is in no optimizer either.
             stepped += [parameter] if name in step.unregistered and step.unregistered[name].kind == "replaced" else []
         if not model.flags.sync_buffers:
@@ -43,13 +46,28 @@ def describe(step: Step, stepped: list[Any], models: Models, name_of: Callable[[
             name = names[id(parameter)] = name_of(parameter) or f"the optimizer's parameter {index + 1}"
             step.weights[name] = fingerprint(parameter)
             step.unregistered[name] = Unregistered("outside", models.created_at.get(id(parameter)))
-    step.gradients = {names[id(p)]: sketch(p.grad) for p in stepped if id(p) in names and p.grad is not None}
+    step.gradients = {names[id(p)]: sketch(_whole(p.grad)) for p in stepped if id(p) in names and p.grad is not None}
+
+
+def _whole(tensor: Any) -> torch.Tensor:
+    return tensor.detach().full_tensor() if hasattr(tensor, "full_tensor") else tensor
+
+
+def _sample(frozen: Any) -> torch.Tensor:
+    """A few of a frozen weight's values, so that the cost of a step follows the trainable weights."""
+    if hasattr(frozen, "full_tensor") or not frozen.is_contiguous():
+        return torch.zeros(0, device="cpu")
+    return frozen.data.view(-1)[:: max(1, frozen.numel() // 61)]
 
 
 def unregistered(models: Models) -> dict[str, Unregistered]:
     return {
-        name: Unregistered("replaced" if name in model.parameters else "late", models.created_at.get(id(parameter)))
+        name: Unregistered(
+            "unsharded" if model.is_sharded else "replaced" if name in model.parameters else "late",
+            models.created_at.get(id(parameter)),
+        )
         for model in models
         for name, parameter in model.named(model.module.named_parameters()).items()
-        if parameter.grad is not None and model.parameters.get(name) is not parameter
+        if parameter.grad is not None
+        and (not is_sharded(parameter) if model.is_sharded else model.parameters.get(name) is not parameter)
     }

@@ -38,6 +38,7 @@ class Model:
     flags: DdpFlags
     parameters: dict[str, nn.Parameter]  # those that DDP averages
     ddp: Callable[[], Any] = lambda: None  # weak, since a wrapper that the script drops must lose its hooks
+    is_sharded: bool = False  # by FSDP2, in place of a wrapper
     listening: bool = False  # a forward has prepared DDP for a backward that has not come yet
     unreachable: list[str] = field(default_factory=list)
     used: set[str] = field(default_factory=set)  # since its gradients were last averaged
@@ -99,10 +100,13 @@ class Models(list[Model]):
         return parameter
 
     def _describe(self, model: Model, keywords: Mapping[str, Any], backend: str) -> None:
-        wrapper, statements = _whose_wrapper()
+        wrapper, statements, package = _whose_wrapper()
         device = next(model.module.parameters()).device.type
         plain = {name: value for name, value in keywords.items() if isinstance(value, bool | int | float)}
         first = Setup(model.flags, [], {}, 0, device, backend, BUFFER_KEYWORD, keywords=plain, wrapper=wrapper)
+        arguments = getattr(sys.modules.get("transformers.training_args"), "TrainingArguments", None)
+        first.package, first.arguments = package, tuple(map(str, sys.argv[1:]))
+        first.trainer_options = tuple(getattr(arguments, "__dataclass_fields__", ()))
         setup = self._setup = self._setup or first
         parameters = {name: parameter for each in self for name, parameter in each.parameters.items()}
         setup.trainable, setup.models = list(parameters), len(self)
@@ -113,19 +117,19 @@ class Models(list[Model]):
         journal.tell("setup", setup)
 
 
-def _whose_wrapper() -> tuple[Wrapper, list[Statement]]:
+def _whose_wrapper() -> tuple[Wrapper, list[Statement], str]:
     if any(frame.f_code is training.Training.__init__.__code__ for frame in stack()):
-        return "source" if SOURCE_MODULE in sys.modules else "call", []
+        return "source" if SOURCE_MODULE in sys.modules else "call", [], ""
     if any(frame.f_code.co_name == "_put_in_ddp" for frame in stack()):
-        return "script", []
+        return "script", [], ""
     callers = [frame for frame in stack() if not is_trainkit(frame.f_code.co_filename)]
     if is_users(frame := callers[0]):
-        return "user", [Statement(site_of(frame), statement_at(frame.f_code.co_filename, frame.f_lineno))]
+        return "user", [Statement(site_of(frame), statement_at(frame.f_code.co_filename, frame.f_lineno))], ""
     modules = [str(frame.f_globals.get("__name__")) for frame in callers]
     for package, wrapper, calls in _FRAMEWORKS:
         if any(module.startswith(package) for module in modules):
-            return wrapper, calls_on_stack(calls)
-    return "library", []
+            return wrapper, calls_on_stack(calls), package.rstrip(".")
+    return "library", [], modules[0].partition(".")[0]
 
 
 def flags_of(keywords: Mapping[str, Any]) -> DdpFlags:

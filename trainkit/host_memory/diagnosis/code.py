@@ -18,6 +18,7 @@ from trainkit.host_memory.diagnosis.syntax import (
     refers_to,
     takes_from,
     tests_for_none,
+    updates_in_place,
     updates_metric,
     uses_name,
 )
@@ -85,6 +86,10 @@ class Code:
             found = found or [
                 site for site in self._sites if holder.metric and updates_metric(site.node, holder.metric)
             ]
+            keys = re.findall(r"\[('[^']*')\]", holder.path)[-1:] if holder.kind == "graph" else []
+            in_place = (site for site in self._sites if site.in_loop and updates_in_place(site.node))
+            # stats.get("loss").add_(loss) names the holder only by its key
+            found = [site for site in in_place if any(key in ast.unparse(site.node.func) for key in keys)] or found
         return _nearest([site for site in found if site.in_loop] or found, holder) or self.reading(holder)
 
     def reading(self, holder: Holder) -> Site | None:
@@ -100,6 +105,12 @@ class Code:
                 updates |= uses_name(node.value, holder.name)
                 is_computed = any(isinstance(part, ast.Call) for part in ast.walk(node.value))
                 fresh |= bool(site.loops) and is_computed and not uses_name(node.value, holder.name)
+            updates |= (
+                is_here
+                and updates_in_place(node)
+                and holder.path != holder.name
+                or calls_method(node, holder.name, {"add_"})
+            )
             updates |= is_here and isinstance(node, ast.AugAssign) and refers_to(node.target, holder.name)
         return updates and not fresh
 
@@ -128,11 +139,12 @@ class Code:
     def kept_value(self, holder: Holder) -> Site | None:
         """The expression that is stored in the holder. In a meter's method, the argument that is passed for it."""
         site = self.filling(holder)
-        if site is None or not any(adds_to(site.node, name) for name in (holder.name, *holder.aliases)):
+        names = (holder.name, *holder.aliases)
+        if site is None or not (updates_in_place(site.node) or any(adds_to(site.node, name) for name in names)):
             return None
         if not isinstance(site.node, ast.Call):
             value = site.node.value
-        elif last_name(site.node.func) in ("append", "appendleft", "add", "put", "insert") and site.node.args:
+        elif last_name(site.node.func) in ("append", "appendleft", "add", "put", "insert", "add_") and site.node.args:
             value = site.node.args[-1]
         else:
             return None

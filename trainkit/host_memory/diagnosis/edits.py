@@ -7,7 +7,6 @@ from math import floor, log10
 
 from trainkit.host_memory.diagnosis.code import Code, Site
 from trainkit.host_memory.diagnosis.process import Cause
-from trainkit.host_memory.diagnosis.syntax import last_name
 from trainkit.host_memory.following import Watched
 from trainkit.host_memory.records import Cap, Holder
 from trainkit.inject.edits import followed, parses, replaced
@@ -51,15 +50,12 @@ class FirstRun:
     has_built_in_loop: bool = False
     reruns_source: bool = True  # and is not made of objects that a notebook had already built
     epochs: int = 0  # that ended
-    ran_to_its_end: bool = False
     share: float = 1.0  # of its steps, that a trial repeats
 
     @classmethod
     def of(cls, watched: Watched) -> "FirstRun":
-        recording, record = watched.recording, watched.record
-        is_whole = recording.end.reason == "epochs" if recording.end else bool(record and record.succeeded)
         return cls(
-            bool(watched.program.loop), not isinstance(watched.program.code, dict), len(recording.epochs), is_whole
+            bool(watched.program.loop), not isinstance(watched.program.code, dict), len(watched.recording.epochs)
         )
 
 
@@ -77,8 +73,13 @@ def changes(cause: Cause, code: Code, first: FirstRun) -> list[Change]:
 def _without_graph(cause: Cause, holder: Holder, code: Code, first: FirstRun) -> Iterator[Change]:
     if kept := code.kept_value(holder):
         is_number = holder.item is not None and holder.item[0] == ()
-        number = Change("item", "`.item()`", "Keep the number alone: `.item()`.", _calling(code, [kept], "item"))
-        summary = "Keep the value and not its history: `.detach()`."
+        number = Change(
+            "item",
+            "`.item()`",
+            "Store the number, with `.item()`, instead of the tensor.",
+            _calling(code, [kept], "item"),
+        )
+        summary = "Call `.detach()`, so that the value does not keep its autograd graph alive."
         detached = Change("detach", "`.detach()`", summary, _calling(code, [kept], "detach"))
         # A total stays a tensor, as the code after it expects. Many small tensors would leave holes in the heap.
         yield from [detached] if not is_number else [detached, number] if holder.kind == "graph" else [number, detached]
@@ -120,7 +121,10 @@ def _lower_cap(cause: Cause, holder: Holder, code: Code, first: FirstRun) -> Ite
     site, limit = code.cap_setting(holder, cause.cap), code.cap_name(holder)
     cap = Cap(holder.name, limit, cause.cap, lower) if not first.reruns_source else None
     if lower <= most / 2 and (site or cap) and (first.reruns_source or holder.kind != "lru_cache"):
-        summary = f"Lower the cap from {cause.cap:,} to {lower:,}, or to as many as you can afford."
+        summary = (
+            f"Lower the cap from {cause.cap:,} to {lower:,}, or to as many as you can "
+            f"afford. This can change what the job computes."
+        )
         sources = _replaced(code, [(site, str(lower))]) if site else {}
         longer = max(1, _STEPS_TO_LEVEL * lower / reached)
         yield Change("lower-the-cap", f"a cap of {lower:,}", summary, sources, cap=cap, longer=longer)
@@ -152,15 +156,12 @@ def _variable(holder: Holder) -> str:
     return path if all(part.isidentifier() for part in path.split(".")) else ""
 
 
-def _latest_only(cause: Cause, holder: Holder, code: Code, first: FirstRun) -> Iterator[Change]:
+def _bounded_dict(cause: Cause, holder: Holder, code: Code, first: FirstRun) -> Iterator[Change]:
     site, subject = code.filling(holder), code.subject(holder)
     if not site or not subject or holder.metric or cause.cap or cause.items_swell or holder.label[-1] == "]":
         return
     name, count = code.text(subject), _rounded_down(max(1, holder.items * first.share / (2 * _STEPS_TO_LEVEL)))
-    if holder.kind == "sequence" and last_name(getattr(site.node, "func", site.node)) in ("append", "extend"):
-        summary = f"If only recent items are needed, keep the latest {count:,}. For a mean, keep a running total."
-        yield Change("keep-less", f"the latest {count:,}", summary, _followed(code, site, f"del {name}[:-{count}]"))
-    elif holder.kind == "mapping" and isinstance(site.node, ast.Assign):
+    if holder.kind == "mapping" and isinstance(site.node, ast.Assign):
         summary = f"Limit the cache, here to {count:,} entries, and key it only by what repeats."
         statement = f"if len({name}) > {count}: del {name}[next(iter({name}))]"
         yield Change("bound-the-cache", f"{count:,} entries", summary, _followed(code, site, statement))
@@ -173,22 +174,6 @@ def _bounded_lru_cache(cause: Cause, holder: Holder, code: Code, first: FirstRun
         summary = f"Limit the cache, here to {count:,} entries, and key it only by what repeats."
         edited = _replaced(code, [(site, f"{ast.unparse(site.node.func)}(maxsize={count})")])
         yield Change("bound-the-cache", f"{count:,} entries", summary, edited)
-
-
-def _preallocated(cause: Cause, holder: Holder, code: Code, first: FirstRun) -> Iterator[Change]:
-    """Only where the number of items is known, since the buffer has to hold them all."""
-    kept, subject, made = code.kept_value(holder), code.subject(holder), code.creation(holder)
-    if not (kept and subject and made and holder.item and first.ran_to_its_end and first.reruns_source):
-        return
-    name, (shape, dtype) = code.text(subject), holder.item
-    if name == ast.unparse(made.node.targets[0]) and kept.file == made.file:
-        rows = f"{name}_rows = torch.empty({(holder.items, *shape)}, dtype={dtype})"
-        replacements = [(made, f"{code.text(made)}\n{' ' * made.node.col_offset}{rows}")]
-        replacements.append((kept, f"{name}_rows[len({name})].copy_({code.text(kept)})"))
-        summary = (
-            f"Write the results into one buffer that is allocated before the loop, here with {holder.items:,} rows."
-        )
-        yield Change("preallocate", "one buffer", summary, _replaced(code, replacements))
 
 
 def _figure_closed(cause: Cause, holder: Holder, code: Code, first: FirstRun) -> Iterator[Change]:
@@ -214,9 +199,9 @@ _BY_MECHANISM: dict[str, tuple[Callable[[Cause, Holder, Code, FirstRun], Iterato
     "pinned-views": (_copied, _lower_cap),
     "kept-worker-batches": (_copied, _emptied),
     "pinned-memory": (_copied, _emptied),
-    "growing-collection": (_record_copied, _lower_cap, _emptied, _latest_only),
-    "growing-cache": (_record_copied, _lower_cap, _bounded_lru_cache, _latest_only),
-    "heap-fragmentation": (_as_number, _preallocated),
+    "growing-collection": (_record_copied, _lower_cap, _emptied),
+    "growing-cache": (_record_copied, _lower_cap, _bounded_lru_cache, _bounded_dict),
+    "heap-fragmentation": (_as_number,),
     "open-figures": (_figure_closed,),
     "cycled-loader": (_loader_repeated,),
 }

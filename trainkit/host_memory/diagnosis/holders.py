@@ -220,6 +220,18 @@ def outlook(suspect: Suspect, process: Process, code: Code) -> tuple[Growth, str
         return "undecided", "it grew unevenly, and may be slowing", None
     if site := code.emptying(holder):
         return "undecided", f"line {site.node.lineno} takes items out, but has not kept up in this run", None
+    loader, start = process.loader, process.recording.start
+    if (
+        loader
+        and loader.batches
+        and start
+        and start.limits
+        and holder.kind == "mapping"
+        and _is_in_dataset(holder, process)
+    ):
+        after_an_epoch = suspect.rate * loader.batches / process.copies
+        if process.passes < 1 and after_an_epoch * suspect.bytes_each * process.copies > start.limits.usable_bytes:
+            return "bounded", "at this rate it holds this much when the first epoch ends", after_an_epoch
     has_slots = suspect.in_bytes and holder.kind == "sequence"  # [None] * len(dataset)
     if (
         (has_slots or holder.kind in ("mapping", "lru_cache"))

@@ -13,6 +13,7 @@ _ADDS = {
     "extend",
     "insert",
     "add",
+    "add_",
     "update",
     "setdefault",
     "put",
@@ -58,6 +59,10 @@ def adds_to(node: ast.AST, name: str) -> bool:
         grows = uses_name(node.value, name) and not refers_to(node.value, name)
         return any(grows or isinstance(target, ast.Subscript) for target in targets)
     return calls_method(node, name, _ADDS)
+
+
+def updates_in_place(node: ast.AST) -> bool:
+    return isinstance(node, ast.Call) and last_name(node.func) == "add_" and bool(node.args)
 
 
 def is_item_assignment(node: ast.AST, holder: Holder) -> bool:

@@ -11,7 +11,7 @@ from trainkit.host_memory.records import HeapRecording
 
 FEWEST_STEPS = 16
 _ENOUGH_EPOCHS = 3
-_ENOUGH_STEPS = 200
+_ENOUGH_STEPS, _ENOUGH_WITHOUT_EPOCHS = 200, 20_000
 _ORDER: list[Growth] = ["leak", "undecided", "bounded"]
 _CAUSES_OF_OTHERS = ("piled-up-hooks", "abandoned-threads")  # each hook or thread fills something in its turn
 _OWN_DESCRIPTORS = (
@@ -116,12 +116,19 @@ def is_settled(diagnosis: Diagnosis, recording: HeapRecording) -> bool:
     if diagnosis.growth == "undecided" or recording.main.steps < _ENOUGH_STEPS:
         return False
     if diagnosis.growth == "flat":
-        slow = (s for s in diagnosis.harmless if s.course == "steady" and s.rate * s.bytes_each >= LEAST_LEAK_PER_STEP)
-        return len(recording.epochs) >= _ENOUGH_EPOCHS and not any(slow)
+        has_epochs = recording.epochs or (recording.start and recording.start.epoch_steps)
+        is_long_enough = (
+            len(recording.epochs) >= _ENOUGH_EPOCHS if has_epochs else recording.main.steps >= _ENOUGH_WITHOUT_EPOCHS
+        )
+        return is_long_enough and not is_growing_slowly(diagnosis)
     root = diagnosis.causes[0]
     return len(recording.epochs) >= _ENOUGH_EPOCHS or (
         root.holder is not None and root.mechanism != "heap-fragmentation"
     )
+
+
+def is_growing_slowly(diagnosis: Diagnosis) -> bool:
+    return any(s.course == "steady" and s.rate * s.bytes_each >= LEAST_LEAK_PER_STEP for s in diagnosis.harmless)
 
 
 def _severity(cause: Cause) -> tuple[int, bool, float]:

@@ -91,7 +91,7 @@ def read(step: int) -> Gauge:
     )
 
 
-MOST_EVENTS = 100_000
+MOST_EVENTS = 10_000  # the history is in host memory, and a longer one would itself look like a leak
 
 
 def keep_if_memory_runs_out() -> None:

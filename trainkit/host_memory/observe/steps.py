@@ -10,6 +10,7 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from types import CellType
 from typing import Any
 
@@ -25,6 +26,7 @@ from trainkit.inject import collectives, exits, inside, journal
 from trainkit.inject.clock import Clock, Epoch, Listener
 from trainkit.inject.exits import Position, report_waiting
 from trainkit.inject.patches import Patcher
+from trainkit.inject.skipping import Skipper
 from trainkit.run.samples import TreeSample
 
 LOOK_SECONDS = 2.0  # a real job's slow step should not fill the journal with stacks
@@ -38,6 +40,11 @@ _COMPILED = (
 
 def observe(plan: WatchPlan, patcher: Patcher) -> None:
     """Called in every process of the job, once it has imported torch."""
+    if plan.to_the_end:
+        from trainkit.host_memory.observe.ending import QuickEnding  # a real job does not wait for this import
+
+        QuickEnding(patcher)
+        return
     LoaderWatch(plan, patcher)
     gauges.keep_if_memory_runs_out()
     if plan.is_real:
@@ -71,6 +78,7 @@ class _StepObserver(Listener):
             collectives.before_each(self._in_steps, self._collective)
             patcher.wrap(dist, "init_process_group", self._join_group)
         patcher.wrap(torch, "compile", partial(self._compile, patcher))
+        self._skipper = None if plan.is_real else Skipper(patcher, self._clock)
         patcher.missing += self._in_steps.missing
         self._report_waiting()
 
@@ -82,6 +90,7 @@ class _StepObserver(Listener):
         self._ended: weakref.WeakSet[Epoch] = weakref.WeakSet()
         self._passes: weakref.WeakKeyDictionary[Any, Epoch] = weakref.WeakKeyDictionary()  # each loader's latest
         self._validations, self._next_validation, self._measures_validation = 0, 1, False
+        self._skip_after, self._epochs_begun = self._plan.skip_after, 0
         self._batches, self._epoch_ended, self._last_collective = 0, False, ""
 
     @property
@@ -94,7 +103,9 @@ class _StepObserver(Listener):
             report_waiting(self._position, LOOK_SECONDS)
 
     def _position(self) -> Position:
-        return Position(self.recorder.steps, self._batches, self._epoch_ended, self._last_collective)
+        return Position(
+            self.recorder.steps, self._batches, self._epoch_ended, self._last_collective, epochs=self._epochs_begun
+        )
 
     def _collective(self, _: Any, what: str) -> None:
         self._last_collective = what
@@ -144,7 +155,8 @@ class _StepObserver(Listener):
 
     @_harmless
     def batch_drawn(self, epoch: Epoch, _: Any) -> None:
-        is_last = epoch.drawn == epoch.length and epoch.drawn > 1
+        self._skip_if_asked(epoch)
+        is_last = epoch.drawn + epoch.skipped == epoch.length and epoch.drawn > 1
         is_main = threading.current_thread() is threading.main_thread()
         self._main_thread_draws |= is_main
         if not is_main and (
@@ -153,13 +165,25 @@ class _StepObserver(Listener):
             return
         is_validation = self._has_trained and not epoch.trains and self._latest is epoch
         self._latest, self._backwards_since_batch = epoch, 0 if is_main else _BACKWARDS_TO_A_BATCH
-        self.recorder.batches_left = epoch.length and epoch.length - epoch.drawn
+        self.recorder.batches_left = epoch.length and epoch.length - epoch.drawn - epoch.skipped
         if is_validation:
             self.recorder.validation_steps += 1
-        else:
+        elif epoch.trains or not self._has_trained:
+            self._epochs_begun += self._epoch_ended or not self._epochs_begun
             self._batches, self._epoch_ended = epoch.drawn, False
         wants_census = is_validation and self._is_validation_measured(epoch, is_last)
         self._step(epoch.length, is_last and self._ends_epoch(epoch), wants_census)
+
+    def _skip_if_asked(self, epoch: Epoch) -> None:
+        """The kernel asks once it has seen nothing grow. Every rank then leaves out the same number of batches."""
+        if self._skipper is None or epoch.skipped or not epoch.length:
+            return
+        if self._skip_after is None:
+            with suppress(OSError, ValueError):
+                batches, self._skip_after = map(int, Path(os.environ["TRAINKIT_JOB"], journal.SKIP).read_text().split())
+                self._skipper.skip(epoch, batches)
+        elif epoch.drawn == self._skip_after and (batches := self._skipper.skippable(epoch)):
+            self._skipper.skip(epoch, batches)
 
     def backward(self, run: Callable[[], None], roots: list[Any]) -> None:
         run()

@@ -15,7 +15,8 @@ from trainkit.host_memory.diagnosis.verdict import Diagnosis
 from trainkit.host_memory.following import Watched
 from trainkit.host_memory.records import HeapRecording
 from trainkit.host_memory.report import curves, endings, wording
-from trainkit.report import Fix, Report, Verdict
+from trainkit.logs import crashes
+from trainkit.report import Answer, Fix, Question, Report, Verdict
 from trainkit.run.history import Placed, host_curves
 from trainkit.run.samples import TreeSample
 from trainkit.units import GiB, MiB, format_bytes, format_seconds, plural
@@ -82,6 +83,8 @@ def _mapped(sample: TreeSample) -> int:
 # A plateau of one of these is something the user chose, and a fault only if it will not fit.
 _DELIBERATE = ("growing-cache", "growing-collection", "filling-buffer", "unnamed-growth", "gpu-cache-growth")
 _TOO_LARGE_FOR_A_WORKER = GiB  # each worker of each rank has a copy, which nobody chooses
+_TOPIC = "Host memory"
+_ANSWERS: dict[str, Answer] = {"healthy": "passed", "faulty": "failed", "inconclusive": "not checked"}
 _MOST_FINDINGS = 5
 _FROM_INSIDE = "Give `watch` the command, or the loader and the step, to name the holder."
 _NO_PSS = (
@@ -97,7 +100,35 @@ def build(watched: Watched, diagnosis: Diagnosis, ranks: int = 1) -> Report:
     if not diagnosis.no_holder:
         diagnosis = from_outside.where_unseen(diagnosis, watched)
     report = _on_memory(watched, replace(diagnosis, causes=diagnosis.causes[:_MOST_FINDINGS]), ranks)
-    return endings.conclude(report, watched)
+    answer = _ANSWERS[report.verdict]
+    report = endings.conclude(report, watched)
+    return report.answering(_questions(report, answer, watched))
+
+
+def _questions(report: Report, answer: Answer, watched: Watched) -> list[Question]:
+    """`answer` is that of the memory alone."""
+    recording = watched.recording
+    endings_found = [finding for finding in report.findings if "growth" not in finding.facts]
+    if any(finding.id in endings.CONSEQUENCES for finding in endings_found) and len(endings_found) < len(
+        report.findings
+    ):
+        answer = "failed"
+    if endings_found:
+        is_stuck = endings_found[0].id == "stuck"
+        rows = (
+            [Question(_TOPIC, "not checked", "the job made no progress")]
+            if is_stuck
+            else crashes.questions_after(endings_found[0], _TOPIC)
+        )
+        return [*rows[:-1], Question(_TOPIC, "failed", "it keeps growing")] if answer == "failed" else rows
+    has_ended = watched.record is not None and watched.record.succeeded
+    if answer == "passed" and watched.is_blind:
+        return [Question(_TOPIC, "not checked", "trainkit could not look inside the job")]
+    if answer == "passed" and recording.start and recording.start.epoch_steps and not (recording.epochs or has_ended):
+        return [Question(_TOPIC, "not checked", "it did not grow, but the end of an epoch was not reached")]
+    steps = f" in {plural(recording.main.steps, 'step')}" if recording.main.steps else ""
+    growth = {"leak": "it keeps growing", "bounded": "it grows up to a limit", "flat": f"no growth{steps} (measured)"}
+    return [Question(_TOPIC, answer, growth.get(report.facts["growth"], "the run was too short to tell"))]
 
 
 def so_far(watched: Watched) -> Report:
@@ -223,6 +254,7 @@ def _steps_watched(watched: Watched) -> str:
     text += f", {format_seconds(watched.seconds)}"
     if watched.was_stopped:
         return f"{text}, until it was stopped."
+    text += ", skipping the middle of long epochs" if watched.skip_after else ""
     if watched.time_was_up:
         text += ", until the time was up"
     return f"{text}." if epochs else f"{text}. No epoch ended, so what happens between epochs was not seen."

@@ -20,7 +20,7 @@ from trainkit.run.stalls import NoProgress
 from trainkit.units import format_seconds, name_ranks, plural
 
 # Running out of something is the consequence of growth, and any other failure is its own story.
-_CONSEQUENCES = ("memory-limit", "shm-exhausted", "fd-exhausted", "host-oom-kill")
+CONSEQUENCES = ("memory-limit", "shm-exhausted", "fd-exhausted", "host-oom-kill")
 _NOT_ITS_OWN_FAILURES = ("timeout", "memory-limit", "machine-limit", "internal-error")
 _ECHOED_LINES = 3
 _EVEN_BATCHES = "Give every rank as many batches, as `DistributedSampler` does, or run the loop under `model.join()`."
@@ -103,8 +103,6 @@ def conclude(report: Report, watched: Watched) -> Report:
         found.insert(0 if watched.stall.is_deadlock else len(found), stuck(watched.stall))
     if found:
         _put_first(report, found, watched)
-    elif watched.is_blind and report.verdict == "healthy":
-        report.verdict = "inconclusive"
     is_unexplained = any(each.id == "stuck" or (each.id == "process-died" and not each.exhibits) for each in found)
     if is_unexplained and watched.shares_terminal and not watched.output.has_errors:
         report.exhibits.append(Note(_OUTPUT_NOT_READ))
@@ -123,19 +121,17 @@ def conclude(report: Report, watched: Watched) -> Report:
 
 def _is_consequence(failure: Finding, causes: list[Finding]) -> bool:
     on_gpu = any(cause.facts.get("on_gpu") and cause.id != "gpu-cache-growth" for cause in causes)
-    return bool(causes) and (failure.id in _CONSEQUENCES or (on_gpu and failure.id.startswith("cuda-oom")))
+    return bool(causes) and (failure.id in CONSEQUENCES or (on_gpu and failure.id.startswith("cuda-oom")))
 
 
 def _put_first(report: Report, found: list[Finding], watched: Watched) -> None:
     causes, first = report.findings, found[0]
     if _is_consequence(first, causes):
-        report.findings, report.verdict = causes + found, "faulty"
+        report.findings = causes + found
         report.summary += " The job then ran out."
         return
     is_only_slow = first.id == "stuck" and not (watched.stall and watched.stall.is_idle)
     report.findings = causes + found if is_only_slow else found + causes
-    if report.verdict != "faulty":
-        report.verdict = "inconclusive" if first.id == "stuck" else crashes.verdict_for(found)
     if not causes and not is_only_slow:
         report.facts["growth"] = "undecided"
         report.exhibits = [each for each in report.exhibits if not isinstance(each, Note)]  # on what is no leak
@@ -156,7 +152,12 @@ def stuck(stall: NoProgress) -> Finding:
     waited = format_seconds(stall.seconds)
     if stall.is_deadlock:
         finding = Finding("ddp-rank-mismatch", f"The ranks have waited for each other for {waited}")
-        if len({place.position.batches for _, place in stall.places}) > 1:
+        if crashes.has_left_the_loop([place.position for _, place in stall.places]):
+            finding.detail, finding.fixes = (
+                crashes.LEFT_THE_LOOP[0],
+                [Fix("shared-decision", summary=crashes.LEFT_THE_LOOP[1])],
+            )
+        elif len({place.position.batches for _, place in stall.places}) > 1:
             finding.detail = "They have drawn different numbers of batches, so one may be in a step that another skips."
             finding.fixes = [Fix("even-batches", summary=_EVEN_BATCHES)]
     else:

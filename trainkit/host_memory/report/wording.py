@@ -1,9 +1,5 @@
 """A cause as a finding: who holds what, where it stops, and what to change."""
 
-import difflib
-import os
-import textwrap
-
 from trainkit.host_memory.diagnosis import edits
 from trainkit.host_memory.diagnosis.code import Code
 from trainkit.host_memory.diagnosis.process import LEAST_LEAK_PER_STEP, Cause
@@ -11,6 +7,7 @@ from trainkit.host_memory.diagnosis.unheld import NO_KERNEL_CACHE
 from trainkit.host_memory.diagnosis.verdict import Diagnosis
 from trainkit.report import Finding, Fix
 from trainkit.report.catalog import remedy
+from trainkit.report.patches import with_patch
 from trainkit.units import format_bytes, name_ranks, plural
 
 _EXPAND = remedy("expandable-segments")
@@ -190,20 +187,13 @@ def of_ranks(cause: Cause) -> str:
 
 def as_fix(change: edits.Change, code: Code) -> Fix:
     """`code` is the source as the user has it."""
-    lines: list[str] = []
-    places = []
-    for file, text in change.sources.items():
-        before, after = code.sources.get(file, text).split("\n"), text.split("\n")
-        for tag, start, end, new_start, new_end in difflib.SequenceMatcher(None, before, after).get_opcodes():
-            if tag != "equal" and "".join(before[start:end] + after[new_start:new_end]).strip():
-                line = f"after line {start}" if tag == "insert" else f"line {start + 1}"
-                places.append(f"{line} of {os.path.basename(file)}")
-                changed = textwrap.dedent("\n".join(before[start:end] + after[new_start:new_end])).split("\n")
-                lines += [f"{'-' if index < end - start else '+'} {line}" for index, line in enumerate(changed)]
-    lines += [f"+ {statement}  # after each epoch" for statement in change.after_epoch.splitlines()]
-    lines += [f"+ export {name}={value}  # before Python starts" for name, value in change.env.items()]
-    where = f" ({_capitalised(', '.join(places))}.)" if places else ""
-    return Fix(change.id, summary=change.summary + where, edit="\n".join(lines))
+    variables = " ".join(f"{name}={value}" for name, value in change.env.items())
+    summary = change.summary + (f" Start the job as `{variables} python ...`." if variables else "")
+    edit = "\n".join(f"+ {statement}  # after each epoch" for statement in change.after_epoch.splitlines())
+    fix = Fix(change.id, summary=summary, edit=edit, facts={"environment": dict(change.env)} if change.env else {})
+    return with_patch(
+        fix, {name: code.sources.get(name, text) for name, text in change.sources.items()}, change.sources
+    )
 
 
 def what_is_left(cause: Cause) -> str:

@@ -10,6 +10,7 @@ from torch import nn
 
 from trainkit.errors import BadInput, require_callable
 from trainkit.inject import journal
+from trainkit.inject.loop.options import ModelCall
 from trainkit.inject.patches import Patcher
 from trainkit.inject.tensors import tensors_in
 
@@ -53,10 +54,13 @@ class LossFunction:
         return loss
 
     def _own_loss(self, batch: Any) -> Any:
-        if self._is_lightning:
-            return _lightning_loss(self._module, batch)
-        args, kwargs, call = _call_for(self._module, batch)
-        journal.note(f"No `step` was given, so the model was called as `model({call})`.")
+        if isinstance(batch, ModelCall):
+            args, kwargs = batch
+        elif self._is_lightning:
+            return lightning_loss(self._module, batch)
+        else:
+            args, kwargs, call = _call_for(self._module, batch)
+            journal.note(f"No `step` was given, so the model was called as `model({call})`.")
         output = self._model(*args, **kwargs)
         loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
         if isinstance(loss, torch.Tensor):
@@ -85,7 +89,7 @@ class _ModelOrWrapper:
         return getattr(self.module, name)
 
 
-def _lightning_loss(module: Any, batch: Any) -> Any:
+def lightning_loss(module: Any, batch: Any) -> Any:
     if not module.automatic_optimization:
         raise BadInput("This LightningModule steps its own optimizers, so give trainkit the script that trains it")
     takes_index = len(inspect.signature(module.training_step).parameters) > 1

@@ -1,5 +1,6 @@
 """What checkpoints, transformers and bitsandbytes need in order to be traced."""
 
+import os
 import sys
 from collections.abc import Callable
 from contextlib import suppress
@@ -10,11 +11,14 @@ import torch
 from torch import nn
 from torch.utils._python_dispatch import _disable_current_modes
 
-from trainkit.inject.frames import is_user_file
+from trainkit.inject.frames import is_user_file, user_site
 from trainkit.inject.patches import Patcher, stand_in
 from trainkit.inject.tensors import map_tensors, tensors_in
 from trainkit.inject.tracing.pretend import HOST, is_gpu
 from trainkit.inject.tracing.tracer import Tracer
+from trainkit.units import MiB
+
+_CONTEXT = 512 * MiB  # assumed
 
 
 def load_no_weights(patcher: Patcher) -> None:
@@ -61,7 +65,20 @@ def adapt(patcher: Patcher, tracer: Tracer) -> None:
             return loaded
         if isinstance(loaded, nn.Module):
             return loaded.cuda()
-        return map_tensors(loaded, lambda t: t.cuda() if map_location or (t.is_floating_point() and t.dim()) else t)
+        loaded = map_tensors(loaded, lambda t: t.cuda() if map_location or (t.is_floating_point() and t.dim()) else t)
+        memory, tracer.has_loaded = tracer.memory, True
+        held = {id(made): made for tensor in tensors_in(loaded) if (made := memory.allocation_of(tensor))}
+        for allocation in held.values():
+            allocation.holder, allocation.site = "checkpoint", user_site()
+        if (
+            map_location is None
+            and homes - {"cpu"} == {"cuda:0"}
+            and (others := int(os.environ.get("LOCAL_WORLD_SIZE", 1)) - 1)
+        ):
+            # Each other rank opens a CUDA context on this GPU too, and loads its own copy there.
+            copies = memory.take(others * (sum(made.size for made in held.values()) + _CONTEXT))
+            memory.trace.allocations[copies].holder, memory.trace.allocations[copies].site = "other ranks", user_site()
+        return loaded
 
     def device(*args: Any, **kwargs: Any) -> Any:
         return real_device(*(("cuda", *args) if args and isinstance(args[0], int) else args), **kwargs)

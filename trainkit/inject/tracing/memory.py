@@ -49,6 +49,11 @@ class DeviceMemory:
     def bytes_held(self) -> int:
         return sum(holding.size for holding in self._holdings.values())
 
+    @property
+    def held(self) -> list[int]:
+        """The numbers of the allocations that tensors hold now."""
+        return [holding.allocation for holding in self._holdings.values() if holding.allocation is not None]
+
     def take(self, size: int) -> int:
         self.trace.allocations.append(allocation := self._describe(size))
         allocation.stream = self.stream

@@ -185,8 +185,7 @@ def cpu_autocast_as_cudas(noted: Callable[[], None]) -> Iterator[None]:
 
 
 def _is_available() -> bool:
-    """While it is imported, bitsandbytes would load its CUDA library."""
-    return not getattr(getattr(sys.modules.get("bitsandbytes"), "__spec__", None), "_initializing", False)
+    return shown_gpu.is_shown_to(sys._getframe(1).f_globals.get("__name__", ""), on_cpu=False)
 
 
 def _outside_torch(answer: Any, to_torch: Any) -> Callable[..., Any]:

@@ -1,7 +1,7 @@
 """What the tracer is told, and what it writes down."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal, NamedTuple
 
 from trainkit.inject.frames import Frame
 from trainkit.units import KiB, MiB
@@ -41,6 +41,20 @@ class Allocation:
     workspace: int = 0  # what cuDNN may take beside it, which is not among the events
     is_output: bool = False  # the model returned it, so a loop may well keep it
     is_attention: bool = False  # a fused attention kernel's result
+    holder: Literal["", "validation", "checkpoint", "other ranks"] = ""  # keeps it, though training does not need it
+
+
+class KeptEachEpoch(NamedTuple):
+    size: int
+    epochs: int  # of the whole run
+    site: Frame | None
+
+
+class WrongDevice(NamedTuple):
+    """An operation that CUDA would refuse."""
+
+    problem: str
+    frames: list[Frame]  # innermost first
 
 
 @dataclass(frozen=True)
@@ -59,10 +73,11 @@ class Trace:
     phases: list[Phase] = field(default_factory=list)
     shapes: list[tuple[tuple[int, ...], ...]] = field(default_factory=list)  # of each step's batch
     batch_size: int | None = None
-    caveats: set[str] = field(default_factory=set)  # the keys of the warnings in verbs/fit/reporting/wording.py
-    settings: dict[str, object] = field(default_factory=dict)  # the model, and how it was seen to be trained
+    caveats: set[str] = field(default_factory=set)  # the keys of the warnings in fit's report
+    settings: dict[str, Any] = field(default_factory=dict)  # the model, and how it was seen to be trained
     # What memory would still gain after the trace: in loops that were cut short, and in queues that are filling.
     still_to_come: dict[str, int] = field(default_factory=dict)
+    kept_each_epoch: KeptEachEpoch | None = None
 
     @property
     def shapes_change(self) -> bool:

@@ -1,10 +1,8 @@
 """Puts the rest of a process under the tracer, as one rank on one GPU."""
 
-from torch import nn
-
 from trainkit.inject import inside
-from trainkit.inject.frames import stack
 from trainkit.inject.patches import Patcher
+from trainkit.inject.tensors import is_building_a_module
 from trainkit.inject.tracing import libraries
 from trainkit.inject.tracing.one_rank import be_the_only_rank
 from trainkit.inject.tracing.tracer import Tracer
@@ -19,8 +17,3 @@ def start_tracing(patcher: Patcher, tracer: Tracer) -> None:
     if not tracer.values.everything:
         tracer.makes_weights = is_building_a_module
         libraries.load_no_weights(patcher)
-
-
-def is_building_a_module() -> bool:
-    constructors = (frame for frame in stack() if frame.f_code.co_name == "__init__")
-    return any(isinstance(frame.f_locals.get("self"), nn.Module) for frame in constructors)

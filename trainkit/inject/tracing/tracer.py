@@ -3,6 +3,7 @@
 torch.distributed's operators, where every other rank is taken to hold what this one holds.
 """
 
+import re
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -58,6 +59,10 @@ aten = torch.ops.aten
 # Under any dispatch mode, backward formulas use these in place of the in-place forms that they use on CUDA.
 _IN_PLACE_UNTRACED = {"add", "index_put", "index_add", "scatter", "scatter_add", "masked_scatter", "sub", "mul"}
 _UNINITIALISED = {"empty", "empty_strided", "empty_like", "new_empty", "new_empty_strided"}
+_TAKES_HOST_INDICES = {"index", "index_put", "index_put_", "_index_put_impl_"}
+_TAKES_ANY_DEVICE = re.compile(
+    r"copy|^new_|_like$|ctc_loss|pack_padded|^set_|^is_|resize_as|bernoulli|^_foreach|^_fused|^_amp"
+)
 _RANDOM_FILLS = {"uniform_", "normal_"}
 _FUSED_ATTENTION = {"_scaled_dot_product_flash_attention", "_scaled_dot_product_efficient_attention"}
 _FAKE_MODE = torch._C._TorchDispatchModeKey.FAKE
@@ -95,6 +100,8 @@ class Tracer(TorchDispatchMode):
         self.may_guess: Callable[[], bool] = lambda: False  # whether an unknown value may be made up now
         self.makes_weights: Callable[[], bool] = lambda: False  # whether a large host tensor can do without memory
         self.arriving: Callable[[Tensor], Tensor] = lambda tensor: tensor  # may swap what is being uploaded
+        self.has_loaded = False  # `torch.load` has put tensors on the GPU
+        self.on_wrong_device: Callable[[str], None] = lambda problem: None
         self._machine = machine or ShownMachine()
         self.cards = self._machine.cards
         self._thread = threading.get_ident()
@@ -109,7 +116,7 @@ class Tracer(TorchDispatchMode):
     @contextmanager
     def tracing(self) -> Iterator[None]:
         native_item, native_tolist, native_resize = Tensor.item, Tensor.tolist, torch.UntypedStorage.resize_
-        machine = self._machine
+        machine, native_numpy = self._machine, Tensor.numpy
 
         def item(tensor: Tensor) -> Any:
             if tensor.is_floating_point() and tensor.numel() == 1 and not self.values.known(tensor):
@@ -118,6 +125,11 @@ class Tracer(TorchDispatchMode):
 
         def formatted(tensor: Tensor, specification: str) -> str:
             return format(tensor.item(), specification) if tensor.dim() == 0 else str(tensor)
+
+        def numpy(tensor: Tensor, *, force: bool = False) -> Any:
+            if tensor.is_cuda and not force and not tensor.requires_grad:
+                self.on_wrong_device("A tensor on the GPU is converted to NumPy, without `.cpu()`")
+            return native_numpy(tensor.cpu() if tensor.is_meta else tensor, force=force)
 
         def resize(storage: Any, size: int) -> Any:
             native_resize(storage, size)
@@ -133,7 +145,9 @@ class Tracer(TorchDispatchMode):
             showing_a_card(machine.chip, machine.memory, lambda: self.cards, self._shown_place),
             cpu_autocast_as_cudas(self._note_cpu_read_as_cuda) if machine.cpu_means_gpu else nullcontext(),
             counting_streams(self.memory),
-            replaced(Tensor, item=item, __format__=formatted, tolist=lambda tensor: native_tolist(tensor.cpu())),
+            replaced(
+                Tensor, item=item, numpy=numpy, __format__=formatted, tolist=lambda tensor: native_tolist(tensor.cpu())
+            ),
             replaced(Tensor, cpu=lambda tensor, **_: self._move(tensor, HOST, partial(native_to, tensor), True)),
             replaced(torch.UntypedStorage, resize_=resize),
             replaced(torch.cuda, empty_cache=empty_cache),
@@ -236,6 +250,8 @@ class Tracer(TorchDispatchMode):
                     self.memory.put(blank, HOST)
                     return blank
             return operator(*args, **kwargs | {"pin_memory": False} if kwargs.get("pin_memory") else kwargs)
+        if place == CUDA and not (self._destination or self.updating or about.is_view or about.parts or in_backward()):
+            self._check_devices(operator, args, operands)
         if place != CUDA:
             return self._off_card(operator, args, kwargs, place)
         if is_gpu(kwargs.get("device")):
@@ -253,6 +269,21 @@ class Tracer(TorchDispatchMode):
         self.memory.withdraw_offer()
         with self.hidden():
             return self._run(operator, args, kwargs, operands)
+
+    def _check_devices(self, operator: Any, args: Any, operands: list[Tensor]) -> None:
+        def is_on_host(tensor: Tensor) -> bool:
+            return not tensor.is_meta or self.memory.place_of(tensor) == HOST
+
+        about = traits(operator)
+        if not any(map(is_on_host, operands)) or all(map(is_on_host, operands)) or _TAKES_ANY_DEVICE.search(about.name):
+            return
+        if about.name in _TAKES_HOST_INDICES:
+            operands = operands if is_on_host(args[0]) else [args[0], *tensors_in(args[2:])]
+        is_written = bool(about.writes) and is_on_host(operands[0])
+        if wrong := [each for each in operands if is_on_host(each) and ((each.dim() and each.numel()) or is_written)]:
+            self.on_wrong_device(
+                f"`{about.name}` gets tensors on the GPU, and one of shape {list(wrong[0].shape)} on the CPU"
+            )
 
     def _run(self, operator: Any, args: Any, kwargs: dict[str, Any], operands: list[Tensor]) -> Any:
         """An operator on the GPU: its result's shape, its allocations, and its values where they are known."""
@@ -296,7 +327,8 @@ class Tracer(TorchDispatchMode):
     def _read(self, operator: Any, args: Any, kwargs: dict[str, Any], known: bool, to_host: bool) -> Any:
         """An operator whose result the host sees, such as `.item()` or `.cpu()`."""
         name = traits(operator).name
-        if known or self.may_guess() or name.startswith("new_") or name.endswith("_like"):
+        is_gradient = to_host and in_backward()  # on its way back through a tensor on the CPU
+        if known or is_gradient or self.may_guess() or name.startswith("new_") or name.endswith("_like"):
             return self.values.compute(operator, args, kwargs)
         if self.updating and not to_host:
             return 1
@@ -308,8 +340,8 @@ class Tracer(TorchDispatchMode):
                 continue
             if operand.is_meta and self.memory.holding(operand) is None:
                 self.memory.hold(operand)  # made out of sight, as the index tensor of `x[[0, 1]]` is
-            elif not operand.is_meta and operand.is_floating_point() and operand.dim() and "copy" not in name:
-                self.memory.trace.caveats.add("host-operands")
+            if self.has_loaded and not self.setting_up and (allocation := self.memory.allocation_of(operand)):
+                allocation.holder = ""  # training reads it, so it is data and not a checkpoint
 
     def _update_values(
         self, operator: Any, args: Any, kwargs: dict[str, Any], result: Any, written: list[Tensor], known: bool

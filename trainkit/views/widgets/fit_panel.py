@@ -1,6 +1,8 @@
 """`fit` with controls for the settings that decide whether a job fits."""
 
+import threading
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import ipywidgets as widgets
@@ -53,7 +55,9 @@ def fit_panel(
         "conf": _starting_at(options.get("conf", ""), _ALLOCATORS),
     }
     controls = {"batch_size": _number("batch size (0: as given)", options.get("batch_size") or 0, 0, LARGEST_TRIED)}
-    if Program.of("fit", make_model, options.get("command"), TrainingOptions(), make_batch=make_batch, step=step).loop:
+    program = Program.of("fit", make_model, options.get("command"), TrainingOptions(), make_batch=make_batch, step=step)
+    controls |= {"input_shape": _shape_box(str(options.get("input_shape") or ""))} if program.alone else {}
+    if program.loop:
         dtypes = tuple(options.get(key) and require_dtype(key, options[key]) for key in ("autocast", "weights"))
         menus = {
             "precision": _starting_at(dtypes, _PRECISIONS),
@@ -78,6 +82,36 @@ def fit_panel(
     for name, (choices, first) in menus.items():
         controls[name] = widgets.Dropdown(options=list(choices), value=first, **_LOOK)
     return panel(compute, **controls)
+
+
+def model_panel(first: Run) -> KeywordPanel:
+    """The report on a model that has no data, under controls for the input's shape, the batch size and the GPU."""
+    again, unshown = first.again, [first]
+    assert isinstance(again, partial)
+    gpus, gpu = _starting_at(again.keywords.get("gpu"), {"this machine's": None} | {name: name for name in GPUS})
+    shape = _shape_box("")
+
+    def compute(input_shape: str, batch_size: int, gpu: str) -> Run:
+        run = unshown.pop() if unshown else again(input_shape=input_shape, batch_size=batch_size or None, gpu=gpus[gpu])
+        threading.Thread(target=show_the_guess, args=(run,), daemon=True).start()
+        return run
+
+    def show_the_guess(run: Run) -> None:
+        while not run.done.wait(0.1) and run.session.chosen is None:
+            pass
+        if run is first and run.session.chosen:
+            shape.placeholder = run.session.chosen.sample_shapes
+
+    batch_size = _number("batch size (0: as made up)", again.keywords.get("batch_size") or 0, 0, LARGEST_TRIED)
+    menu = widgets.Dropdown(options=list(gpus), value=gpu, description="GPU", **_LOOK)
+    made = panel(compute, input_shape=shape, batch_size=batch_size, gpu=menu)
+    made.shows_picture_first = False
+    return made
+
+
+def _shape_box(text: str) -> Any:
+    look = _LOOK | {"layout": {"width": "270px"}}
+    return widgets.Text(text, description="shape of one sample", continuous_update=False, **look)
 
 
 def _number(label: str, value: int, least: int, most: int) -> Any:

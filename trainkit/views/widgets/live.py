@@ -186,6 +186,10 @@ class LiveView:
 def show(run: Run) -> None:
     if not machine.in_kernel():
         print(repr(run))
+    elif run.again:
+        from trainkit.views.widgets.fit_panel import model_panel
+
+        display(model_panel(run))
     elif run.report is not None:
         display(run.report)
     else:

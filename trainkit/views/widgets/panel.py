@@ -32,6 +32,7 @@ class Panel:
     A result fades as soon as the controls have left it behind.
     """
 
+    shows_picture_first = True  # near the controls
     shows_every_result = False  # even one that the controls have left behind, since it names its own position
 
     def __init__(self, controls: Sequence[widgets.Widget], compute: Callable[[], Result]) -> None:
@@ -131,7 +132,11 @@ class Panel:
             try:
                 self._result, self._error = self._finish(self._compute()), None
                 is_worth_showing = self.shows_every_result or not self._wanted
-                data = html.bundle(_showable(self._result), picture_first=True) if is_worth_showing else None
+                data = (
+                    html.bundle(_showable(self._result), picture_first=self.shows_picture_first)
+                    if is_worth_showing
+                    else None
+                )
             except Exception as error:
                 self._result, self._error = None, error
                 problem = Note(str(error)) if isinstance(error, BadInput) else Listing(traceback.format_exc())

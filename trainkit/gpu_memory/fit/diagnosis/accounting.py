@@ -102,7 +102,7 @@ def kinds(trace: Trace) -> list[Kind]:
         for index in (event for event in events if event >= 0 and trace.allocations[event].kind is None):
             recomputed = phase.stage == "backward" and trace.allocations[index].module is not None
             if phase.stage == "set-up":
-                found[index] = "parameters"
+                found[index] = "temporaries" if trace.allocations[index].holder else "parameters"
             elif recomputed or (phase.stage == "forward" and index not in freed) or phase.stage == "validation":
                 found[index] = "activations"
     return found
@@ -204,7 +204,7 @@ class Breakdown:
     def when(self, event: int) -> str:
         phase = phase_at(self.trace, event)
         if phase.stage == "set-up":
-            return "while the model moves to the card"
+            return "while the model moves to the GPU"
         if phase.stage == "validation":
             return "during validation"
         return (

@@ -1,5 +1,6 @@
 """What would fit: the largest batch, and the remedies for a job that is too large."""
 
+from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
@@ -10,9 +11,10 @@ from trainkit.inject.tracing.records import Trace
 
 Retrace = Callable[[Settings], Trace | str]
 LARGEST_TRIED = 1 << 20
-_MOST_TRACES = 16
+_MOST_TRACES = 6
+_NEAR = 0.3  # memory that is not linear in the batch size is still nearly so over this share of it
+_USABLE = 0.85  # of a GPU, for tensors. Only a first guess depends on it
 _LEAP = 16  # how much larger a batch to try, where the peak has not yet risen with it
-_BELOW_FAILING = 0.9  # the share of a failing size to try, where the line through the peaks points above it
 _CLOSE_ENOUGH = 0.01  # the prediction itself is no finer
 EXPANDABLE = "expandable_segments:True"
 
@@ -55,51 +57,63 @@ def _remedies(trace: Trace, settings: Settings, is_state_too_large: bool) -> dic
 
 
 def largest_batch(trace: Trace, settings: Settings, retrace: Retrace) -> Largest:
-    """A size that was traced and fits, where the next one, or one at most 1% larger, was traced and does not."""
-    if trace.batch_size is None:
+    """Two traces with the same events give the trace of any size nearby, so the job is started only a few times."""
+    if (given := trace.batch_size) is None:
         return Largest(None, f"the batch has no tensor with a dimension {settings.batch_dim} to resize")
-    size, fitting, failing = trace.batch_size, 0, LARGEST_TRIED + 1
-    traces: list[tuple[int, Trace]] = []
+    traces, is_fitting = {given: trace}, fits(trace, settings)
+    size = _along_the_peaks(traces, settings)
     for _ in range(_MOST_TRACES):
-        fitting, failing = (size, failing) if fits(trace, settings) else (fitting, size)
-        if fitting >= LARGEST_TRIED:
-            return Largest(None, f"even {fitting:,} samples fit")
-        if failing <= _just_over(fitting):
-            return Largest(fitting)
-        traces = [*traces[-1:], (size, trace)]
-        size = min(max(_guess(traces, settings, fitting, failing), _just_over(fitting)), failing - 1)
+        size = min(max(size, 1), LARGEST_TRIED)
+        while size in traces:
+            size = _just_over(size)
         retraced = retrace(replace(settings, batch_size=size))
         if isinstance(retraced, str):
-            return Largest(None, f"with dimension {settings.batch_dim} of the batch resized to {size:,}, {retraced}")
-        trace = retraced
-    return Largest(None, f"the search did not settle: {fitting:,} samples fit and {failing:,} do not")
+            return Largest(None, f"with the batch resized to {size:,}, {retraced}")
+        alike = [other for other in traces if traces[other].events == retraced.events]
+        traces[size] = retraced
+        if not alike:  # other kernels run at this size
+            guess = _along_the_peaks(traces, settings)
+            size = guess if len(traces) < 3 or not _is_near(guess, size) else round(size * 0.97)
+            continue
+        found = _search_between(traces, min(alike, key=lambda other: abs(other - size)), size, settings)
+        if found >= LARGEST_TRIED:
+            return Largest(None, f"even {found:,} samples fit")
+        if any(_is_near(found, each) for each in (size, *alike)):
+            return Largest(max(found, given) if is_fitting else min(found, given - 1))
+        size = found
+    # Every size has events of its own, as in a loop over samples. The largest that was seen to fit is safe.
+    fitting = [size for size, each in traces.items() if fits(each, settings)]
+    return Largest(max(fitting)) if fitting else Largest(None, "no batch size that was tried fits")
+
+
+def _is_near(size: int, traced: int) -> bool:
+    return abs(size - traced) <= max(1, _NEAR * traced)
 
 
 def _just_over(size: int) -> int:
     return size + max(1, int(_CLOSE_ENOUGH * size))
 
 
-def _guess(traces: list[tuple[int, Trace]], settings: Settings, fitting: int, failing: int) -> int:
-    """The size to trace next. Tracing is slow, so sizes are tried first on traces made by interpolation."""
-    (first_size, first), (size, trace) = traces[0], traces[-1]
-    if first is not trace and first.events == trace.events:
-        while failing > _just_over(fitting):
-            middle = (fitting + failing) // 2 if failing <= 4 * max(fitting, 1) else 2 * max(fitting, 1)
-            between = _interpolated(first, trace, (middle - first_size) / (size - first_size))
-            fitting, failing = (middle, failing) if fits(between, settings) else (fitting, middle)
-        return fitting
+def _search_between(traces: dict[int, Trace], first: int, second: int, settings: Settings) -> int:
+    """It always tries the same sizes in the same order, so the answer does not depend on the job's own batch size."""
 
-    # Until two traces have the same events, follow the line through their peaks.
+    def is_too_large(size: int) -> bool:
+        return not fits(_interpolated(traces[first], traces[second], (size - first) / (second - first)), settings)
+
+    exponent = bisect_left(range(LARGEST_TRIED.bit_length()), True, key=lambda power: is_too_large(1 << power))
+    if exponent in (0, LARGEST_TRIED.bit_length()):
+        return exponent and LARGEST_TRIED
+    sizes = range(1 << (exponent - 1), 1 << exponent, max(1, (1 << exponent) // 256))
+    return sizes[bisect_left(sizes, True, lo=1, key=is_too_large) - 1]
+
+
+def _along_the_peaks(traces: dict[int, Trace], settings: Settings) -> int:
+    """Where the line through the last two traces' peaks meets the GPU's size."""
     unlimited = replace(settings, capacity=None)
-    peak = budget_for(trace, unlimited).safe_reserved
-    first_size, first_peak = (
-        (0, fixed_bytes(trace)) if first is trace else (first_size, budget_for(first, unlimited).safe_reserved)
-    )
-    slope = (peak - first_peak) / (size - first_size)
-    guess = int(size + ((settings.capacity or 0) - settings.context - peak) / slope) if slope > 0 else _LEAP * size
-    if guess < failing or failing > LARGEST_TRIED:
-        return guess
-    return max(int(_BELOW_FAILING * failing), (fitting + failing) // 2)
+    points = [(size, replay(trace, unlimited).peak_allocated) for size, trace in list(traces.items())[-2:]]
+    (first, low), (size, peak) = [(0, fixed_bytes(traces[points[0][0]])), *points][-2:]
+    slope, room = (peak - low) / (size - first), _USABLE * ((settings.capacity or 0) - settings.context)
+    return int(size + (room - peak) / slope) if slope > 0 else _LEAP * size
 
 
 def _interpolated(first: Trace, second: Trace, share: float) -> Trace:

@@ -1,12 +1,14 @@
 """That a job does not fit, or that it grows, and what to try."""
 
+from dataclasses import replace
+
 from trainkit.exhibits import Listing
 from trainkit.gpu_memory.allocator import cause_alone
 from trainkit.gpu_memory.fit.diagnosis.accounting import Breakdown, fixed_bytes, growth_in
-from trainkit.gpu_memory.fit.diagnosis.safety import CAUSES, Budget
+from trainkit.gpu_memory.fit.diagnosis.safety import CAUSES, Budget, fits
 from trainkit.gpu_memory.fit.records import Observations
 from trainkit.inject.frames import Frame
-from trainkit.inject.tracing.records import Trace
+from trainkit.inject.tracing.records import Trace, WrongDevice
 from trainkit.logs import rules
 from trainkit.logs.shortage import finding_id
 from trainkit.report import Finding, Fix, Location
@@ -38,7 +40,87 @@ def shortage_finding(observed: Observations, breakdown: Breakdown, budget: Budge
     else:
         return None
     finding.fixes = _fixes(observed, breakdown.trace)
+    for holder, (size, site) in holders_at_peak(breakdown).items():
+        if fits(_without(breakdown.trace, holder), settings) or 2 * size > breakdown.shown.peak_allocated:
+            cause, fix = holder_in_words(holder, size, breakdown.trace)
+            finding.detail, finding.fixes = f"{cause} {finding.detail}", [fix, *finding.fixes]
+            finding.locations[:0] = [_location(site, "this memory is kept")] if site else []
     return finding
+
+
+def holders_at_peak(breakdown: Breakdown) -> dict[str, tuple[int, Frame | None]]:
+    """The memory that training does not need, by what keeps it."""
+    found: dict[str, tuple[int, Frame | None]] = {}
+    for number, size in breakdown.peak.blocks.items():
+        if holder := (allocation := breakdown.trace.allocations[number]).holder:
+            found[holder] = found.get(holder, (0,))[0] + size, allocation.site
+    return found
+
+
+def holder_in_words(holder: str, size: int, trace: Trace) -> tuple[str, Fix]:
+    held = format_bytes(size)
+    if holder == "checkpoint":
+        advice = 'Load it with `map_location="cpu"`, or `del` it after `load_state_dict`.'
+        return f"A loaded checkpoint stays on the GPU, and takes {held}.", Fix("drop-checkpoint", summary=advice)
+    if holder == "other ranks":
+        cause = (
+            f"The checkpoint was saved from `cuda:0`, so every rank loads its copy onto GPU 0. That takes {held} there."
+        )
+        return cause, Fix("map-location", summary='Pass `map_location="cpu"` to `torch.load`.')
+    advice = "Validate under `torch.no_grad()`, and store `.item()` or `.cpu()` of each result instead of the tensor."
+    if trace.settings.get("trainer"):
+        advice = (
+            "Pass `preprocess_logits_for_metrics=lambda logits, labels: logits.argmax(-1)` to Trainer, and adapt "
+            "`compute_metrics`. Or set `eval_accumulation_steps`, which moves the logits to host memory."
+        )
+    return f"Validation keeps the results of all its batches on the GPU: {held}.", Fix("keep-less", summary=advice)
+
+
+def _without(trace: Trace, holder: str) -> Trace:
+    allocations = [replace(each, size=1) if each.holder == holder else each for each in trace.allocations]
+    to_come = {
+        cause: size for cause, size in trace.still_to_come.items() if holder != "validation" or cause != "joining"
+    }
+    return replace(trace, allocations=allocations, still_to_come=to_come)
+
+
+def epoch_growth_finding(breakdown: Breakdown, budget: Budget) -> Finding | None:
+    """Memory that every epoch keeps is a fault if the last epoch does not fit, or if it is most of the memory."""
+    trace, settings = breakdown.trace, breakdown.settings
+    if (kept := trace.kept_each_epoch) is None:
+        return None
+    total = kept.size * kept.epochs
+    if budget.fits or (budget.fits is None and total < 2 * breakdown.shown.peak_allocated):
+        return None
+    if settings.capacity and total < settings.capacity / 10:
+        return None
+    return Finding(
+        "cuda-memory-growth",
+        f"Each epoch leaves {format_bytes(kept.size)} on the GPU",
+        f"After all {kept.epochs:,} epochs that is {format_bytes(total)} (modelled).",
+        locations=[_location(kept.site, "what this keeps is never released")] if kept.site else [],
+        facts={"bytes_per_epoch": kept.size, "epochs": kept.epochs},
+        fixes=[remedy("release-tensors")],
+    )
+
+
+def device_finding(wrong: WrongDevice) -> Finding:
+    is_numpy = "NumPy" in wrong.problem
+    advice = (
+        "Call `.cpu()` before `.numpy()`."
+        if is_numpy
+        else (
+            "Move the CPU tensor with `.to(device)`. In a module, create it on the input's device, or store it with "
+            "`register_buffer`. A loss with `weight=` needs `.to(device)` too."
+        )
+    )
+    return Finding(
+        "device-mismatch",
+        wrong.problem,
+        "This works on a CPU, and raises an error on every GPU.",
+        locations=[_location(frame, "") for frame in wrong.frames[:2]],
+        fixes=[Fix("move-to-cpu" if is_numpy else "move-to-device", summary=advice)],
+    )
 
 
 def _too_large(breakdown: Breakdown) -> Finding:

@@ -5,11 +5,13 @@ from dataclasses import replace
 
 from trainkit.errors import first_line
 from trainkit.exhibits import Listing
+from trainkit.gpu_memory.fit.diagnosis.findings import device_finding
 from trainkit.gpu_memory.fit.records import FIGURES, ChildRun, Observations, file_and_line
 from trainkit.inject.frames import Crash, Frame
 from trainkit.inject.tracing.records import Trace
 from trainkit.logs import crashes
-from trainkit.report import Finding, Location, Report
+from trainkit.logs.missing import missing_input
+from trainkit.report import Finding, Location, Question, Report
 from trainkit.units import format_bytes
 
 # "a and b must have same reduction dim", "shape '[2, 3]' is invalid for input of size 8", "to have 3 channels"
@@ -33,6 +35,8 @@ def needs_confirming(child: ChildRun) -> bool:
 
 def without_trace(observed: Observations, traced: ChildRun, real: ChildRun | None) -> Report:
     """`real` is the same job on real tensors, if it needed confirming and the host had room."""
+    if traced.told.get("wrong_device"):
+        return without_figures(failures_in(traced))
     if why := traced.latest("blind"):
         headline = "trainkit could not start tracing in the job's Python"
         return without_figures([Finding("fit-untraceable", headline, exhibits=[Listing(why, "Why")])], True)
@@ -60,6 +64,15 @@ def findings_of(child: ChildRun) -> list[Finding]:
     if child.crash:  # it may be that of a process which the job started
         record = replace(record, ranks=[replace(record.ranks[0], crash=child.crash, state="failed")], device="cpu")
     return crashes.diagnose(record)
+
+
+def failures_in(child: ChildRun) -> list[Finding]:
+    """The errors of the job's own that a trace met. One that the tracing may have caused is not among them."""
+    found = [device_finding(wrong) for wrong in child.told.get("wrong_device", ())[:1]]
+    if (crash := child.crash) and child.latest("trace") and crash.frames and "done" not in child.told:
+        is_own = crash.frames[-1].is_user and crashes.is_sure_despite_skipping(crash)
+        found += [each for each in findings_of(child)[:1] if is_own and crashes.verdict_for([each]) == "faulty"]
+    return found
 
 
 def cut_short(child: ChildRun) -> str:
@@ -102,6 +115,8 @@ def _is_the_jobs_own(crash: Crash, has_begun: bool) -> bool:
     """Whether it would fail in the same way on a GPU. `has_begun` once a model has been called."""
     if crash.bad_input:
         return True
+    if missing_input(crash) and not _GPU_PACKAGES.search(crash.message):
+        return True
     if _GPU_PACKAGES.search(crash.message) or re.search(r"(?i)\bmeta\b|cuda|nccl|nvml", crash.message):
         return False
     if crash.type in _NOT_OF_TRACING or _is_shape_error(crash):
@@ -114,31 +129,35 @@ def deepspeed() -> Report:
         "Its ZeRO stages 1 and 3 divide memory much as ZeroRedundancyOptimizer and FSDP2 do. For an estimate, give "
         '`fit` the model and a batch, with `cards` and `shard="optimizer"` or `shard="full"`.'
     )
-    return without_figures([Finding("fit-untraceable", "trainkit cannot model DeepSpeed", detail)], True)
+    return without_figures(
+        [Finding("fit-untraceable", "DeepSpeed is not supported: trainkit cannot model its memory", detail)], True
+    )
 
 
 def _no_training(has_torch: bool, trace: Trace | None) -> Report:
     if not has_torch:
         headline = "No process of the job imported torch where trainkit could see it"
     elif trace and trace.step_ends():
-        headline = "The job trained on the CPU, though it was shown a GPU"
+        headline = "The model was never moved to the GPU, so there is no GPU memory to estimate"
     else:
         headline = f"The job ended before its first {'optimizer step' if trace else 'backward pass'}"
     return without_figures([Finding("fit-no-training", headline)], True)
 
 
 def without_figures(findings: list[Finding], is_ours: bool = False) -> Report:
-    verdict = "inconclusive" if is_ours or not findings else crashes.verdict_for(findings)
+    questions = [Question("GPU memory", "not checked", "the job could not be traced" if findings else "stopped")]
+    if findings and not is_ours:
+        questions = crashes.questions_after(findings[0], "GPU memory")
     keys = (*FIGURES, "fits")
     return Report(
         "fit",
-        verdict,
+        "inconclusive",
         "" if findings else "Stopped before the steps had run.",
         "modelled",
         findings=findings,
         facts=dict.fromkeys(keys),
         unknown=dict.fromkeys(keys, "the steps did not run to their end"),
-    )
+    ).answering(questions)
 
 
 def _untraceable(cause: Finding, on_real_tensors: str) -> Report:

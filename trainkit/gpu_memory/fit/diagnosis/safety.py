@@ -28,6 +28,7 @@ CAUSES = {
     "queue": ("a queue", "what a `deque` of tensors gains until it reaches its `maxlen`"),
     "joining": ("validation's results", "room to join what the validation loop keeps, as `torch.cat` does"),
     "prefetch": ("Trainer's batches", "it moves all the batches of one step to the card at once"),
+    "later epochs": ("later epochs", "what each epoch leaves behind, up to the last one"),
     "epoch": ("the rest of an epoch", "what the training loop would keep from the steps that were skipped"),
 }
 

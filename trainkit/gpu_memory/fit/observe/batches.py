@@ -46,13 +46,14 @@ def resized(batch: Any, size: int, dim: int, values: Callable[[Tensor], bool] = 
         raise BadInput(f"batch_size needs a batch with a tensor that has a dimension {dim} to resize")
 
     def tensor_resized(tensor: Tensor) -> Tensor:
-        if tensor.dim() <= dim or tensor.shape[dim] != current:
+        at = dim if tensor.dim() > dim else 0  # labels have no sequence to put first
+        if tensor.dim() <= at or tensor.shape[at] != current:
             return tensor
-        shape = (*tensor.shape[:dim], size, *tensor.shape[dim + 1 :])
+        shape = (*tensor.shape[:at], size, *tensor.shape[at + 1 :])
         layout = torch._prims_common.suggest_memory_format(tensor)
         blank = torch.empty(shape, dtype=tensor.dtype, device="meta", memory_format=layout)
         if not tensor.is_meta and values(blank):
-            picked = tensor.detach().index_select(dim, torch.arange(size, device=tensor.device) % current)
+            picked = tensor.detach().index_select(at, torch.arange(size, device=tensor.device) % current)
             blank = picked.contiguous(memory_format=layout)
         return blank.requires_grad_(tensor.requires_grad)
 

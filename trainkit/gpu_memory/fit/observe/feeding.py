@@ -1,6 +1,6 @@
-"""The batches that a traced script gets: its largest early on, and all at another size if that is being tried."""
+"""The batches that a traced script gets: those that matter for memory, in their real order."""
 
-import time
+from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -10,64 +10,127 @@ from torch import Tensor
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from trainkit.gpu_memory.fit.observe.batches import shapes_of, size_of
+from trainkit.gpu_memory.fit.observe.pace import MOST_EVENTS, Pace
 from trainkit.gpu_memory.fit.observe.recorder import DeviceRecorder
 from trainkit.gpu_memory.fit.records import FitPlan
+from trainkit.inject.clock import Epoch, leave_out
 from trainkit.inject.patches import Patcher
 from trainkit.inject.tensors import tensors_in
 from trainkit.inject.tracing.pretend import is_gpu
+from trainkit.units import MiB
 
-_BATCHES_AHEAD, _SECONDS_AHEAD, _BATCHES_KEPT = 500, 3.0, 16
+# How many batches are loaded from the rest of a pass, evenly spread: while all have one shape, and once they differ.
+_FEW_SAMPLED, _MANY_SAMPLED, _MOST_SAMPLED_BYTES = 8, 500, 256 * MiB
+_SPARE = 6  # for the iterations that a loop still runs once it has been told to end
+_FEWEST_LARGER = 6
 
 
 class Feed:
-    def __init__(self, plan: FitPlan, patcher: Patcher, recorder: DeviceRecorder, in_model: Callable[[], bool]) -> None:
+    def __init__(
+        self, plan: FitPlan, patcher: Patcher, recorder: DeviceRecorder, pace: Pace, in_model: Callable[[], bool]
+    ) -> None:
         self.caveats: set[str] = set()
-        self._recorder, self._is_models_own, self._looks_ahead = recorder, in_model, plan.skips_ahead
-        self._written, self._wanted, self._dim = plan.written_batch, plan.settings.batch_size, plan.settings.batch_dim
+        self.dim = plan.settings.batch_dim  # the one that counts samples
+        self._recorder, self._pace, self._is_models_own, self._looks_ahead = recorder, pace, in_model, plan.skips_ahead
+        self._written, self._wanted = plan.written_batch, plan.settings.batch_size
+        self._training: tuple[Callable[..., Any], Any] | None = None  # how to draw, and from which iterator
+        self._still_to_serve: int | None = None
+        self._has_drawn = False
         patcher.wrap(_BaseDataLoaderIter, "__next__", self._draw)
         for name in ("rand", "randn", "randint") if self._wanted and plan.skips_ahead else ():
             patcher.wrap(torch, name, self._random)
 
-    def _draw(self, draw: Callable[..., Any], iterator: Any) -> Any:
-        if not hasattr(iterator, "trainkit_epoch"):  # it is inside another loader
-            return draw(iterator)
-        shapes, ahead = vars(iterator).setdefault("trainkit_feed", ([], []))
-        if self._looks_ahead and len(shapes) == 2 and shapes[0] != shapes[1]:
-            ahead += self._largest_first(lambda: draw(iterator))
-        batch = ahead.pop(0) if ahead else draw(iterator)
-        if len(shapes) <= 2:
-            shapes.append(shapes_of(batch))
-        if not self._wanted or (self._written and not size_of(batch, self._dim)):
-            return batch
-        size = size_of(batch, self._dim) or 1
-        self._written = self._written or size
-        return self._recorder.resized(batch, -(-size * self._wanted // self._written), self._dim)
+    def has_more_to_show(self) -> bool:
+        """The first call looks through the rest of the epoch, and queues the batches that can change the peaks."""
+        if self._still_to_serve is None:
+            self._still_to_serve = 0
+            if self._looks_ahead and self._training and not self._training[1].trainkit_epoch.ended:
+                self._queue_rest_of_epoch(*self._training)
+            self._training = None
+        return self._still_to_serve > 0
 
-    def _largest_first(self, draw: Callable[[], Any]) -> list[Any]:
-        """Where shapes change, it is a rare batch that runs out of memory."""
-        kept: list[Any] = []
-        deadline = time.monotonic() + _SECONDS_AHEAD
-        with suppress(StopIteration):
-            for _ in range(_BATCHES_AHEAD):
-                kept.append(draw())
-                kept.sort(key=lambda batch: -sum(tensor.nbytes for tensor in tensors_in(batch)))
-                del kept[_BATCHES_KEPT:]
-                if time.monotonic() > deadline:
-                    break
-        self.caveats |= {"looked-ahead"} if kept else set()
-        return kept
+    def _queue_rest_of_epoch(self, draw: Callable[..., Any], iterator: Any) -> None:
+        seen, queue = iterator.trainkit_feed
+        sampled = [*queue, *_sample(draw, iterator, seen)]
+        affordable = MOST_EVENTS * self._pace.passes // max(self._pace.tally().events, 1)
+        largest, known, larger, new = max(seen.values()), set(seen), [], []
+        for index, batch in enumerate(sampled):
+            larger += [index] if _bytes(batch) > largest else []
+            new += [index] if shapes_of(batch) not in known else []
+            largest = max(largest, _bytes(batch))
+            known.add(shapes_of(batch))
+        queue.clear()
+        if larger or len(known) > 2:  # two shapes are a full batch and the last one
+            larger = larger[:: -max(1, len(larger) // max(affordable, _FEWEST_LARGER))]
+            queue.extend(sampled[index] for index in sorted({*larger, *new[: affordable // 5]}))
+            self._still_to_serve = len(queue) + 1
+            self.caveats.add("looked-ahead")
+        queue.extend(sampled[-1:] * _SPARE if queue else sampled)
+
+    def _draw(self, draw: Callable[..., Any], iterator: Any) -> Any:
+        epoch: Epoch | None = getattr(iterator, "trainkit_epoch", None)
+        if epoch is None:  # it is inside another loader
+            return draw(iterator)
+        seen, queue = vars(iterator).setdefault("trainkit_feed", ({}, deque()))
+        if self._looks_ahead and epoch.drawn == len(seen) == 2 and self._pace.calls and not epoch.trains:
+            queue.extend(sorted(_sample(draw, iterator, seen), key=_bytes, reverse=True)[:_FEW_SAMPLED])  # validation
+        if epoch.trains and self._still_to_serve is None:
+            self._training = draw, iterator
+        if epoch.trains and self._still_to_serve:
+            self._still_to_serve = min(self._still_to_serve - 1, len(queue))
+        batch = queue.popleft() if queue else draw(iterator)
+        seen[shapes_of(batch)] = _bytes(batch)
+        if not self._has_drawn and not self.dim:
+            self.dim = _dimension_of_samples(batch, epoch)
+        self._has_drawn = True
+        if not self._wanted or (self._written and not size_of(batch, self.dim)):
+            return batch
+        size = size_of(batch, self.dim) or 1
+        self._written = self._written or size
+        return self._recorder.resized(batch, -(-size * self._wanted // self._written), self.dim)
 
     def uploaded(self, tensor: Tensor) -> Tensor:
         """For a script that has no loader."""
-        is_batch = size_of(tensor, self._dim) == self._written and not self._is_models_own()
-        return self._recorder.resized(tensor, self._wanted, self._dim) if is_batch and self._wanted else tensor
+        is_batch = size_of(tensor, self.dim) == self._written and not self._is_models_own()
+        return self._recorder.resized(tensor, self._wanted, self.dim) if is_batch and self._wanted else tensor
 
     def _random(self, make: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
         """Noise and synthetic batches are made on the card."""
         if is_gpu(kwargs.get("device")) and args and not self._is_models_own():
             is_spread = not isinstance(args[-1], tuple | list)
             shape = list(args if is_spread else args[-1])
-            if shape[self._dim : self._dim + 1] == [self._written] and not (is_spread and "size" in kwargs):
-                shape[self._dim] = self._wanted
+            if shape[self.dim : self.dim + 1] == [self._written] and not (is_spread and "size" in kwargs):
+                shape[self.dim] = self._wanted
                 args = (*([] if is_spread else args[:-1]), shape)
         return make(*args, **kwargs)
+
+
+def _bytes(batch: Any) -> int:
+    return sum(tensor.nbytes for tensor in tensors_in(batch))
+
+
+def _dimension_of_samples(batch: Any, epoch: Epoch) -> int:
+    """`pad_sequence` puts the sequence first. The loader's own `batch_size` tells which dimension is which."""
+    batches: Any = getattr(epoch.loader.sampler, "source", None) or epoch.loader  # the built-in script wraps its loader
+    size = getattr(batches, "batch_size", None)
+    return int(size is not None and size_of(batch, 0) != size and size_of(batch, 1) == size)
+
+
+def _sample(draw: Callable[..., Any], iterator: Any, seen: dict[Any, int]) -> list[Any]:
+    """Batches from all over the rest of a pass, in order. Of a stream, only the next ones can be had."""
+    epoch, shapes, size = iterator.trainkit_epoch, set(seen), max(seen.values())
+    sampled: list[Any] = []
+    left = (epoch.length or 0) - epoch.drawn
+    with suppress(StopIteration):
+        while True:
+            most = min(
+                _MANY_SAMPLED if len(shapes) > 1 else _FEW_SAMPLED, max(_MOST_SAMPLED_BYTES // max(size, 1), _SPARE)
+            )
+            if len(sampled) >= most and (left <= 0 or len(sampled) >= 2 * most):
+                break
+            stride = max(1, (left - 1) // max(1, most - len(sampled) - 1))
+            leave_out(iterator, stride - 1)
+            sampled.append(draw(iterator))
+            left, size = left - stride, max(size, _bytes(sampled[-1]))
+            shapes.add(shapes_of(sampled[-1]))
+    return sampled

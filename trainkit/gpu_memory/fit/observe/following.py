@@ -4,32 +4,36 @@ import atexit
 import os
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import torch
 
 from trainkit.gpu_memory.fit.diagnosis.accounting import growth_in, may_grow
+from trainkit.gpu_memory.fit.observe.pace import MOST_EVENTS, Pace, hurry
 from trainkit.gpu_memory.fit.observe.phases import STEPS_THAT_SHOW_THE_LOOP, PhaseObserver
 from trainkit.gpu_memory.fit.observe.recorder import CudaRecorder, TraceRecorder
 from trainkit.gpu_memory.fit.records import MOST_STEPS_TO_JUDGE, FitPlan, Obstacle
 from trainkit.gpu_memory.growth import FEWEST_STEPS
-from trainkit.inject import inside, journal, skipping
+from trainkit.inject import inside, journal
 from trainkit.inject.clock import Clock, Listener
+from trainkit.inject.exits import refuse_deepspeed
+from trainkit.inject.frames import is_model_code, site_of, stack, user_frames
 from trainkit.inject.patches import Patcher
-from trainkit.inject.skipping import MOST_EVENTS, Pace, hand_out, range_for
+from trainkit.inject.skipping import hand_out, range_for
 from trainkit.inject.tracing.memory import DeviceMemory
 from trainkit.inject.tracing.one_rank import be_the_only_rank
 from trainkit.inject.tracing.pretend import can_swap_tensors, move_by_new_parameters
-from trainkit.inject.tracing.records import Allocation, Trace
+from trainkit.inject.tracing.records import Allocation, Trace, WrongDevice
 from trainkit.inject.tracing.start import start_tracing
 from trainkit.inject.tracing.values import NeedsValues
+from trainkit.run.source import Source
 
 _MOST_STEPS_FOR_EVERY_OPTIMIZER = 12  # to wait until each one has its state in a forward pass
 
 
 def observe(plan: FitPlan, patcher: Patcher) -> None:
     """Tells the journal "trace" or "measurement", and "obstacle", "deepspeed" or "done" before it waits to be ended."""
-    patcher.after_import("deepspeed", lambda module: _refuse(patcher, module))
+    refuse_deepspeed(patcher)
     if plan.method == "cuda":
         _measure(plan, patcher)
     elif plan.method == "host":
@@ -37,11 +41,6 @@ def observe(plan: FitPlan, patcher: Patcher) -> None:
         Clock(patcher, _StepLimit(plan.settings.steps))
     else:
         _Tracing(plan, patcher)
-
-
-def _refuse(patcher: Patcher, deepspeed: Any) -> None:
-    for name in ("initialize", "init_distributed"):
-        patcher.replace(deepspeed, name, lambda *_, **__: journal.wait_to_be_ended("deepspeed"), optional=True)
 
 
 class _StepLimit(Listener):
@@ -80,20 +79,43 @@ class _Tracing:
         self._phases = phases = PhaseObserver(plan, patcher, self._recorder, pace)
         phases.on_step = self._stepped
         if plan.skips_ahead:
-            our_range = range_for(pace)
+            our_range = range_for(pace.run_range, lambda: pace.in_model)
+            pace.visits_every_epoch = plan.visits_every_epoch
+            patcher.wrap(Source, "run_as_main", self._run_cell)
             phases.on_set_up = lambda: hand_out(our_range)
             tracer.may_guess = lambda: not pace.in_model
-            skipping.hurry(patcher, pace, tracer, lambda batches: setattr(self, "_batches_ahead", batches))
+            hurry(patcher, pace, tracer, lambda batches: setattr(self, "_batches_ahead", batches))
         if not plan.has_loader:
             tracer.arriving = phases.feed.uploaded
         patcher.wrap(NeedsValues, "__init__", self._needs_values)
+        tracer.on_wrong_device = self._wrong_device
+        self._has_judged_growth = self._has_told_of_a_device = False
         atexit.register(self._at_exit)
 
     def _stepped(self) -> None:
         if self._pace.leaving:
             self._publish() if self._plan.skips_ahead else self._finish()
 
+    def _run_cell(self, run: Callable[[Source], None], source: Source) -> None:
+        """Without a GPU, an earlier cell's `model.to(device)` has left the model on the CPU."""
+        for value in source.inherited.values():
+            if isinstance(value, torch.nn.Module):
+                value.cuda()
+        run(source)
+
+    def _wrong_device(self, problem: str) -> None:
+        if not self._plan.knows_devices:
+            self._recorder.trace.caveats.add("host-operands")
+        elif not self._has_told_of_a_device:
+            self._has_told_of_a_device = True
+            frames = user_frames() or [site_of(frame) for frame in stack() if is_model_code(frame.f_code.co_filename)]
+            journal.tell("wrong_device", WrongDevice(problem, frames))
+
     def _has_had_enough(self) -> bool:
+        self._has_judged_growth = self._has_judged_growth or self._can_judge_growth()
+        return self._has_judged_growth and not self._phases.feed.has_more_to_show()
+
+    def _can_judge_growth(self) -> bool:
         steps, wanted = self._pace.steps, max(self._plan.settings.steps, STEPS_THAT_SHOW_THE_LOOP)
         fewest = min(self._phases.optimizers.values(), default=steps)
         if steps < wanted or (fewest < STEPS_THAT_SHOW_THE_LOOP and steps < _MOST_STEPS_FOR_EVERY_OPTIMIZER):

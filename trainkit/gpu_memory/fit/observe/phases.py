@@ -13,16 +13,15 @@ from torch import Tensor, nn
 
 from trainkit.gpu_memory.fit.observe.batches import shapes_of, size_of
 from trainkit.gpu_memory.fit.observe.feeding import Feed
+from trainkit.gpu_memory.fit.observe.pace import Loop, Pace
 from trainkit.gpu_memory.fit.observe.recorder import DeviceRecorder, follow_modules
-from trainkit.gpu_memory.fit.records import FitPlan, Settings
+from trainkit.gpu_memory.fit.records import FitPlan
 from trainkit.inject import journal
 from trainkit.inject.clock import Clock, Epoch, Listener
 from trainkit.inject.frames import user_stack
 from trainkit.inject.patches import Patcher
-from trainkit.inject.skipping import Loop, Pace
-from trainkit.inject.tensors import tensors_in
+from trainkit.inject.tensors import is_building_a_module, tensors_in
 from trainkit.inject.tracing.records import Phase, Stage
-from trainkit.inject.tracing.start import is_building_a_module
 
 
 def describe(model: nn.Module) -> dict[str, object]:
@@ -39,10 +38,10 @@ def _weights_in(parameter: Any) -> int:
     return parameter.quant_state.shape.numel() if getattr(parameter, "quant_state", None) else parameter.numel()
 
 
-def caveats_of(model: nn.Module, settings: Settings) -> set[str]:
+def caveats_of(model: nn.Module, knows_batch_dim: bool) -> set[str]:
     modules = list(model.modules())
     holding = {
-        "sequence-first": settings.batch_dim == 0 and any(getattr(m, "batch_first", None) is False for m in modules),
+        "sequence-first": not knows_batch_dim and any(getattr(m, "batch_first", None) is False for m in modules),
         "cudnn-rnn": torch.backends.cudnn.enabled and any(isinstance(module, nn.RNNBase) for module in modules),
         "compile": any(hasattr(module, "_orig_mod") or module._compiled_call_impl for module in modules),
     }
@@ -84,10 +83,11 @@ class PhaseObserver(Listener):
         self._models: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._loops: dict[Epoch, Loop] = {}
         self._training_calls: dict[object, None] = {}  # the user's stack at each, in order
-        self._is_moving = False
+        self._is_moving = self._has_batch_size = False
+        self._largest_input = 0
         self._batch_size: int | None = None
         follow_modules(patcher, self._paths, recorder.running, self._called, self._returned)
-        self.feed = Feed(plan, patcher, recorder, lambda: pace.in_model or self._is_moving)
+        self.feed = Feed(plan, patcher, recorder, pace, lambda: pace.in_model or self._is_moving)
         self._clock = Clock(patcher, self)
         for name in ("__init__", "__setstate__"):
             patcher.wrap(torch.optim.Optimizer, name, self._optimizer_made)
@@ -153,8 +153,12 @@ class PhaseObserver(Listener):
             self._training_calls.setdefault(site)
             if len(self._trace.shapes) <= pace.passes and site == next(iter(self._training_calls)):
                 self._trace.shapes.append(shapes_of(inputs))
+            size = sum(tensor.numel() for tensor in tensors_in(inputs))
+            if pace.leaving and size > 1.1 * self._largest_input:
+                self._trace.caveats.add("larger-later")
+            self._largest_input = max(self._largest_input, size)
             self._begin("forward")
-            self._batch_size = self._batch_size or size_of(inputs, self._settings.batch_dim)
+            self._batch_size = self._batch_size or size_of(inputs, self.feed.dim)
             pace.trains()
         pace.in_model = True
 
@@ -171,12 +175,13 @@ class PhaseObserver(Listener):
 
     def batch_drawn(self, epoch: Epoch, batch: Any) -> None:
         if not self._pace.passes:
+            self._has_batch_size = epoch.loader.batch_size is not None
             self.batch_bytes = sum(tensor.nbytes for tensor in tensors_in(batch))
-            self._batch_size = size_of(batch, self._settings.batch_dim)
+            self._batch_size = size_of(batch, self.feed.dim)
         trains = epoch.trains or (self.optimizers and not self._pace.calls)
         if trains and self._phase[0] in ("set-up", "optimizer"):  # moving the batch is part of the forward pass
             self._begin("forward")
-        if epoch.limit is None and self._pace.is_last_turn(self._loops[epoch]):
+        if epoch.limit is None and self._pace.is_last_iteration(self._loops[epoch]):
             epoch.limit = epoch.drawn
 
     def backward(self, run: Callable[[], None], roots: list[Any]) -> None:
@@ -204,7 +209,7 @@ class PhaseObserver(Listener):
     def _passed(self) -> None:
         if not self._pace.passes:
             self._trace.batch_size = self._batch_size
-            self._trace.settings["loader"] = self._clock.epoch is not None
+            self._trace.settings |= {"loader": self._clock.epoch is not None, "batch_dim": self.feed.dim}
         self._pace.passed()
 
     def gradients_ready(self, optimizer: torch.optim.Optimizer) -> None:
@@ -251,7 +256,7 @@ class PhaseObserver(Listener):
         names = dict.fromkeys(str(each["model"]).removeprefix("FSDP") for each in found)
         self._trace.settings |= {"model": ", ".join(names) or None, **totals}
         for model in whole:
-            self._trace.caveats |= caveats_of(model, self._settings)
+            self._trace.caveats |= caveats_of(model, bool(self.feed.dim or self._has_batch_size))
             if any(hasattr(part, "unshard") or hasattr(part, "_fsdp_wrapped_module") for part in model.modules()):
                 self._trace.settings["shard"] = "full"
         weights = [p for optimizer in self.optimizers for group in optimizer.param_groups for p in group["params"]]

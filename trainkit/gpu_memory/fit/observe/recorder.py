@@ -79,7 +79,7 @@ class TraceRecorder:
     def label(self, tensors: Iterable[tuple[Tensor, str | None]], kind: Kind) -> None:
         for tensor, module in tensors:
             if (allocation := self.tracer.memory.allocation_of(tensor)) and allocation.kind != kind:
-                allocation.module, allocation.site, allocation.kind = module, None, kind
+                allocation.module, allocation.site, allocation.kind, allocation.holder = module, None, kind, ""
 
     def returned(self, tensors: Iterable[Tensor]) -> None:
         for allocation in filter(None, map(self.tracer.memory.allocation_of, tensors)):
