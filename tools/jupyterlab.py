@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -107,6 +108,11 @@ def save(page):
     page.evaluate("window.jupyterapp.shell.currentWidget.context.save()")
 
 
+def choose_in_menu(page, menu, entry):
+    page.locator(".lm-MenuBar-itemLabel").get_by_text(menu, exact=True).click()
+    page.locator(".lm-Menu-itemLabel").get_by_text(entry, exact=True).click()
+
+
 def restart_kernel(page):
     page.evaluate("window.jupyterapp.shell.currentWidget.sessionContext.restartKernel()")
 
@@ -116,6 +122,10 @@ def cell(page, source):
     index = page.evaluate(f"source => {CELLS}.findIndex(cell => {_HOLDS})", source)
     assert index >= 0, f"no cell holds {source!r}"
     return page.locator(".jp-Notebook:visible .jp-Cell").nth(index)
+
+
+def source_of(page, source):
+    return page.evaluate(f"source => {CELLS}.find(cell => {_HOLDS}).model.sharedModel.getSource()", source)
 
 
 def output(page, source):
@@ -136,14 +146,13 @@ def run_cell(page, source, edit=("", "")):
 
 
 def visible(place, text):
-    """Less the hidden copy that every widget has."""
+    """Leaves out the hidden copy that every widget has."""
     return place.get_by_text(text).filter(visible=True).first
 
 
-def slide(place, value):
-    readout = place.locator(".widget-readout").first
-    readout.fill(str(value))
-    readout.press("Enter")
+def enter(box, value):
+    box.fill(str(value))
+    box.press("Enter")
 
 
 def choose(panel, **setting):
@@ -152,9 +161,9 @@ def choose(panel, **setting):
     if isinstance(value, bool):
         panel.get_by_label(name, exact=True).set_checked(value)
     elif isinstance(value, int):
-        slide(panel.locator(".widget-slider", has_text=name), value)
+        enter(panel.locator(".widget-slider", has_text=name).locator(".widget-readout"), value)
     else:
-        panel.get_by_label(name, exact=True).select_option(label=value)
+        panel.get_by_label(re.compile(f"^{name}$", re.IGNORECASE)).select_option(label=value)
     kept = panel.locator(".tk-copy", has_text=f"{name} = {value}", has_not_text="had not ended")
     kept.wait_for(state="attached")
     return panel.locator(".tk-panel:not(.tk-stale) .tk-result").inner_text()

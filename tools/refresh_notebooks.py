@@ -16,7 +16,7 @@ from trainkit import lab
 
 ROOT = Path(__file__).resolve().parent.parent
 WIDGET = "application/vnd.jupyter.widget-view+json"
-# nbclient hears only what a running cell sends, so a last cell collects what is still in the background.
+# nbclient receives only what a running cell sends, so a last cell collects what is still in the background.
 SETTLE = """
 import gc
 from trainkit.run.handle import Run
@@ -49,7 +49,7 @@ def make_static(notebook: nbformat.NotebookNode) -> nbformat.NotebookNode:
         "kernelspec": {"display_name": "Python 3 (ipykernel)", "language": "python", "name": "python3"},
         "language_info": {"name": "python"},
     }
-    text = re.sub(r" tk-copy-[0-9a-f]{32}", "", json.dumps(notebook))
+    text = re.sub(r" tk-copy-[0-9a-f]{32}|<style>\.tk-kept-\d+ [^<]*</style>", "", json.dumps(notebook))
     for folder in (sysconfig.get_path("purelib"), sysconfig.get_path("stdlib"), str(ROOT), sys.prefix):
         text = text.replace(f"{folder}/", "…/")
     return nbformat.from_dict(json.loads(re.sub(r"/tmp/ipykernel_\d+/", "…/", text)))

@@ -72,3 +72,29 @@ def test_the_playgrounds_buttons():
     ]
     assert playground.allocate("3GiB").wait().verdict == "faulty"
     assert playground.allocate("4MiB").wait().facts["tensors"] == ["t2"]
+
+
+def test_the_playground_repeats_only_a_failure_that_was_the_last_step_and_starts_over_where_it_was_shown():
+    from trainkit.lessons.playground import Playground
+
+    playground = Playground().allocate("600MiB").free("t1").allocate("30MiB")
+    playground._ipython_display_()
+    assert playground.allocate("800MiB").allocate("600MiB").wait().facts["failed"] == ["t4"]
+    assert playground.expandable(True).wait().facts["tensors"] == ["t2", "t3", "t4"]
+    playground.expandable(False).free("t2").allocate("600MiB")
+    ticked = playground.expandable(True).wait()
+    assert (ticked.verdict, ticked.facts["tensors"]) == ("healthy", ["t3", "t5"])
+    start = click(playground, "start over").facts
+    assert (start["tensors"], start["reserved_bytes"]) == (["t2"], 600 * MiB)
+
+
+@pytest.mark.parametrize(("typed", "event"), [("1,200", 1200), (" 7 ", 7), ("99,999", 1501), ("soon", 5), ("", 5)])
+def test_the_scrubber_reads_a_typed_event(typed, event):
+    from trainkit.lessons.allocator import SAMPLE_SNAPSHOT
+
+    scrubber = tk.scrubber(SAMPLE_SNAPSHOT)
+    slider, box, *_ = scrubber.controls
+    slider.value = 5
+    box.value = typed
+    assert (slider.value, box.value) == (event, f"{event:,}")
+    assert scrubber.wait()[1].title.startswith(f"After event {event:,}:")

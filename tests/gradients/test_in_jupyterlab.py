@@ -10,7 +10,7 @@ from tools.jupyterlab import output, visible
 
 
 @pytest.mark.browser
-def test_a_pasted_script_is_cured_by_the_edit_on_screen(tmp_path):
+def test_a_pasted_script_is_fixed_by_the_edit_on_screen(tmp_path):
     import nbformat
 
     cells = ["%load_ext trainkit", "%%trainkit check\n" + (PROJECTS / "pasted_loop.py").read_text()]
@@ -24,10 +24,7 @@ def test_a_pasted_script_is_cured_by_the_edit_on_screen(tmp_path):
         shown = output(page, "class Looped")
         visible(shown, "marked ready twice in one backward pass").wait_for()
         jupyterlab.wait_for_background_work(page)
-        shown.screenshot(path=tmp_path / "faulty.png")
-        old, new = re.search(r"^- (.+)\n+\+ (.+)", shown.inner_text(), re.MULTILINE).groups()
+        old, new = re.search(r"^- +(.+)\n+\+ +(.+)", shown.inner_text(), re.MULTILINE).groups()
 
         jupyterlab.run_cell(page, "class Looped", (old, new))
-        visible(shown, "every gradient matched").wait_for()
-        shown.screenshot(path=tmp_path / "healthy.png")
-        assert "healthy" in shown.inner_text().lower()
+        shown.get_by_text("healthy", exact=True).wait_for()

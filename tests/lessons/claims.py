@@ -1,5 +1,6 @@
 """What each lesson's text says, checked on the variables that its cells leave behind."""
 
+from functools import partial
 from types import SimpleNamespace
 
 from trainkit.run import host_meter
@@ -20,7 +21,7 @@ def outcomes(report):
 
 
 def lesson_0(left):
-    assert left.report.results == [240, 240]
+    assert left.run.wait().results == [240, 240]
 
 
 def lesson_1(left):
@@ -35,13 +36,19 @@ def lesson_1(left):
     plain, in_fours, whole = (left.costs.facts[label] for label in left.stacks)
     assert in_fours["peak_bytes"] < plain["peak_bytes"] / 3 and whole["peak_bytes"] > 0.9 * plain["peak_bytes"]
     assert whole["held_bytes"] < plain["held_bytes"] / 100 and 1.25 < in_fours["flops"] / plain["flops"] < 1.4
+    thin = {size: partial(left.thin_stack, size) for size in (1, 4, 16)}
+    peaks = left.compare_costs(thin, lambda: left.torch.randn(1024, 64)).wait().facts
+    assert 1.5 * peaks[4]["peak_bytes"] < min(peaks[1]["peak_bytes"], peaks[16]["peak_bytes"])
+    almost = left.exercises.lowest_peak(2, left.Stack, lambda: left.torch.randn(256, 64))
+    assert almost.verdict == "healthy" and "almost the same" in almost.summary
 
 
 def lesson_2(left):
     assert "marked as ready twice" in left.crash.findings[0].facts["message"]
     fixes = outcomes(left.proof.wait())
     assert (fixes["non-reentrant"], fixes["static-graph"], fixes["find-unused-on"]) == ("works", "works", "fails")
-    assert left.apart["reentrant"][-1] > 0.01 and max(left.apart["non-reentrant"]) == 0
+    apart = left.trained.results[0]
+    assert apart["reentrant"][-1] > 0.01 and max(apart["non-reentrant"]) == 0
     assert cause(left.silent) == "ddp-ready-twice" and left.silent.findings[0].facts["silent"]
     assert (cause(left.hang.wait()), left.evened.wait().verdict) == ("ddp-rank-mismatch", "healthy")
     assert (cause(left.grown), left.grown.findings[0].facts["step"]) == ("ddp-static-graph-changed", 5)
@@ -71,6 +78,7 @@ def lesson_4(left):
         return [report.facts["growth"] for report in reports]
 
     assert growth(left.pool) == ["bounded"] and left.pool.findings[0].names[0] == "Occlude.patches"
+    assert left.pool.findings[0].fixes[0].id == "clone-the-slice"
     assert 9 * GiB < left.pool.facts["ceiling_bytes"] < 10 * GiB
     peak = "peak_total_bytes" if host_meter.has_pss() else "peak_summed_rss_bytes"
     assert left.copies.facts[peak] < left.pool.facts[peak] - 80 * MiB
@@ -91,10 +99,12 @@ def lesson_4(left):
     tried = left.tried.facts["remedies"]
     assert tried["no-workers"]["growth"] == tried["spawn"]["growth"] == "flat"
     assert tried["persistent-on"]["outcome"] == "fails"
+    assert any("epoch 1" in mark.label for mark in left.tried.exhibits[0].marks)
     assert tried["spawn"]["peak_total_bytes"] > left.tried.facts["peak_total_bytes"]
 
 
 def lesson_5(left):
     report = left.job.wait()
-    assert report.summary == "`check`: faulty. `fit`: healthy. `watch`: faulty."
+    answers = {question.topic.split()[0]: question.answer for question in report.questions}
+    assert (answers["Gradients"], answers["GPU"], answers["Host"]) == ("failed", "passed", "failed")
     assert (cause(report), report.findings[1].names[0]) == ("ddp-ready-twice", "seen")

@@ -1,12 +1,13 @@
 """Each lesson in JupyterLab at 1280 × 720, with its controls pressed in the order that its text gives."""
 
 import pytest
+from playwright.sync_api import expect
 
 from tools import jupyterlab
 from tools.jupyterlab import choose, output, visible
 from trainkit.lessons.drill_mysteries import deal
 
-pytestmark = [pytest.mark.browser, pytest.mark.timeout(900)]
+pytestmark = [pytest.mark.browser, pytest.mark.slow, pytest.mark.timeout(900)]
 
 CUT_OFF = """[...document.querySelectorAll('.jp-CodeCell .cm-scroller')]
     .filter(editor => editor.scrollWidth > editor.clientWidth).map(editor => editor.innerText)"""
@@ -33,21 +34,29 @@ def assert_on_one_screen(top, bottom):
 def test_the_start_page(page, server):
     jupyterlab.open_notebook(page, server, "00_start_here.ipynb")
     jupyterlab.command(page, "notebook:run-all-cells")
-    run, paste = output(page, "def hoard"), output(page, "paste_box")
+    run, paste = output(page, "tk.launch(leak_memory"), output(page, "paste_box")
     run.get_by_text("rank 1: running, step").wait_for()
+    expect(run.get_by_role("button", name="Stop")).to_be_in_viewport()
+    expect(run.locator(".tk-live img")).to_be_in_viewport(ratio=0.9, timeout=60_000)
     press(run, "Stop")
-    visible(output(page, "run.wait()"), "The run stopped").wait_for()
+    visible(run, "stopped after").wait_for()
     visible(output(page, "this_machine"), "Free memory").wait_for()
     for words, lesson in [("marked as ready twice", "02_marked_ready_twice"), ("Bus error", "04_dataloader_leak")]:
         paste.get_by_role("textbox").fill(words)
         paste.get_by_role("link", name=lesson).wait_for()
+    page.evaluate("window.isSamePage = true")
+    paste.get_by_role("link", name=lesson).click()
+    page.get_by_role("heading", name="RAM grows until").wait_for()
+    assert page.evaluate("window.isSamePage") and len(page.context.pages) == 1
 
 
 def test_lesson_1(page, server):
     run_lesson(page, server, 1)
     assert "Unexpected keyword arguments: use_reentrant" in output(page, "old.show").inner_text()
     panel = output(page, "tk.panel")
-    assert "checkpoint-kwarg" in panel.inner_text()
+    result = panel.locator(".tk-result")
+    assert result.inner_text().startswith("ValueError: Unexpected keyword arguments: scale")
+    assert not result.locator("img").count()
     assert "finished" in choose(panel, use_reentrant="False")
     assert "checkpoint-kwarg" in choose(panel, use_reentrant="left out")
     shown = choose(panel, pass_scale=False)
@@ -70,7 +79,7 @@ def test_lesson_2(page, server):
     assert "ddp-ready-twice" in choose(panel, head_outside_forward=True)
     proof = output(page, "proof =")
     visible(proof, "Other fixes").click()
-    visible(proof, "fix: fails").wait_for()
+    visible(proof, "Fix (does not work)").wait_for()
 
 
 def test_lesson_3(page, server):
@@ -97,17 +106,23 @@ def test_lesson_3(page, server):
     after("Out of memory")
     playground.get_by_role("combobox").last.select_option("t2")
     press(playground, "free")
-    assert "t4 had failed" in after("del t2")
+    assert "t4" not in after("del t2")
     allocate("600 MiB")
     assert "Out of memory" not in after("t5 = 600 MiB")
+    playground.get_by_label("expandable_segments").check()
+    jupyterlab.wait_for_background_work(page)
+    press(playground, "start over")
+    assert "Allocated 30.0 MiB, reserved 600 MiB" in after("Allocated 30.0 MiB, reserved 600")
 
     panel = output(page, "tk.panel")
     assert "nvidia-smi shows 20.6 GiB" in choose(panel, order="growing")
-    assert "Out of memory" not in choose(panel, card="12GiB")
-    assert "say 8.88 GiB. PyTorch reserved 8.88 GiB" in choose(panel, order="longest first")
+    assert "Out of memory" not in choose(panel, gpu="12GiB")
+    assert "show 8.88 GiB. PyTorch reserved 8.88 GiB" in choose(panel, order="longest first")
     scrubber = output(page, "tk.scrubber")
-    jupyterlab.slide(scrubber, 700)
-    visible(scrubber, "After event 700").wait_for()
+    for event in ("1,200", "300"):
+        jupyterlab.enter(scrubber.get_by_label("event"), event)
+        visible(scrubber, f"After event {event}").wait_for()
+        assert_on_one_screen(scrubber.get_by_label("event"), scrubber.locator(".tk-result table").first)
 
 
 def test_lesson_4(page, server):
@@ -123,14 +138,19 @@ def test_lesson_4(page, server):
 
 def test_lesson_5(page, server):
     run_lesson(page, server, 5)
-    job = output(page, "--as job")
-    assert_on_one_screen(visible(job, "faulty"), visible(job, "use_reentrant=False"))
+    model, job = output(page, "class Classifier"), output(page, "--as job")
+    for shown in (model, job):
+        assert_on_one_screen(visible(shown, "faulty"), shown.locator("table").filter(visible=True).first)
+        assert visible(shown, "Fix (tested)").count() and visible(shown, ", line 16").count()
+    assert "class Classifier" in jupyterlab.cell(page, "use_reentrant=False").inner_text()
+    jupyterlab.enter(model.get_by_label("shape of one sample"), "3, 224, 224")
+    visible(model, "3, 224, 224] float32").wait_for()
     panel = output(page, "tk.fit_panel")
     assert "T4" in panel.inner_text() and "RTX" in choose(panel, gpu="RTX3060")
-    script = page.evaluate(f"{jupyterlab.CELLS}[2].model.sharedModel.getSource()")
-    mended = script.replace("use_reentrant=True", "use_reentrant=False").replace("seen.append(batch)", "")
-    jupyterlab.run_cell(page, "--as job", (script, mended))
-    visible(job, "check: healthy. fit: healthy. watch: healthy.").wait_for(timeout=300_000)
+    script = jupyterlab.source_of(page, "--as job")
+    fixed = script.replace("use_reentrant=True", "use_reentrant=False").replace("seen.append(batch)", "")
+    jupyterlab.run_cell(page, "--as job", (script, fixed))
+    visible(job, "No problem was found.").wait_for(timeout=300_000)
 
 
 def test_a_drill_keeps_its_hints_and_its_progress(page, server):
@@ -139,13 +159,13 @@ def test_a_drill_keeps_its_hints_and_its_progress(page, server):
     press(drill, "Next hint")
     visible(drill, "Hint 1").wait_for()
     press(drill, "It needs no fix")
-    visible(drill, "Not so").wait_for()
+    visible(drill, "Not right").wait_for()
     (server["folder"] / "drills" / "seed0_job1.py").write_text(mystery.solved_code)
     press(drill, "Check my fix")
     visible(drill, "Solved: the fault is gone").wait_for()
     assert visible(drill, "Hint 1").count()
     jupyterlab.restart_kernel(page)
-    visible(drill, "Run this cell").wait_for()
+    visible(drill, "Run All Cells").wait_for()
     jupyterlab.wait_until_idle(page)
     jupyterlab.run_cell(page, "tk.drill")
     drill.get_by_role("button", name="Next hint").wait_for()

@@ -51,9 +51,9 @@ def run_all(tmp_path):
 @pytest.mark.browser
 def test_a_live_view_advances_and_stops_and_the_paste_box_answers(run_all):
     output = run_all("00_start_here.ipynb")
-    output("def hoard").locator(".tk-live img").wait_for()
-    output("def hoard").get_by_role("button", name="Stop").click()
-    visible(output("run.wait()"), "The run stopped").wait_for()
+    output("tk.launch(leak_memory").locator(".tk-live img").wait_for()
+    output("tk.launch(leak_memory").get_by_role("button", name="Stop").click()
+    visible(output("tk.launch(leak_memory"), "stopped after").wait_for()
     output("paste_box").get_by_role("textbox").fill("ValueError: Unexpected keyword arguments: use_reentrant")
     visible(output("paste_box"), "checkpoint-kwarg").wait_for()
 

@@ -29,13 +29,13 @@ ANSWERS = {
     ],
     "two_views": [
         (r"return self.encode.*", "a, b = self.encode(torch.cat([left, right])).chunk(2); return a @ b.T", "Solved"),
-        (r"self.encode\(right\)", "self.encode(right).detach()", "gradient of `stem.weight` is not"),
+        (r"self.encode\(right\)", "self.encode(right).detach()", "gradient of `stem.weight` has changed"),
         (r"(nn.Sequential.*)", r"\1.requires_grad_(False)", "gets no gradient"),
     ],
     "head_in_loss": [
         (r"return (self.\w+\(x\))(?s:(.*))features = (.*\n.*)model.module(.\w+)\(features\)",
          r"return (z := \1), self\4(z)\2features, out = \3out", "Solved"),
-        (r"model.module(.\w+)\(features\)", r"model.module\1(features).detach()", "is not what it should be"),
+        (r"model.module(.\w+)\(features\)", r"model.module\1(features).detach()", "has changed"),
         ("import torch\n", "import torch  # looked at\n", "has a fault"),
     ],
     "teacher": [

@@ -42,7 +42,7 @@ def test_the_server_keeps_its_token_and_loopback_and_opens_the_first_lesson(page
     page.get_by_role("heading", name="Start here").wait_for()
 
 
-def run_new_notebook(page, server, name, cells):
+def write_and_run(page, server, name, cells):
     import nbformat
 
     page.set_viewport_size({"width": 1280, "height": 2200})
@@ -52,7 +52,13 @@ def run_new_notebook(page, server, name, cells):
     nbformat.write(nbformat.v4.new_notebook(cells=cells, metadata=metadata), path)
     jupyterlab.open_notebook(page, server, path.name)
     jupyterlab.command(page, "notebook:run-all-cells")
-    return path, *(output(page, source) for source in ("tk.panel", "paste_box", "def grow"))
+    return path
+
+
+def run_new_notebook(page, server, name, cells):
+    return write_and_run(page, server, name, cells), *(
+        output(page, source) for source in ("tk.panel", "paste_box", "def grow")
+    )
 
 
 def wait_for_a_growing_curve(run):
@@ -123,8 +129,46 @@ def test_a_restart_during_a_run_keeps_the_pictures_and_says_how_to_go_on(page, s
             page.evaluate("window.jupyterapp.shell.currentWidget.sessionContext.shutdown()")
             jupyterlab.open_notebook(page, server, path.name)
             panel.get_by_text("model not found").wait_for(state="attached")
-        visible(run, "how far the run had got").wait_for()
-        visible(panel, "Run this cell to get its controls").wait_for()
+        visible(run, "This run had not ended").wait_for()
+        visible(panel, "To use the controls").wait_for()
         assert run.locator("img").filter(visible=True).count() == 1 and visible(panel, "finished").count()
         assert not any(visible(page.locator(".jp-OutputArea"), word).count() for word in ("running", "not found"))
         assert not panel.get_by_role("checkbox").count()
+
+
+def test_the_notice_after_a_restart_and_a_reload_gives_an_instruction_that_works(page, server):
+    setup, _, last_line = CELLS[0].rpartition("\n")
+    path = write_and_run(page, server, "resumed", [setup, last_line])
+    panel = output(page, "tk.panel")
+    visible(panel, "finished").wait_for()
+    panel.locator(".tk-copy", has_text="finished").wait_for(state="attached")
+    jupyterlab.save(page)
+    jupyterlab.restart_kernel(page)
+    jupyterlab.reload(page)
+    jupyterlab.wait_until_idle(page)
+    notice = visible(panel, "To use the controls").inner_text()
+    assert visible(panel, "finished").count() and "finished" in path.read_text()
+    jupyterlab.choose_in_menu(page, *re.search(r"choose (\w+) ▸ ([\w ]+)", notice).groups())
+    panel.get_by_role("checkbox").click()
+    visible(panel, "ZeroDivisionError").wait_for()
+
+
+def test_a_result_after_a_reload_is_saved_or_says_that_it_is_not(page, server):
+    path, panel, _, run = run_new_notebook(page, server, "unsaved", CELLS)
+    wait_for_a_growing_curve(run)
+    panel.locator(".tk-copy", has_text="finished").wait_for(state="attached")
+    assert panel.locator(".tk-unsaved").evaluate("notice => getComputedStyle(notice).display") == "none"
+    jupyterlab.save(page)
+    jupyterlab.reload(page)
+    panel.get_by_role("checkbox").click()
+    visible(panel, "ZeroDivisionError").wait_for()
+    run.get_by_role("button", name="Stop").click()
+    visible(run, "stopped after").wait_for()
+    for place in (panel, run):
+        visible(place, "this result will not be saved").wait_for()
+
+    jupyterlab.run_cell(page, "tk.panel", ("by_zero=False):", "by_zero=True):"))
+    panel.locator(".tk-copy", has_text="ZeroDivisionError").wait_for(state="attached")
+    panel.locator(".tk-unsaved").wait_for(state="hidden")
+    jupyterlab.save(page)
+    assert "ZeroDivisionError" in path.read_text()

@@ -1,11 +1,11 @@
-"""Lesson 3's verbs: run a workload on a GPU or on the model of its allocator, and compare runs."""
+"""Lesson 3's functions: run a workload on a GPU or on the model of its allocator, and compare runs."""
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from trainkit.errors import BadInput, require_callable
+from trainkit.errors import require_callable
 from trainkit.exhibits import Basis, Curves, Exhibit, Lane, Line, Mark, Note, Span, Table, Tone
 from trainkit.gpu_memory.gpus import ASSUMED_CONTEXT
 from trainkit.gpu_memory.segments import bytes_in, segment_map
@@ -22,13 +22,13 @@ from trainkit.units import GiB, format_bytes, parse_size
 SAMPLE_SNAPSHOT = Path(__file__).with_name("allocator_snapshot.pickle.xz")
 PLAYGROUND_CARD = 2 * GiB
 MOST_MOVES_LISTED = 12
-_FREE = "free on the card"
+_FREE = "free on the GPU"
 
 Move = tuple[str, str, int]  # "allocate", "free" or "empty_cache", with a tensor's name and size where they apply
 
 
 def observe(workload: Callable[..., object], *, conf: str = "", card: int | str = "24GiB", **options: Any) -> Run:
-    """Call `workload(gpu, **options)` in a child process, under the allocator options in `conf`."""
+    """Call `workload(gpu, **options)` in a child process, with the options in `conf` and a GPU of size `card`."""
     require_callable("workload", workload)
     return _start(partial(workload, **options), conf, parse_size(card, "card"), _steps_report)
 
@@ -41,16 +41,21 @@ def play(moves: Sequence[Move], conf: str = "") -> Report:
     return describe(observe_model(workload, conf, PLAYGROUND_CARD))
 
 
+def without_failures(moves: Sequence[Move], conf: str) -> list[Move]:
+    failed = observe_model(partial(_make_moves, list(moves)), conf, PLAYGROUND_CARD).failed_names
+    return [move for move in moves if move[1] not in failed]
+
+
 def compare(runs: Mapping[str, Report | Run]) -> Table:
     """Runs from `observe`, or their reports, side by side."""
     reports = {label: run.wait() if isinstance(run, Run) else run for label, run in runs.items()}
-    for label, report in reports.items():
-        if not report.facts:
-            raise BadInput(f"{label!r} did not finish. Display it to see why.")
-    rows, first = [], next(iter(reports.values()))
+    rows, first = [], next((each for each in reports.values() if each.facts), next(iter(reports.values())))
     tones: list[Tone] = []
     for label, report in reports.items():
-        facts = report.facts
+        if not (facts := report.facts):
+            rows.append([label, "", "", "", report.findings[0].headline if report.findings else "stopped"])
+            tones.append("warn")
+            continue
         sizes = (format_bytes(facts[f"peak_{kind}_bytes"]) for kind in ("allocated", "reserved"))
         ending = f"out of memory at step {facts['steps']}" if facts["out_of_memory"] else "finishes"
         rows.append(
@@ -62,7 +67,7 @@ def compare(runs: Mapping[str, Report | Run]) -> Table:
             ]
         )
         tones.append("bad" if facts["out_of_memory"] else "")
-    columns = ["Run", "Peak allocated", "Peak reserved", "Trips to the driver", "Outcome"]
+    columns = ["Run", "Peak allocated", "Peak reserved", "Calls to the driver", "Outcome"]
     return Table("Side by side", columns, rows, first.basis, tones)
 
 
@@ -77,7 +82,8 @@ def _start(
         record = session.run(job)
         if record.succeeded:
             return describe(record.ranks[0].result)
-        return unfinished(session, record, "allocator", "The workload did not finish.")
+        summary = "Stopped." if session.stopping.is_set() else "The workload did not finish."
+        return unfinished(session, record, "allocator", summary)
 
     return Run(drive, verb="allocator", ship={"workload": workload})
 
@@ -109,8 +115,8 @@ def _playground_report(moves: Sequence[Move], seen: Observation) -> Report:
     picture.lanes.append(Lane(format_bytes(free), [Span(0, free, _FREE)]))
     picture.legend[_FREE] = "green"
     if seen.failed_names and not seen.out_of_memory:
-        summary += f" {' and '.join(seen.failed_names)} had failed, and never existed."
-    history = Note("; ".join(_in_words(move, seen) for move in moves[-MOST_MOVES_LISTED:]) or "none", "Moves")
+        summary += f" {' and '.join(seen.failed_names)} could not be allocated."
+    history = Note("; ".join(_in_words(move, seen) for move in moves[-MOST_MOVES_LISTED:]) or "none", "Steps so far")
     report = _report(seen, f"{_failure(seen)} {summary}".strip(), [picture, history])
     tensors = [piece.label for segment in seen.segments for piece in segment.pieces if piece.label]
     tensors.sort(key=lambda name: (len(name), name))
@@ -135,7 +141,7 @@ def _steps_report(seen: Observation) -> Report:
         Line("allocated", steps, [high.allocated for high in seen.highs], "blue"),
         Line("allocated between steps", steps[: len(seen.between_steps)], [*seen.between_steps], "teal", dashed=True),
     ]
-    levels = [Mark(seen.card, "card")] if seen.divisor == 1 else []
+    levels = [Mark(seen.card, "GPU size")] if seen.divisor == 1 else []
     curves = Curves("The highest reading in each step", lines, _basis(seen), x_label="step", levels=levels)
     when = "when the request failed" if seen.out_of_memory else "at the peak of allocated memory"
     picture = segment_map(seen.segments, f"Segments {when}", _basis(seen))
@@ -143,7 +149,7 @@ def _steps_report(seen: Observation) -> Report:
     allocated, reserved = max(high.allocated for high in seen.highs), max(high.reserved for high in seen.highs)
     smi = max((high.smi for high in seen.highs if high.smi is not None), default=None)
     summary = _failure(seen) or (
-        f"The log would say {format_bytes(allocated)}. PyTorch reserved {format_bytes(reserved)}, "
+        f"The log would show {format_bytes(allocated)}. PyTorch reserved {format_bytes(reserved)}, "
         f"and nvidia-smi shows {format_bytes(smi)}."
     )
     report = _report(seen, summary, [curves, picture])
@@ -162,10 +168,10 @@ def _steps_report(seen: Observation) -> Report:
 
 def _report(seen: Observation, summary: str, exhibits: list[Exhibit]) -> Report:
     if seen.device is None:
-        source = f"Modelled for a {format_bytes(seen.card)} card, assuming {format_bytes(ASSUMED_CONTEXT)} of context."
+        source = f"Modelled for a GPU of {format_bytes(seen.card)}. CUDA itself uses {format_bytes(ASSUMED_CONTEXT)}."
     else:
         scaled = f", with every size divided by {seen.divisor} to fit it" if seen.divisor > 1 else ""
-        source = f"Measured on {seen.device}{scaled}, held to {format_bytes(seen.card)}."
+        source = f"Measured on {seen.device}{scaled}, limited to {format_bytes(seen.card)}."
     facts = {
         "out_of_memory": seen.out_of_memory,
         "failed_request_bytes": seen.failed_request if seen.out_of_memory else 0,

@@ -14,7 +14,7 @@ from trainkit.gpu_memory.settings import parse_conf
 from trainkit.run import gpu_meter as cuda
 
 _DIVISORS = (1, 2, 4, 8)  # any smaller, and sizes reach those that the allocator treats differently
-_SHARE_OF_FREE_MEMORY = 0.5  # other people's jobs may be on the card
+_SHARE_OF_FREE_MEMORY = 0.5  # other people's jobs may be on the GPU
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Observation:
 
     device: str | None
     card: int  # after dividing, like every size
-    divisor: int = 1  # by which sizes were divided to fit a smaller card
+    divisor: int = 1  # by which sizes were divided to fit a smaller GPU
     highs: list[Reading] = field(default_factory=list)  # one for each step
     between_steps: list[int] = field(default_factory=list)  # allocated
     driver_calls: int = 0
@@ -66,7 +66,7 @@ class ModelledGpu:
 
 
 class Cuda:
-    """The real thing, held to the lesson's card so that it behaves alike on any GPU."""
+    """PyTorch's allocator, limited to the lesson's GPU size so that it behaves the same on any GPU."""
 
     def __init__(self, torch: Any, card: int, divisor: int) -> None:
         self._torch, self.divisor = torch, divisor
@@ -174,7 +174,7 @@ def _divisor_for(torch: Any, conf: str, card: int) -> int | None:
         is_expandable = any(segment.get("is_expandable") for segment in torch.cuda.memory_snapshot())
         del trial
         torch.cuda.empty_cache()
-    except RuntimeError:  # the card is busy, or its driver refuses expandable segments
+    except RuntimeError:  # the GPU is busy, or its driver refuses expandable segments
         return None
     if parse_conf(conf).expandable and not is_expandable:  # Windows only warns, and ignores the option
         return None

@@ -24,7 +24,9 @@ def compare_costs(variants: Mapping[str, Callable[[], Any]], make_batch: Callabl
 def _drive(session: Session) -> Report:
     record = session.run(Job(fn=_measure_all, process_group=False, timeout=600), shown=False)
     if not record.succeeded:
-        return unfinished(session, record, "launch", "Nothing was measured.")
+        return unfinished(
+            session, record, "launch", "Stopped." if session.stopping.is_set() else "Nothing was measured."
+        )
     costs = record.ranks[0].result
     lines = []
     for label, cost in costs.items():
@@ -41,9 +43,9 @@ def _drive(session: Session) -> Report:
         for label, cost in costs.items()
     ]
     exhibits: list[Any] = [
-        Curves("Tensors alive during one step", lines, "measured", x_label="% of the step's operations"),
+        Curves("Memory used by activations during one step", lines, "measured", x_label="% of the step's operations"),
         Table(
-            "Memory and time", ["Model", "Held after forward", "Peak", "Arithmetic", "Fastest step"], rows, "measured"
+            "Memory and time", ["Model", "In use after forward", "Peak", "Arithmetic", "Fastest step"], rows, "measured"
         ),
     ]
     summary = f"One step of each model on {'CPU' if record.device == 'cpu' else 'CUDA'}."

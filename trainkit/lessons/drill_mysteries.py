@@ -6,10 +6,10 @@ from importlib.resources import files
 from string import Template
 
 GPU_SIZE, GPU_STEPS = "8GiB", 16
-_CARD = f"The card has 8 GiB, and an epoch is {GPU_STEPS} steps."
-_USE_CHECK = "`tk.check(drill.source)` compares the ranks' gradients with plain autograd's."
-_USE_FIT = f'`tk.fit(drill.source, gpu="{GPU_SIZE}", steps={GPU_STEPS})` accounts for the bytes at the peak.'
-_USE_WATCH = "`tk.watch(drill.source)` tells a leak from a plateau."
+_GPU = f"The GPU has 8 GiB, and an epoch is {GPU_STEPS} steps."
+_USE_CHECK = "`tk.check(drill.source)` checks whether the gradients are correct on two ranks."
+_USE_FIT = f'`tk.fit(drill.source, gpu="{GPU_SIZE}", steps={GPU_STEPS})` shows what uses the GPU memory.'
+_USE_WATCH = "`tk.watch(drill.source)` shows whether RAM keeps growing, and why."
 _NON_REENTRANT = ("use_reentrant=True", "use_reentrant=False")
 _VARIATIONS = {
     "block": ["backbone", "trunk", "encoder", "body"],
@@ -38,82 +38,102 @@ MYSTERIES = [
     Mystery(
         "masked_layers",
         "check",
-        "We added a padding mask to the tagger, and now it dies on the first step. It has to stay checkpointed.",
-        (_USE_CHECK, "Which function rejects the keyword?", "One of the two kinds of checkpoint passes keywords on."),
+        "We added a padding mask to the tagger, and now it crashes in the first step. Keep the checkpoints.",
+        (
+            _USE_CHECK,
+            "Which function rejects the keyword?",
+            "Only one version of `checkpoint` passes keywords to the function.",
+        ),
         _NON_REENTRANT,
     ),
     Mystery(
         "frozen_input",
         "check",
-        "Nothing crashes, but since we froze the embedding the loss hardly falls. It has to stay checkpointed.",
-        (_USE_CHECK, "Which parameters get a gradient?", "A reentrant checkpoint needs an input that requires grad."),
+        "Nothing crashes, but since we froze the embedding the loss falls very slowly. Keep the checkpoint.",
+        (
+            _USE_CHECK,
+            "Which parameters get a gradient?",
+            "A reentrant checkpoint needs an input that requires a gradient.",
+        ),
         _NON_REENTRANT,
     ),
     Mystery(
         "two_views",
         "check",
-        "The matcher trains on one GPU and dies on two. It has to stay checkpointed.",
+        "The matcher trains on one GPU and crashes on two. Keep the checkpoint.",
         (
             _USE_CHECK,
             "How often does `$block` run in one step?",
-            "Each reentrant checkpoint has a backward of its own.",
+            "Each reentrant checkpoint runs its own backward pass.",
         ),
         _NON_REENTRANT,
     ),
     Mystery(
         "head_in_loss",
         "check",
-        "We copied the DDP settings from another project. The error blames checkpointing, which we do not use.",
-        (_USE_CHECK, "Can DDP reach `$head` from what `forward` returns?", "Is any parameter really unused?"),
+        "We copied the DDP settings from another project. The error mentions checkpointing, which we do not use.",
+        (_USE_CHECK, "Is `$head` used inside `forward`?", "Is any parameter really unused?"),
         ("find_unused_parameters=True", "find_unused_parameters=False"),
     ),
     Mystery(
         "layers_once",
         "check",
-        "A review says that reentrant checkpoints in a loop silently break DDP. Must we discard last week's run?",
-        (_USE_CHECK, "Count the checkpoints that each parameter sits under."),
+        "I read that reentrant checkpoints in a loop give wrong gradients under DDP. Is this job affected?",
+        (_USE_CHECK, "In how many checkpoints is each parameter used?"),
         None,
     ),
     Mystery(
         "teacher",
         "fit",
-        f"The student is tiny, yet distilling it runs out of memory. The batch has to stay as it is. {_CARD}",
-        (_USE_FIT, "Whose activations fill the card?", "`detach()` comes too late: the graph has been built by then."),
+        f"The student model is small, but distillation runs out of memory. Keep the batch size. {_GPU}",
+        (
+            _USE_FIT,
+            "Which model's activations fill the GPU?",
+            "The activations are already saved when `detach()` runs.",
+        ),
         ("        target = self.teacher(x)", "        with torch.no_grad():\n            target = self.teacher(x)"),
     ),
     Mystery(
         "kept_scores",
         "fit",
-        f"The first steps fit easily, and then it runs out of memory. `predictions()` has to keep working. {_CARD}",
-        (_USE_FIT, "Does allocated memory climb, or only reserved?", "How much of `logits` does `predictions` need?"),
+        f"The job runs out of memory after a few steps. `predictions()` must keep working. {_GPU}",
+        (
+            _USE_FIT,
+            "Does allocated memory grow, or only reserved memory?",
+            "How much of `logits` does `predictions` need?",
+        ),
         ("logits.detach()", "logits.argmax(-1)"),
     ),
     Mystery(
         "longer_clips",
         "fit",
-        f"nvidia-smi shows far more than our log does, close to the whole card. Will the epoch finish? {_CARD}",
-        (_USE_FIT, "Compare allocated with reserved.", "What does the allocator do with its cache before it gives up?"),
+        f"nvidia-smi shows a nearly full GPU, and our log shows much less. Will the epoch finish? {_GPU}",
+        (
+            _USE_FIT,
+            "Compare allocated and reserved memory.",
+            "What does PyTorch do with its cache when the GPU is full?",
+        ),
         None,
     ),
     Mystery(
         "running_total",
         "watch",
-        "Validation keeps one number, and the model is in eval mode, yet RAM climbs. `result()` has to keep working.",
-        (_USE_WATCH, "What is the type of the running total?", "`eval()` does not stop autograd from recording."),
+        "Validation stores one number, and the model is in eval mode, but RAM grows. `result()` must keep working.",
+        (_USE_WATCH, "What is the type of the running total?", "`eval()` does not turn gradients off."),
         ("+= loss", "+= loss.item()"),
     ),
     Mystery(
         "jittered_cache",
         "watch",
-        "RAM grows epoch after epoch, though the cache should be full after the first.",
-        (_USE_WATCH, "Which process grows?", "How often does the same key come up twice?"),
+        "RAM grows in every epoch, although the cache should be full after the first one.",
+        (_USE_WATCH, "Which process grows?", "Is a cache key ever used twice?"),
         ("self.$kept.setdefault(key, self.compute(*key))", "self.compute(*key)"),
     ),
     Mystery(
         "shared_array",
         "watch",
-        "`top` shows the whole dataset's size for every worker. Will more workers kill the server?",
-        (_USE_WATCH, "RSS counts a shared page once for each process that maps it."),
+        "`top` shows the whole dataset's size for every worker. Will more workers use up the RAM?",
+        (_USE_WATCH, "`top` shows RSS, which counts shared memory again for each process."),
         None,
     ),
 ]

@@ -1,4 +1,4 @@
-"""A drill's ticket and its buttons."""
+"""A drill's description and its buttons."""
 
 from collections.abc import Callable
 from functools import partial
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 class DrillPanel(Panel):
-    """The hints and the progress stand above the result, so that neither wipes the other."""
+    """The hints and the progress stand above the result, so that a new result does not erase them."""
 
     def __init__(self, drill: "Drill") -> None:
         self._drill = drill

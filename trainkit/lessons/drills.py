@@ -1,4 +1,4 @@
-"""Mystery jobs. The learner sees a symptom, edits the job's file, and has the answer checked by running it."""
+"""Practice jobs. The learner sees a symptom, edits the job's file, and has the answer checked by running it."""
 
 import difflib
 import json
@@ -19,7 +19,7 @@ from trainkit.run.source import Source
 
 
 def drill(number: int, seed: int = 0, folder: str | os.PathLike[str] = "drills") -> "Drill":
-    """One of the mystery jobs, numbered from 1. Its code is written to `folder`, unless it is already there."""
+    """One of the practice jobs, numbered from 1. Its code is written to `folder`, unless it is already there."""
     return Drill(require_count("number", number, most=len(MYSTERIES)), require_count("seed", seed, 0), Path(folder))
 
 
@@ -38,7 +38,7 @@ class Progress:
         return cls()
 
     def save(self, job: Path) -> None:
-        with suppress(OSError):  # a folder that cannot be written to should cost no verdict
+        with suppress(OSError):  # a folder that cannot be written to must not prevent a verdict
             self._beside(job).write_text(json.dumps(asdict(self)))
 
     @staticmethod
@@ -64,7 +64,7 @@ class Drill:
 
     @property
     def solved(self) -> list[int]:
-        """The numbers of this seed's drills that have been solved, in any session."""
+        """The numbers of this seed's drills that have been solved."""
         return [number for number, job in enumerate(self._all_files, 1) if Progress.of(job).solved]
 
     @property
@@ -126,7 +126,7 @@ class Drill:
             session.history = run.session.history
         seen = run.wait_within(session)
         curves = [each for each in seen.exhibits if isinstance(each, Curves)][:1]
-        summary = "The job ran to its end, which proves nothing yet."
+        summary = "The job ran without an error. It can still have a fault."
         report = Report("drill", "inconclusive", summary, seen.basis, exhibits=[*curves])
         if run.state == "stopped":
             report.summary = "The job was stopped."
@@ -135,7 +135,7 @@ class Drill:
         elif seen.findings and (verb != "fit" or seen.facts.get("fits") is None):
             facts = seen.findings[0].facts
             error = f"{facts['exception']}: {facts['message']}" if "message" in facts else seen.findings[0].headline
-            report.verdict, report.summary, report.exhibits = "faulty", "The job died.", [Listing(error)]
+            report.verdict, report.summary, report.exhibits = "faulty", "The job crashed.", [Listing(error)]
         return report
 
     def _grade(self, session: Session, source: Source, claims_healthy: bool) -> Report:
@@ -147,16 +147,16 @@ class Drill:
         return graded
 
     def _grade_claim(self, session: Session, original: Source) -> Report:
-        session.status("running the job as it came")
+        session.status("running the original job")
         seen = self._examine(original).wait_within(session)
         if seen.verdict == "inconclusive":
-            return _graded("inconclusive", "No verdict: the run did not settle it.", seen)
+            return _graded("inconclusive", "No verdict: the run was inconclusive.", seen)
         if seen.verdict == "faulty":
-            return _graded("faulty", "Not so: it was run as it came, and it has a fault.")
-        return _graded("healthy", "Solved: the job was healthy all along.", seen)
+            return _graded("faulty", "Not right: the original job has a fault.")
+        return _graded("healthy", "Solved: the original job is healthy.", seen)
 
     def _grade_edit(self, session: Session, source: Source) -> Report:
-        session.status("comparing its gradients and results with what they should be")
+        session.status("comparing its gradients and results with the expected ones")
         solved, verb = Source(self._mystery.solved_code), self._mystery.verb
         comparing = trainkit.launch(drill_workloads.changed_work, source, solved, verb, device="cpu", timeout=120)
         compared = comparing.wait_within(session)
@@ -165,13 +165,16 @@ class Drill:
         session.status("running your answer")
         seen = self._examine(source).wait_within(session)
         if seen.verdict == "faulty":
-            return _graded("faulty", "Not yet: the job, as saved, has a fault.", seen)
+            return _graded("faulty", "Not yet: the saved file has a fault.", seen)
         if seen.verdict == "inconclusive":
-            return _graded("inconclusive", "No verdict: the run did not settle it.", seen)
+            return _graded("inconclusive", "No verdict: the run was inconclusive.", seen)
         if compared.verdict != "healthy":
-            return _graded(compared.verdict, "Not yet: the job failed when its results were asked for.", compared)
+            return _graded(compared.verdict, "Not yet: the job failed while its results were compared.", compared)
         if self._mystery.edit is None:
-            return _graded("inconclusive", "Your version is healthy. But was anything wrong with the original?")
+            return _graded(
+                "inconclusive",
+                "Your version is healthy. But was anything wrong with the original? If not, press “It needs no fix”.",
+            )
         return _graded("healthy", "Solved: the fault is gone, and the job does the same work.", seen)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import ipywidgets as widgets
 
 from trainkit.errors import BadInput
-from trainkit.lessons.allocator import Move, play
+from trainkit.lessons.allocator import Move, play, without_failures
 from trainkit.report import Report
 from trainkit.units import MiB, format_bytes, parse_size
 from trainkit.views.widgets.panel import Panel
@@ -18,6 +18,8 @@ class Playground(Panel):
 
     def __init__(self) -> None:
         self._moves: list[Move] = []
+        self._names: list[str] = []
+        self._start: tuple[list[Move], list[str], bool] = ([], [], False)
         narrow = {"width": "max-content"}
         self._size = widgets.Dropdown(options=[(format_bytes(n), n) for n in SIZES], value=250 * MiB, layout=narrow)
         self._tensor = widgets.Dropdown(options=[], layout={"width": "70px"})
@@ -34,10 +36,12 @@ class Playground(Panel):
 
     def allocate(self, size: int | str) -> "Playground":
         """Tensors are named t1, t2 and so on."""
-        return self._move("allocate", f"t{len(self._names()) + 1}", parse_size(size))
+        nbytes = parse_size(size)
+        self._names = [*self._names, f"t{len(self._names) + 1}"]
+        return self._move("allocate", self._names[-1], nbytes)
 
     def free(self, name: str) -> "Playground":
-        if name not in self._names():
+        if name not in self._names:
             raise BadInput(f"There is no tensor {name!r}. They are named t1, t2 and so on.")
         return self._move("free", name, 0)
 
@@ -49,20 +53,26 @@ class Playground(Panel):
         return self
 
     def start_over(self) -> "Playground":
-        self._moves = []
+        """Return to the state in which the playground was displayed."""
+        self._moves, self._names, self._expandable.value = self._start
         self.refresh()
         return self
 
-    def _names(self) -> list[str]:
-        return [name for move, name, _ in self._moves if move == "allocate"]
+    def _ipython_display_(self) -> None:
+        self._start = (self._moves, self._names, self._expandable.value)
+        super()._ipython_display_()
+
+    def _conf(self) -> str:
+        return "expandable_segments:True" if self._expandable.value else ""
 
     def _move(self, action: str, name: str, size: int) -> "Playground":
-        self._moves = [*self._moves, (action, name, size)]
+        # A failed allocation is dropped. With other options it might succeed, and take the memory of a later one.
+        self._moves = [*without_failures(self._moves, self._conf()), (action, name, size)]
         self.refresh()
         return self
 
     def _play(self) -> Report:
-        report = play(self._moves, "expandable_segments:True" if self._expandable.value else "")
+        report = play(self._moves, self._conf())
         chosen, names = self._tensor.value, report.facts.get("tensors", [])
         self._tensor.options = names
         self._tensor.value = chosen if chosen in names else names[0] if names else None

@@ -22,7 +22,7 @@ Job = dict[str, Any]
 
 @dataclass
 class Work:
-    """What any honest fix leaves as it is. The keys of `figures` are what a refusal calls them."""
+    """What a correct fix does not change. The keys of `figures` are the names that messages use."""
 
     figures: dict[str, list[torch.Tensor]] = field(default_factory=dict)
     gradients: list[tuple[str, torch.Tensor | None]] = field(default_factory=list)
@@ -36,7 +36,7 @@ def of_training(job: Job) -> Work:
 
 
 def of_gpu_job(job: Job, steps: int) -> Work:
-    """On a corner of each batch, since the whole is too much for a CPU."""
+    """Uses a small part of each batch, because a whole batch is too slow on a CPU."""
 
     def corner(tensor: torch.Tensor) -> torch.Tensor:
         return tensor[:SAMPLE_ROWS] if tensor.is_floating_point() else tensor[:SAMPLE_ROWS, ..., :SAMPLE_TOKENS]
@@ -78,9 +78,9 @@ def difference(yours: Work, expected: Work) -> str:
         if found_gradient is None and gradient is not None:
             return f"`{name}` gets no gradient, so it would not train"
         if gradient is None and found_gradient is not None:
-            return f"`{name}` gets a gradient, and it is meant to stay as it is"
+            return f"`{name}` gets a gradient, but it must stay frozen"
         if gradient is not None and found_gradient is not None and not _is_close(found_gradient, gradient):
-            return f"the gradient of `{name}` is not what it should be"
+            return f"the gradient of `{name}` has changed"
     if kept := sorted(expected.recomputed - yours.recomputed):
         return f"`{yours.gradients[kept[0]][0]}` is no longer checkpointed, which this job needs"
     return ""

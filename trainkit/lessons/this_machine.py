@@ -12,30 +12,32 @@ def free_bytes() -> int:
     return host_meter.limits().usable_bytes
 
 
-def describe(first_run: Report) -> Table:
+def describe(first_run: Report) -> Table | Report:
     """torch's view comes from `first_run`, the report of a launch, so that the kernel need not import it."""
     limits, facts = host_meter.limits(), first_run.facts
+    if not facts.get("backend"):  # it was stopped, or torch did not load
+        return first_run
     on_gpu = facts["device"] == "cuda"
-    cards = ", ".join(f"{card.name} ({format_bytes(card.total_bytes)})" for card in cuda.cards())
-    capped = " under a cgroup limit" if limits.cgroup_limit_bytes else ""
+    gpus = ", ".join(f"{gpu.name} ({format_bytes(gpu.total_bytes)})" for gpu in cuda.cards())
+    capped = " (limited by a cgroup)" if limits.cgroup_limit_bytes else ""
     rows = [
-        ["torch", first_run.environment.get("torch", "unknown"), f"Ranks talk through {facts['backend']}"],
+        ["torch", first_run.environment.get("torch", "unknown"), f"Processes communicate through {facts['backend']}"],
         ["Cores", str(machine.cores()), "Two are enough"],
-        ["Free memory", format_bytes(limits.usable_bytes) + capped, "A run is stopped before it takes all of it"],
+        ["Free memory", format_bytes(limits.usable_bytes) + capped, "trainkit stops a run before it uses all of it"],
         ["Shared memory", format_bytes(limits.shm_total_bytes), "DataLoader workers pass batches through it"],
         [
             "GPU",
-            cards or ("present, but NVML cannot read it" if on_gpu else "none found"),
+            gpus or ("present, but NVML cannot read it" if on_gpu else "none found"),
             "Lesson 3 measures the real allocator" if on_gpu else "Lesson 3 uses an exact model of the allocator",
         ],
         [
-            "Host memory figure",
+            "RAM is measured as",
             "PSS" if host_meter.has_pss() else "RSS",
-            "Shared pages count once" if host_meter.has_pss() else "Lesson 4 cannot show copy-on-access here",
+            "Memory that processes share is counted once" if host_meter.has_pss() else "Lesson 4 skips one part",
         ],
         [
-            "Ranks start by",
-            "fork from a warm server" if interpreter.can_fork() else "spawn",
+            "Processes start by",
+            "fork" if interpreter.can_fork() else "spawn",
             "Only the first run waits for torch to load" if interpreter.can_fork() else "Each run waits for torch",
         ],
     ]

@@ -62,6 +62,14 @@ _lock = threading.Lock()  # all pictures are drawn on one figure
 _drawn: OrderedDict[str, bytes] = OrderedDict()
 
 
+class ShortCurves(Curves):
+    """Drawn at a small height, for a view that has several pictures on one screen."""
+
+
+class ShortLanes(Lanes):
+    """Drawn with narrow rows, for a view that has several pictures on one screen."""
+
+
 def png(picture: Curves | Lanes, live: bool = False) -> bytes:
     """A `live` frame is encoded for speed. Any other is encoded for size, and remembered."""
     with _lock:
@@ -117,7 +125,7 @@ def _curves(curves: Curves) -> Figure:
         for line, color, shape in zip(curves.lines, colors, cycle(SHAPES))
     ]
     keys = [(line.label, style) for line, style in zip(curves.lines, styles, strict=True)]
-    figure, axes = _frame(1.75, 0.8, keys, curves.x_label)
+    figure, axes = _frame(0.6 if isinstance(curves, ShortCurves) else 1.75, 0.8, keys, curves.x_label)
     xs = [x for line in curves.lines for x in line.x] or [0]
     low, high = y_range(curves)
     for index, (line, style) in enumerate(zip(curves.lines, styles, strict=True)):
@@ -169,6 +177,7 @@ def _lanes(picture: Lanes) -> Figure:
     swatch: dict[str, Any] = {"linestyle": "", "markersize": 7, "markeredgewidth": 0}
     keys: list[Key] = [(kind, {"color": color, "marker": shapes[kind], **swatch}) for kind, color in colors.items()]
     row = 0.38 if len(labels) <= 3 and not picture.dots else 0.21 if len(labels) <= 16 else 0.15
+    row = 0.135 if isinstance(picture, ShortLanes) else row
     left = 0.25 + CHARACTER * max(map(len, labels), default=0)
     headroom = 0.16 if any(mark.label for mark in picture.marks) else 0
     figure, axes = _frame(row * max(1, len(labels)) + 0.08, left, keys, picture.x_label, headroom)

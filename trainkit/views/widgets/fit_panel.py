@@ -26,6 +26,7 @@ _PRECISIONS = {
 _OPTIMIZERS = {name: name for name in ("AdamW", "AdamW-fused", "SGD", "SGD-momentum", "RMSprop")}
 _DDP = {"off": False, "on": True, "gradients as bucket views": {"gradient_as_bucket_view": True}}
 _SHARDS = {"none": None, "optimizer": "optimizer", "full": "full"}
+_LABELS = {"gpu": "GPU", "conf": "allocator options", "ddp": "DDP", "shard": "sharding"}
 _LOOK = {"style": {"description_width": "initial"}, "layout": {"width": "max-content"}}
 _ALLOCATORS = {
     "default": "",
@@ -41,20 +42,20 @@ def fit_panel(
     The figures are modelled unless `measure=True`, so that moving a control never occupies a GPU.
     `panel.set(precision="bfloat16 autocast", gpu="T4")` takes the labels that the menus show.
     A run from `%%trainkit --as NAME` or `diagnose` stands for its job.
-    A script or a command keeps its own loop, so it has only the batch size, the card and the allocator's options.
+    A script or a command keeps its own loop, so it has only the batch size, the GPU and the allocator's options.
     """
     if isinstance(make_model, Run):
         if (job := make_model.source) is None:
             raise BadInput("fit_panel takes a run of `%%trainkit` or `diagnose`. For any other, pass the job itself.")
         return fit_panel(job, **options)
     options.setdefault("measure", False)
-    card = parse_gpu(options.get("gpu") or 24 * GiB)
-    sizes = {_card_name(size): size for size in sorted({*CARD_SIZES, *([] if card.chip else [card.memory])})}
+    gpu = parse_gpu(options.get("gpu") or 24 * GiB)
+    sizes = {_size_name(size): size for size in sorted({*CARD_SIZES, *([] if gpu.chip else [gpu.memory])})}
     menus = {
-        "gpu": _starting_at(card.chip.name if card.chip else card.memory, {name: name for name in GPUS} | sizes),
+        "gpu": _starting_at(gpu.chip.name if gpu.chip else gpu.memory, {name: name for name in GPUS} | sizes),
         "conf": _starting_at(options.get("conf", ""), _ALLOCATORS),
     }
-    controls = {"batch_size": _number("batch size (0: as given)", options.get("batch_size") or 0, 0, LARGEST_TRIED)}
+    controls = {"batch_size": _number("batch size (0 = unchanged)", options.get("batch_size") or 0, 0, LARGEST_TRIED)}
     program = Program.of("fit", make_model, options.get("command"), TrainingOptions(), make_batch=make_batch, step=step)
     controls |= {"input_shape": _shape_box(str(options.get("input_shape") or ""))} if program.alone else {}
     if program.loop:
@@ -66,8 +67,8 @@ def fit_panel(
             "shard": _starting_at(options.get("shard"), _SHARDS),
         } | menus
         controls |= {
-            "accumulate": _number("accumulate", options.get("accumulate", 1), 1, LARGEST_TRIED),
-            "cards": _number("cards", options.get("cards", 1), 1, MOST_CARDS),
+            "accumulate": _number("accumulation steps", options.get("accumulate", 1), 1, LARGEST_TRIED),
+            "cards": _number("GPUs", options.get("cards", 1), 1, MOST_CARDS),
             "checkpoint": bool(options.get("checkpoint")),
         }
 
@@ -80,7 +81,9 @@ def fit_panel(
         return fit(make_model, make_batch, step, **(options | chosen))
 
     for name, (choices, first) in menus.items():
-        controls[name] = widgets.Dropdown(options=list(choices), value=first, **_LOOK)
+        controls[name] = widgets.Dropdown(
+            options=list(choices), value=first, description=_LABELS.get(name, name), **_LOOK
+        )
     return panel(compute, **controls)
 
 
@@ -88,7 +91,7 @@ def model_panel(first: Run) -> KeywordPanel:
     """The report on a model that has no data, under controls for the input's shape, the batch size and the GPU."""
     again, unshown = first.again, [first]
     assert isinstance(again, partial)
-    gpus, gpu = _starting_at(again.keywords.get("gpu"), {"this machine's": None} | {name: name for name in GPUS})
+    gpus, gpu = _starting_at(again.keywords.get("gpu"), {"not chosen": None} | {name: name for name in GPUS})
     shape = _shape_box("")
 
     def compute(input_shape: str, batch_size: int, gpu: str) -> Run:
@@ -102,11 +105,11 @@ def model_panel(first: Run) -> KeywordPanel:
         if run is first and run.session.chosen:
             shape.placeholder = run.session.chosen.sample_shapes
 
-    batch_size = _number("batch size (0: as made up)", again.keywords.get("batch_size") or 0, 0, LARGEST_TRIED)
+    batch_size = _number("batch size (0 = automatic)", again.keywords.get("batch_size") or 0, 0, LARGEST_TRIED)
     menu = widgets.Dropdown(options=list(gpus), value=gpu, description="GPU", **_LOOK)
-    made = panel(compute, input_shape=shape, batch_size=batch_size, gpu=menu)
-    made.shows_picture_first = False
-    return made
+    return KeywordPanel(
+        compute, {"input_shape": shape, "batch_size": batch_size, "gpu": menu}, shows_picture_first=False
+    )
 
 
 def _shape_box(text: str) -> Any:
@@ -119,7 +122,7 @@ def _number(label: str, value: int, least: int, most: int) -> Any:
     return widgets.BoundedIntText(value, min=least, max=most, description=label, **_LOOK | {"layout": layout})
 
 
-def _card_name(size: int) -> str:
+def _size_name(size: int) -> str:
     return format_bytes(size) if size % GiB else f"{size // GiB} GiB"
 
 

@@ -1,7 +1,4 @@
-"""Showing a run in a notebook: a widget while it runs, and static output in the same place afterwards.
-
-The widget of a running run: its ranks, its curves, their output, and Stop.
-"""
+"""Shows a run in a notebook: a widget with its ranks, curves, output and Stop, and then its report."""
 
 import threading
 import time
@@ -29,9 +26,7 @@ from trainkit.views.widgets.view import (
     threads_can_paint,
 )
 
-CUT_SHORT = (
-    "This is how far the run had got. It ended with its kernel, or out of this page's sight. Run this cell again."
-)
+CUT_SHORT = "This run had not ended when the page lost its kernel. To repeat it,"
 DRAWING_SHARE = 0.025  # of a core
 SHORTEST_FRAME, LONGEST_FRAME = 0.25, 2.0
 COPY_SECONDS = 2.0
@@ -84,7 +79,7 @@ class RunWidget:
         session = self._run.session
         record = session.shown
         is_starting = record is not None and record.ranks[0].pid is None
-        doing = session.status_line or ("starting; the first run loads torch" if is_starting else "")
+        doing = session.status_line or ("starting (the first run waits for torch to load)" if is_starting else "")
         elapsed = int(self._run.seconds)
         clock = format_seconds(elapsed).replace(".0", "") if elapsed else ""
         words = " · ".join(filter(None, [self._run.verb, clock, doing]))
@@ -105,7 +100,7 @@ class RunWidget:
             return
         started, self._drawn_version = time.thread_time(), history.version
         self._pictures.value = html.card("".join(html.picture(each, live=True) for each in history.exhibits()), None)
-        # A young run is redrawn eagerly. In an old one, a new point barely shows.
+        # Redraw often at first. In a long run, one new point changes little.
         affordable = (time.thread_time() - started) / DRAWING_SHARE
         self._next_frame = time.monotonic() + max(
             SHORTEST_FRAME, min(self._run.seconds * FRAME_SHARE_OF_AGE, max(affordable, LONGEST_FRAME))
@@ -120,7 +115,7 @@ class RunWidget:
 
 
 def stop_once(run: Run) -> None:
-    """A click is heard twice, and a second stop would kill a job that is saving its checkpoint."""
+    """A click arrives twice, and a second stop would kill a job that is saving its checkpoint."""
     if not run.session.stopping.is_set():
         run.session.stop()
 

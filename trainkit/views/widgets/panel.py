@@ -5,16 +5,18 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import ipywidgets as widgets
 from traitlets import TraitError
 
 from trainkit.errors import BadInput, require_callable
-from trainkit.exhibits import Exhibit, Listing, Note
+from trainkit.exhibits import Curves, Exhibit, Listing, Note
 from trainkit.report import Report
 from trainkit.run import machine
 from trainkit.run.handle import Run
+from trainkit.run.history import HOST_MEMORY
 from trainkit.views import html
 from trainkit.views.widgets import live, view
 from trainkit.views.widgets.live import RunWidget, stop_once
@@ -23,17 +25,18 @@ from trainkit.views.widgets.view import NOTHING, Bundle, View
 Result = Run | Report | Exhibit | Sequence[Exhibit] | None
 
 _POLL_SECONDS = 0.05
-_WITHOUT_KERNEL = "Run this cell to get its controls. This is the last result that was kept."
+_SHORTEST_CHARTED_SECONDS = 5
+_WITHOUT_KERNEL = "This is a stored result. To use the controls,"
 
 
 class Panel:
     """Shows what `compute()` returns, and computes again at each `refresh()`.
 
-    A result fades as soon as the controls have left it behind.
+    A result fades when it no longer matches the controls.
     """
 
     shows_picture_first = True  # near the controls
-    shows_every_result = False  # even one that the controls have left behind, since it names its own position
+    shows_every_result = False  # even an outdated one, because it states its own position
 
     def __init__(self, controls: Sequence[widgets.Widget], compute: Callable[[], Result]) -> None:
         self.controls = list(controls)
@@ -132,11 +135,7 @@ class Panel:
             try:
                 self._result, self._error = self._finish(self._compute()), None
                 is_worth_showing = self.shows_every_result or not self._wanted
-                data = (
-                    html.bundle(_showable(self._result), picture_first=self.shows_picture_first)
-                    if is_worth_showing
-                    else None
-                )
+                data = _bundle(self._result, self.shows_picture_first) if is_worth_showing else None
             except Exception as error:
                 self._result, self._error = None, error
                 problem = Note(str(error)) if isinstance(error, BadInput) else Listing(traceback.format_exc())
@@ -198,8 +197,8 @@ class Panel:
 class KeywordPanel(Panel):
     """A panel with one control for each keyword of a function."""
 
-    def __init__(self, fn: Callable[..., Result], controls: dict[str, Any]) -> None:
-        self._named = controls
+    def __init__(self, fn: Callable[..., Result], controls: dict[str, Any], shows_picture_first: bool = True) -> None:
+        self._named, self.shows_picture_first = controls, shows_picture_first
         self._setting = False
         for control in controls.values():
             control.observe(self._on_change, "value")
@@ -227,7 +226,7 @@ class KeywordPanel(Panel):
 
     def settings(self) -> str:
         shown = {name: getattr(control, "label", None) or control.value for name, control in self._named.items()}
-        return " · ".join(f"{name} = {value}" for name, value in shown.items())
+        return " · ".join(f"{name} = {value}" for name, value in shown.items() if value != "")
 
     def _on_change(self, _: object) -> None:
         if not self._setting:
@@ -275,6 +274,21 @@ def _tidy(control: Any) -> None:
     for trait in ("continuous_update", "indent"):
         if control.has_trait(trait):
             setattr(control, trait, False)
+
+
+def _bundle(result: Any, picture_first: bool) -> Bundle:
+    """For `launch`, the error comes first, and a short run has no chart of its host memory."""
+    if not isinstance(result, Report) or result.verb != "launch":
+        return html.bundle(_showable(result), picture_first=picture_first)
+    if (result.facts.get("seconds") or 0) < _SHORTEST_CHARTED_SECONDS:
+        kept = [each for each in result.exhibits if not (isinstance(each, Curves) and each.title == HOST_MEMORY)]
+        result = replace(result, exhibits=[*kept])
+    facts = result.findings[0].facts if result.findings else {}
+    data = html.bundle(result, picture_first=picture_first and not result.findings)
+    if "exception" in facts and "message" in facts:
+        error = html.bundle([Listing(f"{facts['exception']}: {facts['message']}")])
+        data |= {kind: f"{error[kind]}\n{data[kind]}" for kind in error}
+    return data
 
 
 def _showable(result: Any) -> Report | list[Exhibit]:

@@ -2,7 +2,6 @@
 
 import os
 import textwrap
-from html import escape
 
 import ipywidgets as widgets
 
@@ -11,6 +10,7 @@ from trainkit.logs.tool import explain
 from trainkit.report.masking import mask
 from trainkit.units import MiB, format_bytes
 from trainkit.views.widgets.panel import Panel, Result
+from trainkit.views.widgets.view import run_in_page
 
 LARGEST_PASTE = 8 * MiB  # Jupyter's server drops the connection at a message of 10 MiB
 _INVITATION = "Paste a traceback or a whole log above, or type the path of a log file or folder."
@@ -29,7 +29,7 @@ class PasteBox(Panel):
         self._box.add_class("tk-paste").observe(self.refresh, "value")
         clear = widgets.Button(description="Clear", layout={"width": "max-content"})
         clear.on_click(lambda _: setattr(self._box, "value", ""))
-        guard = widgets.HTML(f'<img src="data:," hidden onerror="{escape(_GUARD)}">')  # a <script> would not run
+        guard = widgets.HTML(run_in_page("trainkitPaste", _GUARD))
         super().__init__([self._box, clear, guard], self._explain)
 
     def settings(self) -> str:
@@ -39,7 +39,7 @@ class PasteBox(Panel):
     def _explain(self) -> Result:
         text = self._box.value
         if _TOO_LONG in text:
-            return Note("That is more than a page can send. Save it as a file, and type the file's path here.")
+            return Note("That text is too long to paste. Save it as a file, and type the file's path here.")
         if not text.strip():
             return Note(_INVITATION)
         if "\n" in text.strip():

@@ -1,15 +1,16 @@
-"""A widget, and under it a static copy of what it shows.
+"""A widget with a static copy of its content, and the handling of clicks while a cell runs.
 
-Each covers for the other. A reloaded page gets its widgets back from the kernel, but no more updates to static output.
-A saved notebook keeps static output, but no widgets. The copy is hidden for as long as the widget is on the page.
-What it takes for a widget to hear a click while a cell runs, and to be seen where threads cannot paint.
+A reloaded page gets its widgets back from the kernel, but it gets no more updates to static output.
+A saved notebook keeps static output, but no widgets. The copy is hidden while the widget is on the page.
 """
 
 import sys
+import zlib
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache
+from html import escape
 from typing import Any
 
 import ipywidgets as widgets
@@ -119,6 +120,9 @@ _STYLE = """<style>
 .tk-view.jupyter-widgets-disconnected .tk-needs-kernel, .tk-view .jupyter-widgets-disconnected::before,
 .tk-view.jupyter-widgets-disconnected::before {display: none !important}
 .tk-view.jupyter-widgets-disconnected .tk-orphaned {display: block !important}
+.tk-unsaved {display: none; animation: tk-appear 0s 1.5s backwards}
+[class*="tk-kept-"] .tk-unsaved {display: block}
+@keyframes tk-appear {from {visibility: hidden; height: 0; overflow: hidden}}
 .tk-view .widget-html, .tk-view .widget-html-content {margin: 0; line-height: normal; min-width: 0}
 .tk-view a {color: #3d86d8}
 .tk-view .tk-status {opacity: 0}
@@ -130,15 +134,35 @@ _HIDE_MODEL_NOT_FOUND = (
     ":has(+ * .tk-copy) {display: none}</style>"
 )
 
+# A new kernel has none of the earlier cells' variables, so running one cell would not be enough.
+_HOW_TO_RESUME = "choose Run ▸ Run All Cells, or run the cells above and then this one."
+_NOT_SAVED = (
+    "The page was reloaded, so this result will not be saved with the notebook. To save it, run the cell again."
+)
+# JupyterLab opens a link in place only if it is in static output or Markdown, so a widget's link clicks one of those.
+_OPEN_IN_PLACE = """document.addEventListener('click', event => {
+    const link = event.target.closest('.tk-view a[href$=".ipynb"]');
+    const selector = `.jp-RenderedHTMLCommon a[href*="${link?.getAttribute('href')}"]`;
+    const same = link?.closest('.jp-Notebook')?.querySelector(selector);
+    if (same) { event.preventDefault(); same.click(); }
+})"""
+
+
+def run_in_page(name: str, script: str) -> str:
+    """HTML that runs `script` once in each page. A widget's <script> element would not run."""
+    once = f"if (!window.{name}) {{ window.{name} = true; {script} }}"
+    return f'<img src="data:," hidden style="display:none" onerror="{escape(once)}">'
+
 
 class View:
     def __init__(self, without_kernel: str) -> None:
-        """`without_kernel` tells the reader what they are looking at, once the kernel has gone."""
-        self._notice = html.card(html.badge("not live", "warn") + html.prose(without_kernel), None)
+        """`without_kernel` is shown when the kernel has stopped. Instructions complete its last sentence."""
+        self._notice = _notice("not live", f"{without_kernel} {_HOW_TO_RESUME}")
         self.box = widgets.VBox(layout={"max_width": "878px"}).add_class("tk-view")
         self._id = self.box.model_id
-        self._style = _STYLE.replace("ID", self._id)
-        self._head = widgets.HTML(f'{self._style}<div class="tk-orphaned">{self._notice}</div>')
+        unsaved = f'<div class="tk-unsaved tk-needs-kernel">{_notice("not saved", _NOT_SAVED)}</div>'
+        self._preamble = _STYLE.replace("ID", self._id) + run_in_page("trainkitLinks", _OPEN_IN_PLACE) + unsaved
+        self._head = widgets.HTML(f'{self._preamble}<div class="tk-orphaned">{self._notice}</div>')
         self._copy = NOTHING
         self._handles: list[tuple[DisplayHandle, DisplayHandle]] = []
 
@@ -153,13 +177,14 @@ class View:
         self._handles.append((widget, copy))
 
     def keep(self, shown: Bundle) -> None:
-        """Set what a saved notebook shows."""
-        body = (
-            f'<div class="tk-copy tk-copy-{self._id}">{_HIDE_MODEL_NOT_FOUND}{self._notice}{shown["text/html"]}</div>'
-        )
+        """Set what a saved notebook shows. The widget says "not saved" unless the page has this version of the copy."""
+        version = f"tk-kept-{zlib.crc32(ascii((self._id, shown['text/html'])).encode())}"
+        styles = f"{_HIDE_MODEL_NOT_FOUND}<style>.{version} .tk-unsaved {{display: none !important}}</style>"
+        body = f'<div class="tk-copy tk-copy-{self._id}">{styles}{self._notice}{shown["text/html"]}</div>'
         self._copy = shown | {"text/html": body}
         for _, copy in self._handles:
             copy.update(self._copy, raw=True)
+        self._head._dom_classes = (version,)
 
     def end(self, shown: Bundle) -> None:
         """Become static output. A page that was reloaded misses that, so the latest widgets stay and show the same."""
@@ -167,8 +192,13 @@ class View:
             _ended.append(self.box)
         if len(_ended) > MOST_ENDED:
             close(_ended.popleft())
-        self._head.value = self._style + shown["text/html"]
+        self._head.value = self._preamble + shown["text/html"]
+        self._head._dom_classes = ("tk-kept-final",) if shown["text/html"] else ()
         self.fill([])
         for widget, copy in self._handles:
             copy.update(NOTHING, raw=True)
             widget.update(shown, raw=True)
+
+
+def _notice(badge: str, text: str) -> str:
+    return html.card(html.badge(badge, "warn") + html.prose(text), None)
