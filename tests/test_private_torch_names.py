@@ -24,6 +24,7 @@ TORCH = {
         _current_autograd_node _current_graph_task_id _disabled_torch_function_impl
         _dispatch_get_registrations_for_dispatch_key _dispatch_tls_is_dispatch_key_excluded
         _dispatch_tls_local_exclude_set _dispatch_tls_local_include_set _distributed_c10d _get_accelerator
+        _set_deterministic_algorithms _set_deterministic_fill_uninitialized_memory
         _get_cudnn_enabled _get_dispatch_mode _len_torch_function_stack _swap_tensor_impl""",
     "torch._ops:OpOverload": "_op_dk _schema",
     "torch.autograd.function": "_SingleLevelFunction",
@@ -56,7 +57,9 @@ TORCH = {
     "torch.utils": "_device _python_dispatch _pytree",
     "torch.utils._device": "_device_constructors",
     "torch.utils._python_dispatch": "_disable_current_modes",
-    "torch.utils.data": "_DatasetKind",
+    "torch.nn.modules.conv": "_ConvNd",
+    "torch.utils.data._utils.fetch": "_MapDatasetFetcher",
+    "torch.utils.data": "_DatasetKind _utils",
     "torch.utils.data:DataLoader": "_index_sampler _iterator",
     "torch.utils.data._utils.pin_memory": "_pin_memory_loop",
     "torch.utils.data.dataloader": "_BaseDataLoaderIter",
@@ -71,7 +74,7 @@ TORCH = {
         _softmax_backward_data _thnn_fused_gru_cell _thnn_fused_gru_cell_backward _thnn_fused_lstm_cell
         _thnn_fused_lstm_cell_backward_impl _to_copy _trilinear _unsafe_view""",
 }
-ONLY_IN_CUDA_BUILDS = "_cuda_clearCublasWorkspaces _cuda_isInBadFork"  # of torch._C
+ONLY_IN_CUDA_BUILDS = "_cuda_clearCublasWorkspaces _cuda_hasPrimaryContext _cuda_isInBadFork"  # of torch._C
 PREFIXES = "_foreach_ _saved_"  # of operators, and of an autograd node's attributes
 # Python's, Lightning's, other libraries' and the endings of words.
 NOT_TORCHS = """_abc_impl _base_executable _winapi _tracking_service _clear _config _current_frames _exit
@@ -79,7 +82,8 @@ NOT_TORCHS = """_abc_impl _base_executable _winapi _tracking_service _clear _con
     _fields _getframe _initializing _io _replace _ResourceSharer _run_exitfuncs _serve _shutdown _target _thread
     _AcceleratorConnector _batches_ahead _call_children_scripts _Connector _FabricModule _run_stage _save_checkpoint
     _should_check_val_fx _SubprocessScriptLauncher _TrainingEpochLoop _do_sync _pylab_helpers _lru_cache_wrapper
-    _bytes _cudnn_enabled _kwargs _like _receive_ _stand_in _trainkit_checkpoint _put_in_ddp _file"""
+    _bytes _cudnn_enabled _kwargs _like _receive_ _stand_in _trainkit_checkpoint
+    _put_in_ddp _FitLoop _inst _rand _file"""
 TOUCH_TORCH = ("inject", "run", "gradients", "gpu_memory", "host_memory")
 
 

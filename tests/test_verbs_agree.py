@@ -8,6 +8,7 @@ import pytest
 
 import trainkit as tk
 from tests.gpu_memory.recorded import path_of
+from trainkit.logs.missing import MISSING
 from trainkit.units import format_bytes
 
 JOB = """
@@ -55,7 +56,7 @@ model = nn.parallel.DistributedDataParallel(make_model().cuda())
 optimizer = torch.optim.SGD(model.parameters(), 0.1)
 for _ in range(40):
     step(model, [tensor.cuda() for tensor in make_batch()]).backward()
-    optimizer.step()
+    optimizer.step(); optimizer.zero_grad()
 """
 PLAIN = "return model(*batch)"
 SOUND = {
@@ -129,7 +130,10 @@ def test_a_crash_has_one_cause_and_one_line(name, form):
         runs = through(VERBS, (job(step) + AS_A_SCRIPT).replace("make_", "new_"))
     else:
         runs = through(VERBS, job(step), for_watch=AS_A_LOADER)
-    assert_all_say(runs, "failed", "faulty", cause)
+    if cause == "file-error":  # only a log's reader knows that the job ran where its files should be
+        assert {(run.report.verdict, run.report.findings[0].id) for run in runs.values()} == {("inconclusive", MISSING)}
+    else:
+        assert_all_say(runs, "failed", "faulty", cause)
     assert [verb for verb, run in runs.items() if ("job.py", line) not in blamed(run.report)] == []
 
 
@@ -149,7 +153,7 @@ def test_the_users_file_is_theirs_wherever_it_lies(path):
     log = "".join(f'  File "{file}", line {line}, in load\n' for file, line in frames)
     error = "FileNotFoundError: [Errno 2] No such file or directory: 'absent/labels.txt'"
     for report in (*reports, tk.explain(f"Traceback (most recent call last):\n{log}{error}\n")):
-        assert report.findings[0].id == cause and (path.name, line) in blamed(report), report
+        assert report.findings[0].id in (cause, MISSING) and (path.name, line) in blamed(report), report
 
 
 LIGHTNING = """

@@ -188,7 +188,7 @@ def _summary(joined: Report, checked: Report | None) -> str:
     failed, unchecked = (
         sum(each.answer == answer for each in joined.questions) for answer in ("failed", "not checked")
     )
-    summary = f"{plural(failed, 'check')} failed." if failed else "No problem was found."
+    summary = f"{failed} of {plural(len(joined.questions), 'check')} failed." if failed else "No problem was found."
     if not failed and unchecked:
         summary = (
             f"{joined.findings[0].headline}." if joined.findings else f"{summary[:-1]}, but not everything was checked."

@@ -45,7 +45,7 @@ def launch(
         timeout=None if timeout is None else require_seconds("timeout", timeout),
         memory_limit=None if memory_limit is None else parse_size(memory_limit, "memory_limit"),
     )
-    return Run(partial(_drive, job), verb="launch", ship={"fn": fn, "args": args})
+    return Run(partial(_run_and_report, job), verb="launch", ship={"fn": fn, "args": args})
 
 
 def _require_arguments(fn: Callable[..., Any], args: tuple[Any, ...]) -> None:
@@ -59,7 +59,7 @@ def _require_arguments(fn: Callable[..., Any], args: tuple[Any, ...]) -> None:
         name = getattr(fn, "__name__", "fn")
         raise BadInput(
             f"launch cannot call {name} with {plural(len(args), 'argument')}: {error}. "
-            "It passes no rank: use torch.distributed.get_rank()."
+            "launch does not pass the rank. To get it, call torch.distributed.get_rank()."
         ) from None
 
 
@@ -67,7 +67,7 @@ def _call(shipped: dict[str, Any]) -> Any:
     return shipped["fn"](*shipped["args"])
 
 
-def _drive(job: Job, session: Session) -> Report:
+def _run_and_report(job: Job, session: Session) -> Report:
     record = session.run(job)
     findings = crashes.diagnose(record)
     session.failed = bool(findings)
@@ -115,12 +115,12 @@ def _summary(record: JobRecord, findings: list[Finding]) -> str:
 
 
 def _outputs(record: JobRecord) -> list[Exhibit]:
-    printers: dict[tuple[str, int], list[int]] = {}
+    ranks_by_output: dict[tuple[str, int], list[int]] = {}
     for rank in record.ranks:
         if rank.output.strip():
-            printers.setdefault((rank.output, rank.output_bytes), []).append(rank.rank)
+            ranks_by_output.setdefault((rank.output, rank.output_bytes), []).append(rank.rank)
     listings: list[Exhibit] = []
-    for (output, size), ranks in printers.items():
+    for (output, size), ranks in ranks_by_output.items():
         title = f"Output of {name_ranks(ranks)}"
         if size > KEPT_OUTPUT_BYTES:
             title += f" (the last {format_bytes(KEPT_OUTPUT_BYTES)} of {format_bytes(size)})"

@@ -70,16 +70,22 @@ def replay(name, change=lambda trial: None, fixes=True):
     saved = json.loads(lzma.decompress(_file(name).read_bytes()), object_hook=_decode)
 
     def run(plan):
-        trial = next(trial for trial in saved if trial.plan == plan)
+        trial = next(
+            trial
+            for trial in saved
+            if trial.plan.launched(may_ask_for_ranks=False) == plan.launched(may_ask_for_ranks=False)
+        )
         change(trial)
         return trial
 
-    session = SimpleNamespace(status=print, publish=lambda _: None, stopping=threading.Event())
+    session = SimpleNamespace(
+        status=print, publish=lambda _: None, first_answer=lambda _: None, stopping=threading.Event()
+    )
     program = Program(ranks=2, loop=TrainingOptions() if name in FUNCTIONS else None)
     trials = SimpleNamespace(
         run=run, session=session, program=program, resources=Resources(2, None, None), cluster=None, agreed=str
     )
-    plan = dataclasses.replace(saved[0].plan, is_detailed=False).launched(guards_size=False)
+    plan = dataclasses.replace(saved[0].plan, is_detailed=False).launched(guards_size=False, may_ask_for_ranks=False)
     return Investigation(trials, plan, try_fixes=fixes, fake=None if program.loop else False).run()
 
 

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from trainkit.gradients.diagnosis.comparison import compare, repeats
+from trainkit.gradients.diagnosis.comparison import compare, compare_despite, noise_between
 from trainkit.gradients.observe.sketches import sketch
 from trainkit.gradients.records import Plan, RankLog, Round, Step
 from trainkit.gradients.trial import Trial
@@ -69,6 +69,8 @@ def test_the_tolerance_follows_the_precision():
     assert not compare(off, trial({"w": FIRST}, {"w": SECOND}, low_precision=True)).differs
 
 
-def test_a_reference_must_repeat_itself():
-    assert repeats(REFERENCE, REFERENCE)
-    assert not repeats(REFERENCE, trial({"w": FIRST * 1.01}, {"w": SECOND}))
+def test_noise_hides_only_the_differences_that_are_not_far_above_it():
+    noise = noise_between(REFERENCE, trial({"w": FIRST * 1.01}, {"w": SECOND}))
+    mean = (FIRST + SECOND) / 2
+    slight, large = (compare_despite(noise, trial(*[{"w": mean * factor}] * 2), REFERENCE) for factor in (1.01, 2))
+    assert slight.doubt and not slight.wrong and large.wrong

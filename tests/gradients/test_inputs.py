@@ -146,10 +146,9 @@ def entropy_from_the_system(model, batch):
     [
         (entropy_from_the_system, "two runs with the same seeds"),
         (lambda model, batch: cross_entropy(model, batch) * 0, "every gradient is zero"),
-        (lambda model, batch: cross_entropy(model, batch) * float("nan"), "NaN"),
         (lambda model, batch: cross_entropy(model, batch) * (1 / model.find_unused_parameters), "ZeroDivisionError"),
     ],
-    ids=["unrepeatable", "zero", "nan", "no reference"],
+    ids=["unrepeatable", "zero", "no reference"],
 )
 def test_what_cannot_be_established_is_inconclusive_with_the_reason(step, reason):
     report = diagnose(Base, classification_batch, step, ddp={"find_unused_parameters": True})

@@ -1,6 +1,7 @@
 """What a report shows beside its verdict: lines, the picture, the table of fixes and the edits."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -9,10 +10,13 @@ import trainkit as tk
 from tests.gradients.faulty_models import FAULTY
 from trainkit.exhibits import Lanes, Table
 from trainkit.gradients import switches
+from trainkit.gradients.diagnosis.evidence import Evidence
 from trainkit.gradients.edits import edit_for
-from trainkit.gradients.records import DdpFlags, Region, Setup
+from trainkit.gradients.records import DdpFlags, Plan, RankLog, Region, Round, Setup, Step
+from trainkit.gradients.trial import Trial
 from trainkit.inject.frames import Frame
 from trainkit.run.source import Source
+from trainkit.views.outline import is_change
 
 TRACKER = Path(__file__).with_name("cases") / "recurrent_frames.py"
 SETUP = Setup(DdpFlags(), [], {}, 0, "cpu", "gloo", buffer_keyword="forward_sync_buffers")
@@ -58,46 +62,44 @@ def test_dropping_the_checkpoint_costs_memory():
 
 
 def test_the_recommended_edit_really_cures_the_file(report):
-    old, new = (line[2:] for line in report.findings[0].fixes[0].edit.splitlines() if line[:2] in ("- ", "+ "))
+    old, new = (line[1:] for line in report.findings[0].fixes[0].edit.splitlines() if is_change(line))
     cured = tk.check(Source(TRACKER.read_text().replace(old, new)), device="cpu").wait()
     assert (cured.verdict, cured.findings, cured.facts["accumulation"]) == ("healthy", [], "works")
 
 
+def edit(switch, text, setup=SETUP):
+    trace = Round(regions={0: Region("reentrant", Frame("a.py", 1, "forward", "", True))})
+    log = RankLog(setup, [Step(trace, {})], sources={"a.py": text})
+    found = edit_for(switch.changes, Evidence(Trial(Plan(2), [log], None)))
+    return " ".join([*found.sources.values(), *found.instructions, *found.snippets])
+
+
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("switch", "statement", "expected"),
     [
-        (switches.NON_REENTRANT, "y = cp(f, x,\n    use_reentrant=True)", "+ y = cp(f, x, use_reentrant=False)"),
-        (switches.NON_REENTRANT, "return g(checkpoint(f, *xs))", "+ return g(checkpoint(f, *xs, use_reentrant=False))"),
-        (
-            switches.NON_REENTRANT,
-            "y = checkpoint(f, x, **options)",
-            "# Pass use_reentrant=False to the checkpoint in a.py",
-        ),
-        (
-            switches.NON_REENTRANT,
-            "y = recompute(f, x)",
-            "# Pass use_reentrant=False to the checkpoint in a.py, line 3.",
-        ),
-        (switches.NO_CHECKPOINT, "y = checkpoint(self.f, x, m=m, use_reentrant=True)", "+ y = self.f(x, m=m)"),
-        (switches.NO_CHECKPOINT, "y = checkpoint_sequential(fs, 2, x)", "# Call the function directly"),
+        (switches.NON_REENTRANT, "y = cp(f, x,\n    use_reentrant=True)", "y = cp(f, x,\n    use_reentrant=False)"),
+        (switches.NON_REENTRANT, "g(checkpoint(f, *xs))", "g(checkpoint(f, *xs, use_reentrant=False))"),
+        (switches.NON_REENTRANT, "y = checkpoint(f, x, **options)", "The checkpoint is in a.py, line 1."),
+        (switches.NON_REENTRANT, "y = checkpoint(f, use_reentrant=cfg.model.old)", "change the key `model.old`"),
+        (switches.NO_CHECKPOINT, "y = checkpoint(self.f, x, m=m, use_reentrant=True)", "y = self.f(x, m=m)"),
+        (switches.NO_CHECKPOINT, "y = checkpoint_sequential(fs, 2, x)", "The checkpoint is in a.py, line 1."),
     ],
 )
 def test_edits_change_a_call_only_when_they_understand_it(switch, statement, expected):
-    region = Region("reentrant", Frame("a.py", 3, "forward", "", True), statement=statement)
-    assert expected in edit_for(switch, SETUP, [region])
+    assert expected in edit(switch, statement)
 
 
-def test_the_settings_shown_for_libraries_exist_in_them():
-    transformers, accelerate = pytest.importorskip("transformers"), pytest.importorskip("accelerate")
-    names = {"TrainingArguments": dict, "Accelerator": dict, "DistributedDataParallelKwargs": dict}
-    fields = transformers.TrainingArguments.__dataclass_fields__
-    for switch in (switches.NON_REENTRANT, switches.NO_CHECKPOINT, switches.FIND_UNUSED_OFF, switches.NO_BUFFER_SYNC):
-        shown = dict(
-            line[2:].split(": ", 1)
-            for line in edit_for(switch, SETUP, []).splitlines()
-            if line[0] == "#" and ": " in line
-        )
-        assert eval(shown["Hugging Face Trainer"], names).keys() <= fields.keys()
-        if switch.ddp:
-            (keywords,) = eval(shown["Accelerate"], names)["kwargs_handlers"]
-            assert accelerate.DistributedDataParallelKwargs(**keywords).to_dict().items() >= keywords.items()
+@pytest.mark.quick
+@pytest.mark.parametrize(
+    ("text", "about", "expected"),
+    [
+        ("DDP(m, static_graph=args.fixed)", {"wrapper": "user", "arguments": ("--fixed",)}, "Remove `--fixed`"),
+        ("Trainer()", {"wrapper": "lightning", "package": "pytorch_lightning"}, "from pytorch_lightning.strategies"),
+        ("TrainingArguments()", {"wrapper": "trainer"}, "has no `ddp_static_graph`"),
+        ("", {"wrapper": "trainer", "trainer_options": ("ddp_static_graph",)}, "`--ddp_static_graph False`"),
+        ("", {"wrapper": "library", "package": "mmengine"}, "The package `mmengine`"),
+    ],
+)
+def test_a_setting_is_changed_where_the_user_gave_it_and_as_their_release_spells_it(text, about, expected):
+    assert expected in edit(switches.STATIC_GRAPH_OFF, text, replace(SETUP, **about))

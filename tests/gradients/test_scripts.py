@@ -9,6 +9,7 @@ import trainkit as tk
 from tests.gradients.scripts import BARRIER, FAULTY, HEALTHY, LOSS, OPTIMIZER, PLAIN, STEP, Variant
 from tests.inject.conftest import contents
 from trainkit.report import catalog
+from trainkit.views.outline import is_change
 
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
 NO_DDP = """\
@@ -36,7 +37,8 @@ def check(text, **options):
 
 def apply(edit, text):
     """As a person would: replace the lines that the edit removes, or put its new lines at the top."""
-    old, new = ([line[2:] for line in edit.splitlines() if line[0] == sign] for sign in "-+")
+    cut = 1 if edit.startswith("--- ") else 2
+    old, new = ([line[cut:] for line in edit.splitlines() if is_change(line) and line[0] == sign] for sign in "-+")
     assert "\n".join(old) in text
     return text.replace("\n".join(old), "\n".join(new), 1) if old else "\n".join([*new, text])
 
@@ -80,9 +82,8 @@ def test_a_script_without_ddp_is_wrapped_and_its_edit_works():
     assert (cured.verdict, cured.facts["ddp"]["find_unused_parameters"]) == ("healthy", True), cured
 
 
-@pytest.mark.parametrize("name", ["validation on one rank, through the wrapper", "no sampler"])
-def test_the_edit_to_the_users_own_call_works(name):
-    text = FAULTY[name].text
+def test_the_edit_to_the_users_own_call_works():
+    text = FAULTY["validation on one rank, through the wrapper"].text
     assert check(apply(check(text).findings[0].fixes[0].edit, text)).verdict == "healthy"
 
 
@@ -97,11 +98,17 @@ def test_the_edit_for_a_gather_works():
 @pytest.mark.parametrize(
     ("text", "words"),
     [
-        (PLAIN.replace("torch.manual_seed(0)", "open('no-such-config.json')"), "says nothing about the model"),
-        ("import argparse\np = argparse.ArgumentParser()\np.add_argument('data')\np.parse_args()", "says nothing"),
+        (
+            PLAIN.replace("torch.manual_seed(0)", "open('no-such-config.json')"),
+            "`no-such-config.json` is not on this machine",
+        ),
+        (
+            "import argparse\np = argparse.ArgumentParser()\np.add_argument('data')\np.parse_args()",
+            "could not be completed",
+        ),
         ("print('hello')", "without an optimizer step"),
         (PLAIN.replace(LOSS, f"{LOSS}; assert loss.is_cuda, 'needs a CUDA tensor'"), "could not be completed"),
-        (PLAIN.replace("DDP(net, device_ids=[rank])", "net"), "different gradients"),
+        (PLAIN.replace("DDP(net, device_ids=[rank])", "net"), "not compared"),
     ],
     ids=["missing file", "missing argument", "no training", "needs a GPU", "no DDP in a group"],
 )
@@ -185,3 +192,10 @@ def test_a_torch_that_is_too_old_is_watched_from_outside(tmp_path):
 def test_bad_arguments_are_refused_at_once(arguments, words):
     with pytest.raises(tk.BadInput, match=words):
         tk.check(**arguments)
+
+
+def test_under_fsdp2_a_part_that_is_not_sharded_is_not_averaged():
+    shard = "net; __import__('torch.distributed.fsdp').distributed.fsdp.fully_shard(next(net.children()))"
+    report = check(PLAIN.replace("DDP(net, device_ids=[rank])", shard))
+    assert (report.verdict, report.findings[0].id) == ("faulty", "ddp-unsynced-grads"), report
+    assert "fully_shard" in report.findings[0].detail

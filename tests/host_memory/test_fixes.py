@@ -19,16 +19,16 @@ pytestmark = needs_pss
 
 # pipeline: the fix that works, and part of its edit
 WORKS = {
-    "house_prices": ("detach", "+ total += loss.detach()"),
+    "house_prices": ("detach", "total += loss.detach()"),
     "running_statistics": ("detach", "0.9 * self.mean).detach()"),
     "sentence_vectors": ("clone-the-slice", "hidden[:, 0].clone()"),
-    "replay_buffer": ("lower-the-cap", "- replay = Replay(10_000)"),
+    "replay_buffer": ("lower-the-cap", "-replay = Replay(10_000)"),
     "lru_decoder": ("lower-the-cap", "lru_cache(maxsize="),
     "loaded_annotations": ("copy-the-record", "dict(self.annotations[index])"),
     "mask_metrics": ("clone-the-batch+empty-each-epoch", "targets.clear()"),
     "patch_pool": ("clone-the-slice+", "def __init__(self, capacity="),
     "speech_features": ("bound-the-cache", "del self.features[next("),
-    "loss_plots": ("close-the-figure", "+ plt.close()"),
+    "loss_plots": ("close-the-figure", "plt.close()"),
     "cycled_pairs": ("loop-the-loader", "itertools.repeat(DataLoader("),
 }
 LOSSES = """
@@ -60,15 +60,15 @@ def test_the_fix_that_fits_the_holder_is_found_and_drawn(name):
 def test_the_edit_that_is_shown_cures_the_leak():
     report = tk.watch(Source(LOSSES + "    losses.append(loss)"), epochs=3).wait()
     fix = report.findings[0].fixes[0]
-    assert (fix.outcome, fix.edit) == ("works", "- losses.append(loss)\n+ losses.append(loss.item())")
-    assert tk.watch(Source(LOSSES + "    " + fix.edit.split("\n+ ")[1]), epochs=3).wait().verdict == "healthy"
+    assert fix.outcome == "works" and "-    losses.append(loss)\n+    losses.append(loss.item())" in fix.edit
+    assert tk.watch(Source(LOSSES + fix.edit.split("\n+")[-1]), epochs=3).wait().verdict == "healthy"
 
 
 def test_of_two_meters_the_one_with_graphs_is_blamed_and_mended_where_it_is_called():
     meters = "    for _ in 'ab': speed.update(torch.ones(1).to_sparse())\n    quality.update(loss)"
     root = tk.watch(Source(LOSSES + meters), epochs=3).wait().findings[0]
     assert (root.id, root.names[1]) == ("kept-graph", "quality.values")
-    assert "+ quality.update(loss.item())" in root.fixes[0].edit
+    assert "+    quality.update(loss.item())" in root.fixes[0].edit
 
 
 def test_a_copy_that_leaves_gigabytes_is_not_said_to_work():
@@ -148,3 +148,36 @@ def test_time_spent_waiting_for_a_core_is_not_counted(monkeypatch):
     time.sleep(0.2)
     fair = clock.seconds([7])
     assert clock.elapsed - fair == pytest.approx(0.15, abs=0.02)
+
+
+def test_of_two_sums_in_one_meter_the_one_with_a_graph_is_named():
+    meter = """
+class Sums:
+    def __init__(self):
+        self.correct, self.total = 0, 0
+    def update(self, correct, loss):
+        self.correct += correct
+        self.total += loss
+sums = Sums()
+def step(_):
+    loss = model(torch.ones(256, 64)).mean()
+    loss.backward()
+    sums.update((loss > 0).sum(), loss)
+"""
+    root = tk.watch(Source(LOSSES + meter), epochs=8).wait().findings[0]
+    assert root.names[0].endswith("total") and "self.total" in root.locations[0].code
+    assert root.fixes[0].outcome == "works" and "sum(), loss.detach())" in root.fixes[0].edit
+
+
+def test_an_edit_that_breaks_the_end_of_the_script_does_not_work():
+    script = """
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+for epoch in range(500):
+    for _ in torch.utils.data.DataLoader(range(100)):
+        step(None)
+        losses.append(torch.ones(20_000))
+print(torch.cat(losses).mean())
+"""
+    source = Source(LOSSES.replace("def make_loader", "def unused") + script)
+    (fix,) = tk.watch(source).wait().findings[0].fixes
+    assert fix.outcome == "fails" and "the edited script then fails" in fix.detail

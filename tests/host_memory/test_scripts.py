@@ -251,7 +251,7 @@ def test_a_lightning_modules_list_is_found_through_a_trainer_that_has_no_name():
     )
     assert (report.facts["holder"], report.facts["phase"]) == ("Segmenter.masks", "validation"), report
     fix = report.findings[0].fixes[0]
-    assert (fix.outcome, fix.edit) == ("works", "+ self.masks.clear()")
+    assert fix.outcome == "works" and "\n+        self.masks.clear()\n" in fix.edit
 
 
 SPAWNED_RANKS = """

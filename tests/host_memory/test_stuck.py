@@ -6,6 +6,7 @@ import subprocess
 import sys
 import sysconfig
 import time
+from dataclasses import replace
 from types import SimpleNamespace
 from unittest.mock import Mock
 
@@ -97,6 +98,7 @@ def waiting(code, doing="", idle=False, steps=5):
     ],
 )
 def test_only_ranks_that_all_wait_for_each_other_are_a_deadlock(monkeypatch, places, seconds, expected):
+    places = [replace(place, waits_for_gpu=not place.idle) for place in places]
     stall, ranks, start = Stall(), [RankState(2**30 + n, n, place) for n, place in enumerate(places)], time.monotonic()
     assert not is_deadlock(stall, ranks)
     monkeypatch.setattr("trainkit.run.stalls.time", SimpleNamespace(monotonic=lambda: start + seconds))

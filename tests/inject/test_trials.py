@@ -62,7 +62,7 @@ def test_a_shell_that_was_refused_is_not_the_users_error_for_any_tool(unharmed, 
     (project / "run.sh").write_text(f"set -e\necho started > {home}/outside/train.log\n")
     report = unharmed(lambda: tk.diagnose(["sh", "run.sh"]))
     assert [finding.id for finding in report.findings] == ["sandbox-refused-write"], report
-    assert {report.facts[tool]["verdict"] for tool in ("check", "fit", "watch")} == {"inconclusive"}
+    assert {question.answer for question in report.questions} == {"not checked"}
 
 
 @pytest.mark.parametrize(
@@ -78,7 +78,9 @@ def test_the_jobs_own_failure_is_not_put_down_to_the_sandbox(unharmed, home, ser
     start = f"{LOOP}import os, socket\nfrom contextlib import suppress\nos.makedirs('{home}/new')\ntrain(2)\n"
     source = tk.Source(start + failure.format(home=home, port=server.server_port))
     report = unharmed(lambda: tk.check(source, device="cpu"))
-    assert (report.verdict, report.findings[0].facts["exception"]) == ("faulty", kind), report
+    verdict = "inconclusive" if kind == "FileNotFoundError" else "faulty"  # the file may be on another machine
+    assert (report.verdict, report.findings[0].facts["exception"]) == (verdict, kind), report
+    assert not report.findings[0].id.startswith("sandbox")
 
 
 def test_the_ranks_of_a_one_process_script_do_not_collide(unharmed):

@@ -49,7 +49,7 @@ def test_the_exit_status_follows_the_verdict(log, status, word):
         (["chekc"], "no command 'chekc'"),
         (["check"], "takes one job"),
         (["check", "absent.py"], "Cannot read absent.py"),
-        (["check", "empty.py"], "must define make_model()"),
+        (["check", "empty.py"], "no model and no training loop"),
         (["fit", "job.py", "--gpu", "big"], "gpu must be"),
         (["fit", "job.py", "--colour"], "unrecognized arguments: --colour"),
         (["check", "job.py", "--save", "report.pdf"], "must end in"),

@@ -8,7 +8,7 @@ import trainkit as tk
 from tools.kernel import eventually
 from trainkit.diagnosing import combine
 from trainkit.exhibits import Note
-from trainkit.report import Finding, Report
+from trainkit.report import Finding, Question, Report
 
 SCRIPT = """
 import sys, torch
@@ -37,13 +37,24 @@ for _ in range(6):
 """
 
 
+ANSWERS = {"healthy": "passed", "faulty": "failed", "inconclusive": "not checked"}
+
+
 def report_of(verb, verdict, *ids, basis="measured"):
     findings = [Finding(each, f"{each} by {verb}", facts={f"{verb}_bytes": 1}) for each in ids]
-    return Report(verb, verdict, f"What {verb} saw.", basis, findings, exhibits=[Note(f"Evidence of {verb}")])
+    return Report(
+        verb,
+        verdict,
+        f"What {verb} saw.",
+        basis,
+        findings,
+        exhibits=[Note(f"Evidence of {verb}")],
+        questions=[Question(verb, ANSWERS[verdict], f"What {verb} saw.")],
+    )
 
 
-def joined(*reports, left_out=None, running=None):
-    return combine({report.verb: report for report in reports}, left_out or {}, running)
+def joined(*reports, **open_questions):
+    return combine({report.verb: report for report in reports}, open_questions)
 
 
 def test_the_most_serious_finding_comes_first_with_its_own_evidence_and_basis(tmp_path):
@@ -56,7 +67,7 @@ def test_the_most_serious_finding_comes_first_with_its_own_evidence_and_basis(tm
     assert [finding.exhibits[0].text[12:] for finding in report.findings] == ["fit", "watch", "check"]
     assert (report.verdict, report.basis, report.basis_of["watch_bytes"]) == ("faulty", "modelled", "measured")
     report.save(tmp_path / "joined.json")
-    assert repr(tk.load(tmp_path / "joined.json")) == repr(report) and "What watch saw. (measured)" in repr(report)
+    assert repr(tk.load(tmp_path / "joined.json")) == repr(report) and "What watch saw." in repr(report)
 
 
 def test_a_crash_that_every_verb_meets_is_told_once():
@@ -68,19 +79,18 @@ def test_a_script_that_needs_arguments_says_which_and_is_not_said_to_misfit():
     script = "import argparse, torch\np = argparse.ArgumentParser()\np.add_argument('data')\np.parse_args()"
     report = tk.diagnose(tk.Source(script), gpu="T4").wait()
     (finding,) = report.findings
-    assert finding.headline.endswith("arguments are required: data") and "whole command" in finding.detail
-    assert (report.verdict, report.basis) == ("faulty", "measured")
-    assert report.summary == "`check`: crashed. `fit`: crashed. `watch`: crashed." and repr(report).count("usage:") == 1
+    assert finding.headline.endswith("arguments are required: data") and "after `--`" in finding.detail
+    assert (report.verdict, report.basis) == ("inconclusive", "measured")
+    assert list(report.facts) == ["check"] and repr(report).count("usage:") == 1
 
 
 def test_it_is_healthy_only_when_every_verb_that_applies_has_said_so():
     two = report_of("check", "healthy"), report_of("fit", "healthy")
     assert joined(*two, report_of("watch", "healthy")).verdict == "healthy"
-    assert joined(*two, left_out={"watch": "No loop."}).summary.endswith("`watch`: not run.")
+    assert joined(*two).verdict == "healthy"
     unsettled = [
         joined(*two, report_of("watch", "inconclusive")),
-        joined(*two, running="watch"),
-        joined(*two),
+        joined(*two, watch="running"),
         joined(),
     ]
     assert {report.verdict for report in unsettled} == {"inconclusive"}
@@ -92,7 +102,7 @@ def test_a_command_gets_one_report_and_its_files_stay_as_they_were(tmp_path):
     command = [sys.executable, "-m", "trainkit", "diagnose", "--gpu", "T4", "--json", "--"]
     done = subprocess.run([*command, sys.executable, "train.py", "best.pt"], cwd=tmp_path, stdout=subprocess.PIPE)
     report = json.loads(done.stdout)
-    assert (done.returncode, report["summary"]) == (1, "`check`: faulty. `fit`: healthy. `watch`: faulty.")
+    assert (done.returncode, report["summary"]) == (1, "2 of 4 checks failed.")
     first, second = report["findings"]
     assert (first["id"], second["names"][0], report["facts"]["fit"]["facts"]["fits"]) == (
         "ddp-ready-twice",
@@ -105,10 +115,10 @@ def test_a_command_gets_one_report_and_its_files_stay_as_they_were(tmp_path):
 
 def test_it_fills_in_as_it_goes_and_stop_keeps_what_is_known():
     run = tk.diagnose(tk.Source(SCRIPT.replace("sys.argv[1]", "'first.pt'")), gpu="T4")
-    eventually(lambda: run.partial and "`fit`: running" in run.partial.summary, 300)
+    eventually(lambda: run.partial and Question("GPU memory", "not checked", "running") in run.partial.questions, 300)
     assert run.partial.findings[0].id == "ddp-ready-twice"
     run.stop()
-    assert (run.state, run.wait().verdict) == ("stopped", "faulty") and run.wait().summary.endswith("not run.")
+    assert (run.state, run.wait().verdict) == ("stopped", "faulty") and run.wait().questions[-1].detail == "stopped"
 
 
 def test_three_functions_get_the_verbs_that_apply_and_the_panel_takes_the_same_job():
@@ -116,7 +126,7 @@ def test_three_functions_get_the_verbs_that_apply_and_the_panel_takes_the_same_j
         "import torch\nmake_model = lambda: torch.nn.Linear(64, 4)\nmake_batch = lambda: torch.ones(2, 64)"
     )
     run = tk.diagnose(source, gpu="T4")
-    assert run.wait().summary == "`check`: healthy. `fit`: healthy. `watch`: not run."
+    assert [question.answer for question in run.wait().questions] == ["passed", "passed"]
     peak = run.wait().facts["fit"]["facts"]["peak_allocated_bytes"]
     assert tk.fit_panel(run, gpu="T4", search=False).wait().facts["peak_allocated_bytes"] == peak
 
@@ -136,8 +146,7 @@ def test_a_script_that_calls_functions_with_the_verbs_names_is_still_guarded(tmp
         (None, "takes one job"),
         ("missing.py", "Cannot read missing.py"),
         ("import torch\nmodel = 1", "tk.Source"),
-        (tk.Source("class Net: pass"), "only defines things"),
-        (print, "A model goes to `check`"),
+        (3, "not a int"),
         (["no-such-program"], "no-such-program"),
     ],
 )

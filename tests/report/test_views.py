@@ -62,7 +62,7 @@ def test_every_form_gives_the_line_and_the_edit_before_the_evidence(form):
     finding.fixes[1].outcome = "untested"
     shown = form(report)
     places = [shown.index(word) for word in ("myline", "myedit", "mydetail", "mymessage", "Figures are")]
-    assert places == sorted(places) and "not run" in shown and "untested" not in shown
+    assert places == sorted(places) and "not tested" in shown and "untested" not in shown
     if form is not repr:
         assert shown.index("mydetail") < shown.index("<details") < shown.index("mymessage")
 

@@ -107,7 +107,7 @@ def test_a_launched_function_finishes_its_threads_and_files(tmp_path, raises):
     assert zipfile.ZipFile(tmp_path / "all.zip").read("entry") == b"loss"
 
 
-@pytest.mark.parametrize("broken", ["supervising.Collector", "running.keep_sample"])
+@pytest.mark.parametrize("broken", ["trials.Collector", "starting.keep_sample"])
 def test_an_error_in_trainkit_itself_does_not_end_the_job(tmp_path, monkeypatch, broken):
     monkeypatch.setattr(f"trainkit.host_memory.{broken}", None)
     job = "import sys, time; time.sleep(3); open(sys.argv[1], 'w')"

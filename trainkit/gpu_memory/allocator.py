@@ -1,7 +1,4 @@
-"""A model of PyTorch's CUDA caching allocator that keeps the same books and holds no memory.
-
-The free memory of one stream in one size class, and the search for a block in it.
-"""
+"""A model of PyTorch's CUDA caching allocator. It tracks the same blocks and segments, but uses no GPU memory."""
 
 import math
 from bisect import bisect_left, insort
@@ -15,8 +12,37 @@ from trainkit.units import MiB, format_bytes, parse_size, round_up
 ADDRESS_BITS = 90
 ADDRESS_MASK = (1 << ADDRESS_BITS) - 1
 
+LARGEST_REQUEST = 1 << 60  # PyTorch's own limit
 
-class Stretches:
+
+class OutOfMemory(MemoryError):
+    """No block was found, even after the cache was released."""
+
+    def __init__(self, requested: int, allocated: int, reserved: int, limit: int) -> None:
+        super().__init__(requested, allocated, reserved, limit)
+        self.requested, self.allocated, self.reserved, self.limit = requested, allocated, reserved, limit
+
+    def __str__(self) -> str:
+        return (
+            f"Out of memory (modelled). Tried to allocate {format_bytes(self.requested)}. Of the "
+            f"{format_bytes(self.limit)} that PyTorch may use, {format_bytes(self.allocated)} is allocated and "
+            f"{format_bytes(self.reserved - self.allocated)} is reserved but unallocated."
+        )
+
+
+class Block:
+    """What `malloc` returns. `size` is the request after rounding, which is what counts as allocated."""
+
+    __slots__ = ("label", "size")
+
+    def __init__(self, size: int, label: str) -> None:
+        self.size, self.label = size, label
+
+    def __repr__(self) -> str:
+        return f"<Block of {format_bytes(self.size)}>"
+
+
+class AddressRanges:
     """Address ranges that merge when they touch."""
 
     __slots__ = ("by_size", "sizes", "starts")
@@ -64,16 +90,16 @@ class Stretches:
 
 
 class Pool:
-    """Segments never touch one another, so free stretches merge only within a segment."""
+    """The memory of one stream in one size class. Segments never touch, so free ranges merge only within one."""
 
     __slots__ = ("free", "page", "ranges", "segments", "small", "stream", "unmapped")
 
     def __init__(self, stream: int, small: bool, page: int) -> None:
         self.stream, self.small, self.page = stream, small, page
-        self.free = Stretches()
+        self.free = AddressRanges()
         self.segments: dict[int, int] = {}  # sizes by address
         self.ranges: dict[int, int] = {}  # the same for the address ranges of expandable segments
-        self.unmapped = Stretches()
+        self.unmapped = AddressRanges()
 
     def best_fit(self, size: int) -> int | None:
         """The address of the smallest free block that holds `size`, the lowest among equals."""
@@ -96,7 +122,7 @@ class Pool:
         return size + self.unmapped.sizes.get(address + size, 0)
 
     def room_to_expand(self, size: int) -> int | None:
-        """The lowest address from which free and unmapped stretches together hold `size`."""
+        """The lowest address from which free and unmapped ranges together hold `size`."""
         for hole in sorted(self.unmapped.sizes):
             start = end = self.free.starts.get(hole, hole)
             while step := self.free.sizes.get(end) or self.unmapped.sizes.get(end):
@@ -124,43 +150,14 @@ class Pool:
         return runs
 
 
-LARGEST_REQUEST = 1 << 60  # PyTorch's own limit
-
 Claim = tuple[Pool, int, int]  # where a block is: its pool, address and size
-
-
-class OutOfMemory(MemoryError):
-    """No block was found, even after the cache was released."""
-
-    def __init__(self, requested: int, allocated: int, reserved: int, limit: int) -> None:
-        super().__init__(requested, allocated, reserved, limit)
-        self.requested, self.allocated, self.reserved, self.limit = requested, allocated, reserved, limit
-
-    def __str__(self) -> str:
-        return (
-            f"Out of memory (modelled). Tried to allocate {format_bytes(self.requested)}. Of the "
-            f"{format_bytes(self.limit)} that PyTorch may take, {format_bytes(self.allocated)} is allocated and "
-            f"{format_bytes(self.reserved - self.allocated)} is reserved but unallocated."
-        )
-
-
-class Block:
-    """What `malloc` returns. `size` is the request after rounding, which is what counts as allocated."""
-
-    __slots__ = ("label", "size")
-
-    def __init__(self, size: int, label: str) -> None:
-        self.size, self.label = size, label
-
-    def __repr__(self) -> str:
-        return f"<Block of {format_bytes(self.size)}>"
 
 
 class Allocator:
     """PyTorch's allocator for one device, under the `PYTORCH_CUDA_ALLOC_CONF` options in `conf`.
 
-    `capacity` is the size of the card, or None for no limit. `context` bytes of it are taken by others.
-    `retries` counts the times that a full card made it release its whole cache.
+    `capacity` is the size of the GPU, or None for no limit. `context` bytes of it are taken by others.
+    `retries` counts the times that a full GPU made it release its whole cache.
     """
 
     def __init__(self, conf: str = "", capacity: int | str | None = None, *, context: int | str = 0) -> None:
@@ -175,7 +172,7 @@ class Allocator:
         if self.capacity is not None and self._settings.fraction < 1:
             self._allowed = int(self._settings.fraction * self.capacity)
         self._collects = self._allowed < math.inf and self._settings.collect_above > 0
-        self._fussy = self._collects or self._settings.max_split < math.inf  # if not, any cached block will do
+        self._has_block_rules = self._collects or self._settings.max_split < math.inf  # else any cached block fits
 
         self._pools: dict[tuple[int, bool], Pool] = {}
         self._live: dict[Block, Claim | None] = {}  # an empty block claims nothing
@@ -229,7 +226,7 @@ class Allocator:
         small = size <= LARGEST_SMALL_BLOCK
         pool = self._pools.get((stream, small)) or self._open_pool(stream, small)
         address = pool.best_fit(size)
-        if address is None or self._fussy:
+        if address is None or self._has_block_rules:
             address = self._find(pool, size, address)
         if not small and not pool.ranges:
             whole = pool.free.sizes[address]
@@ -348,7 +345,7 @@ class Allocator:
                 del pool.ranges[start]
 
     def _release_oversize(self, pool: Pool, size: int) -> bool:
-        """Release one unsplittable segment that covers `size`, or several. Says whether that was enough."""
+        """Release one unsplittable segment that covers `size`, or several. Returns whether that was enough."""
         max_split = self._settings.max_split
         if max_split == math.inf:
             return False
@@ -378,7 +375,7 @@ class Allocator:
 
 
 def cause_alone(failure: OutOfMemory, context: int, most_allocated: int = 0) -> Cause:
-    """For a job that has the card to itself. `most_allocated` is its peak, where what follows is known too."""
+    """For a job that is alone on its GPU. `most_allocated` is its peak, if its later steps are known."""
     unused, free = failure.reserved - failure.allocated, max(0, failure.limit - failure.reserved)
     cause = cause_of(Occupancy(failure.limit + context, failure.requested, failure.allocated, unused, context, free))
     return "full" if cause == "fragmentation" and most_allocated > failure.limit else cause

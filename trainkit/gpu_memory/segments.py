@@ -1,7 +1,4 @@
-"""The allocator's memory at one moment, as plain records.
-
-Segments as a picture that stays readable with thousands of them.
-"""
+"""The allocator's segments at one moment, as plain records and as a picture."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -15,10 +12,15 @@ from trainkit.units import format_bytes, plural, round_up
 # a segment or a page with a block in use. `pending` blocks were freed while another stream still used them.
 State = Literal["used", "pending", "cached", "stranded"]
 
+MOST_LANES = 14
+CELLS_PER_LANE = 250  # about the narrowest piece that a picture can show
+_KINDS = {"used": "in use", "pending": "freed, still in use on a stream", "cached": "cached", "stranded": "stranded"}
+_COLORS: dict[str, Color] = {"in use": "blue", _KINDS["pending"]: "purple", "stranded": "orange", "cached": "pale"}
+
 
 @dataclass(frozen=True)
 class Piece:
-    """A stretch of a segment."""
+    """A part of a segment."""
 
     address: int
     size: int
@@ -43,7 +45,7 @@ def bytes_in(segments: Iterable[Segment], state: State) -> int:
 
 
 def lay_out(address: int, size: int, taken: Iterable[Piece], page: int | None) -> tuple[Piece, ...]:
-    """`taken`, which is in address order, with the free stretches between. `page` is None unless expandable."""
+    """`taken`, which is in address order, with the free ranges between. `page` is None unless expandable."""
     pieces: list[Piece] = []
     unit, position = page or size, address
 
@@ -51,9 +53,9 @@ def lay_out(address: int, size: int, taken: Iterable[Piece], page: int | None) -
         first, last = address + round_up(position - address, unit), end - (end - address) % unit
         if first >= last:
             first = last = end
-        stretches: list[tuple[int, int, State]]
-        stretches = [(position, first, "stranded"), (first, last, "cached"), (last, end, "stranded")]
-        return (Piece(start, stop - start, state) for start, stop, state in stretches if stop > start)
+        parts: list[tuple[int, int, State]]
+        parts = [(position, first, "stranded"), (first, last, "cached"), (last, end, "stranded")]
+        return (Piece(start, stop - start, state) for start, stop, state in parts if stop > start)
 
     for piece in taken:
         if piece.address > position:
@@ -61,12 +63,6 @@ def lay_out(address: int, size: int, taken: Iterable[Piece], page: int | None) -
         pieces.append(piece)
         position = piece.address + piece.size
     return (*pieces, *free_until(address + size))
-
-
-MOST_LANES = 14
-CELLS_PER_LANE = 250  # about the narrowest stretch that a picture can show
-_KINDS = {"used": "in use", "pending": "freed, still in use on a stream", "cached": "cached", "stranded": "stranded"}
-_COLORS: dict[str, Color] = {"in use": "blue", _KINDS["pending"]: "purple", "stranded": "orange", "cached": "pale"}
 
 
 def segment_map(
@@ -83,12 +79,13 @@ def segment_map(
     lanes = [Lane(_label(row, streams), list(_spans(row, colors, cell))) for row in rows]
     shown = {span.kind for lane in lanes for span in lane.spans}
     caption = (
-        f"{format_bytes(sum(segment.size for segment in segments))} reserved in {plural(len(segments), 'segment')}. "
-        "Cached memory goes back to the driver when the card is full. Stranded memory is free but cannot go back, "
-        "because it shares a segment or a page with a block in use."
+        f"{format_bytes(sum(segment.size for segment in segments))} reserved in {plural(len(segments), 'segment')}. A "
+        "segment is memory that PyTorch got from the driver in one piece. PyTorch releases cached memory when the "
+        "GPU is full. Stranded memory is free too, but cannot be released, because a block in the same segment or "
+        "page is in use."
     )
     if len(rows) < len(segments):
-        caption += " Segments share rows, and stretches too narrow to draw are grouped by colour."
+        caption += " A row shows several segments, and very small pieces are grouped by colour."
     used_colors = {kind: color for kind, color in colors.items() if kind in shown}
     return Lanes(title, lanes, used_colors, basis, caption=caption if segments else "Nothing is reserved.")
 

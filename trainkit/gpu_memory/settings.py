@@ -71,7 +71,7 @@ def parse_conf(conf: str) -> Conf:
     if "garbage_collection_threshold" in options and collect_above in (0, 1):
         raise BadInput("conf: garbage_collection_threshold must be above 0 and below 1")
     return Conf(
-        expandable=_switch(options, "expandable_segments"),
+        expandable=_boolean(options, "expandable_segments"),
         max_split=_mebibytes(options, "max_split_size_mb", least=large) or math.inf,
         max_rounding=_mebibytes(options, "max_non_split_rounding_mb", least=large) or large,
         large_segment=large,
@@ -97,21 +97,21 @@ def join_conf(options: dict[str, str]) -> str:
     return ",".join(f"{name}:{value}" for name, value in options.items())
 
 
-def _switch(options: dict[str, str], name: str) -> bool:
+def _boolean(options: dict[str, str], name: str) -> bool:
     value = options.get(name, "False")
     if value not in ("True", "False"):
         raise BadInput(f"conf: {name} must be True or False, not {value!r:.40}")
     return value == "True"
 
 
-def _whole(text: str) -> int | None:
+def _whole_number(text: str) -> int | None:
     return int(text) if re.fullmatch(r"[0-9]{1,20}", text) else None
 
 
 def _mebibytes(options: dict[str, str], name: str, least: int) -> int | None:
     if name not in options:
         return None
-    size = (_whole(options[name]) or 0) * MiB
+    size = (_whole_number(options[name]) or 0) * MiB
     if size < least:
         raise BadInput(f"conf: {name} must be a whole number, {least // MiB} or more, not {options[name]!r:.40}")
     return size
@@ -128,7 +128,7 @@ def _share(options: dict[str, str], name: str, default: float) -> float:
 
 
 def _power_of_two(text: str, or_zero: bool = False) -> int:
-    number = _whole(text)
+    number = _whole_number(text)
     if number is None or number.bit_count() > 1 or (number == 0 and not or_zero):
         raise BadInput(f"conf: roundup_power2_divisions takes powers of two, not {text!r:.40}")
     return number

@@ -12,7 +12,7 @@ from trainkit.host_memory.records import REMEDIES, WatchPlan
 from trainkit.host_memory.report import build, endings, wording
 from trainkit.report import Fix, Report
 from trainkit.run.session import Session
-from trainkit.units import MiB, format_bytes, plural
+from trainkit.units import GiB, MiB, format_bytes, plural
 
 MOST_TRIALS = 4
 REPEATED_SECONDS = 30.0  # of a long run
@@ -142,7 +142,8 @@ def _has_levelled_lower(cause: Cause, root: Cause) -> bool:
     if cause.mechanism == "garbage-cycles":  # such as closed figures, until the next collection
         return (cause.held_bytes or 0) < LEAST_BOUNDED
     before = root.ceiling_bytes or root.held_bytes or 0
-    return cause.growth == "bounded" and (cause.ceiling_bytes or before) <= before / 2
+    most = min(before / 2, GiB) if cause.projected else before / 2
+    return cause.growth == "bounded" and (cause.ceiling_bytes or before) <= most
 
 
 def _resident(watched: Watched, root: Cause, steps: int) -> Trend:

@@ -1,1 +1,1 @@
-"""Turns a log, an exception or a dead process into findings, for every verb."""
+"""Turns a log, an exception or a process that died into findings. Every tool uses this for a crash."""

@@ -91,7 +91,7 @@ class Report:
         """The report as JSON data. A result that JSON cannot hold appears as its repr."""
         from trainkit.report.storage import to_dict
 
-        return to_dict(self)
+        return {key: value for key, value in to_dict(self).items() if value or key != "questions"}
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write `.json` (which `load` reopens), a self-contained `.html` page, or `.md` for a bug report."""

@@ -1,7 +1,4 @@
-"""The general explanation of each finding id, read from the Markdown pages in `findings/`.
-
-The fixes in remedies.ini, so that every verb words one remedy alike.
-"""
+"""The texts that all tools share: each finding's explanation in `findings/`, and the fixes in remedies.ini."""
 
 import re
 from configparser import ConfigParser, SectionProxy
@@ -60,6 +57,6 @@ def remedy(name: str, *, detail: str | None = None, edit: str | None = None) -> 
 
 
 def advice(name: str) -> str:
-    """What to do and what it costs, for a verb that keeps `detail` for what it saw when it ran the fix."""
+    """What to do and what it costs, for a tool that keeps `detail` for what it saw when it ran the fix."""
     fix = remedy(name)
     return f"{fix.summary} {fix.detail}".strip()

@@ -1,7 +1,7 @@
-"""Masking well-known forms of secret in what is meant for sharing.
+"""Removes private details from a report before it is shared.
 
-A pattern starts at a fixed word, and either has a bounded length or cannot fail late, so the time is linear.
-Removing home directories and host names from a report that is about to be posted in public.
+`mask` hides well-known forms of secret. `redact` also hides home directories and host names, for a public bug report.
+Each pattern for a secret starts at a fixed word and has limited backtracking, so the time is linear in the text.
 """
 
 import os

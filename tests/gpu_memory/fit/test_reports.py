@@ -226,7 +226,7 @@ def test_stop_leaves_no_made_up_figures():
         ({"cards": 4, "ddp": False}, "both are off"),
         ({"shard": "full"}, "give their number"),
         ({"cards": 2, "shard": "zero"}, "shard must be"),
-        ({"make_batch": None}, "needs make_batch"),
+        ({"make_batch": None, "step": print}, "needs make_batch"),
         ({"make_model": "resnet"}, "make_model must be"),
     ],
 )

@@ -69,7 +69,7 @@ def test_validation_is_reached_without_an_epoch_and_no_file_changes(project):
     report = run("epochs.py")
     facts = report.facts
     assert (report.verdict, facts["peak_phase"], facts["batch_size"]) == ("healthy", "validation", 256)
-    assert facts["steps"] < 10 and "during validation" in report.summary
+    assert facts["steps"] < 10 and "during validation" in report.exhibits[0].text
     assert facts["settings"].items() >= {"model": "Sequential", "autocast": "float16", "optimizer": "AdamW"}.items()
     assert (project / "best.pt").read_text() == "a week of training" and sorted(project.iterdir()) == before
 
@@ -199,7 +199,11 @@ def test_lightning_validates_on_the_cards_that_it_asks_for():
 
 def test_what_is_left_out_comes_right_after_the_answer():
     summary = pasted("model = torch.compile(model)\n" + LOOP).summary
-    assert summary.startswith("Fits the T4. `torch.compile` is not modelled") and "No validation pass" in summary
+    assert (
+        summary.startswith("Fits the T4")
+        and "GiB. `torch.compile` is not modelled" in summary
+        and "No validation pass" in summary
+    )
 
 
 def test_deepspeed_is_trainkits_limit(tmp_path, monkeypatch):
@@ -207,7 +211,7 @@ def test_deepspeed_is_trainkits_limit(tmp_path, monkeypatch):
     (tmp_path / "deepspeed.py").write_text("def initialize(model): ...")
     (tmp_path / "train.py").write_text("import torch, deepspeed\ndeepspeed.initialize(torch.nn.Linear(2, 2))")
     report = tk.fit(tk.Source.from_file("train.py"), gpu="T4").wait()
-    assert (report.verdict, report.findings[0].headline) == ("inconclusive", "trainkit cannot model DeepSpeed")
+    assert (report.verdict, report.findings[0].headline[:26]) == ("inconclusive", "DeepSpeed is not supported")
 
 
 def test_values_that_the_model_branches_on_are_computed():
@@ -237,7 +241,7 @@ def test_without_figures_the_blame_goes_where_it_belongs(rest, verdict, finding)
 def test_a_failure_after_the_steps_is_said_and_is_not_healthy():
     report = pasted(LOOP + "raise KeyError('the validation set')")
     assert report.facts["peak_allocated_bytes"] and "KeyError: 'the validation set'" in report.summary
-    assert report.verdict == "inconclusive"
+    assert report.verdict == "faulty"
 
 
 def test_the_command_takes_a_script_or_a_command(capsys):

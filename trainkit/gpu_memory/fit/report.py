@@ -159,6 +159,8 @@ def report_on(observed: Observations) -> Report:
     fits = None if settings.capacity is None else shortage is None
     findings = [finding for finding in (epoch_growth_finding(breakdown, budget), shortage, growth) if finding]
     findings.sort(key=lambda finding: finding.id == "fit-close")
+    if findings and "bytes_per_epoch" in findings[0].facts:  # then it is not close, and a smaller batch does not help
+        findings = [finding for finding in findings if finding.id != "fit-close"]
     report = Report("fit", "inconclusive", "", "measured" if measured else "modelled", observed.failures + findings)
     facts = report.facts = _facts(observed, breakdown, peaks)
     largest = _largest(observed, facts, fits)
@@ -276,9 +278,10 @@ def _answer(observed: Observations, report: Report) -> str:
     needs = f"needs about {format_bytes(_needed(facts))}" + (" for this input" if observed.is_input_made_up else "")
     if facts["fits"] is None:
         return f"The job {needs} of GPU memory{grows}."
+    of_all = f" of its {format_bytes(settings.capacity)}" if settings.chip and settings.chip.name else ""
     lead = "Fits" if facts["fits"] else "May not fit" if "fit-close" in ids else "Does not fit"
     answer, size = (
-        f"{lead} {settings.card}: it {needs}, of {format_bytes(settings.capacity)}{grows}.",
+        f"{lead} {settings.card}: it {needs}{of_all}{grows}.",
         facts["largest_batch"],
     )
     if size is None or grows or size > _LARGEST_USUAL_BATCH:

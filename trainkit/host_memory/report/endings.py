@@ -99,13 +99,13 @@ def conclude(report: Report, watched: Watched) -> Report:
         _add_replay(report, finding, watched)
     if watched.stall and watched.record and not found:
         found = exhaustion(watched.record.ranks[0].output)
-    if watched.stall:
+    if watched.stall and not any(finding.id in CONSEQUENCES for finding in found):
         found.insert(0 if watched.stall.is_deadlock else len(found), stuck(watched.stall))
     if found:
         _put_first(report, found, watched)
     is_unexplained = any(each.id == "stuck" or (each.id == "process-died" and not each.exhibits) for each in found)
     if is_unexplained and watched.shares_terminal and not watched.output.has_errors:
-        report.exhibits.append(Note(_OUTPUT_NOT_READ))
+        found[0].detail = f"{found[0].detail} {_OUTPUT_NOT_READ}".strip()
     report.exhibits += [Note(text) for text in _notes(watched)]
     report.exhibits += [Listing(error, "The observer's error", folded=True) for error in watched.errors[:1]]
     if watched.record:

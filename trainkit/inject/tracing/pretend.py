@@ -108,7 +108,10 @@ def moving(move: Move) -> Iterator[None]:
         if self.is_meta == data.is_meta:
             _native.data.__set__(self, data)
         elif can_swap_tensors():  # torch refuses this, where with a real card it keeps the Parameter, and so its ties
+            gradient = self.grad if self.is_leaf else None
             torch._C._swap_tensor_impl(self, data.detach().requires_grad_(self.requires_grad))
+            if gradient is not None and gradient.shape == data.shape:  # `Module.to` goes on to move it
+                self.grad = torch.zeros_like(data)
         else:
             raise NotImplementedError("trainkit needs torch 2.3 or later to trace this move between devices")
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch._C import DispatchKey
 from torch._C import _get_cudnn_enabled as _cudnn_enabled
 
+from trainkit.inject.tracing import attention, kernels, reductions  # noqa: F401
 from trainkit.inject.tracing.launch import (
     KERNELS,
     SHAPES,

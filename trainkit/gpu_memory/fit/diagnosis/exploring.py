@@ -11,8 +11,8 @@ from trainkit.inject.tracing.records import Trace
 
 Retrace = Callable[[Settings], Trace | str]
 LARGEST_TRIED = 1 << 20
-_MOST_TRACES = 6
-_NEAR = 0.3  # memory that is not linear in the batch size is still nearly so over this share of it
+_MOST_TRACES = 8
+_NEAR, _NEAR_IF_LINEAR = 0.03, 3.0  # how far from a traced size an answer may be, as a share of that size
 _USABLE = 0.85  # of a GPU, for tensors. Only a first guess depends on it
 _LEAP = 16  # how much larger a batch to try, where the peak has not yet risen with it
 _CLOSE_ENOUGH = 0.01  # the prediction itself is no finer
@@ -73,12 +73,14 @@ def largest_batch(trace: Trace, settings: Settings, retrace: Retrace) -> Largest
         traces[size] = retraced
         if not alike:  # other kernels run at this size
             guess = _along_the_peaks(traces, settings)
-            size = guess if len(traces) < 3 or not _is_near(guess, size) else round(size * 0.97)
+            size = guess if len(traces) < 3 or abs(guess - size) > 0.3 * size else round(size * 0.97)
             continue
-        found = _search_between(traces, min(alike, key=lambda other: abs(other - size)), size, settings)
+        nearest = min(alike, key=lambda other: abs(other - size))
+        found = _search_between(traces, nearest, size, settings)
         if found >= LARGEST_TRIED:
             return Largest(None, f"even {found:,} samples fit")
-        if any(_is_near(found, each) for each in (size, *alike)):
+        reach = _NEAR_IF_LINEAR if _is_linear(traces[nearest], retraced, size / nearest) else _NEAR
+        if any(abs(found - each) <= max(1, reach * each) for each in (size, *alike)):
             return Largest(max(found, given) if is_fitting else min(found, given - 1))
         size = found
     # Every size has events of its own, as in a loop over samples. The largest that was seen to fit is safe.
@@ -86,8 +88,11 @@ def largest_batch(trace: Trace, settings: Settings, retrace: Retrace) -> Largest
     return Largest(max(fitting)) if fitting else Largest(None, "no batch size that was tried fits")
 
 
-def _is_near(size: int, traced: int) -> bool:
-    return abs(size - traced) <= max(1, _NEAR * traced)
+def _is_linear(first: Trace, second: Trace, factor: float) -> bool:
+    """Whether nearly every byte is in an allocation that is constant, or proportional to the batch size."""
+    pairs = [(one.size, other.size) for one, other in zip(first.allocations, second.allocations, strict=False)]
+    odd = sum(max(pair) for pair in pairs if pair[0] != pair[1] and abs(pair[0] * factor - pair[1]) > 0.001 * pair[1])
+    return abs(factor - 1) > 0.1 and odd < 0.01 * sum(map(max, pairs))
 
 
 def _just_over(size: int) -> int:

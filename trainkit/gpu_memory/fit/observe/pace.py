@@ -17,13 +17,13 @@ from trainkit.inject.tracing.tracer import Tracer
 from trainkit.units import MiB
 
 MOST_EVENTS = 150_000  # spent on any one loop that cannot be cut, or on looking for validation
-_SHORT_LOOP = 8  # a validation loop of no more turns runs whole
-_TURNS_TO_JUDGE = 3
+_SHORT_LOOP = 8  # a validation loop of no more iterations runs whole
+_ITERATIONS_TO_JUDGE = 3
 _STEPS_TO_LEAVE = 3  # the last of one epoch, and two of the next
 _MOST_PASSES_TO_LEAVE = 64
 _MOST_EPOCHS, _MOST_EPOCHS_EVENTS = 48, 4 * MOST_EVENTS  # that are visited, where shapes change between them
 _LEAST_KEPT_IN_A_RUN = 64 * MiB
-_MOST_BLOCKS = 64  # that stand for what the skipped turns would have kept
+_MOST_BLOCKS = 64  # that stand for what the skipped iterations would have kept
 
 
 @dataclass(frozen=True)
@@ -40,12 +40,13 @@ class Loop:
     length: int | None
     start: Tally
     site: tuple[str, int] | None = None  # None for a DataLoader's
-    levels: list[int] = field(default_factory=list)  # the bytes held before each turn
+    levels: list[int] = field(default_factory=list)  # the bytes held before each iteration
+    marks: list[int] = field(default_factory=list)  # and the number of allocations so far
 
 
 class Pace:
-    """The script trains until it has had `enough`, and is then `leaving`: every period is due, and each loop that
-    trains has one more turn. If that reaches no validation it is `over`, and its counters are past their limits.
+    """The script trains until `enough()` is true. Then it is `leaving`: periodic code runs at each step, and each
+    training loop runs one more iteration. If no validation follows, `is_over` makes its counters pass their limits.
     """
 
     def __init__(self, memory: DeviceMemory, enough: Callable[[], bool], stop: Callable[[], None]) -> None:
@@ -62,7 +63,7 @@ class Pace:
         self._shapes: list[object] = [None, None]  # of the latest two validation calls
         self._trained_at = 0
         self._blocks: list[int] = []
-        self._level_with_kept = 0
+        self._witnesses: set[int] = set()  # real allocations that validation kept. `_blocks` are freed when these are
         self.visits_every_epoch = False  # or else it jumps to the last
         self._open_ranges: list[Loop] = []
         self._first_end: tuple[Tally, dict[int, int], int] | None = None  # with what was held, and the epochs left
@@ -88,14 +89,12 @@ class Pace:
         self._release_if_dropped()
 
     def _release_if_dropped(self) -> None:
-        if self._memory.bytes_held < self._level_with_kept:  # the script has let go of what validation kept
-            self._level_with_kept = 0
+        if self._witnesses.isdisjoint(self._memory.held if self._blocks else ()):
             while self._blocks:
                 self._memory.give_back(self._blocks.pop())
 
     def validates(self, shapes: object) -> None:
         self.validations += 1
-        self._release_if_dropped()
         self.has_validated |= self.steps > 0
         self._shapes = [self._shapes[1], shapes]
         if self.tally().events - self._trained_at > 2 * MOST_EVENTS and self.validations > _SHORT_LOOP:
@@ -170,20 +169,21 @@ class Pace:
             self._stop()
 
     def is_last_iteration(self, loop: Loop) -> bool:
-        """Asked before each turn."""
-        turns, start = len(loop.levels), loop.start
+        """Asked before each iteration."""
+        iterations, start = len(loop.levels), loop.start
         loop.levels.append(self._memory.bytes_held if self.validations > start.validations else 0)
-        left = None if loop.length is None else loop.length - turns - 1
+        loop.marks.append(len(self._memory.trace.allocations))
+        left = None if loop.length is None else loop.length - iterations - 1
         if self.passes > start.passes:
             if loop.site and _only_accumulates(*loop.site):
-                return turns + 1 >= PASSES_THAT_DIFFER
+                return iterations + 1 >= PASSES_THAT_DIFFER
             if self.leaving and left and not self.steps_skipped:
-                self.steps_skipped = left * (self.steps - start.steps) // turns
-            has_stepped = self.steps > start.steps or turns + 1 >= PASSES_THAT_DIFFER
+                self.steps_skipped = left * (self.steps - start.steps) // iterations
+            has_stepped = self.steps > start.steps or iterations + 1 >= PASSES_THAT_DIFFER
             return self.leaving is not None and has_stepped
         if self.calls > start.calls and loop.site:  # over frames or tokens, so its length is part of the model
             self._training_sites.add(loop.site)
-        if self.validations - start.validations < _TURNS_TO_JUDGE or turns < _TURNS_TO_JUDGE:
+        if self.validations - start.validations < _ITERATIONS_TO_JUDGE or iterations < _ITERATIONS_TO_JUDGE:
             return False
         if loop.site in self._training_sites or (loop.length or _SHORT_LOOP + 1) <= _SHORT_LOOP:
             return False
@@ -191,20 +191,21 @@ class Pace:
         if is_generating and self.tally().events - start.events < MOST_EVENTS:
             return False
         before, last, now = loop.levels[-3:]
+        self._release_if_dropped()
+        self._witnesses = {number for number in self._memory.held if loop.marks[0] <= number < loop.marks[-3]}
         self._keep(min(last - before, now - last), left or 0)
         return True
 
-    def _keep(self, per_turn: int, turns: int) -> None:
-        """Hold what the skipped turns would have left behind."""
-        if per_turn * turns < MiB:
+    def _keep(self, per_iteration: int, iterations: int) -> None:
+        """Hold what the skipped iterations would have left behind."""
+        if per_iteration * iterations < MiB:
             return
-        blocks, trace = min(turns, _MOST_BLOCKS), self._memory.trace
+        blocks, trace = min(iterations, _MOST_BLOCKS), self._memory.trace
         for _ in range(blocks):
-            self._blocks.append(self._memory.take(per_turn * turns // blocks))
+            self._blocks.append(self._memory.take(per_iteration * iterations // blocks))
             trace.allocations[self._blocks[-1]].kind = "activations"
             trace.allocations[self._blocks[-1]].holder = "validation"
-        self._level_with_kept = self._memory.bytes_held - per_turn
-        trace.still_to_come["joining"] = max(trace.still_to_come.get("joining", 0), per_turn * turns)
+        trace.still_to_come["joining"] = max(trace.still_to_come.get("joining", 0), per_iteration * iterations)
         trace.caveats.add("validation-keeps")
 
 
