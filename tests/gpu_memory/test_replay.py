@@ -111,7 +111,7 @@ def test_an_inexact_replay_says_so():
     report = report_on(snapshot)
     assert report.facts["replay_match"] < 1
     assert report.facts["peak_reserved_bytes"] == TRUTH["growing_batches_max_split"]["peak_reserved_bytes"]
-    assert any("as an estimate" in exhibit.text for exhibit in report.exhibits if isinstance(exhibit, Note))
+    assert any("only estimates" in exhibit.text for exhibit in report.exhibits if isinstance(exhibit, Note))
 
 
 def test_the_format_of_torch_2_0():

@@ -18,11 +18,11 @@ def without_annotations(name):
 @pytest.mark.parametrize(
     "name, cause, words",
     [
-        ("oom_fragmentation", "cuda-oom-fragmentation", "the largest that this request could draw on was 470 MiB"),
-        ("oom_capacity", "cuda-oom-capacity", "together come to 3.81 GiB"),
-        ("oom_capacity_expandable", "cuda-oom-capacity", "together come to 3.81 GiB"),
+        ("oom_fragmentation", "cuda-oom-fragmentation", "this request could use was 470 MiB"),
+        ("oom_capacity", "cuda-oom-capacity", "together need 3.81 GiB"),
+        ("oom_capacity_expandable", "cuda-oom-capacity", "together need 3.81 GiB"),
         ("oom_capped", "cuda-oom-capacity", "set_per_process_memory_fraction"),
-        ("oom_caught", "cuda-oom-capacity", "caught the error and went on"),
+        ("oom_caught", "cuda-oom-capacity", "caught the error and continued"),
     ],
 )
 def test_why_an_allocation_failed(name, cause, words):
@@ -146,7 +146,7 @@ def test_one_step_is_seen_as_one_however_many_parameters_it_updates(mock_cuda, t
     for version in (snapshot, snapshot | {"external_annotations": []}):
         report = report_on(version)
         assert (report.verdict, report.facts["steps"]) == ("healthy", 1)
-        assert "No optimizer" not in repr(report)
+        assert "no optimizer" not in repr(report)
 
 
 def test_a_trace_of_one_event_says_nothing():

@@ -40,8 +40,7 @@ def well_formed(source):
 @given(st.lists(pieces | marks | st.text(max_size=20), max_size=8))
 def test_any_text_that_is_not_blank_gives_a_report(parts):
     report = well_formed(io.StringIO("".join(parts) + "x"))
-    assert report.summary or report.findings
-    assert report.findings or report.verdict == "inconclusive"
+    assert report.findings or report.summary.startswith(("Not recognised", "The log continues"))
 
 
 @seeded

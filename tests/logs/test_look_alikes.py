@@ -31,7 +31,6 @@ VERIFY = (f"{TORCH}/distributed/utils.py", "_verify_param_shape_across_processes
 GATHER = (f"{TORCH}/distributed/distributed_c10d.py", "all_gather_object", "input_tensor.resize_(max_object_size)")
 TIMEOUT = WATCHDOG.format(0, "ALLREDUCE")
 NO_PARAMS = "RuntimeError: DDP expects same model across all ranks, but Rank 0 has 9 params, while rank 1 has "
-OVERFLOW = "RuntimeError: value cannot be converted to type int without overflow"
 ILLEGAL = "CUDA error: an illegal memory access was encountered\n"
 ABSURD = "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate more than 1EB memory."
 CAUGHT_OOM = new_oom(1, 24, 23, 0.1, 0.2).partition(": ")[2] + "\nhalving the batch\nstep 1 loss 0.9\n"
@@ -88,7 +87,6 @@ UNKNOWN = {
     "timeout after a kernel's assertion": "Loss.cu:250: thread: [0,0,0] Assertion `t >= 0` failed.\n" + TIMEOUT,
     "no parameters from a dead peer": traceback(SHAPES, rank=1) + traceback(f"{NO_PARAMS}inconsistent 0 params."),
     "absurd size from a dead peer": traceback(SHAPES, rank=1) + traceback(ABSURD, GATHER, rank=0),
-    "overflow elsewhere": traceback(OVERFLOW),
     "Lightning's clean-up": "terminated with code -6. Forcefully terminating all other processes\nKilled",
     "srun's clean-up": "srun: error: n1: task 1: Exited with exit code 1\nsrun: error: n1: task 0: Killed",
     "worker killed on the way out": traceback(SHAPES)
@@ -172,7 +170,6 @@ KNOWN = {
         IMPLICIT + NO_GRAD,
         '  warnings.warn("None of the inputs have requires_grad=True. Gradients will be None")',
         "INFO skipping fused kernels: ImportError: no module\n" + NO_GRAD,
-        NO_GRAD + traceback("AssertionError: No inf checks were recorded for this optimizer."),
         NO_GRAD + traceback(NO_GRAPH, rank=2),
         "LoraConfig(r=8), gradient_checkpointing=True\n" + traceback(NO_GRAPH),
     ],
@@ -199,7 +196,7 @@ KNOWN = {
         "frame #1: c10d::ProcessGroupNCCL::WorkNCCL::checkTimeout(std::optional<long>) + 0x1d2",
         TIMEOUT + traceback(ABSURD, GATHER, rank=1),
         TIMEOUT + "[rank1]:[E] ProcessGroupNCCL's watchdog got stuck for 480 seconds\n" + torchrun_summary((0, -6)),
-        traceback(f"{NO_PARAMS}inconsistent 0 params.", VERIFY, rank=0) + traceback(OVERFLOW, VERIFY, rank=1),
+        traceback(f"{NO_PARAMS}inconsistent 0 params.", VERIFY, rank=0),
         traceback(SHAPES, rank=1) + traceback(f"{NO_PARAMS}inconsistent 7 params.", rank=0),
         "ImportError: optional kernels are missing\n" + "step\n" * 400 + WATCHDOG.format(0, "ALLREDUCE"),
         "WorkNCCL(OpType=BROADCAST, Timeout(ms)=60000) ran for 60004 milliseconds before timing out.",

@@ -84,7 +84,7 @@ def test_ready_twice_keeps_the_routes_that_the_traceback_supports(text, routes):
         (new_oom(1, 24, 22, 0.2, 0.1, own=17179869184), "full"),  # WSL
         (old_oom(0.5, 4, 1.9, 0.2, 2.8), "fragmentation"),
         (old_oom(0.2, 4, 3.1, 0, 3.45), "full"),
-        (old_oom(0.5, 4, 2.5, 0, 2.6), "full"),  # a small card's context is no other process
+        (old_oom(0.5, 4, 2.5, 0, 2.6), "full"),  # a small GPU's context is no other process
         (old_oom(0.05, 6, 0.7, 3.9, 0.72), "refused"),
         (old_oom(0.7, 40, 1, 0.5, 1.7), "other-process"),
     ],
@@ -96,10 +96,34 @@ def test_out_of_memory_is_told_apart_by_its_figures(message, cause):
     assert any("ALLOC_CONF" in fix.edit for fix in finding.fixes) == (cause == "fragmentation")
 
 
-def test_one_huge_request_is_not_a_full_card():
+def test_one_huge_request_is_not_a_full_gpu():
     finding = root(old_oom(15.2, 15.8, 1.1, 13.5, 1.3))
     assert "One request" in finding.headline and fixes(finding)[0] == "split-the-tensor"
-    assert "card is full" in root(old_oom(1, 15.8, 15, 0.1, 15.1)).headline
+    assert "GPU is full" in root(old_oom(1, 15.8, 15, 0.1, 15.1)).headline
+
+
+@pytest.mark.parametrize(
+    ("message", "outside", "cause"),
+    [
+        (old_oom(0.5, 24, 15.5, 0.2, 15.8), "8.00 GiB", "other-process"),
+        (old_oom(0.5, 8, 5, 0.2, 5.1), "2.70 GiB", "other-process"),
+        (new_oom(0.5, 8, 5, 0.2, 0.1, own=7.8), "2.70 GiB", "not-torch"),
+        (new_oom(0.5, 24, 15.5, 0.2, 0.3, own=20.8, listed=[3]), "8.00 GiB", "not-torch"),
+        (old_oom(0.5, 4, 2.5, 0, 2.6), "1.40 GiB", "full"),  # a CUDA context and a desktop can be this large
+        (old_oom(10, 24, 15, 0.5, 15.5), "8.00 GiB", "full"),  # it would not fit on an empty GPU either
+    ],
+)
+def test_a_third_of_the_gpu_that_is_not_allocated_cached_or_free_is_the_headline(message, outside, cause):
+    finding = root(message)
+    assert finding.headline.startswith(f"{outside} of the ") and finding.facts["cause"] == cause
+    assert {"free-the-card", "limit-other-library"} & set(fixes(finding))
+
+
+def test_a_model_on_the_wrong_gpu_for_data_parallel_is_not_blamed_on_new_tensors():
+    message = "module must have its parameters and buffers on device cuda:0 (device_ids[0]) but found one on cuda:1"
+    finding = root(traceback(f"RuntimeError: {message}", rank=1))
+    assert (finding.id, fixes(finding)) == ("device-mismatch", ["place-data-parallel"])
+    assert "DataParallel" in finding.headline and "torchrun" in finding.fixes[0].summary
 
 
 @pytest.mark.parametrize(
@@ -117,9 +141,9 @@ def test_a_smaller_batch_is_not_advised_where_no_batch_is_in_use(frame, fix):
     assert fixes(root(traceback(new_oom(0.2, 24, 23, 0.1, 0.1), (f"{TORCH}/{file}", *rest)))) == [fix]
 
 
-def test_the_card_is_drawn_from_the_message():
-    card, request = exhibit(root(new_oom(2, 40, 4, 1, 1, own=6, listed=[33])), Lanes).lanes
-    drawn = {span.kind: span.size / GiB for span in card.spans}
+def test_the_gpu_is_drawn_from_the_message():
+    gpu, request = exhibit(root(new_oom(2, 40, 4, 1, 1, own=6, listed=[33])), Lanes).lanes
+    drawn = {span.kind: span.size / GiB for span in gpu.spans}
     assert drawn == {
         "tensors": 4,
         "reserved but unused": 1,
@@ -308,9 +332,9 @@ def test_only_the_jobs_very_first_collectives_point_at_the_network():
     assert ids(tk.explain(first + WATCHDOG.format(1, "ALLREDUCE").replace("=90", "=1"))) == ["ddp-rank-mismatch"]
 
 
-def test_a_senseless_count_does_not_mean_that_the_models_differ():
+def test_an_impossible_count_does_not_mean_that_the_models_differ():
     finding = root(case("garbage_parameter_count"))
-    assert "senseless" in finding.headline and fixes(finding) == ["wrap-together"]
+    assert "impossible" in finding.headline and fixes(finding) == ["wrap-together"]
 
 
 def test_lightning_is_given_its_strategys_flag_first():

@@ -49,8 +49,8 @@ def notebook(text):
 FILES = {
     "bom": lambda text: text.encode("utf-8-sig"),
     "powershell": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
-    "utf-16 without a mark": lambda text: text.encode("utf-16-le"),
-    "utf-16 big-endian": lambda text: text.encode("utf-16-be"),
+    "utf-16 without a mark": lambda text: text.encode("ascii", "replace").decode().encode("utf-16-le"),
+    "utf-16 big-endian": lambda text: ("\ufeff" + text).encode("utf-16-be"),
     "gbk": lambda text: ("训练日志\n" + text).encode("gbk", "replace"),
     "latin-1": lambda text: ("époque 3\n" + text).encode("latin-1", "replace"),
     "gzip": lambda text: gzip.compress(text.encode()),

@@ -55,7 +55,7 @@ def test_an_exception_that_was_caught_does_not_explain_a_signal():
 
 
 def test_an_exception_that_was_printed_and_raised_again_ended_the_job():
-    assert "came first" in tk.explain(traceback(SHAPES) + fatal(SHAPES)).summary
+    assert "The first exception" in tk.explain(traceback(SHAPES) + fatal(SHAPES)).summary
 
 
 def test_an_older_ipythons_cell_is_the_users():
@@ -77,7 +77,7 @@ def test_old_torch_quotes_a_workers_traceback_as_the_message():
 
 
 def test_a_prompt_without_a_terminal_is_the_failure_itself():
-    assert "came first" in tk.explain(fatal("EOFError: EOF when reading a line")).summary
+    assert "The first exception" in tk.explain(fatal("EOFError: EOF when reading a line")).summary
 
 
 def test_the_optimizers_frame_picks_the_fix_where_the_message_has_no_figures():
@@ -118,7 +118,7 @@ def test_what_mp_spawn_reports_leads_over_threads_that_died_as_the_rank_ended():
     rank = f"\n-- Process 0 terminated with the following error:\n{start}"
     rank += f'  File "{TORCH}/multiprocessing/spawn.py", line 69, in _wrap\n    fn(i, *args)\n'
     report = tk.explain(f"{thread}    self.run()\nOSError: handle is closed\n{spawn}{rank}{SHAPES}\n")
-    assert report.facts["first_exception"] == SHAPES and "came first" in report.summary
+    assert report.facts["first_exception"] == SHAPES and "The first exception" in report.summary
 
 
 @pytest.mark.parametrize("flag", ["--local-rank=0", "--local_rank=0"])
@@ -153,7 +153,7 @@ def test_a_tensor_types_name_tells_its_device_from_its_dtype(input, weight, diff
 
 def test_an_exception_that_was_printed_and_then_ended_hydra_was_not_survived():
     log = traceback(SHAPES) + "Error executing job with overrides: []\n" + traceback(SHAPES)
-    assert "came first" in tk.explain(log).summary
+    assert "The first exception" in tk.explain(log).summary
 
 
 def test_lightnings_notice_of_sigterm_counts_unless_a_rank_had_failed():
@@ -170,7 +170,7 @@ def test_a_metric_called_error_is_no_exception():
 
 def test_an_exception_with_no_frames_was_outlived_if_training_follows():
     quoted = "net.py:7: JitWarning:\nFalling back to the slow path, because of\n    TypingError: no such overload\n\n"
-    assert "was survived" in tk.explain(quoted + steps(20)).summary
+    assert "the job recovered" in tk.explain(quoted + steps(20)).summary
 
 
 def test_a_line_of_code_that_a_warning_echoed_starts_no_run_inside_a_traceback():
@@ -192,7 +192,7 @@ def test_both_ends_of_a_chain_are_shown_and_either_may_give_the_hint():
     last = "OSError: Incorrect path_or_model_id: '/models/reef'."
     report = tk.explain(traceback("binascii.Error: bad padding") + link + fatal(last))
     assert report.facts["first_exception"] == "binascii.Error: bad padding"
-    assert repr(report).count(last) == 1 and "a name on the Hub" in " ".join(repr(report).split())
+    assert repr(report).count(last) == 1 and "that name on the Hub" in " ".join(repr(report).split())
 
 
 @pytest.mark.parametrize("file", ["h5py/h5o.pyx", "/tmp/torchinductor_reef/q2/cq2kernel.py"])
@@ -225,7 +225,7 @@ def test_the_shells_notice_of_sigterm_outranks_what_the_orphans_raise():
     [
         ("job.sh: line 14: torchrun: command not found", "environment"),
         ("Loss is nan, stopping training", "learning rate"),
-        ("fit.py: error: unrecognized arguments: 21", "command line"),
+        ("fit.py: error: unrecognized arguments: 21", "command-line arguments"),
     ],
 )
 def test_a_job_that_ends_without_an_exception_shows_its_last_words(line, hint):
@@ -282,7 +282,7 @@ RuntimeError                              Traceback (most recent call last)
 def test_the_users_line_is_found_in_a_drawn_traceback(frames):
     report = tk.explain(frames + SHAPES)
     assert (report.facts["file"], report.facts["line"]) == ("/srv/reef/net.py", 40)
-    assert "line 40\n        return x @ y\n" in repr(report)
+    assert "line 40: `return x @ y`" in repr(report)
 
 
 @pytest.mark.parametrize(
@@ -326,10 +326,10 @@ def test_the_cells_exception_is_found_behind_the_notebook_runners():
 
 
 def test_an_exception_that_a_handler_printed_is_not_said_to_have_ended_the_job():
-    assert "may have gone on" in tk.explain(traceback(SHAPES) + steps(5)).summary
-    assert "came first" in tk.explain(traceback(SHAPES)).summary  # a paste that lost its first frames
+    assert "may have continued" in tk.explain(traceback(SHAPES) + steps(5)).summary
+    assert "The first exception" in tk.explain(traceback(SHAPES)).summary  # a paste that lost its first frames
     for text in (fatal(SHAPES), "Error executing job with overrides: []\n" + traceback(SHAPES), COLAB + SHAPES):
-        assert "came first" in tk.explain(text + "\n" + steps(5)).summary
+        assert "The first exception" in tk.explain(text + "\n" + steps(5)).summary
 
 
 @pytest.mark.parametrize("message", [OOM, SHAPES])

@@ -1,4 +1,4 @@
-"""Takes terminal codes, progress bars and escaping out of a log's lines."""
+"""Removes terminal codes, progress bars and escaping from the lines of a log."""
 
 import html
 import json

@@ -1,10 +1,9 @@
-"""What `explain` accepts, turned into named streams of text.
+"""Turns the input of `explain` (text, files, a folder, a notebook or an exception) into named streams of text."""
 
-From a stream of bytes to blocks of text, whatever its compression and encoding.
-"""
-
+import codecs
 import io
 import json
+import math
 import os
 import re
 import sys
@@ -13,7 +12,7 @@ import zlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from importlib import import_module
-from itertools import chain, islice
+from itertools import chain
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -25,102 +24,17 @@ from trainkit.units import MiB
 BLOCK = 1 << 18
 _COMPRESSED = {b"\x1f\x8b": "gzip", b"BZh91AY": "bz2", b"\xfd7zXZ": "lzma"}
 _NOT_TEXT = {
-    b"\x89PNG": "an image: paste the error as text",
-    b"\xff\xd8\xff": "an image: paste the error as text",
-    b"%PDF": "a PDF: paste the error as text",
-    b"PK\x03\x04": "a zip archive or a saved model: unpack the logs first",
-    b"\x28\xb5\x2f\xfd": "compressed with zstd: unpack it first",
+    b"\x89PNG": "an image. Paste the error as text",
+    b"\xff\xd8\xff": "an image. Paste the error as text",
+    b"%PDF": "a PDF. Paste the error as text",
+    b"PK\x03\x04": "a zip archive or a saved model. Unpack the logs first",
+    b"\x28\xb5\x2f\xfd": "compressed with zstd. Unpack it first",
 }
 TAR_MAGIC_AT = 257
-# Those that consoles write. A word or two can fit several equally well, and then the earlier one is taken.
-_ENCODINGS = ["utf_8", "gb18030", "cp932", "euc_kr", "big5", "cp1252", "cp1251"]
-_WIDE_ENCODINGS = ["utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le"]  # these have NUL bytes
-SAMPLED_LINES = 200
+# The encodings that consoles write. Any bytes are valid cp437, so charset-normalizer always has an answer.
+_ENCODINGS = ["ascii", "utf_8", "utf_16", "utf_32", "gb18030", "cp932", "euc_kr", "big5", "cp1252", "cp1251", "cp437"]
 _CONTROL = re.compile("[\x01-\x06\x0e-\x1a\x1c-\x1f]")
 MOST_CONTROLS = 0.02  # of a text's characters
-
-
-class _Rejoined(io.RawIOBase):
-    """A stream with the bytes that were read from its start put back, since a pipe cannot seek."""
-
-    def __init__(self, head: bytes, rest: BinaryIO) -> None:
-        self._head, self._rest = io.BytesIO(head), rest
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        data = self._head.read(len(buffer)) or self._rest.read(len(buffer))
-        buffer[: len(data)] = data
-        return len(data)
-
-
-def text_blocks(stream: BinaryIO, name: str, notes: list[str]) -> Iterator[str]:
-    """The stream's text. Damage part of the way through is told in `notes`."""
-    blocks = _unpacked(stream, name, notes)
-    head = next(blocks, b"")
-    _refuse_other_formats(head, name)
-    texts = map(_decode, _cut_between_words(chain([head], blocks)))
-    first = next(texts).removeprefix("\ufeff")
-    # Runs of NUL don't count: a shared file system leaves them in logs that several hosts append to.
-    body = first.replace("\0", "")
-    if len(_CONTROL.findall(body)) > MOST_CONTROLS * len(body) + 1 or (0 < len(head) < BLOCK and first and not body):
-        raise BadInput(f"{name} is a binary file, not a text log.")
-    yield first
-    yield from texts
-
-
-def _decode(block: bytes) -> str:
-    """Each block by itself, since a long log may be plain ASCII until its traceback names a folder."""
-    # ASCII lines and progress bars are most of a log, and would drown the few words that tell encodings apart.
-    worded = (line for line in block.splitlines(keepends=True) if not line.isascii() and b"%|" not in line)
-    lines = dict.fromkeys(islice(worded, SAMPLED_LINES))
-    sample, allowed = (block, _ENCODINGS + _WIDE_ENCODINGS) if b"\0" in block else (b"".join(lines), _ENCODINGS)
-    matches = from_bytes(sample, cp_isolation=allowed, preemptive_behaviour=False)
-    best = min(sorted(matches, key=lambda match: allowed.index(match.encoding)), default=None)
-    return block.decode(best.encoding if best else "utf_8", "replace")
-
-
-def _cut_between_words(blocks: Iterator[bytes]) -> Iterator[bytes]:
-    """So that no character is cut in two. An even length keeps UTF-16 in step."""
-    held = next(blocks)
-    for block in blocks:
-        cut = (max(held.rfind(b"\n"), held.rfind(b" ")) + 1) // 2 * 2 or len(held) // 2 * 2
-        yield held[:cut]
-        held = held[cut:] + block
-    yield held
-
-
-def _unpacked(stream: BinaryIO, name: str, notes: list[str]) -> Iterator[bytes]:
-    head = stream.read(BLOCK)
-    module = next((module for magic, module in _COMPRESSED.items() if head.startswith(magic)), None)
-    if module is None:
-        yield head
-        yield from iter(lambda: stream.read(BLOCK), b"")
-        return
-    library = import_module(module)
-    unpacked, block, is_first = library.open(_Rejoined(head, stream)), b"", True
-    try:
-        # read1 hands over what it has, so a job that was killed mid-write loses only its last lines.
-        while piece := unpacked.read1(BLOCK):
-            block += piece
-            if len(block) >= BLOCK:
-                yield block
-                block, is_first = b"", False
-    except (EOFError, OSError, zlib.error, getattr(library, "LZMAError", OSError)) as error:
-        if is_first and not block:
-            raise BadInput(f"{name} is a damaged {module} file: {error}") from None
-        notes.append(f"{name} is cut short or damaged, so only its readable start was examined.")
-    yield block
-
-
-def _refuse_other_formats(head: bytes, name: str) -> None:
-    for magic, what in _NOT_TEXT.items():
-        if head.startswith(magic):
-            raise BadInput(f"{name} is not a text log. It is {what}.")
-    if head.startswith(b"ustar", TAR_MAGIC_AT):
-        raise BadInput(f"{name} is not a text log. It is a tar archive: unpack it and pass the folder.")
-
 
 MOST_FILES = 10_000
 LONGEST_PATH = 1000
@@ -182,8 +96,9 @@ def _is_path(text: str) -> bool:
         return False
     if os.path.exists(os.path.expanduser(text)):
         return True
-    # `my job.out`, `logs/81234`, `C:\runs\a`
-    return bool(re.fullmatch(rf"(?:[A-Za-z]:)?(?:[^:]*{_LOG_SUFFIX}|[^\s:]*[/\\][^\s:]*)", text))
+    # `my job.out`, `logs/81234`, `C:\runs\a`. A sentence in Chinese has no spaces either, and may have a slash.
+    is_one_word = re.fullmatch(r"(?:[A-Za-z]:)?[^\s:]*[/\\][^\s:]*", text) and (text.isascii() or text[0] in "/~.")
+    return bool(is_one_word or re.fullmatch(rf"(?:[A-Za-z]:)?[^:]*{_LOG_SUFFIX}", text))
 
 
 def _sliced(text: str) -> Iterator[str]:
@@ -200,7 +115,7 @@ def _at_path(path: Path, notes: list[str]) -> Iterator[Log]:
         found = (Path(folder, name) for name in names if not name.startswith("."))
         files += [file for file in found if file.suffix not in _NOT_LOGS and file.is_file()]
         if len(files) > MOST_FILES:
-            raise BadInput(f"{path} holds more than {MOST_FILES:,} files. Pass the folder of one run's logs.")
+            raise BadInput(f"{path} has more than {MOST_FILES:,} files. Pass the folder with the logs of one run.")
     if not files:
         raise BadInput(f"{path} is a folder with no logs in it.")
     for file in sorted(files, key=lambda file: re.sub(r"\d+", lambda digits: digits[0].zfill(12), str(file))):
@@ -217,7 +132,8 @@ def _read(path: Path, notes: list[str]) -> Iterator[str]:
         with path.open("rb") as stream:
             yield from _outputs_if_notebook(text_blocks(stream, str(path), notes))
     except FileNotFoundError:
-        raise BadInput(f"{path} does not exist.") from None
+        advice = "" if path.suffix else " To explain a text, send it to `trainkit explain -` through a pipe."
+        raise BadInput(f"{path} does not exist.{advice}") from None
     except OSError as error:
         raise BadInput(f"{path} cannot be read: {error.strerror}.") from None
 
@@ -246,3 +162,67 @@ def _output_text(output: dict[str, Any]) -> str:
     if output.get("output_type") == "error":
         return "\n".join(output.get("traceback") or [f"{output.get('ename')}: {output.get('evalue')}"])
     return "".join(output.get("text") or output.get("data", {}).get("text/plain", ""))
+
+
+def text_blocks(stream: BinaryIO, name: str, notes: list[str]) -> Iterator[str]:
+    """The stream's text, in blocks. If a compressed file is damaged in the middle, `notes` gets a sentence about it."""
+    blocks = _unpacked(stream, name, notes)
+    head = next(blocks, b"")
+    _refuse_other_formats(head, name)
+    # A full block may end inside a character, so it is cut after a word, at an even length for UTF-16.
+    start = head[: (head.rfind(b" ") + 1) // 2 * 2] if len(head) >= BLOCK else head
+    encoding = from_bytes(start, threshold=math.inf, cp_isolation=_ENCODINGS, preemptive_behaviour=False)[0].encoding
+    texts = codecs.iterdecode(chain([head], blocks), encoding.replace("ascii", "utf_8"), "replace")  # its superset
+    first = next(texts, "").removeprefix("\ufeff")
+    # Runs of NUL don't count: a shared file system leaves them in logs that several hosts append to.
+    body = first.replace("\0", "")
+    if len(_CONTROL.findall(body)) > MOST_CONTROLS * len(body) + 1 or (0 < len(head) < BLOCK and first and not body):
+        raise BadInput(f"{name} is a binary file, not a text log.")
+    yield first
+    yield from texts
+
+
+def _unpacked(stream: BinaryIO, name: str, notes: list[str]) -> Iterator[bytes]:
+    head = stream.read(BLOCK)
+    module = next((module for magic, module in _COMPRESSED.items() if head.startswith(magic)), None)
+    if module is None:
+        yield head
+        yield from iter(lambda: stream.read(BLOCK), b"")
+        return
+    library = import_module(module)
+    unpacked, block, is_first = library.open(_Rejoined(head, stream)), b"", True
+    try:
+        # read1 returns what it has, so a job that was killed mid-write loses only its last lines.
+        while piece := unpacked.read1(BLOCK):
+            block += piece
+            if len(block) >= BLOCK:
+                yield block
+                block, is_first = b"", False
+    except (EOFError, OSError, zlib.error, getattr(library, "LZMAError", OSError)) as error:
+        if is_first and not block:
+            raise BadInput(f"{name} is a damaged {module} file: {error}") from None
+        notes.append(f"{name} is cut short or damaged. trainkit read it up to that point.")
+    yield block
+
+
+class _Rejoined(io.RawIOBase):
+    """A stream with the bytes that were read from its start put back, since a pipe cannot seek."""
+
+    def __init__(self, head: bytes, rest: BinaryIO) -> None:
+        self._head, self._rest = io.BytesIO(head), rest
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        data = self._head.read(len(buffer)) or self._rest.read(len(buffer))
+        buffer[: len(data)] = data
+        return len(data)
+
+
+def _refuse_other_formats(head: bytes, name: str) -> None:
+    for magic, what in _NOT_TEXT.items():
+        if head.startswith(magic):
+            raise BadInput(f"{name} is not a text log. It is {what}.")
+    if head.startswith(b"ustar", TAR_MAGIC_AT):
+        raise BadInput(f"{name} is not a text log. It is a tar archive. Unpack it and pass the folder.")

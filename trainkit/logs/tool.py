@@ -38,7 +38,7 @@ def explain(
 
 def _why_nothing_was_read(reader: LogReader) -> str:
     if reader.skipped:
-        return f"The folder holds no text log. {reader.skipped[0]}"
+        return f"The folder has no text log. {reader.skipped[0]}"
     if len(reader.names) > 1:
         return f"All {len(reader.names):,} files are empty."
     return f"{''.join(reader.names) or 'The log'} is empty."

@@ -1,1 +1,1 @@
-"""Reading a memory snapshot, replaying it, and explaining what it shows."""
+"""`replay`: reads a GPU memory snapshot, replays it, and explains what it shows."""

@@ -1,7 +1,4 @@
-"""Find the steps in a trace, and what each one leaves behind.
-
-Which lines of code hold a set of blocks.
-"""
+"""Finds the training steps in a trace, the blocks that each step keeps, and the lines that allocated them."""
 
 from bisect import bisect_left
 from collections import Counter, defaultdict
@@ -29,6 +26,160 @@ from trainkit.units import format_bytes, plural
 MOST_HOLDERS = 8
 _MOST_FRAMES = 12
 _MODULE_CALLS = ("_call_impl", "_wrapped_call_impl")
+
+_FEWEST_REPEATS = 3
+_LEAST_SPAN = 1 / 3  # of the trace, for a loop to be the job's main one
+_OUTLIERS = 0.1  # a validation pass or a checkpoint stretches a few steps
+_MOST_UNEVEN = 3  # the longest of the other steps, over the shortest
+_MOST_ROWS = 10
+
+
+class Anchor(IntEnum):
+    """What separates the steps, from the most reliable sign to the least."""
+
+    OPTIMIZER = 0
+    OUTER_LOOP = 1  # a line outside every module; it may still loop over frames or tokens
+    UNKNOWN = 2  # a size that recurs, where there are no stacks
+    MODULE = 3  # a line that may run once per layer
+
+
+@dataclass(frozen=True)
+class Steps:
+    """`ends` holds the event at the same point of each pass through the loop."""
+
+    ends: list[int]
+    anchor: Anchor
+    per_step: int | None = None  # the rise in allocated memory; None if there are too few steps to say
+    kept: list[int] = field(default_factory=list)  # the blocks that accumulate, if some do
+
+    @property
+    def by_optimizer(self) -> bool:
+        return self.anchor is Anchor.OPTIMIZER
+
+    @property
+    def noun(self) -> str:
+        return "step" if self.by_optimizer else "repeat"
+
+
+def find_steps(recording: Recording) -> Steps | None:
+    annotated = Steps(recording.optimizer_steps, Anchor.OPTIMIZER)
+    if len(annotated.ends) >= _FEWEST_REPEATS:
+        return _judged(recording, annotated)
+    few, recurring = annotated if annotated.ends else _steps_by_stacks(recording), _recurrence(recording)
+    judged = _judged(recording, recurring) if recurring else None
+    # Beside a step or two, another loop is of interest only if it accumulates memory, as a validation loop may.
+    if judged and (not 0 < len(few.ends) < _FEWEST_REPEATS or (judged.kept and not judged.by_optimizer)):
+        return judged
+    return few if few.ends else None
+
+
+def _judged(recording: Recording, steps: Steps) -> Steps:
+    # A forward pass also accumulates blocks layer by layer, but it frees them before the trace ends.
+    blocks, until = recording.blocks, steps.ends[-1] if steps.by_optimizer else recording.events - 1
+    alive = ((number, blocks.born[number], blocks.size[number]) for number in in_use_at(recording, until))
+    growth = growth_over(steps.ends, alive, recording.allocated_at, recording.peak_allocated)
+    if growth is None:
+        return steps
+    return replace(steps, per_step=growth.per_step, kept=[] if steps.anchor is Anchor.MODULE else growth.kept)
+
+
+def _split_by_optimizer(recording: Recording) -> tuple[list[int], list[int]]:
+    """The events at which an optimizer allocated, and those at which anything else did."""
+    updating = [in_optimizer(stack) for stack in recording.stacks]
+    inside: list[int] = []
+    outside: list[int] = []
+    for born, stack in zip(recording.blocks.born, recording.blocks.stack, strict=True):
+        if born != BEFORE:
+            (inside if updating[stack] else outside).append(born)
+    return inside, outside
+
+
+def _steps_by_stacks(recording: Recording) -> Steps:
+    return Steps(_ends_of_bursts(*_split_by_optimizer(recording)), Anchor.OPTIMIZER)
+
+
+def _recurrence(recording: Recording) -> Steps | None:
+    """Steps, found from an allocation that repeats at regular intervals."""
+    blocks = recording.blocks
+    has_stacks = any(blocks.stack)
+    events = defaultdict(list)
+    for born, key in zip(blocks.born, blocks.stack if has_stacks else blocks.requested, strict=True):
+        if born != BEFORE and key:
+            events[key].append(born)
+    candidates, passes = [], _split_by_optimizer(recording)[1]
+    for key, occurrences in events.items():
+        anchor = _anchor(recording.stacks[key]) if has_stacks else Anchor.UNKNOWN
+        ends = _ends_of_bursts(occurrences, passes) if anchor is Anchor.OPTIMIZER else occurrences
+        if _even(ends, recording.events):
+            candidates.append(Steps(ends, anchor))
+    # Many lines run once a step and few run once every ten, so the commonest count is the loop's own.
+    votes = Counter(len(steps.ends) for steps in candidates)
+    return min(candidates, key=lambda steps: (steps.anchor, -votes[len(steps.ends)], len(steps.ends)), default=None)
+
+
+def _anchor(stack: Stack) -> Anchor:
+    if in_optimizer(stack):
+        return Anchor.OPTIMIZER
+    return Anchor.OUTER_LOOP if own_line(stack) and not in_module(stack) else Anchor.MODULE
+
+
+def _ends_of_bursts(occurrences: list[int], passes: list[int]) -> list[int]:
+    """An optimizer's line runs once per parameter. It is another step only once something else has allocated."""
+    pairs = pairwise(occurrences)
+    return [one for one, other in pairs if bisect_left(passes, one) < bisect_left(passes, other)] + occurrences[-1:]
+
+
+def _even(occurrences: list[int], events: int) -> bool:
+    if len(occurrences) < _FEWEST_REPEATS or occurrences[-1] - occurrences[0] < _LEAST_SPAN * events:
+        return False
+    gaps = sorted(after - before for before, after in pairwise(occurrences[1:]))
+    outliers = int(_OUTLIERS * len(gaps))
+    return gaps[-1 - outliers] <= _MOST_UNEVEN * gaps[outliers]
+
+
+def step_table(recording: Recording, steps: Steps) -> Table:
+    count = len(steps.ends)
+    shown = sorted({round(row * (count - 1) / (_MOST_ROWS - 1)) for row in range(_MOST_ROWS)})
+    rows, previous = [], None
+    for step in shown:
+        end, start = steps.ends[step], steps.ends[step - 1] if step else BEFORE
+        level, peak = recording.allocated_at(end), max(recording.allocated[start + 1 : end + 2])
+        change = "" if previous is None else f"{'+' if level > previous else ''}{format_bytes(level - previous)}"
+        sizes = format_bytes(level), change, format_bytes(peak), format_bytes(recording.reserved_at(end))
+        rows.append([f"{step + 1:,}", *sizes])
+        previous = level
+    columns = [steps.noun.capitalize(), "Allocated at its end", "Change", "Peak allocated", "Reserved"]
+    caption = (
+        ""
+        if steps.by_optimizer
+        else ("The trace shows no optimizer, so the repeats were found from a regular allocation.")
+    )
+    title = f"From {steps.noun} to {steps.noun}, over {plural(count, steps.noun)}"
+    return Table(title, columns, rows, "recorded", caption=caption, folded=not steps.kept)
+
+
+def growth_finding(recording: Recording, steps: Steps) -> Finding:
+    found = holders(recording, steps.kept)
+    named = [holder for holder in found[:3] if holder.stack]
+    detail = (
+        f"Blocks that were allocated in {steps.noun}s 3 to {len(steps.ends) - 1:,} are still in use at the end of "
+        f"{steps.noun} {len(steps.ends):,}. They total {format_bytes(sum(holder.size for holder in found))}. "
+    )
+    detail += (
+        "This is probably a leak, but a buffer that is not yet full would look the same."
+        if steps.by_optimizer
+        else "That is a leak if the repeats are batches. It can be normal if they are layers, frames or tokens."
+    )
+    return Finding(
+        "cuda-memory-growth",
+        f"Allocated GPU memory grows by {format_bytes(steps.per_step)} every {steps.noun}",
+        detail,
+        names=[holder.name for holder in named],
+        locations=[place for holder in named for place in locations(holder.stack, f"{format_bytes(holder.size)} kept")],
+        facts={"growth_bytes_per_step": steps.per_step, "steps": len(steps.ends)},
+        fixes=[replace(remedy("release-tensors"), id="drop-references")],
+        exhibits=[holder_table(found, f"Memory that the {steps.noun}s do not free")],
+    )
 
 
 @dataclass(frozen=True)
@@ -95,156 +246,3 @@ def _described(holder: AllocationSite) -> str:
         return holder.name
     caller = own_line(holder.stack)
     return f"`{holder.name}`" + (f", from `{name_of(caller)}`" if caller and name_of(caller) != holder.name else "")
-
-
-_FEWEST_REPEATS = 3
-_LEAST_SPAN = 1 / 3  # of the trace, for a loop to be the job's main one
-_OUTLIERS = 0.1  # a validation pass or a checkpoint stretches a few steps
-_MOST_UNEVEN = 3  # the longest of the other steps, over the shortest
-_MOST_ROWS = 10
-
-
-class Anchor(IntEnum):
-    """What marks off the steps, the most telling first."""
-
-    OPTIMIZER = 0
-    OUTER_LOOP = 1  # a line outside every module; it may still loop over frames or tokens
-    UNKNOWN = 2  # a size that recurs, where there are no stacks
-    MODULE = 3  # a line that may run once per layer
-
-
-@dataclass(frozen=True)
-class Steps:
-    """`ends` holds the event at the same point of each pass through the loop."""
-
-    ends: list[int]
-    anchor: Anchor
-    per_step: int | None = None  # the rise in allocated memory; None if there are too few steps to say
-    kept: list[int] = field(default_factory=list)  # the blocks that pile up, if some do
-
-    @property
-    def by_optimizer(self) -> bool:
-        return self.anchor is Anchor.OPTIMIZER
-
-    @property
-    def noun(self) -> str:
-        return "step" if self.by_optimizer else "repeat"
-
-
-def find_steps(recording: Recording) -> Steps | None:
-    annotated = Steps(recording.optimizer_steps, Anchor.OPTIMIZER)
-    if len(annotated.ends) >= _FEWEST_REPEATS:
-        return _judged(recording, annotated)
-    few, recurring = annotated if annotated.ends else _steps_by_stacks(recording), _recurrence(recording)
-    judged = _judged(recording, recurring) if recurring else None
-    # Beside a step or two, another loop is of interest only if it piles memory up, as a validation loop may.
-    if judged and (not 0 < len(few.ends) < _FEWEST_REPEATS or (judged.kept and not judged.by_optimizer)):
-        return judged
-    return few if few.ends else None
-
-
-def _judged(recording: Recording, steps: Steps) -> Steps:
-    # A forward pass also piles up blocks layer by layer, but it lets go of them before the trace ends.
-    blocks, until = recording.blocks, steps.ends[-1] if steps.by_optimizer else recording.events - 1
-    alive = ((number, blocks.born[number], blocks.size[number]) for number in in_use_at(recording, until))
-    growth = growth_over(steps.ends, alive, recording.allocated_at, recording.peak_allocated)
-    if growth is None:
-        return steps
-    return replace(steps, per_step=growth.per_step, kept=[] if steps.anchor is Anchor.MODULE else growth.kept)
-
-
-def _by_maker(recording: Recording) -> tuple[list[int], list[int]]:
-    """The events at which an optimizer allocated, and those at which anything else did."""
-    updating = [in_optimizer(stack) for stack in recording.stacks]
-    inside: list[int] = []
-    outside: list[int] = []
-    for born, stack in zip(recording.blocks.born, recording.blocks.stack, strict=True):
-        if born != BEFORE:
-            (inside if updating[stack] else outside).append(born)
-    return inside, outside
-
-
-def _steps_by_stacks(recording: Recording) -> Steps:
-    return Steps(_ends_of_bursts(*_by_maker(recording)), Anchor.OPTIMIZER)
-
-
-def _recurrence(recording: Recording) -> Steps | None:
-    """Steps marked off by an allocation that comes round at even intervals."""
-    blocks = recording.blocks
-    has_stacks = any(blocks.stack)
-    events = defaultdict(list)
-    for born, key in zip(blocks.born, blocks.stack if has_stacks else blocks.requested, strict=True):
-        if born != BEFORE and key:
-            events[key].append(born)
-    candidates, passes = [], _by_maker(recording)[1]
-    for key, occurrences in events.items():
-        anchor = _anchor(recording.stacks[key]) if has_stacks else Anchor.UNKNOWN
-        ends = _ends_of_bursts(occurrences, passes) if anchor is Anchor.OPTIMIZER else occurrences
-        if _even(ends, recording.events):
-            candidates.append(Steps(ends, anchor))
-    # Many lines run once a step and few run once every ten, so the commonest count is the loop's own.
-    votes = Counter(len(steps.ends) for steps in candidates)
-    return min(candidates, key=lambda steps: (steps.anchor, -votes[len(steps.ends)], len(steps.ends)), default=None)
-
-
-def _anchor(stack: Stack) -> Anchor:
-    if in_optimizer(stack):
-        return Anchor.OPTIMIZER
-    return Anchor.OUTER_LOOP if own_line(stack) and not in_module(stack) else Anchor.MODULE
-
-
-def _ends_of_bursts(occurrences: list[int], passes: list[int]) -> list[int]:
-    """An optimizer's line runs once per parameter. It is another step only once something else has allocated."""
-    pairs = pairwise(occurrences)
-    return [one for one, other in pairs if bisect_left(passes, one) < bisect_left(passes, other)] + occurrences[-1:]
-
-
-def _even(occurrences: list[int], events: int) -> bool:
-    if len(occurrences) < _FEWEST_REPEATS or occurrences[-1] - occurrences[0] < _LEAST_SPAN * events:
-        return False
-    gaps = sorted(after - before for before, after in pairwise(occurrences[1:]))
-    outliers = int(_OUTLIERS * len(gaps))
-    return gaps[-1 - outliers] <= _MOST_UNEVEN * gaps[outliers]
-
-
-def step_table(recording: Recording, steps: Steps) -> Table:
-    count = len(steps.ends)
-    shown = sorted({round(row * (count - 1) / (_MOST_ROWS - 1)) for row in range(_MOST_ROWS)})
-    rows, previous = [], None
-    for step in shown:
-        end, start = steps.ends[step], steps.ends[step - 1] if step else BEFORE
-        level, peak = recording.allocated_at(end), max(recording.allocated[start + 1 : end + 2])
-        change = "" if previous is None else f"{'+' if level > previous else ''}{format_bytes(level - previous)}"
-        sizes = format_bytes(level), change, format_bytes(peak), format_bytes(recording.reserved_at(end))
-        rows.append([f"{step + 1:,}", *sizes])
-        previous = level
-    columns = [steps.noun.capitalize(), "Allocated at its end", "Change", "Peak allocated", "Reserved"]
-    caption = (
-        "" if steps.by_optimizer else "No optimizer shows in the trace. Repeats are taken from a recurring allocation."
-    )
-    title = f"From {steps.noun} to {steps.noun}, over {plural(count, steps.noun)}"
-    return Table(title, columns, rows, "recorded", caption=caption, folded=not steps.kept)
-
-
-def growth_finding(recording: Recording, steps: Steps) -> Finding:
-    found = holders(recording, steps.kept)
-    named = [holder for holder in found[:3] if holder.stack]
-    detail = (
-        f"Blocks from {steps.noun}s 3 to {len(steps.ends) - 1:,} are still in use at the end of {steps.noun} "
-        f"{len(steps.ends):,}, {format_bytes(sum(holder.size for holder in found))} in all. "
-    )
-    detail += (
-        "A buffer that is still filling would look the same."
-        if steps.by_optimizer
-        else "That is a leak if the repeats are batches. It can be normal if they are layers, frames or tokens."
-    )
-    return Finding(
-        "cuda-memory-growth",
-        f"Allocated GPU memory grows by {format_bytes(steps.per_step)} every {steps.noun}",
-        detail,
-        names=[holder.name for holder in named],
-        locations=[place for holder in named for place in locations(holder.stack, f"{format_bytes(holder.size)} kept")],
-        facts={"growth_bytes_per_step": steps.per_step, "steps": len(steps.ends)},
-        fixes=[replace(remedy("release-tensors"), id="drop-references")],
-        exhibits=[holder_table(found, f"What the {steps.noun}s leave behind")],
-    )

@@ -1,7 +1,4 @@
-"""From a snapshot's recordings to a report.
-
-The tables and pictures of a recording and its replays.
-"""
+"""Builds the report of `replay`: its summary, facts, tables and pictures."""
 
 from trainkit.exhibits import Curves, Exhibit, Mark, Note, Table, Tone
 from trainkit.gpu_memory.gpus import ASSUMED_CONTEXT
@@ -24,100 +21,7 @@ from trainkit.report import Report
 from trainkit.run.history import memory_lines
 from trainkit.units import format_bytes, plural
 
-WORTH_SAVING = 0.05  # of reserved memory
-
-
-def timeline(recording: Recording, marks: list[Mark]) -> Curves:
-    lines = memory_lines(recording.allocated, recording.reserved, float)
-    return Curves(f"GPU memory on device {recording.device}", lines, "recorded", "allocator events", marks=marks)
-
-
-def moment(recording: Recording, event: int) -> list[Exhibit]:
-    """The segment map just after `event`, and the lines that hold its blocks."""
-    allocated, reserved = format_bytes(recording.allocated_at(event)), format_bytes(recording.reserved_at(event))
-    when = f"After event {event + 1:,}" if recording.events else "When the snapshot was taken"
-    title = f"{when}: {allocated} allocated, {reserved} reserved"
-    exhibits: list[Exhibit] = [segment_map(segments_at(recording, event), title, "recorded")]
-    if found := holders(recording, in_use_at(recording, event)):
-        exhibits.append(holder_table(found, "What is in use"))
-    return exhibits
-
-
-def match_note(replays: Replays) -> Note:
-    outcome, peak = replays.unchanged, replays.recording.peak_reserved
-    allocations = plural(outcome.allocations, "allocation")
-    if outcome.exact:
-        text = f"Replayed unchanged, the model matched the recording byte for byte over {allocations}."
-    else:
-        text = (
-            f"Replayed unchanged, the model matched the recording at {outcome.agreeing:,} of {allocations}. "
-            f"It peaked at {format_bytes(outcome.peak_reserved)} reserved, against {format_bytes(peak)} recorded, "
-            "so read the table below as an estimate. Options that the snapshot does not record, another process on "
-            "the card, and CUDA graphs can all cause this."
-        )
-    return Note(text, "How closely the replay matches")
-
-
-def alternatives_table(replays: Replays, alternatives: list[Alternative], gpu: int | None) -> Table:
-    recording, baseline = replays.recording, alternatives[0].unlimited.peak_reserved
-    columns = ["Options", "Reserved with no limit", "Saves", "Smallest card"]
-    if replays.failure:
-        columns.append("The failed request")
-    if gpu:
-        columns.append(f"On {format_bytes(gpu)}")
-    rows: list[list[str]] = []
-    tones: list[Tone] = []
-    for other in alternatives:
-        saved = baseline - other.unlimited.peak_reserved
-        name = f"`{other.conf}`" if other.conf else "defaults"
-        row = [
-            name if rows else f"{name} (the job's)",
-            format_bytes(other.unlimited.peak_reserved),
-            (format_bytes(saved) if saved > 0 else f"costs {format_bytes(-saved)}" if saved else "nothing")
-            if rows
-            else "",
-            f"{other.smallest_card >> 30} GiB" if other.smallest_card else "none of them",
-        ]
-        if replays.failure:
-            row.append("succeeds" if other.gets_past_failure else "fails")
-        if other.on_gpu:
-            row.append(_on_card(other.on_gpu))
-        rows.append(row)
-        tones.append("good" if saved > WORTH_SAVING * baseline else "")
-    caption = (
-        "A full card makes the allocator release its cache and retry, so a job can run on less than it would "
-        f"reserve. Cards are common sizes, less an assumed {format_bytes(ASSUMED_CONTEXT)} of CUDA context."
-    )
-    if recording.starts_mid_run:
-        caption += (
-            " The trace starts mid-run, so every row starts from the tensors that were in use then, packed into an "
-            "empty cache. Compare the rows with each other, not with the recording."
-        )
-    if replays.skipped:
-        caption += " The trace is long, so some options and smaller cards were not tried: use `conf` and `gpu`."
-    return Table("The same trace under other options", columns, rows, "modelled", tones, caption)
-
-
-def device_table(recordings: list[Recording], shown: Recording) -> Table:
-    rows = [
-        [
-            f"{recording.device}{' (shown here)' if recording is shown else ''}",
-            format_bytes(recording.peak_allocated),
-            format_bytes(recording.peak_reserved),
-            f"{recording.events:,}",
-            f"{len(recording.failures):,}",
-        ]
-        for recording in recordings
-    ]
-    columns = ["Device", "Peak allocated", "Peak reserved", "Events", "Failed requests"]
-    return Table("Devices", columns, rows, "recorded", caption="Choose another with `device`.")
-
-
-def _on_card(outcome: ReplayResult) -> str:
-    if outcome.error:
-        return "out of memory"
-    return f"fits, after {plural(outcome.flushes, 'retry', 'retries')}" if outcome.flushes else "fits"
-
+_WORTH_SAVING = 0.05  # of reserved memory
 
 _RECORD_HISTORY = "Call `torch.cuda.memory._record_memory_history()` before the work that you want to see."
 
@@ -141,7 +45,7 @@ def report_on(recordings: list[Recording], shown: Recording, conf: str | None, g
         "failed_requests": len(shown.failures),
     }
     if len(recordings) > 1:
-        report.exhibits.append(device_table(recordings, shown))
+        report.exhibits.append(_device_table(recordings, shown))
     if shown.calls:
         _describe_trace(report, shown)
         _add_peak(report, shown)
@@ -169,27 +73,29 @@ def _describe_moment(report: Report, recording: Recording) -> None:
 
 
 def _describe_trace(report: Report, recording: Recording) -> None:
-    blocks = recording.blocks
+    blocks, when = recording.blocks, " from the middle of a run" if recording.starts_mid_run else ""
     report.summary = (
-        f"Over {plural(recording.events, 'event')}{' from mid-run' if recording.starts_mid_run else ''}, tensors "
+        f"Over {plural(recording.events, 'event')}{when}, tensors "
         f"peaked at {format_bytes(recording.peak_allocated)} and PyTorch reserved up to "
         f"{format_bytes(recording.peak_reserved)}."
     )
     if recording.flushes and not recording.failures:
         times = "once" if recording.flushes == 1 else f"{recording.flushes:,} times"
-        report.summary += f" The card appears to have filled up {times}, and the allocator released its cache to go on."
+        report.summary += f" The GPU was probably full {times}, and PyTorch released its cache to continue."
     marks = [Mark(recording.peak_event + 1, "peak")]
     if recording.failures:
         marks = [Mark(recording.failures[-1].event + 1, "out of memory")]
     report.exhibits.append(timeline(recording, marks))
     if not any(born != BEFORE and freed != NEVER for born, freed in zip(blocks.born, blocks.freed, strict=True)):
         report.verdict = "inconclusive"
-        report.summary += f" No tensor both begins and ends in the trace, so it holds no step. {_RECORD_HISTORY}"
+        report.summary += (
+            f" No tensor is both allocated and freed in the trace, so it has no training step. {_RECORD_HISTORY}"
+        )
     if recording.contradictions:
         report.verdict = "inconclusive"
         report.summary += (
-            f" The trace is incomplete: in {plural(recording.contradictions, 'place')} it disagrees with itself or "
-            "with the final segments, so these figures may be off. Recording with `skip_actions` does that."
+            f" The trace is incomplete, so these figures may be wrong. In {plural(recording.contradictions, 'place')}, "
+            "it disagrees with itself or with the final segments. Recording with `skip_actions` causes this."
         )
 
 
@@ -207,7 +113,7 @@ def _add_peak(report: Report, recording: Recording) -> None:
     else:
         report.facts["holders"], report.unknown["holders"] = None, "the snapshot has no stacks for those blocks"
     if recording.calls:
-        hint = "`tk.scrubber(path)` shows the segments and their holders at any event, in a notebook."
+        hint = "In a notebook, `tk.scrubber(path)` shows the memory in use after any event."
         report.exhibits.append(Note(hint))
 
 
@@ -216,7 +122,7 @@ def _add_growth(report: Report, recording: Recording) -> None:
     report.facts["steps"] = len(steps.ends) if steps else None
     report.facts["growth_bytes_per_step"] = steps.per_step if steps else None
     if steps is None:
-        report.unknown["steps"] = report.unknown["growth_bytes_per_step"] = "no repeating step shows in the trace"
+        report.unknown["steps"] = report.unknown["growth_bytes_per_step"] = "the trace has no repeating step"
         return
     report.exhibits.append(step_table(recording, steps))
     if steps.per_step is None:
@@ -230,8 +136,8 @@ def _add_replays(report: Report, recording: Recording, conf: str | None, gpu: in
     replays = Replays(recording)
     alternatives = replays.alternatives(conf, gpu)
     report.exhibits += [
-        match_note(replays),
-        alternatives_table(replays, alternatives, gpu),
+        _match_note(replays),
+        _alternatives_table(replays, alternatives, gpu),
     ]
     unchanged = replays.unchanged
     modelled = {
@@ -240,7 +146,7 @@ def _add_replays(report: Report, recording: Recording, conf: str | None, gpu: in
         "alternatives": [_alternative_facts(other) for other in alternatives],
     }
     if replays.failure:
-        # A leak that shows step after step is why the card filled up. A repeat that may be a layer is not.
+        # A leak that shows step after step is why the GPU became full. A repeat that may be a layer is not.
         position = len(report.findings) if report.verdict == "faulty" else 0
         report.findings.insert(position, recorded_failure(recording, replays.failure, alternatives))
         report.verdict = "faulty"
@@ -254,17 +160,17 @@ def _add_replays(report: Report, recording: Recording, conf: str | None, gpu: in
         outcome = asked.on_gpu if asked.on_gpu and not error else asked.unlimited
         modelled |= {"peak_allocated_bytes": outcome.peak_allocated, "peak_reserved_bytes": outcome.peak_reserved}
         result = "runs out of memory" if error else f"reserves up to {format_bytes(outcome.peak_reserved)}"
-        card = f" on a card of {format_bytes(gpu)}" if gpu else ""
-        report.summary += f" Replayed with {_named(asked.conf)}{card}, it {result} (modelled)."
+        where = f" on a card of {format_bytes(gpu)}" if gpu else ""
+        report.summary += f" Replayed with {_named(asked.conf)}{where}, it {result} (modelled)."
         if gpu:
             modelled["fits"] = error is None
         if gpu and error:
             report.findings.append(modelled_failure(error, gpu, outcome.peak_allocated, alternatives))
             report.verdict = "faulty"
-    elif not replays.failure and (saved := baseline - best.unlimited.peak_reserved) > WORTH_SAVING * baseline:
+    elif not report.findings and (saved := baseline - best.unlimited.peak_reserved) > _WORTH_SAVING * baseline:
         report.summary += (
-            f" With no limit on the card, {_named(best.conf)} would reserve {format_bytes(saved)} less than the "
-            f"{format_bytes(baseline)} that the recorded options would (modelled)."
+            f" With enough GPU memory, the job's own options reserve {format_bytes(baseline)}, and {_named(best.conf)} "
+            f"would reserve {format_bytes(saved)} less (modelled)."
         )
     report.facts |= modelled
     report.basis_of |= dict.fromkeys([*modelled, "modelled_requested_bytes", "modelled_room_bytes"], "modelled")
@@ -278,7 +184,105 @@ def _alternative_facts(other: Alternative) -> dict[str, object]:
     return {
         "conf": other.conf,
         "peak_reserved_bytes": other.unlimited.peak_reserved,
-        "smallest_card_bytes": other.smallest_card,
+        "smallest_card_bytes": other.smallest_gpu,
         "gets_past_failure": other.gets_past_failure,
         "fits": other.on_gpu and other.on_gpu.error is None,
     }
+
+
+def timeline(recording: Recording, marks: list[Mark]) -> Curves:
+    lines = memory_lines(recording.allocated, recording.reserved, float)
+    return Curves(f"GPU memory on device {recording.device}", lines, "recorded", "allocator events", marks=marks)
+
+
+def moment(recording: Recording, event: int) -> list[Exhibit]:
+    """The segment map just after `event`, and the lines that hold its blocks."""
+    allocated, reserved = format_bytes(recording.allocated_at(event)), format_bytes(recording.reserved_at(event))
+    when = f"After event {event + 1:,}" if recording.events else "When the snapshot was taken"
+    title = f"{when}: {allocated} allocated, {reserved} reserved"
+    exhibits: list[Exhibit] = [segment_map(segments_at(recording, event), title, "recorded")]
+    if found := holders(recording, in_use_at(recording, event)):
+        exhibits.append(holder_table(found, "What is in use"))
+    return exhibits
+
+
+def _match_note(replays: Replays) -> Note:
+    outcome, peak = replays.unchanged, replays.recording.peak_reserved
+    allocations = plural(outcome.allocations, "allocation")
+    if outcome.exact:
+        text = (
+            "With the job's own options, the model of the allocator matches the recording byte for byte over "
+            f"{allocations}."
+        )
+    else:
+        text = (
+            f"With the job's own options, the model of the allocator matches the recording in {outcome.agreeing:,} of "
+            f"{allocations}. It reserves up to {format_bytes(outcome.peak_reserved)}, and the recording shows "
+            f"{format_bytes(peak)}. So the modelled figures are only estimates. Possible causes are options that the "
+            "snapshot does not record, another process on the GPU, and CUDA graphs."
+        )
+    return Note(text, "How closely the replay matches")
+
+
+def _alternatives_table(replays: Replays, alternatives: list[Alternative], gpu: int | None) -> Table:
+    recording, baseline = replays.recording, alternatives[0].unlimited.peak_reserved
+    columns = ["Options", "Reserved with no limit", "Saves", "Smallest GPU"]
+    if replays.failure:
+        columns.append("The failed request")
+    if gpu:
+        columns.append(f"On {format_bytes(gpu)}")
+    rows: list[list[str]] = []
+    tones: list[Tone] = []
+    for other in alternatives:
+        saved = baseline - other.unlimited.peak_reserved
+        name = f"`{other.conf}`" if other.conf else "defaults"
+        row = [
+            name if rows else f"{name} (the job's)",
+            format_bytes(other.unlimited.peak_reserved),
+            (format_bytes(saved) if saved > 0 else f"costs {format_bytes(-saved)}" if saved else "nothing")
+            if rows
+            else "",
+            f"{other.smallest_gpu >> 30} GiB" if other.smallest_gpu else "none of them",
+        ]
+        if replays.failure:
+            row.append("succeeds" if other.gets_past_failure else "fails")
+        if other.on_gpu:
+            row.append(_on_gpu(other.on_gpu))
+        rows.append(row)
+        tones.append("good" if saved > _WORTH_SAVING * baseline else "")
+    caption = (
+        "When the GPU is full, PyTorch releases its cache and tries again, so a job can run with less memory than it "
+        f"would reserve. The smallest GPU is chosen from common sizes, with {format_bytes(ASSUMED_CONTEXT)} assumed "
+        "for the CUDA context."
+    )
+    if recording.starts_mid_run:
+        caption += (
+            " The trace starts in the middle of a run. Each row starts with an empty cache and the tensors that were "
+            "in use at that time. Compare the rows with each other, not with the recording."
+        )
+    if replays.skipped:
+        caption += (
+            " The trace is long, so some options and smaller GPUs were not tried. Use `conf` and `gpu` to try them."
+        )
+    return Table("The same trace under other options", columns, rows, "modelled", tones, caption)
+
+
+def _device_table(recordings: list[Recording], shown: Recording) -> Table:
+    rows = [
+        [
+            f"{recording.device}{' (shown here)' if recording is shown else ''}",
+            format_bytes(recording.peak_allocated),
+            format_bytes(recording.peak_reserved),
+            f"{recording.events:,}",
+            f"{len(recording.failures):,}",
+        ]
+        for recording in recordings
+    ]
+    columns = ["Device", "Peak allocated", "Peak reserved", "Events", "Failed requests"]
+    return Table("Devices", columns, rows, "recorded", caption="Choose another with `device`.")
+
+
+def _on_gpu(outcome: ReplayResult) -> str:
+    if outcome.error:
+        return "out of memory"
+    return f"fits, after {plural(outcome.flushes, 'retry', 'retries')}" if outcome.flushes else "fits"

@@ -1,13 +1,12 @@
-"""`replay`: explain a GPU memory snapshot, and try it under other allocator options and card sizes.
+"""`replay`: explains a GPU memory snapshot, and tries it with other allocator options and GPU sizes.
 
-Load a snapshot in a process of its own, so that no file can crash the caller or bloat its memory.
+A child process reads the file, so that no file can crash the caller or use up its memory.
 """
 
 import os
 import pickle
 import subprocess
 import sys
-from os import PathLike
 from pathlib import Path
 
 import trainkit
@@ -27,6 +26,27 @@ _SECONDS_PER_MIB = 2
 _COMPRESSION = 200
 
 
+def replay(
+    snapshot_path: str | os.PathLike[str],
+    *,
+    conf: str | None = None,
+    gpu: int | str | None = None,
+    device: int | None = None,
+) -> Report:
+    """Open a file from `torch.cuda.memory._dump_snapshot`. Needs no GPU, and runs nothing that is in the file.
+
+    `conf` takes the place of the job's `PYTORCH_CUDA_ALLOC_CONF`, and `gpu` is a GPU's name or size, as for `fit`.
+    With either, the report's `peak_*_bytes` are modelled for that setting. `device` chooses one of several
+    GPUs in the file.
+    """
+    if conf is not None:
+        parse_conf(conf)
+        conf = join_conf(split_conf(conf))
+    gpu_bytes = None if gpu is None else parse_gpu(gpu).memory
+    recordings = load_recordings(snapshot_path)
+    return report_on(recordings, choose_device(recordings, device), conf, gpu_bytes)
+
+
 def load_recordings(snapshot_path: str | os.PathLike[str]) -> list[Recording]:
     """One recording for each device in the file. Raises BadInput for anything but a snapshot of a used GPU."""
     if not isinstance(snapshot_path, str | os.PathLike):
@@ -37,7 +57,7 @@ def load_recordings(snapshot_path: str | os.PathLike[str]) -> list[Recording]:
     if isinstance(answer, str):
         raise BadInput(f"{path} {answer}.")
     if not answer:
-        raise BadInput(f"{path} has no segments and no events: it was dumped before anything was put on a GPU.")
+        raise BadInput(f"{path} has no segments and no events. It was saved before anything was put on a GPU.")
     return answer
 
 
@@ -90,25 +110,4 @@ def _read_in_child(path: Path, size: int) -> list[Recording] | str:
         return f"needs more than the {format_bytes(usable)} of memory that is free here"
     if done.returncode == 1 and b"Traceback" in done.stderr:
         return f"could not be read ({done.stderr.decode(errors='replace').strip().splitlines()[-1]:.200})"
-    return "is damaged or is not a snapshot: reading it took far more memory or time than its size can explain"
-
-
-def replay(
-    snapshot_path: str | PathLike[str],
-    *,
-    conf: str | None = None,
-    gpu: int | str | None = None,
-    device: int | None = None,
-) -> Report:
-    """Open a file from `torch.cuda.memory._dump_snapshot`. Needs no GPU, and runs nothing that is in the file.
-
-    `conf` takes the place of the job's `PYTORCH_CUDA_ALLOC_CONF`, and `gpu` is a card's name or size, as for `fit`.
-    With either, the report's `peak_*_bytes` are modelled for that setting. `device` picks one of several
-    in the file.
-    """
-    if conf is not None:
-        parse_conf(conf)
-        conf = join_conf(split_conf(conf))
-    card = None if gpu is None else parse_gpu(gpu).memory
-    recordings = load_recordings(snapshot_path)
-    return report_on(recordings, choose_device(recordings, device), conf, card)
+    return "is damaged or is not a snapshot: reading it took far more memory or time than a snapshot of its size needs"

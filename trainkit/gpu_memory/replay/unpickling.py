@@ -1,4 +1,4 @@
-"""Open someone else's pickle without trusting it. This module is the program that `drive` starts."""
+"""Opens a snapshot's pickle without running anything in it. `load_recordings` runs this in a child process."""
 
 import bz2
 import gc
@@ -19,7 +19,7 @@ from trainkit.units import GiB, format_bytes
 
 LARGEST_FILE = 4 * GiB
 HOW_TO_RECORD = "Snapshots are written by torch.cuda.memory._dump_snapshot"
-_CUT_SHORT = "is cut short: the dump or the copy did not finish"
+_CUT_SHORT = "is cut short: saving or copying it did not finish"
 _DECOMPRESSORS: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ": lzma.open}
 _ZIP = b"PK\x03\x04"
 OUT_OF_MEMORY = 12
@@ -34,7 +34,7 @@ class _PlainUnpickler(pickle.Unpickler):
 
 
 class _Capped(io.RawIOBase):
-    """Holds what comes out of a decompressor to the limit on files."""
+    """Applies the limit on file size to a decompressor's output."""
 
     def __init__(self, stream: IO[bytes]) -> None:
         self._stream, self._left = stream, LARGEST_FILE
@@ -79,7 +79,7 @@ def _unpacked(file: io.BufferedReader) -> io.BufferedReader:
         if head.startswith(magic):
             return io.BufferedReader(_Capped(decompress(file)))
     if head.startswith(pickle.PROTO):
-        # Looking at the end first spares reading a gigabyte only to find that it stops early.
+        # Looking at the end first avoids reading a gigabyte only to find that it stops early.
         file.seek(max(file.seek(0, os.SEEK_END) - 16, 0))
         if not file.read().rstrip().endswith(pickle.STOP):
             raise BadInput(_CUT_SHORT)
@@ -120,7 +120,3 @@ def main(path: str, memory: str, seconds: str) -> NoReturn:
     pickle.dump(answer, sys.stdout.buffer)
     sys.stdout.flush()
     os._exit(0)  # taking the snapshot apart object by object would only cost time
-
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])

@@ -1,4 +1,4 @@
-"""Recognises failures from their messages. Every verb explains an error through these rules."""
+"""Recognises failures from their messages. Every tool explains an error through these rules."""
 
 from trainkit.logs.rules.matches import Matches, Passage
 from trainkit.logs.rules.ranking import conclude

@@ -1,10 +1,9 @@
-"""Messages of torch.utils.checkpoint, and of the libraries that call it."""
+"""Rules for the messages of torch.utils.checkpoint, and of the libraries that call it."""
 
 import re
 
-from trainkit.logs.rules import context as versions
 from trainkit.logs.rules import rule
-from trainkit.logs.rules.context import Context
+from trainkit.logs.rules.context import CHECKPOINT_DEBUG, CHECKPOINT_KWARGS, USE_REENTRANT, Context
 from trainkit.logs.rules.excerpts import LAST_FRAME, LAST_FRAMES, SENTENCE, Excerpt
 from trainkit.logs.rules.rule import Judgement, Rule, Severity
 from trainkit.logs.rules.simple import judge_as
@@ -13,9 +12,9 @@ from trainkit.report import Finding, Fix
 from trainkit.report.catalog import remedy
 
 _OWN_KEYWORDS = {
-    "use_reentrant": versions.USE_REENTRANT,
-    "context_fn": versions.CHECKPOINT_DEBUG,
-    "determinism_check": versions.CHECKPOINT_DEBUG,
+    "use_reentrant": USE_REENTRANT,
+    "context_fn": CHECKPOINT_DEBUG,
+    "determinism_check": CHECKPOINT_DEBUG,
 }
 _LIBRARY_KEYWORDS = (
     "gradient_checkpointing_kwargs",
@@ -61,31 +60,41 @@ def rejected_keywords(seen: Excerpt, context: Context) -> Judgement | None:
     )
     finding = Finding(
         "checkpoint-kwarg",
-        f"Reentrant `checkpoint` cannot pass {rule.listed(names)} on to the function",
+        f"Reentrant `checkpoint` cannot pass {rule.listed(names)} to the function",
         rule.sentences(
-            "Only the non-reentrant form takes keywords for the function, from torch 1.13 on.",
-            "" if in_checkpoint else "The wording is `torch.utils.checkpoint`'s, but no traceback confirms it.",
+            "`checkpoint` passes keyword arguments on only with `use_reentrant=False`, in torch 1.13 or later.",
+            ""
+            if in_checkpoint
+            else (
+                "The message looks like the one from `torch.utils.checkpoint`, but there is no traceback to confirm "
+                "that."
+            ),
         ),
         names,
-        fixes=[rule.non_reentrant(context), bind] if context.has(versions.CHECKPOINT_KWARGS) else [bind],
+        fixes=[rule.non_reentrant(context), bind] if context.has(CHECKPOINT_KWARGS) else [bind],
     )
     return Judgement(finding)
 
 
 def _too_old_for(keyword: str, context: Context) -> Judgement:
     major, minor = release = _OWN_KEYWORDS[keyword]
-    detail = f"`{keyword}` arrived in torch {major}.{minor}, and the `checkpoint` that ran does not know it."
+    detail = f"`{keyword}` was added in torch {major}.{minor}, and the `checkpoint` function that ran does not have it."
     if context.torch and context.has(release):
-        detail += " The version given is newer, so the job ran in another environment or on a copy of that function."
+        detail += (
+            " The stated torch version is newer, so the job ran in another environment, or uses a library's copy of "
+            "`checkpoint`."
+        )
     drop = Fix(
         "drop-keyword",
-        summary=f"If torch cannot change, delete `{keyword}`.",
-        detail="The call is then reentrant. Under DDP that fails with 'marked as ready twice' if a block is "
-        "checkpointed more than once per backward pass, or if `find_unused_parameters` is on.",
+        summary=f"If you cannot upgrade torch, remove `{keyword}`.",
+        detail=(
+            "`checkpoint` then uses the reentrant version. With DDP, that version fails with 'marked as ready twice' "
+            "if a block is checkpointed more than once in a step, or if `find_unused_parameters` is on."
+        ),
     )
     fixes = [rule.upgrade_torch(release, f"where `{keyword}` exists"), drop]
     return Judgement(
-        Finding("checkpoint-kwarg", f"This torch is too old for `{keyword}`", detail, [keyword], fixes=fixes)
+        Finding("checkpoint-kwarg", f"This version of torch is too old for `{keyword}`", detail, [keyword], fixes=fixes)
     )
 
 
@@ -98,7 +107,7 @@ def unknown_keyword(seen: Excerpt, context: Context) -> Judgement | None:
     function = re.search(r"([\w.]{1,100})\(\)\s+got\s+an\s*$", seen.before.raw[-SENTENCE:])
     callee = f"`{function[1].rpartition('>.')[2]}`" if function else "The function that was called"
     if keyword is None and written and seen.above.find(_CALLED_BY_CHECKPOINT, within=-LAST_FRAME):
-        return _not_passed_on(callee, written[1])
+        return _not_accepted(callee, written[1])
     if keyword is None:
         is_checkpoint = function and re.search(r"(^|\.)checkpoint(_sequential)?$", function[1])
         if not written or not (is_checkpoint or seen.before.find(_LIBRARY_FUNCTIONS)):
@@ -106,36 +115,39 @@ def unknown_keyword(seen: Excerpt, context: Context) -> Judgement | None:
         keyword = written[1]
     if seen.before.find(r"_set_gradient_checkpointing\(\) got an$"):
         detail = (
-            "transformers 4.35 and diffusers 0.33 changed this method's signature, and the model's code was written "
-            "for the other side of that change. Models loaded with `trust_remote_code` often are."
+            "transformers 4.35 and diffusers 0.33 changed the arguments of this method. The model's code was written "
+            "for a different version than the installed one. This is common with `trust_remote_code`."
         )
         summary = "Update the model's code, or install the version of that library that it was written for."
     elif keyword == "gradient_checkpointing_kwargs":
-        detail = "transformers added this keyword in 4.35. The installed version, or an override of it, lacks it."
+        detail = (
+            "transformers added this keyword in 4.35. The installed version is older, or a subclass overrides the "
+            "method without it."
+        )
         summary = (
             "Install the transformers version that the script was written for, or add the keyword to the override."
         )
     elif keyword in _OWN_KEYWORDS:
         detail = (
-            "The keyword is meant for `torch.utils.checkpoint.checkpoint`. It reached a function that lacks it: "
-            "an older version, a library's own checkpoint function, or the block itself."
+            "The keyword belongs to `torch.utils.checkpoint.checkpoint`. It was passed to a function that does not "
+            "have it: an older version, a library's own checkpoint function, or the block itself."
         )
         summary = "Give the keyword to torch's own `checkpoint`, and update the library that wraps it."
     else:
-        detail = "The caller and the installed library disagree about how checkpointing is switched on."
-        summary = "Install the library version that the script was written for, or use the installed one's switch."
+        detail = "The script turns checkpointing on in a way that the installed library does not support."
+        summary = "Install the library version that the script was written for, or use the installed version's setting."
     headline = f"{callee} does not take the checkpointing keyword `{keyword}`"
     return Judgement(
         Finding("checkpoint-kwarg", headline, detail, [keyword], fixes=[Fix("match-versions", summary=summary)])
     )
 
 
-def _not_passed_on(callee: str, keyword: str) -> Judgement:
+def _not_accepted(callee: str, keyword: str) -> Judgement:
     headline = f"{callee} does not take `{keyword}`, which `checkpoint` passed on to it"
-    detail = "With `use_reentrant=False`, every keyword that is not `checkpoint`'s own goes to the function."
+    detail = "With `use_reentrant=False`, `checkpoint` passes every keyword that it does not know to the function."
     fix = Fix(
         "accept-keywords",
-        summary=f"Let the function take `{keyword}`, or take it out of the call. A wrapper must hand keywords on.",
+        summary=f"Add `{keyword}` to the function, or remove it from the call. A wrapper must pass keywords on.",
         edit="def wrapper(*args, **kwargs):\n    return block(*args, **kwargs)",
     )
     return Judgement(Finding("checkpoint-kwarg", headline, detail, [keyword], fixes=[fix]))
@@ -144,9 +156,10 @@ def _not_passed_on(callee: str, keyword: str) -> Judgement:
 def implicit_reentrant(seen: Excerpt, context: Context) -> Judgement:
     finding = Finding(
         "checkpoint-implicit-reentrant",
-        "`checkpoint` is called without `use_reentrant`, so it runs in the reentrant form",
-        "This warning stops nothing. It matters under DDP, and when no input of the block needs a gradient.",
-        fixes=[rule.non_reentrant(Context(context.torch or versions.CHECKPOINT_DEBUG, context.clues))],
+        "`checkpoint` is called without `use_reentrant`, so PyTorch uses the reentrant version",
+        "This warning does not stop the job. But the reentrant version can fail with DDP, and it gives no gradients "
+        "if no input of the block requires one.",
+        fixes=[rule.non_reentrant(Context(context.torch or CHECKPOINT_DEBUG, context.clues))],
     )
     if seen.before.find(r"ValueError: torch\.utils\.checkpoint(.checkpoint_sequential)?:$"):
         finding.headline = "`checkpoint` is called without `use_reentrant`, which this build of torch requires"
@@ -157,14 +170,14 @@ def implicit_reentrant(seen: Excerpt, context: Context) -> Judgement:
 
 def _no_grad(headline: str, detail: str, context: Context) -> Finding:
     mark_inputs = remedy("input-requires-grad")
-    fixes = [rule.non_reentrant(context), mark_inputs] if context.has(versions.USE_REENTRANT) else [mark_inputs]
+    fixes = [rule.non_reentrant(context), mark_inputs] if context.has(USE_REENTRANT) else [mark_inputs]
     return Finding("checkpoint-no-grad", headline, detail, fixes=fixes)
 
 
 def no_input_needs_grad(seen: Excerpt, context: Context) -> Judgement:
     detail = (
-        "Parameters inside that block get no gradient, so they do not train, and nothing has to raise. "
-        "The warning is harmless if it came from evaluation or from a block that is frozen on purpose."
+        "The parameters in that block get no gradient, so they do not train, even if no error is raised. The warning "
+        "is harmless if it came from evaluation, or from a block that you froze on purpose."
     )
     return Judgement(
         _no_grad("No input of a reentrant checkpoint requires a gradient", detail, context), Severity.WARNING
@@ -177,21 +190,18 @@ def loss_has_no_graph(seen: Excerpt, context: Context) -> Judgement | None:
         detail = (
             "The log also warns that none of a checkpoint's inputs requires a gradient, so its output has no graph."
         )
-        return Judgement(_no_grad("A reentrant checkpoint cut the loss off from the parameters", detail, context))
+        return Judgement(_no_grad("A reentrant checkpoint disconnected the loss from the parameters", detail, context))
     if seen.above.find(r"utils/?checkpoint\.py, line \d+, in backward"):
         return judge_as("output without a gradient", seen, context)
     if {"checkpointing-on", "adapters"} <= context.clues:
         detail = (
-            "The text shows checkpointing together with adapters, whose frozen embedding is the usual cause. The "
-            "warning `None of the inputs have requires_grad=True` earlier in the log would confirm it."
+            "The text shows both checkpointing and adapters. With adapters the embedding is frozen, so the input of "
+            "the first checkpoint requires no gradient. To confirm this, look for the warning `None of the inputs "
+            "have requires_grad=True` earlier in the log."
         )
-        finding = _no_grad("A reentrant checkpoint probably cut the loss off from the parameters", detail, context)
+        finding = _no_grad("A reentrant checkpoint probably disconnected the loss from the parameters", detail, context)
         return Judgement(finding, yields_to=("checkpoint-no-grad",))
     return None
-
-
-def scaler_saw_no_gradients(seen: Excerpt, context: Context) -> Judgement | None:
-    return loss_has_no_graph(seen, context) if "no-grad-warning" in context.clues else None
 
 
 def recompute_mismatch(seen: Excerpt, context: Context) -> Judgement:
@@ -199,18 +209,24 @@ def recompute_mismatch(seen: Excerpt, context: Context) -> Judgement:
     again = seen.after.number(r"saved during recomputation: (\d{1,7})")
     detail = "Something that the block reads changed between the forward pass and the backward pass."
     if saved is not None and again is not None:
-        detail = f"It saved {saved} tensors the first time and {again} the second, so it took another branch."
+        detail = (
+            f"The block saved {saved} tensors in the forward pass and {again} in the recomputation, so it took a "
+            "different branch."
+        )
     # `saved metadata: {shape: torch.Size([4, 64]), dtype: torch.float32,`
     metadata = r" metadata: \{shape: torch\.Size\(\[([\d,]{0,80})\]\), dtype: torch\.(\w{1,20}),"
     first, second = seen.after.find("saved" + metadata), seen.after.find("recomputed" + metadata)
     if first and second and first[1] != second[1]:
         shapes = [f"`[{match[1].replace(',', ', ')}]`" for match in (first, second)]
-        detail = f"A tensor of shape {shapes[0]} came back as {shapes[1]}."
+        detail = f"A tensor had shape {shapes[0]} in the forward pass, and {shapes[1]} in the recomputation."
         if second[1] == "0":
             return Judgement(_released_weight(detail), precedence=1)
-        detail += " Look for a key-value cache or another buffer that grows, or a shape that depends on chance."
+        detail += " Look for a key-value cache or another buffer that grows, or for a shape that is random."
     elif first and second and first[2] != second[2]:
-        detail = f"A `{first[2]}` tensor came back as `{second[2]}`, so the two runs differ in autocast or in a cast."
+        detail = (
+            f"A tensor was `{first[2]}` in the forward pass and `{second[2]}` in the recomputation. Check autocast "
+            "and explicit conversions."
+        )
     fixes = [remedy("same-recompute"), remedy("no-checkpoint")]
     headline = "A checkpointed block did something different when it was run again"
     finding = Finding("checkpoint-recompute-mismatch", headline, detail, fixes=fixes)
@@ -218,9 +234,12 @@ def recompute_mismatch(seen: Excerpt, context: Context) -> Judgement:
 
 
 def _released_weight(shapes: str) -> Finding:
-    detail = f"{shapes} That is how a partitioned parameter looks. It happens most to frozen ones, as with LoRA."
+    detail = (
+        f"{shapes} A parameter that ZeRO-3 has partitioned is empty like this. It happens mostly to frozen "
+        "parameters, as with LoRA."
+    )
     fixes = [remedy("reentrant"), remedy("zero2")]
-    headline = "ZeRO-3 had released a weight by the time its checkpointed block was run again"
+    headline = "ZeRO-3 released a weight before its checkpointed block was run again"
     return Finding("checkpoint-recompute-mismatch", headline, detail, fixes=fixes)
 
 
@@ -228,7 +247,9 @@ def model_lacks_support(seen: Excerpt, context: Context) -> Judgement | None:
     if not seen.is_raised:
         return None
     fix = remedy("no-checkpoint: unsupported")
-    return Judgement(Finding("checkpoint-unsupported", "This model class has no gradient checkpointing", fixes=[fix]))
+    return Judgement(
+        Finding("checkpoint-unsupported", "This model class does not support gradient checkpointing", fixes=[fix])
+    )
 
 
 RULES = (
@@ -239,7 +260,6 @@ RULES = (
     Rule("(?<!value of )use_reentrant will be updated to be False", implicit_reentrant),
     Rule("None of the inputs have requires_grad", no_input_needs_grad),
     Rule("does not require grad and does not have a", loss_has_no_graph),
-    Rule("No inf checks were recorded for this optimizer", scaler_saw_no_gradients),
     Rule("Recomputed values for the following tensors have different", recompute_mismatch),
     Rule("tensor at position \\d{1,6}: saved metadata: ", recompute_mismatch),
     Rule("different number of tensors was saved during", recompute_mismatch),

@@ -1,7 +1,4 @@
-"""What the whole log tells every rule: its torch version, and signs that mean nothing alone.
-
-The torch version that a log states, and the releases in which the advised features arrived.
-"""
+"""What every rule may know about the whole log: its torch version, and clues such as "the job uses DDP"."""
 
 import re
 from dataclasses import dataclass
@@ -10,6 +7,7 @@ from trainkit.logs.rules.tracebacks import Squeezed
 
 Version = tuple[int, int]
 
+# The torch release that added each feature which a fix may need.
 DEBUG_VARIABLE = (1, 9)
 SET_STATIC_GRAPH = (1, 9)
 MAX_SPLIT_SIZE = (1, 10)
@@ -32,21 +30,7 @@ _REPORTED = re.compile(
 # A row of `pip freeze`, `pip list` or `conda list`: `torch==2.1.0`, `[conda] pytorch   1.9.1`
 _LISTED = re.compile(r"^(?:\[\w{3,5}\] |[ -]{1,4})?(?:py)?torch(?:==?| {2,60})" + _NUMBER, re.M)
 
-
-def parse_version(text: str) -> Version | None:
-    match = re.match(r"\s*v?([0-9]{1,2})\.([0-9]{1,3})(?![0-9])", text)
-    return (int(match[1]), int(match[2])) if match else None
-
-
-def reported_version(text: str) -> str | None:
-    """The version in the first environment report. A version named in prose may be anyone's, so it is left alone."""
-    for match in _REPORTED.finditer(text):
-        package = re.search(r"[\w-]*$", text[max(0, match.start() - LONGEST_PREFIX) : match.start()])
-        if package and package[0].lower() in ("", "py"):  # not functorch, gpytorch or open-clip-torch
-            return match[1]
-    return listed[1] if (listed := _LISTED.search(text)) else None
-
-
+# Patterns that show no failure by themselves, but help a rule to choose the cause or the fix.
 CLUES = {
     "accelerate": (r"accelerate/?(accelerator|utils/?operations)\.py",),
     "adapters": ("enable_input_require_grads",),
@@ -104,10 +88,24 @@ class Context:
     clues: frozenset[str] = frozenset()  # keys of CLUES, "few-words" and "failed-before"
 
     def has(self, release: Version) -> bool:
-        """Whether what arrived in `release` may be advised: yes, unless torch is known to be older."""
+        """Whether the job has the features of `release`. If its torch version is unknown, assume that it does."""
         return self.torch is None or self.torch >= release
 
 
 def clues_in(text: Squeezed, known: set[str]) -> set[str]:
     found = {name for name, phrases in CLUES.items() if name not in known and any(map(text.find, phrases))}
     return found | {name for name, word in _WORDS.items() if name not in known and word.search(text.raw)}
+
+
+def parse_version(text: str) -> Version | None:
+    match = re.match(r"\s*v?([0-9]{1,2})\.([0-9]{1,3})(?![0-9])", text)
+    return (int(match[1]), int(match[2])) if match else None
+
+
+def reported_version(text: str) -> str | None:
+    """The version in the first environment report. A version in a sentence is ignored: it may not be the job's."""
+    for match in _REPORTED.finditer(text):
+        package = re.search(r"[\w-]*$", text[max(0, match.start() - LONGEST_PREFIX) : match.start()])
+        if package and package[0].lower() in ("", "py"):  # not functorch, gpytorch or open-clip-torch
+            return match[1]
+    return listed[1] if (listed := _LISTED.search(text)) else None

@@ -1,4 +1,4 @@
-"""A message with the text around it, and what that text says about whether the message ended the job."""
+"""A message with the text around it, which shows whether the message ended the job."""
 
 import re
 from dataclasses import dataclass, field

@@ -1,4 +1,4 @@
-"""Messages about the host: its memory, its shared memory and its file descriptors."""
+"""Rules for the host's memory, shared memory and file descriptors."""
 
 import re
 from functools import partial
@@ -31,7 +31,7 @@ def _memory_fixes() -> list[Fix]:
 def oom_killer(seen: Excerpt, context: Context) -> Judgement | None:
     if seen.after.find("^OOMKilled") and not re.match(r"OOMKilled(?!\W{0,4}false)", seen.after.raw):
         return None  # prose, or `docker inspect` saying that it was not
-    detail = "The system says so itself. This is the host's RAM, or the job's share of it, and not the GPU's memory."
+    detail = "The log confirms this. The job used up the host's RAM, or its share of it. This is not GPU memory."
     finding = Finding(
         "host-oom-kill", "The job was killed for using too much host memory", detail, fixes=_memory_fixes()
     )
@@ -43,10 +43,11 @@ def oom_killer(seen: Excerpt, context: Context) -> Judgement | None:
 
 def _killed(who: str) -> Finding:
     detail = (
-        "SIGKILL with no Python error usually comes from the kernel's out-of-memory killer, but a person or a "
-        "scheduler can send it too. `dmesg -T | grep -i 'killed process'` or the scheduler's record settles it."
+        "SIGKILL without a Python error usually comes from the kernel's out-of-memory killer. A person or a "
+        "scheduler can also send it. To be sure, run `dmesg -T | grep -i 'killed process'`, or read the scheduler's "
+        "record of the job."
     )
-    headline = f"{who} was killed, most likely for lack of host memory"
+    headline = f"{who} was killed, most likely because the host ran out of memory"
     return Finding("host-oom-kill", headline, detail, facts={"confirmed": False}, fixes=_memory_fixes())
 
 
@@ -116,13 +117,16 @@ def cannot_write(seen: Excerpt, context: Context) -> Judgement | None:
 def too_many_files(seen: Excerpt, context: Context) -> Judgement | None:
     if re.search("inotify|fsnotify", seen.lead + seen.first_line):
         return None  # the same errno, from the limit on file watchers
-    headline, detail = "The process ran out of file descriptors", "Each tensor from a worker holds one while it lives."
+    headline = "The process ran out of file descriptors"
+    detail = "Each tensor from a DataLoader worker keeps one file open until the tensor is freed."
     fixes = [remedy("copy-batches"), remedy("raise-limit"), remedy("file-system-sharing")]
     finding = Finding("fd-exhausted", headline, detail, facts={"machine_limit": True}, fixes=fixes)
     sharing = r"reductions?\.py|resource_sharer|_share_fd|shared memory|/torch_|Communication with the workers"
     is_shared = seen.above.find(sharing) or seen.after.find(sharing, within=SENTENCE)
     if not is_shared:
-        finding.detail = "The log does not show what holds them. `ls -l /proc/PID/fd` does, while the job runs."
+        finding.detail = (
+            "The log does not show which files are open. While the job runs, `ls -l /proc/PID/fd` lists them."
+        )
         finding.fixes = [remedy("close-files"), *finding.fixes[:2]]
     return Judgement(finding, yields_to=() if is_shared else (finding.id,))
 

@@ -13,7 +13,7 @@ from trainkit.logs.rules.oom_figures import MemoryFigures
 from trainkit.logs.rules.rule import Rule
 from trainkit.logs.rules.tracebacks import HEADER, LONGEST_MESSAGE, ROOT_CAUSE_RANK, Squeezed, exception_starts, phrase
 
-RULES = (*checkpoint.RULES, *ddp.READY_TWICE_RULES, *ddp.RULES, *cuda.RULES, *host.RULES, *simple.RULES)
+RULES = (*checkpoint.RULES, *ddp.RULES, *cuda.RULES, *host.RULES, *simple.RULES)
 LOOK_BACK = 16_000  # characters: room for a deep traceback
 FIRST_KEPT, LAST_KEPT = 24, 8  # occurrences of one phrase
 MOST_RANKS = 100_000

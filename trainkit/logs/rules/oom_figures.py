@@ -1,14 +1,11 @@
-"""The numbers in an out-of-memory message, in each wording that PyTorch has used, and who holds the card by them.
-
-The gap between a logged peak of GPU memory and a pasted nvidia-smi table.
-"""
+"""Reads figures of GPU memory from a log: those in an out-of-memory message, logged peaks, and nvidia-smi tables."""
 
 import re
 from dataclasses import dataclass, field
 
 from trainkit.exhibits import Color, Lane, Lanes, Mark, Span
-from trainkit.logs.rules import context as versions
-from trainkit.logs.rules.context import Context
+from trainkit.logs.rules.context import EXPANDABLE_SEGMENTS, Context
+from trainkit.logs.rules.rule import sentences
 from trainkit.logs.rules.tracebacks import Squeezed, phrase
 from trainkit.logs.shortage import OTHERS_SHARE, Occupancy, large_overhead
 from trainkit.report import Finding
@@ -18,6 +15,20 @@ from trainkit.units import MiB, format_bytes
 SIZE = r"(\d{1,20}(?:\.\d{1,6})?) (bytes|[kmgtp]i?b)"  # `20.00 MiB`
 ROUNDING = 0.99  # a message gives its sizes to two decimals
 
+_GPU_ROW = re.compile(r"\b(\d{1,6}) ?MiB ?/ {0,4}(\d{3,6}) ?MiB")  # `19809MiB / 24564MiB`
+# `|    0   N/A  N/A   41      C   python      12000MiB |`
+_PROCESS = re.compile(r"\| {1,6}(\d{1,2}) [ N/A\d]{1,40} (?:C|G|C\+G) {1,6}\S[^|\n]{0,80}? (\d{1,6})MiB ?\|")
+_AMOUNT = r"[ :=]{1,4}(\d{1,3}(?:,\d{3})+|\d{1,12}(?:\.\d{1,20})?) ?([MG]i?B?\b)?"  # `: 9,657 MB`
+# `max mem: 9657` (DETR), `max_mem: 9657M` (Detectron2), `Max_MA 9.4 GB` (DeepSpeed), `data_time: 0.01, memory: 9657`
+# (MMEngine), `(0.41) mem 9657MB` (Swin), and prints of `max_memory_allocated()`
+_PEAK = re.compile(
+    r"(?:\b(?:max|peak)[ _](?:(?:gpu|cuda)[ _])?mem(?:ory)?(?:[ _]allocated)?(?:\(\))?|\bMax_MA"
+    r"|data_time: [\d.]{1,10},? {1,2}memory|\) {1,4}mem(?= \d{1,6}MB)|\)\tmem(?= \d{1,6}MB))" + _AMOUNT,
+    re.I,
+)
+LIKELY_MIB = range(100, 10**6)
+SMALLEST_GAP = 256 * MiB
+
 
 def to_bytes(value: str, unit: str) -> int:
     return round(float(value) * 1024 ** "bkmgtp".index(unit[0]))
@@ -25,7 +36,7 @@ def to_bytes(value: str, unit: str) -> int:
 
 @dataclass
 class OomFigures:
-    """Bytes, or None where the message is silent. `reserved` is all that PyTorch holds, `allocated` included."""
+    """Bytes, or None where the message has no figure. `reserved` is all that PyTorch holds, `allocated` included."""
 
     requested: int | None = None
     total: int | None = None
@@ -34,7 +45,7 @@ class OomFigures:
     reserved: int | None = None
     allowed: int | None = None  # the cap from set_per_process_memory_fraction
     this_process: int | None = None
-    names_this_process: bool = False  # even if its figure is cut off or senseless
+    names_this_process: bool = False  # even if its figure is cut off or impossible
     processes: list[tuple[int, int]] = field(default_factory=list)  # pid and bytes; may include this process
 
 
@@ -111,7 +122,7 @@ def is_crowded(figures: OomFigures) -> bool:
 
 
 def stacked(parts: list[tuple[str, int, Color]]) -> tuple[list[Span], dict[str, Color]]:
-    """A card's holders, each with its bytes, end to end in one lane; and their legend."""
+    """The spans of one lane, from each use of GPU memory and its bytes, and their legend."""
     spans: list[Span] = []
     for kind, held, _ in parts:
         if held > 0:
@@ -119,26 +130,11 @@ def stacked(parts: list[tuple[str, int, Color]]) -> tuple[list[Span], dict[str, 
     return spans, {kind: color for kind, held, color in parts if held > 0}
 
 
-_CARD = re.compile(r"\b(\d{1,6}) ?MiB ?/ {0,4}(\d{3,6}) ?MiB")  # `19809MiB / 24564MiB`
-# `|    0   N/A  N/A   41      C   python      12000MiB |`
-_PROCESS = re.compile(r"\| {1,6}(\d{1,2}) [ N/A\d]{1,40} (?:C|G|C\+G) {1,6}\S[^|\n]{0,80}? (\d{1,6})MiB ?\|")
-_AMOUNT = r"[ :=]{1,4}(\d{1,3}(?:,\d{3})+|\d{1,12}(?:\.\d{1,20})?) ?([MG]i?B?\b)?"  # `: 9,657 MB`
-# `max mem: 9657` (DETR), `max_mem: 9657M` (Detectron2), `Max_MA 9.4 GB` (DeepSpeed), `data_time: 0.01, memory: 9657`
-# (MMEngine), `(0.41) mem 9657MB` (Swin), and prints of `max_memory_allocated()`
-_PEAK = re.compile(
-    r"(?:\b(?:max|peak)[ _](?:(?:gpu|cuda)[ _])?mem(?:ory)?(?:[ _]allocated)?(?:\(\))?|\bMax_MA"
-    r"|data_time: [\d.]{1,10},? {1,2}memory|\) {1,4}mem(?= \d{1,6}MB)|\)\tmem(?= \d{1,6}MB))" + _AMOUNT,
-    re.I,
-)
-LIKELY_MIB = range(100, 10**6)
-SMALLEST_GAP = 256 * MiB
-
-
 @dataclass
 class MemoryFigures:
     peak: int | None = None  # the highest that the job logged
-    cards: list[tuple[int, int]] = field(default_factory=list)  # used and total, in the fullest table row
-    processes: dict[int, list[int]] = field(default_factory=dict)  # bytes of each process, by card
+    gpus: list[tuple[int, int]] = field(default_factory=list)  # used and total, in the fullest table row
+    processes: dict[int, list[int]] = field(default_factory=dict)  # bytes of each process, by GPU
 
     def read(self, text: str) -> None:
         for match in _PEAK.finditer(text) if "mem" in text.lower() or "Max_MA" in text else ():
@@ -146,35 +142,35 @@ class MemoryFigures:
             # These loggers print MiB when they print no unit. A small or a huge bare number is something else.
             if match[2] or int(float(value)) in LIKELY_MIB:
                 self.peak = max(self.peak or 0, to_bytes(value, (match[2] or "m").lower()))
-        if "MiB" in text and (cards := [(int(used) * MiB, int(total) * MiB) for used, total in _CARD.findall(text)]):
-            self.cards = [max([*self.cards, *cards])]
-            rows = [(int(card), int(used) * MiB) for card, used in _PROCESS.findall(text)]
-            if self.cards[0] in cards:
-                self.processes = {card: [used for on, used in rows if on == card] for card in dict(rows)}
+        if "MiB" in text and (gpus := [(int(used) * MiB, int(total) * MiB) for used, total in _GPU_ROW.findall(text)]):
+            self.gpus = [max([*self.gpus, *gpus])]
+            rows = [(int(gpu), int(used) * MiB) for gpu, used in _PROCESS.findall(text)]
+            if self.gpus[0] in gpus:
+                self.processes = {gpu: [used for on, used in rows if on == gpu] for gpu in dict(rows)}
 
     def absorb(self, other: "MemoryFigures") -> None:
         self.peak = max(self.peak or 0, other.peak or 0) or None
-        if other.cards > self.cards:
-            self.cards, self.processes = other.cards, other.processes
+        if other.gpus > self.gpus:
+            self.gpus, self.processes = other.gpus, other.processes
 
     def findings(self, context: Context) -> list[Finding]:
-        if not self.peak or not self.cards:
+        if not self.peak or not self.gpus:
             return []
-        peak, (used, total) = self.peak, self.cards[0]
-        # The job is taken to be the largest process on the fullest card.
+        peak, (used, total) = self.peak, self.gpus[0]
+        # The job is taken to be the largest process on the fullest GPU.
         listed = max(self.processes.values(), key=sum, default=[])
         own = max(listed) if listed and peak <= max(listed) <= used else used
         if used - peak < SMALLEST_GAP or used > total:
             return []
-        detail = (
-            "The log's figure counts live tensors only. nvidia-smi also counts the CUDA context, typically 0.3 to "
-            "1.5 GiB, and the freed blocks that PyTorch keeps for reuse, which pile up when shapes vary. "
-            + (f"Other processes hold {format_bytes(used - own)}. " if len(listed) > 1 and own < used else "")
-            + ("" if listed else "The table lists no processes, so some of it may be another's. ")
-            + "A gap alone is no leak: log `torch.cuda.max_memory_reserved()` too, and see which figure grows."
+        detail = sentences(
+            "The log's figure counts only tensors. nvidia-smi also counts the CUDA context (usually 0.3 to 1.5 GiB) "
+            "and PyTorch's cache of freed blocks. The cache grows when tensor shapes vary.",
+            f"Other processes use {format_bytes(used - own)}." if len(listed) > 1 and own < used else "",
+            "" if listed else "The table lists no processes, so some of the memory may belong to another process.",
+            "This is not always a leak. Log `torch.cuda.max_memory_reserved()` too, and see which figure grows.",
         )
-        fixes = [remedy("steady-shapes", detail="Only if the gap gets in the way.")]
-        if context.has(versions.EXPANDABLE_SEGMENTS):
+        fixes = [remedy("steady-shapes", detail="Do this only if you need the memory.")]
+        if context.has(EXPANDABLE_SEGMENTS):
             fixes.append(remedy("expandable-segments", detail="It needs torch 2.1 or later."))
         parts: list[tuple[str, int, Color]] = [
             ("logged peak", peak, "blue"),
@@ -185,7 +181,7 @@ class MemoryFigures:
         spans, legend = stacked(parts)
         marks = [Mark(used, "nvidia-smi")]
         picture = Lanes(
-            "The fullest card, from the pasted figures", [Lane("card", spans)], legend, "recorded", marks=marks
+            "The fullest GPU, from the pasted figures", [Lane("GPU", spans)], legend, "recorded", marks=marks
         )
         headline = f"nvidia-smi shows {format_bytes(used)} in use, while the log's peak is {format_bytes(peak)}"
         facts = {"logged_peak_bytes": peak, "used_bytes": used, "total_bytes": total, "gap_bytes": used - peak}

@@ -1,4 +1,4 @@
-"""Makes rules and hints of the sections of failures.ini."""
+"""Builds rules and hints from the sections of failures.ini."""
 
 import re
 from configparser import SectionProxy
@@ -30,7 +30,7 @@ def _fixes(section: SectionProxy, context: Context) -> list[Fix]:
 
 
 def judge_as(name: str, seen: Excerpt, context: Context) -> Judgement | None:
-    """For a rule in Python, once its own guard holds."""
+    """Apply one section. A rule written in Python calls this after its own checks."""
     return _judge(_BY_NAME[name], 0, seen, context)
 
 
@@ -56,7 +56,7 @@ def _judge(section: SectionProxy, position: int, seen: Excerpt, context: Context
 
 
 def hint_for(messages: list[str], context: Context) -> tuple[str, str]:
-    """What is known about an exception that no rule explains, if anything, and the verb that would find out more."""
+    """What is known about an exception that no rule explains, if anything, and the command that finds out more."""
     hints = [section for section in SECTIONS if "id" not in section and _has_clue(section, context)]
     for words, section in product(map(Squeezed, messages), hints):
         if any(map(words.find, section["says"].splitlines())):

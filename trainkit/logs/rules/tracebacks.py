@@ -1,9 +1,7 @@
-"""Frames and exception lines in a traceback's text.
+"""Finds frames, exceptions and messages in text that may be wrapped, joined into one line, or changed by Markdown.
 
-Matching that survives wrapping, flattening and Markdown.
-
-All three only add or remove spaces, line breaks and a few marks. So patterns are matched against the text with
-those taken out, and whatever must be quoted exactly is looked up again in the original.
+These changes only add or remove spaces, line breaks and a few marks. `Squeezed` removes all of those before a pattern
+is matched, and finds the match again in the original text when it must be quoted.
 """
 
 import re
@@ -24,6 +22,73 @@ LOWER_CASE = bytes.maketrans(string.ascii_uppercase.encode(), string.ascii_lower
 SAMPLED_LINES = 40  # to find the width of the terminal
 _KEPT = bytes(code not in IGNORED for code in range(256))
 _PLAIN_WORDS = re.compile(r"^[a-z0-9]*(?![?*{])|^")  # "error" in "errors?"
+
+MOST_FRAMES = 200
+LONGEST_MESSAGE, LONGEST_CODE = 2000, 200  # characters that are quoted
+LONGEST_PATH, LONGEST_TYPE, LONGEST_FUNCTION = 400, 100, 80  # characters that are searched
+WRAP_WIDTHS = range(30, 251)
+WRAP_SLACK = 60  # a wrapped message's next line is at most this much longer than the one before
+HEADER = r"Traceback \(most recent call last\)"
+# torchrun's `Root Cause (first observed failure): [0]: ... rank : 3 (local_rank: 1)`
+ROOT_CAUSE_RANK = r"Root Cause \(first observed failure\).{0,300}?rank :? (\d{1,6}) \(local_rank"
+# `, line 9, in`; or `, line 9`, the code and a caret, straight before a SyntaxError
+_FRAME_END = r", line (\d{1,7})(?:, in|(?!\d)(?=(?:(?!, line \d).){1,200}\^$))"
+# Frames that are drawn with the code around them, and an arrow at the line.
+_DRAWN_FRAME = re.compile(
+    r"^(?:(?P<cell>(?:Cell|Input) In ?\[\d{1,6}\]), (?:line|in) "  # IPython 8: `Cell In[3], line 7`
+    r"|File (?P<file>\S{1,300}\.py):\d"  # `File ~/net.py:7`
+    r"|\[?(?P<old><ipython-input-[\w-]{1,40}>|\S{1,300}\.py)(?:\]\(\S{0,80}\))? in "  # Colab: `/content/net.py in f`
+    r"|│ (?P<rich>(?:/|[A-Z]:)\S{1,300}\.py):\d{1,7} in )",  # Rich: `│ /srv/net.py:7 in forward │`
+    re.M,
+)
+_ARROW = re.compile(r"^(?:-*> ?|│ ❱ +)(\d{1,7}) (.*)", re.M)  # `---> 7 code`, `│ ❱  7 │   code │`
+# `ValueError:` or a bare `AssertionError`, but not `c10::Error::` or the metric `valError: 0.12`
+_EXCEPTION_END = re.compile(r"(?:Error|Exception|Interrupt)(?::(?!:| ?\d+\.\d+\b(?!\.))| *$)", re.M)
+_TYPE_START = re.compile(r"(?:[a-z_]\w*\.)*_?(?:[A-Z]\w*)?$", re.ASCII)  # `torch.cuda.OutOfMemory`, before its `Error`
+# An exception of any name, such as `bdb.BdbQuit`: the first line at the margin after a frame and its code.
+_AFTER_FRAME = re.compile(r", in \S{1,80}\n(?: {4}.{0,400}\n){1,4}(?=(?:\w{1,40}\.){0,8}[A-Z]\w{1,60}(?::|$))", re.M)
+# Failures with no Python exception: in native code, in a GPU kernel or on the network, a job that never began, or a
+# launcher's exit status.
+NATIVE_FAILURE = re.compile(
+    r"Segmentation fault|Illegal instruction|Floating point exception|Aborted \(core dumped\)|terminate called "
+    r"|Assertion `.{1,200}` failed|(?:CUDA|HIP) error: (?:an illegal|device-side|unspecified|uncorrectable|misaligned)"
+    r"|NET/IB ?: Got completion|watchdog got stuck|LLVM ERROR|Fatal Python error|double free or|(?:malloc|free)\(\): "
+    r"|error: (?:unrecognized arguments|the following arguments are|argument -)|can't open file "
+    r"|(?:python3?|torchrun|deepspeed|accelerate): (?:command not found|No module named )|Loss is (?:nan|inf), stopping"
+    r"|sbatch: error: |srun: (?:fatal|error: Unable to)"
+    r"|(?:failed \(exitcode:|exits with return code =|(?:finished|Exited|terminated) with (?:exit )?code) -?[1-9]"
+)
+_NAME_CHARACTERS = string.ascii_letters + string.digits + "_."
+_IN_MESSAGE = re.compile(r"(?:[a-z]Error|Exception|signal): .*\Z")  # `RuntimeError: ... Segmentation fault`
+
+# Exceptions that only pass on another process's failure: `ChildFailedError`, `Caught KeyError in replica 0`
+_WRAPPERS = (
+    r"^[\w.]{0,80}(ChildFailedError|ProcessRaisedException|ProcessExitedException|CalledProcessError|SignalException"
+    r"|BrokenPipeError|EOFError(?!: EOF when reading)|Connection(Reset|Refused)Error|KeyboardInterrupt|Empty"
+    r"|Rendezvous\w{0,20}Error"
+    r"|Dist(Backend|Network|Store)Error|RayTaskError|BrokenProcessPool|(Cell|Papermill)ExecutionError)"
+    r"|Connection (reset|closed)|Broken pipe|Socket (closed|timeout)|exited unexpectedly|Caught \w{1,40} in"
+    r"|^\w{1,40}Error: Traceback \(most recent|NCCL communicator (was aborted|encountered)"
+    r"|remote process exit|ncclRemoteError|The actor with name \w{1,80} failed to import"
+    r"|NCCL error|ncclSystemError|failed to recv|^terminate called|^Aborted|killed by signal: Terminated"
+    r"|^(watchdog got stuck|failed \(exitcode|(exits|finished|Exited|terminated) with (return |exit )?code)"
+    r"|process \d+ terminated with|Process group watchdog|NCCL watchdog|^FileNotFoundError: \[Errno 2\] [a-z]{1,25}$"
+)
+# A line that continues no message: `Traceback (`, `File "`, `KeyError:`, `x.py:3: `, `[E0801 13:`, `srun: `
+STARTS_AFRESH = re.compile(
+    r"\s*$|\s*(?:Original )?Traceback \(|\s*File [\"“]"
+    r"|(?!nccl)[\w.]{1,80}(?:Error|Exception|Warning)(?::|$)|[/\\\w.:-]{1,300}:\d+: "
+    r"|\[?[EWIF]\d{3,4} \d\d:|\[[EW] \w+\.cpp|(?:[\w.]{1,40} - |\[)?(?:ERROR|WARNING|INFO)\b"
+    r"|Killed\b|(?:srun|slurmstepd|wandb|nohup|usage): |={10}|-{10}|```|Set the environment variable HYDRA"
+    r"|During handling of|The above exception|Exception (?:in|raised|ignored)|terminate called|-- Process \d"
+    r"|Error executing job|(?:[eE]poch|[sS]tep|[iI]ter)\W{1,3}\d"
+)
+# How the later lines of PyTorch's and NCCL's longer messages begin.
+_GOES_ON = re.compile(
+    r"\s*(?:Parameter|making sure|If you already|In addition|tensor at|saved meta|recomputed meta|Number of tensors"
+    r"|Currently allocated|Requested|Device limit|Free \(|PyTorch limit|nccl[A-Z]\w{1,30}:|Last error:"
+    r"|Tensor shapes|Tried to allocate|\(?GPU \d|Process \d+ has|Including non|Of the al)"
+)
 
 
 @cache
@@ -111,76 +176,8 @@ class Squeezed:
         return width if full >= 2 and 2 * full >= len(lines) else None
 
 
-MOST_FRAMES = 200
-LONGEST_MESSAGE, LONGEST_CODE = 2000, 200  # characters that are quoted
-LONGEST_PATH, LONGEST_TYPE, LONGEST_FUNCTION = 400, 100, 80  # characters that are searched
-WRAP_WIDTHS = range(30, 251)
-WRAP_SLACK = 60  # a wrapped message's next line is at most this much longer than the one before
-HEADER = r"Traceback \(most recent call last\)"
-# torchrun's `Root Cause (first observed failure): [0]: ... rank : 3 (local_rank: 1)`
-ROOT_CAUSE_RANK = r"Root Cause \(first observed failure\).{0,300}?rank :? (\d{1,6}) \(local_rank"
-# `, line 9, in`; or `, line 9`, the code and a caret, straight before a SyntaxError
-_FRAME_END = r", line (\d{1,7})(?:, in|(?!\d)(?=(?:(?!, line \d).){1,200}\^$))"
-# Frames that are drawn with the code around them, and an arrow at the line.
-_DRAWN_FRAME = re.compile(
-    r"^(?:(?P<cell>(?:Cell|Input) In ?\[\d{1,6}\]), (?:line|in) "  # IPython 8: `Cell In[3], line 7`
-    r"|File (?P<file>\S{1,300}\.py):\d"  # `File ~/net.py:7`
-    r"|\[?(?P<old><ipython-input-[\w-]{1,40}>|\S{1,300}\.py)(?:\]\(\S{0,80}\))? in "  # Colab: `/content/net.py in f`
-    r"|│ (?P<rich>(?:/|[A-Z]:)\S{1,300}\.py):\d{1,7} in )",  # Rich: `│ /srv/net.py:7 in forward │`
-    re.M,
-)
-_ARROW = re.compile(r"^(?:-*> ?|│ ❱ +)(\d{1,7}) (.*)", re.M)  # `---> 7 code`, `│ ❱  7 │   code │`
-# `ValueError:` or a bare `AssertionError`, but not `c10::Error::` or the metric `valError: 0.12`
-_EXCEPTION_END = re.compile(r"(?:Error|Exception|Interrupt)(?::(?!:| ?\d+\.\d+\b(?!\.))| *$)", re.M)
-_TYPE_START = re.compile(r"(?:[a-z_]\w*\.)*_?(?:[A-Z]\w*)?$", re.ASCII)  # `torch.cuda.OutOfMemory`, before its `Error`
-# An exception of any name, such as `bdb.BdbQuit`: the first line at the margin after a frame and its code.
-_AFTER_FRAME = re.compile(r", in \S{1,80}\n(?: {4}.{0,400}\n){1,4}(?=(?:\w{1,40}\.){0,8}[A-Z]\w{1,60}(?::|$))", re.M)
-# Failures with no Python exception: in native code, in a GPU kernel or on the network, a job that never began, or a
-# launcher's exit status.
-NATIVE_FAILURE = re.compile(
-    r"Segmentation fault|Illegal instruction|Floating point exception|Aborted \(core dumped\)|terminate called "
-    r"|Assertion `.{1,200}` failed|(?:CUDA|HIP) error: (?:an illegal|device-side|unspecified|uncorrectable|misaligned)"
-    r"|NET/IB ?: Got completion|watchdog got stuck|LLVM ERROR|Fatal Python error|double free or|(?:malloc|free)\(\): "
-    r"|error: (?:unrecognized arguments|the following arguments are|argument -)|can't open file "
-    r"|(?:python3?|torchrun|deepspeed|accelerate): (?:command not found|No module named )|Loss is (?:nan|inf), stopping"
-    r"|sbatch: error: |srun: (?:fatal|error: Unable to)"
-    r"|(?:failed \(exitcode:|exits with return code =|(?:finished|Exited|terminated) with (?:exit )?code) -?[1-9]"
-)
-_NAME_CHARACTERS = string.ascii_letters + string.digits + "_."
-_IN_MESSAGE = re.compile(r"(?:[a-z]Error|Exception|signal): .*\Z")  # `RuntimeError: ... Segmentation fault`
-
-# Exceptions that only pass on another process's failure: `ChildFailedError`, `Caught KeyError in replica 0`
-_WRAPPERS = (
-    r"^[\w.]{0,80}(ChildFailedError|ProcessRaisedException|ProcessExitedException|CalledProcessError|SignalException"
-    r"|BrokenPipeError|EOFError(?!: EOF when reading)|Connection(Reset|Refused)Error|KeyboardInterrupt|Empty"
-    r"|Rendezvous\w{0,20}Error"
-    r"|Dist(Backend|Network|Store)Error|RayTaskError|BrokenProcessPool|(Cell|Papermill)ExecutionError)"
-    r"|Connection (reset|closed)|Broken pipe|Socket (closed|timeout)|exited unexpectedly|Caught \w{1,40} in"
-    r"|^\w{1,40}Error: Traceback \(most recent|NCCL communicator (was aborted|encountered)"
-    r"|remote process exit|ncclRemoteError|The actor with name \w{1,80} failed to import"
-    r"|NCCL error|ncclSystemError|failed to recv|^terminate called|^Aborted|killed by signal: Terminated"
-    r"|^(watchdog got stuck|failed \(exitcode|(exits|finished|Exited|terminated) with (return |exit )?code)"
-    r"|process \d+ terminated with|Process group watchdog|NCCL watchdog|^FileNotFoundError: \[Errno 2\] [a-z]{1,25}$"
-)
-# A line that continues no message: `Traceback (`, `File "`, `KeyError:`, `x.py:3: `, `[E0801 13:`, `srun: `
-STARTS_AFRESH = re.compile(
-    r"\s*$|\s*(?:Original )?Traceback \(|\s*File [\"“]"
-    r"|(?!nccl)[\w.]{1,80}(?:Error|Exception|Warning)(?::|$)|[/\\\w.:-]{1,300}:\d+: "
-    r"|\[?[EWIF]\d{3,4} \d\d:|\[[EW] \w+\.cpp|(?:[\w.]{1,40} - |\[)?(?:ERROR|WARNING|INFO)\b"
-    r"|Killed\b|(?:srun|slurmstepd|wandb|nohup|usage): |={10}|-{10}|```|Set the environment variable HYDRA"
-    r"|During handling of|The above exception|Exception (?:in|raised|ignored)|terminate called|-- Process \d"
-    r"|Error executing job|(?:[eE]poch|[sS]tep|[iI]ter)\W{1,3}\d"
-)
-# How the later lines of PyTorch's and NCCL's longer messages begin.
-_GOES_ON = re.compile(
-    r"\s*(?:Parameter|making sure|If you already|In addition|tensor at|saved meta|recomputed meta|Number of tensors"
-    r"|Currently allocated|Requested|Device limit|Free \(|PyTorch limit|nccl[A-Z]\w{1,30}:|Last error:"
-    r"|Tensor shapes|Tried to allocate|\(?GPU \d|Process \d+ has|Including non|Of the al)"
-)
-
-
 def exception_starts(raw: str) -> Iterator[int]:
-    """Where each exception's type, or a native failure's last words, begins."""
+    """Where each exception's type, or a native failure's message, begins."""
     starts = {match.end() for match in _AFTER_FRAME.finditer(raw)}
     native = (match.start() for match in NATIVE_FAILURE.finditer(raw))
     starts.update(start for start in native if not _IN_MESSAGE.search(raw, max(0, start - LONGEST_CODE), start))
