@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 
-# Names load on first use, so `import trainkit` pays for no verb that goes unused.
+# Names load on first use, so `import trainkit` pays for no tool that goes unused.
 _HOMES = {
     "check": "trainkit.gradients.tool",
     "diagnose": "trainkit.diagnosing",

@@ -62,9 +62,9 @@ def choose(session: Session, program: Program) -> ChosenModel | list[Finding]:
     """The model and its input, or why there is none."""
     assert program.alone is not None
     session.status("working out the model and its input")
-    orders = startup.Orders(seed=True, on_cpu="never" if program.alone.on_shapes else "always", claim_gpus=False)
+    config = startup.JobConfig(seed=True, on_cpu="never" if program.alone.on_shapes else "always", claim_gpus=False)
     job = Job(device="cpu", process_group=False, timeout=_LONGEST_SEARCH_SECONDS)
-    handle = replace(program, ranks=None).start(session, orders, job)
+    handle = replace(program, ranks=None).start(session, config, job)
     record = session.follow(handle, search := _SearchFollower(handle))
     if "too_large" in search.told:
         return choose(session, program.with_loop(alone=replace(program.alone, on_shapes=True)))

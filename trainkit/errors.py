@@ -1,4 +1,4 @@
-"""The error for input that trainkit cannot use, the argument checks that verbs share, and how errors are quoted."""
+"""The error for input that trainkit cannot use, the argument checks that tools share, and how errors are quoted."""
 
 import math
 import textwrap

@@ -77,12 +77,12 @@ def unharmed(home):
 def guarded(unharmed):
     """Runs Python code or a command as `trials` trials of one run, and returns what they printed."""
 
-    def run(job, trials=1, python=sys.executable, **orders):
+    def run(job, trials=1, python=sys.executable, **config):
         program, records = Program(command=(python, "-c", job) if isinstance(job, str) else job), []
 
         def drive(session):
             for _ in range(trials):
-                handle = program.start(session, startup.Orders(**orders), Job(timeout=120))
+                handle = program.start(session, startup.JobConfig(**config), Job(timeout=120))
                 records.append(session.follow(handle, Follower()))
             return Report("launch", "healthy", "")
 

@@ -35,5 +35,5 @@ def kernel(shared_kernel):
     yield shared_kernel
     shared_kernel.run("""
 assert tk.launch(dist.get_rank, ranks=2).wait().results == [0, 1]
-until(lambda: len(psutil.Process().children(recursive=True)) <= 2)  # the server and its spare keeper
+until(lambda: len(psutil.Process().children(recursive=True)) <= 2)  # the server and its spare supervisor
 """)

@@ -131,8 +131,8 @@ def test_a_killed_supervisor_or_server_does_not_hang_the_kernel(kernel):
 run = tk.launch(time.sleep, 1000)
 until(lambda: run.session.shown and run.session.shown.ranks[0].state == "running")
 rank = psutil.Process(run.session.shown.ranks[0].pid)
-keeper, server = rank.parents()[:2]
-keeper.kill(); server.kill()
+supervisor, server = rank.parents()[:2]
+supervisor.kill(); server.kill()
 assert run.wait().findings[0].id == "internal-error"
 until(lambda: not rank.is_running() or rank.status() == "zombie")
 until(lambda: not server.is_running() or (server.status() == "zombie" and server.num_threads() == 1))

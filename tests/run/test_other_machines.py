@@ -142,7 +142,7 @@ def test_on_windows_the_real_interpreter_starts_in_a_group_of_its_own(monkeypatc
     windows = SimpleNamespace(platform="win32", executable="venv.exe", _base_executable="real.exe", path=[])
     monkeypatch.setattr(interpreter, "sys", windows)
     monkeypatch.setattr(interpreter.subprocess, "Popen", lambda words, **options: (words[0], options))
-    program, options = interpreter.start("keeper", env={})
+    program, options = interpreter.start("supervisor", env={})
     assert (program, options["env"], options["creationflags"]) == ("real.exe", {"__PYVENV_LAUNCHER__": "venv.exe"}, 512)
 
 
@@ -199,18 +199,18 @@ def with_a_child(folder):
 
 
 @linux_only
-def test_a_killed_keeper_leaves_no_child_of_a_rank(tmp_path):
-    run, keeper, child = with_a_child(tmp_path)
+def test_a_killed_supervisor_leaves_no_child_of_a_rank(tmp_path):
+    run, supervisor, child = with_a_child(tmp_path)
     eventually(lambda: run.session.shown.ranks[0].pid)
-    keeper.kill()
+    supervisor.kill()
     assert run.wait().verdict == "inconclusive" and not is_alive(child)
 
 
 @linux_only
-def test_a_stopped_keeper_still_stops_its_run(tmp_path):
-    run, keeper, child = with_a_child(tmp_path)
-    keeper.suspend()
-    eventually(lambda: keeper.status() == psutil.STATUS_STOPPED)
+def test_a_stopped_supervisor_still_stops_its_run(tmp_path):
+    run, supervisor, child = with_a_child(tmp_path)
+    supervisor.suspend()
+    eventually(lambda: supervisor.status() == psutil.STATUS_STOPPED)
     run.stop()
     assert run.state == "stopped" and not is_alive(child)
 

@@ -51,8 +51,8 @@ def cpu_seconds(process: psutil.Process) -> float:
 def measure(minutes: float = 2) -> Table:
     rows = []
     with tempfile.TemporaryDirectory() as folder, start_kernel(Path(folder)) as kernel:
-        keeper = psutil.Process(int(kernel.run(JOB))).parent()
-        processes = [psutil.Process(kernel.pid), keeper]
+        supervisor = psutil.Process(int(kernel.run(JOB))).parent()
+        processes = [psutil.Process(kernel.pid), supervisor]
         for stretch in range(1, STRETCHES + 1):
             before, started = [cpu_seconds(process) for process in processes], time.monotonic()
             listen(kernel, minutes * 60 / STRETCHES)
@@ -61,7 +61,7 @@ def measure(minutes: float = 2) -> Table:
             sizes = [format_bytes(process.memory_info().rss) for process in processes]
             rows.append([f"{minutes * stretch / STRETCHES:g}", *shares, *sizes])
         kernel.run("assert run.state == 'running'\nrun.stop()")
-    columns = ["Up to minute", "Kernel CPU", "Keeper CPU", "Kernel RSS", "Keeper RSS"]
+    columns = ["Up to minute", "Kernel CPU", "Supervisor CPU", "Kernel RSS", "Supervisor RSS"]
     return Table("The live view of two ranks, as a share of one core", columns, rows, "measured")
 
 

@@ -44,7 +44,7 @@ def timed(label: str, folder: Path) -> list[str]:
         session.store()  # the run's own start is not a trial's
         for _ in range(TRIALS):
             started = time.monotonic()
-            record = session.follow(program.start(session, startup.Orders(), Job()), Follower())
+            record = session.follow(program.start(session, startup.JobConfig(), Job()), Follower())
             assert record.succeeded
             os.chmod(record.job.sandbox.copy.place_of(str(folder)), 0o700)
             seconds.append(time.monotonic() - started)

@@ -20,7 +20,7 @@ class Gpu:
     chip: Chip | None = None  # None for a bare size
 
     def __str__(self) -> str:
-        return f"the {self.chip.name}" if self.chip and self.chip.name else f"a card of {format_bytes(self.memory)}"
+        return f"the {self.chip.name}" if self.chip and self.chip.name else f"a GPU of {format_bytes(self.memory)}"
 
 
 # Sizes are in MiB, as PyTorch prints them in public logs. Where drivers differ, the figure is from the low end.

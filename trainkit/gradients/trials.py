@@ -77,7 +77,7 @@ class Trials:
     def _run(self, program: Program, plan: Plan) -> Trial:
         launch = plan.launch
         cluster = self.cluster if launch.rendezvous else None
-        orders = startup.Orders(
+        config = startup.JobConfig(
             replace(plan, changes=Changes(accumulate=plan.changes.accumulate), edits=()) if plan.edits else plan,
             edits=dict(plan.edits),
             seed=True,
@@ -94,7 +94,7 @@ class Trials:
             sample_seconds=0.25,
             grace_seconds=_PEERS_SECONDS,
         )
-        handle = program.start(self.session, orders, job)
+        handle = program.start(self.session, config, job)
         self.session.follow(handle, monitor := _Monitor(handle, plan, cluster))
         if cluster:
             cluster.all_wait(True)

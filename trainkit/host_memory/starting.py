@@ -28,7 +28,7 @@ class Target:
     seconds: float | None = None
     remedies: list[str] = field(default_factory=list)
     prove: bool = False
-    on_cpu: bool = False  # though the machine has cards
+    on_cpu: bool = False  # though the machine has GPUs
     ranks: int = 1
     memory_limit: int | None = None
     env: dict[str, str] = field(default_factory=dict)
@@ -65,23 +65,23 @@ def start(
 
     if plan.is_real and (real_job := target.real_job):
         watched.record = session.shown = real_job.record
-        orders = startup.Orders(plan, on_cpu="when-asked", claim_gpus=False)
+        config = startup.JobConfig(plan, on_cpu="when-asked", claim_gpus=False)
         session.history.begin()
-        with real_job.running(orders, lambda sample: session.history.add(on_sample(sample))):
+        with real_job.running(config, lambda sample: session.history.add(on_sample(sample))):
             watched.output, watched.shares_terminal = real_job.output, real_job.shares_terminal
             yield StartedWatch(plan, False, real_job, watched)
         return
-    orders = _trial_orders(target, plan, edits or {})
+    config = _trial_config(target, plan, edits or {})
     job = Job(
         process_group=False, memory_limit=target.memory_limit, timeout=PATIENT_SECONDS if plan.to_the_end else None
     )
-    handle = replace(target.program, env=target.env).start(session, orders, job, edits is None, on_sample)
+    handle = replace(target.program, env=target.env).start(session, config, job, edits is None, on_sample)
     watched.record = handle.record
     yield StartedWatch(plan, edits is not None, handle, watched)
 
 
-def _trial_orders(target: Target, plan: WatchPlan, edits: Mapping[str, str]) -> startup.Orders:
+def _trial_config(target: Target, plan: WatchPlan, edits: Mapping[str, str]) -> startup.JobConfig:
     if target.is_real:
-        return startup.Orders(plan, on_cpu="no-accelerator", claim_gpus=False, edits=edits)
+        return startup.JobConfig(plan, on_cpu="no-accelerator", claim_gpus=False, edits=edits)
     on_cpu: startup.OnCpu = "always" if target.on_cpu else "if-needed"
-    return startup.Orders(plan, on_cpu=on_cpu, gpus=target.program.ranks or 1, edits=edits)
+    return startup.JobConfig(plan, on_cpu=on_cpu, gpus=target.program.ranks or 1, edits=edits)

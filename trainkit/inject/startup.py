@@ -1,4 +1,4 @@
-"""How orders reach every Python process of a job, and what it does with them before the job's first line."""
+"""How config reach every Python process of a job, and what it does with them before the job's first line."""
 
 import os
 import pickle
@@ -22,7 +22,7 @@ HOOK_FILE = Path(HOOK, "sitecustomize.py")
 OLDEST_TORCH = (2, 2)
 _GPU_DEVICES = ("/dev/nvidiactl", "/dev/kfd")  # NVIDIA's driver, and AMD's
 OnCpu = Literal["never", "when-asked", "no-accelerator", "if-needed", "always"]
-_entered: list["Orders"] = []
+_entered: list["JobConfig"] = []
 
 
 class Observing(Protocol):
@@ -33,7 +33,7 @@ class Observing(Protocol):
 
 
 @dataclass(frozen=True)
-class Orders:
+class JobConfig:
     plan: Observing | None = None
     seed: bool = False  # make an unseeded script repeat, each rank in its own way
     # When CUDA code goes to the CPU. "when-asked" is "no-accelerator", but changes nothing until the job asks for CUDA.
@@ -43,11 +43,11 @@ class Orders:
     edits: Mapping[str, str] = field(default_factory=dict)  # the text to run in place of some files
 
 
-def issue(orders: Orders, folder: Path, env: Mapping[str, str]) -> dict[str, str]:
-    """The variables to add to `env` so that the job follows `orders`, and keeps its journals in `folder`."""
-    (folder / "orders").write_bytes(pickle.dumps(orders, protocol=4))
+def issue(config: JobConfig, folder: Path, env: Mapping[str, str]) -> dict[str, str]:
+    """The variables to add to `env` so that the job follows `config`, and keeps its journals in `folder`."""
+    (folder / "config").write_bytes(pickle.dumps(config, protocol=4))
     added = {"TRAINKIT_JOB": str(folder), "PYTHONPATH": os.pathsep.join(filter(None, (HOOK, env.get("PYTHONPATH"))))}
-    if orders.seed:
+    if config.seed:
         added["PYTHONHASHSEED"] = env.get("PYTHONHASHSEED", "0")
     return added
 
@@ -61,8 +61,8 @@ def enter_with(variables: dict[str, str]) -> None:
 def enter(folder: str) -> None:
     if _entered:
         return
-    orders: Orders = pickle.loads(Path(folder, "orders").read_bytes())
-    _entered.append(orders)
+    config: JobConfig = pickle.loads(Path(folder, "config").read_bytes())
+    _entered.append(config)
     sys.path[:] = [entry for entry in sys.path if entry != HOOK]  # Ray and multiprocessing copy it to other jobs
     journal.keep_in(Path(folder))
     patcher = Patcher()
@@ -70,37 +70,37 @@ def enter(folder: str) -> None:
         from trainkit.inject.sandbox import guard  # a real job does not wait for this import
 
         guard.guard_python()
-    if orders.edits:
+    if config.edits:
         from trainkit.inject import edits
 
-        edits.install(orders.edits, patcher)
+        edits.install(config.edits, patcher)
     patcher.wrap(sys, "excepthook", _record_uncaught)
     patcher.wrap(sys, "exit", _record_exit)
     after_import("multiprocessing.process", lambda module: patcher.wrap(module.BaseProcess, "run", _record_failure))
-    after_import("torch", partial(_observe, orders, Patcher()))
+    after_import("torch", partial(_observe, config, Patcher()))
 
 
-def _observe(orders: Orders, patcher: Patcher, torch: Any) -> None:
+def _observe(config: JobConfig, patcher: Patcher, torch: Any) -> None:
     if tuple(map(int, re.findall(r"\d+", torch.__version__)[:2])) < OLDEST_TORCH:
         return journal.tell("too-old", f"torch {torch.__version__}")
     try:
         journal.tell("torch", str(torch.__version__))
-        if _goes_to_cpu(orders, torch):
+        if _goes_to_cpu(config, torch):
             from trainkit.inject import cpu
 
             redirects = Patcher()
-            if orders.on_cpu == "when-asked":
+            if config.on_cpu == "when-asked":
                 cpu.send_cuda_to_cpu_when_asked(redirects)
             else:
-                cpu.send_cuda_to_cpu(redirects, orders.gpus if orders.claim_gpus else 0)
-            patcher.wrap(torch, "compile", partial(cpu.make_way_for_compile, redirects, orders.claim_gpus))
+                cpu.send_cuda_to_cpu(redirects, config.gpus if config.claim_gpus else 0)
+            patcher.wrap(torch, "compile", partial(cpu.make_way_for_compile, redirects, config.claim_gpus))
             patcher.missing += redirects.missing
-        if orders.seed:
+        if config.seed:
             from trainkit.inject.seeds import seed_process
 
             seed_process(patcher)
-        if orders.plan:
-            orders.plan.observe(patcher)
+        if config.plan:
+            config.plan.observe(patcher)
     except Exception:
         patcher.undo()
         journal.tell("blind", traceback.format_exc())
@@ -108,16 +108,16 @@ def _observe(orders: Orders, patcher: Patcher, torch: Any) -> None:
         journal.tell("blind", f"torch {torch.__version__} has no {', '.join(patcher.missing)}")
 
 
-def _goes_to_cpu(orders: Orders, torch: Any) -> bool:
-    if orders.on_cpu in ("never", "always"):
-        return orders.on_cpu == "always"
-    if orders.on_cpu == "when-asked" and any(map(os.path.exists, _GPU_DEVICES)) and torch.backends.cuda.is_built():
+def _goes_to_cpu(config: JobConfig, torch: Any) -> bool:
+    if config.on_cpu in ("never", "always"):
+        return config.on_cpu == "always"
+    if config.on_cpu == "when-asked" and any(map(os.path.exists, _GPU_DEVICES)) and torch.backends.cuda.is_built():
         return False  # counting may start the driver before the job has set CUDA_VISIBLE_DEVICES
-    if orders.on_cpu in ("when-asked", "no-accelerator"):  # a real job keeps whatever it would have used
+    if config.on_cpu in ("when-asked", "no-accelerator"):  # a real job keeps whatever it would have used
         is_built_for_another = torch.backends.mps.is_available() or getattr(torch.version, "xpu", None)
         if is_built_for_another or any(map(find_spec, ("torch_xla", "torch_npu", "habana_frameworks"))):
             return False
-    return torch.cuda.device_count() < orders.gpus
+    return torch.cuda.device_count() < config.gpus
 
 
 def _record_uncaught(show: Callable[..., None], kind: type, error: BaseException, trace: Any) -> None:

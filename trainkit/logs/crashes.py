@@ -1,4 +1,4 @@
-"""Turns whatever went wrong in a job into findings, for every verb that runs the user's code.
+"""Turns whatever went wrong in a job into findings, for every tool that runs the user's code.
 
 Recognises a failure that the sandbox caused.
 """

@@ -1,4 +1,4 @@
-"""What every verb returns: a verdict, findings with their fixes, and the evidence."""
+"""What every tool returns: a verdict, findings with their fixes, and the evidence."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -64,7 +64,7 @@ def verdict_of(questions: Sequence[Question]) -> Verdict:
 
 @dataclass(repr=False)
 class Report:
-    """The result of a verb, with the root cause first in `findings`.
+    """The result of a tool, with the root cause first in `findings`.
 
     Figures in `facts`, the findings' included, have the report's `basis` unless `basis_of` lists their key.
     A fact that could not be established is None, and `unknown` gives the reason under the same key.

@@ -1,4 +1,4 @@
-"""The keeper's child processes: starting them, and ending them with all that they started."""
+"""The supervisor's child processes: starting them, and ending them with all that they started."""
 
 import ctypes
 import os
@@ -20,7 +20,7 @@ from trainkit.run import host_meter, interpreter, rank
 JANITOR_SECONDS = 1.0
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 
-keeper_descriptors: set[int] = set()  # a forked rank closes these, or nobody would see their end of file
+supervisor_descriptors: set[int] = set()  # a forked rank closes these, or nobody would see their end of file
 
 
 @dataclass
@@ -50,7 +50,7 @@ def fork_rank(assignment: rank.Assignment) -> Child:
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
             os.dup2(output_end, 1)
             os.dup2(output_end, 2)
-            for descriptor in (*keeper_descriptors, output_end):
+            for descriptor in (*supervisor_descriptors, output_end):
                 os.close(descriptor)
             rank.serve(assignment, status_end)
         finally:
@@ -63,7 +63,7 @@ def fork_rank(assignment: rank.Assignment) -> Child:
 def spawn_rank(assignment: rank.Assignment) -> Child:
     (status, status_end), (output, output_end) = _pipe(), _pipe()
     assignment_end, assignment_pipe = os.pipe()
-    keeper_descriptors.add(assignment_pipe)
+    supervisor_descriptors.add(assignment_pipe)
     try:
         streams = {"stdin": assignment_end, "stdout": status_end, "stderr": output_end}
         process = interpreter.start("rank", env=os.environ | assignment.env, **streams)
@@ -81,7 +81,7 @@ def spawn_rank(assignment: rank.Assignment) -> Child:
 
 
 def spawn_command(command: tuple[str, ...], env: dict[str, str]) -> Child:
-    if sys.platform == "win32":  # the keeper's own group is deaf to Ctrl-C, which a command must not inherit
+    if sys.platform == "win32":  # the supervisor's own group is deaf to Ctrl-C, which a command must not inherit
         signal.signal(signal.SIGINT, signal.SIG_IGN)
         ctypes.windll.kernel32.SetConsoleCtrlHandler(None, False)
     output, output_end = _pipe()
@@ -98,13 +98,13 @@ descriptor_lock = threading.Lock()  # held while children start, so that the set
 
 def close(descriptor: int) -> None:
     with descriptor_lock:
-        keeper_descriptors.discard(descriptor)
+        supervisor_descriptors.discard(descriptor)
         os.close(descriptor)
 
 
 def _pipe() -> tuple[int, int]:
     ours, theirs = os.pipe()
-    keeper_descriptors.add(ours)
+    supervisor_descriptors.add(ours)
     return ours, theirs
 
 
@@ -133,7 +133,7 @@ def end_all(find: Callable[[], set[psutil.Process]], patience: float = 10.0) -> 
 
 
 def left_behind(leaders: Iterable[psutil.Process]) -> set[psutil.Process]:
-    """Ranks whose keeper has been killed, and all in their sessions. An id stays taken while its session lives."""
+    """Ranks whose supervisor has been killed, and all in their sessions. An id stays taken while its session lives."""
     ours = [leader for leader in leaders if leader.is_running() or not psutil.pid_exists(leader.pid)]
     found, sessions = set(ours), {leader.pid for leader in ours}
     for pid in psutil.pids() if sessions else ():

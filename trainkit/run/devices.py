@@ -1,4 +1,4 @@
-"""Finds out what works on this machine before any of the user's code runs: a card with room, and NCCL."""
+"""Finds out what works on this machine before any of the user's code runs: a GPU with room, and NCCL."""
 
 from contextlib import suppress
 from dataclasses import dataclass
@@ -30,7 +30,7 @@ def join(store: dist.Store, rank: int, ranks: int, local_rank: int, local_ranks:
     """Start the process group. The nodes may differ, and all ranks must choose the same device type and backend."""
     cards = _cards(wanted)
     card, problem = _free_card(cards, local_rank, local_ranks)
-    # NCCL refuses two ranks on one card. gloo takes CUDA tensors for what DDP needs.
+    # NCCL refuses two ranks on one GPU. gloo takes CUDA tensors for what DDP needs.
     best = "cpu" if card is None else "nccl" if cards >= local_ranks and dist.is_nccl_available() else "gloo"
     offers = [offer.split(":", 1) for offer in _from_every_rank(store, "offer", rank, ranks, f"{best}:{problem}")]
     if any(kind == "cpu" for kind, _ in offers):
@@ -58,13 +58,13 @@ def _cards(wanted: str) -> int:
 
 
 def _free_card(cards: int, local_rank: int, local_ranks: int) -> tuple[int | None, str]:
-    """This rank's own card, or else a spare one that no other rank would turn to."""
+    """This rank's own GPU, or else a spare one that no other rank would turn to."""
     problems = []
     for card in range(local_rank % cards, cards, local_ranks) if cards else ():
         try:
             free = torch.cuda.mem_get_info(card)[0]
             torch.zeros(1, device=card)
-        except torch.cuda.OutOfMemoryError:  # its text lists whoever is on the card just now, our other ranks too
+        except torch.cuda.OutOfMemoryError:  # its text lists whoever is on the GPU just now, our other ranks too
             problems.append(f"GPU {card} is full")
             continue
         except RuntimeError as error:  # too full for a context, in exclusive-process mode, or too old for this torch

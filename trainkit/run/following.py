@@ -78,7 +78,7 @@ class JournalReader:
 
     def _unread(self, folder: Path) -> list[tuple[Path, int, bytes]]:
         found = []
-        with suppress(FileNotFoundError):  # the folder goes with the keeper, which is no failure
+        with suppress(FileNotFoundError):  # the folder goes with the supervisor, which is no failure
             for path in sorted(folder.glob(f"*{journal.SUFFIX}")):
                 if os.path.getsize(path) > (start := self._offsets.get(path, 0)):
                     with path.open("rb") as file:

@@ -20,7 +20,7 @@ _ASKING_SECONDS = 120
 _ASK_TORCH = """
 import json, torch
 cards = map(torch.cuda.get_device_properties, range(torch.cuda.device_count() * torch.cuda.is_available()))
-print(json.dumps([[card.name, card.total_memory] for card in cards]))
+print(json.dumps([[card.name, GPU.total_memory] for GPU in cards]))
 """
 
 
@@ -34,7 +34,7 @@ class Card:
 
 
 def cards() -> list[Card]:
-    """This machine's cards. Where NVML is refused, as in MIG containers and on ROCm, torch is asked."""
+    """This machine's GPUs. Where NVML is refused, as in MIG containers and on ROCm, torch is asked."""
     found = nvml_cards()
     return found if found or not _may_have_unlisted_cards() else _cards_by_torch()
 
@@ -66,14 +66,14 @@ def _cards_by_torch() -> list[Card]:
 
 
 def nvml_cards() -> list[Card]:
-    """The cards that NVML sees, whatever CUDA_VISIBLE_DEVICES says. It creates no CUDA context."""
+    """The GPUs that NVML sees, whatever CUDA_VISIBLE_DEVICES says. It creates no CUDA context."""
     nvml = _nvml(os.getpid())
     if nvml is None:
         return []
     found = []
     with suppress(nvml.NVMLError):
         for index in range(nvml.nvmlDeviceGetCount()):
-            with suppress(nvml.NVMLError):  # a card that we may not query, or one split by MIG
+            with suppress(nvml.NVMLError):  # a GPU that we may not query, or one split by MIG
                 found.append(_read_card(nvml, nvml.nvmlDeviceGetHandleByIndex(index)))
     return found
 
@@ -102,7 +102,7 @@ def sample(index: int | None = None) -> CudaSample | None:
 
 
 def _card_with(uuid: object) -> Card | None:
-    """CUDA and NVML number cards differently, so only the UUID identifies one."""
+    """CUDA and NVML number GPUs differently, so only the UUID identifies one."""
     nvml = _nvml(os.getpid())
     if nvml is None:
         return None

@@ -17,9 +17,9 @@ _hangs: dict[object, str] = {}  # kept, so that the next run does not wait again
 
 
 def why_not_on_gpus(outer: Session, ranks: int, picks_its_own: bool, env: Mapping[str, str] | None = None) -> str:
-    """Why the job must go to the CPU though there are cards, or nothing.
+    """Why the job must go to the CPU though there are GPUs, or nothing.
 
-    A job that `picks_its_own` takes the card of its rank, and NCCL. Any other can be given a spare card, and gloo.
+    A job that `picks_its_own` takes the GPU of its rank, and NCCL. Any other can be given a spare GPU, and gloo.
     """
     if len(gpu_meter.cards()) < (ranks if picks_its_own else 1):
         return ""

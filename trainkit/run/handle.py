@@ -1,4 +1,4 @@
-"""A verb at work in the background."""
+"""A tool at work in the background."""
 
 import errno
 import os

@@ -133,7 +133,7 @@ class History:
         if sample.nvml_process_bytes is not None:
             figures["NVML"] = sample.nvml_process_bytes
         else:
-            figures["NVML, whole card"] = sample.nvml_device_bytes
+            figures["NVML, whole GPU"] = sample.nvml_device_bytes
         with self._lock:
             for name, value in figures.items():
                 self._cuda.setdefault(rank, {}).setdefault(name, Series()).add(self._seconds(sample.time), value)
@@ -172,7 +172,7 @@ class History:
         ]
         caption = "Sampled, so a short peak can fall between two points."
         if not any("NVML" in line.label for line in lines):
-            caption += " NVML's figure is unknown: it could not be read for this card."
+            caption += " NVML's figure is unknown: it could not be read for this GPU."
         if len(self._cuda) > len(ranks):
             caption += " The first two ranks are drawn."
         return Curves("GPU memory", lines, "measured", caption=caption)

@@ -1,4 +1,4 @@
-"""A job as the kernel sees it: what the keeper saw from outside and what the ranks wrote, gathered into a record."""
+"""A job as the kernel sees it: one record of what the supervisor saw and what the ranks wrote."""
 
 import threading
 import time

@@ -100,7 +100,7 @@ class Program:
     def start(
         self,
         session: Session,
-        orders: startup.Orders,
+        config: startup.JobConfig,
         job: Job,
         shown: bool = False,
         on_sample: OnSample | None = None,
@@ -108,7 +108,7 @@ class Program:
         """Start a trial in a sandbox. `job` holds its limits, and where the built-in script is to run."""
         if (folder := session.new_folder()) is None:
             return session.start(job, shown=shown)  # a session that has ended refuses it, and says why
-        added = startup.issue(orders, folder, {**os.environ, **self.env})
+        added = startup.issue(config, folder, {**os.environ, **self.env})
         if "TORCHELASTIC_RUN_ID" not in os.environ:  # under torchrun, a trial's ranks may be on several hosts
             added |= ON_LOOPBACK
         job = replace(

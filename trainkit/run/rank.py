@@ -95,7 +95,7 @@ LINGER_SECONDS = {"result": 1.0, "failed": 0.25}
 class Assignment:
     job: Job
     rank: int
-    parcel: shipping.Parcel
+    payload: shipping.Payload
     scratch: Path
     folder: Path  # the job's own, inside `scratch`
     env: dict[str, str]
@@ -113,13 +113,13 @@ def main() -> NoReturn:
     serve(next(interpreter.messages(incoming)), outgoing)
 
 
-def serve(assignment: Assignment, keeper: int) -> NoReturn:
+def serve(assignment: Assignment, supervisor: int) -> NoReturn:
     inside.link.pid, inside.link.scratch = os.getpid(), assignment.scratch
     journal.keep_in(assignment.folder)
     inherited_modules = set(sys.modules)
     data: object
     try:
-        kind, data = "result", _call(assignment, keeper)
+        kind, data = "result", _call(assignment, supervisor)
     except BaseException as error:
         if os.getpid() != inside.link.pid:  # the user's code forked, and this is its child
             os._exit(error.code if isinstance(error, SystemExit) and isinstance(error.code, int) else 1)
@@ -127,7 +127,7 @@ def serve(assignment: Assignment, keeper: int) -> NoReturn:
             kind, data = "result", shipping.pack_result(None, [], assignment.scratch)
         else:
             kind, data = "failed", frames.crash_from(error)
-    report = partial(_report_and_exit, keeper, kind, data, inherited_modules)
+    report = partial(_report_and_exit, supervisor, kind, data, inherited_modules)
     try:
         if assignment.job.exits_as_script:
             as_a_script(give_up=report if kind == "failed" else None)
@@ -137,18 +137,18 @@ def serve(assignment: Assignment, keeper: int) -> NoReturn:
         report()
 
 
-def _report_and_exit(keeper: int, kind: str, data: object, inherited_modules: set[str]) -> NoReturn:
+def _report_and_exit(supervisor: int, kind: str, data: object, inherited_modules: set[str]) -> NoReturn:
     try:
         _report_progress()
         for stream in (sys.stdout, sys.stderr):
             with suppress(Exception):
                 stream.flush()
-        for descriptor in (1, 2):  # the keeper then knows that it has all the output
+        for descriptor in (1, 2):  # the supervisor then knows that it has all the output
             os.dup2(0, descriptor)  # the null device, which a rank that is out of descriptors could not open
         journal.tell(kind, data)
         uses_cuda = "torch" in sys.modules and sys.modules["torch"].cuda.is_initialized()
         imported = tuple(imports.libraries_loaded_since(inherited_modules))
-        interpreter.send(keeper, RankStatus("finished" if kind == "result" else "failed", uses_cuda, imported))
+        interpreter.send(supervisor, RankStatus("finished" if kind == "result" else "failed", uses_cuda, imported))
         time.sleep(LINGER_SECONDS[kind])
     except Exception:
         traceback.print_exc()
@@ -156,16 +156,16 @@ def _report_and_exit(keeper: int, kind: str, data: object, inherited_modules: se
         os._exit(0 if kind == "result" else 1)
 
 
-def _call(assignment: Assignment, keeper: int) -> bytes:
+def _call(assignment: Assignment, supervisor: int) -> bytes:
     _become_new_process(assignment)
     if assignment.job.sandbox:  # before any thread starts, since the kernel's rules hold for a thread
         guard.enter(assignment.job.sandbox)
     _join_group(assignment)
-    interpreter.send(keeper, RankStatus("running"))
+    interpreter.send(supervisor, RankStatus("running"))
     threading.Thread(target=_heartbeat, name="trainkit-heartbeat", daemon=True).start()
     if assignment.job.prepare:
         assignment.job.prepare()
-    shipped, definitions = shipping.unpack(assignment.parcel)
+    shipped, definitions = shipping.unpack(assignment.payload)
     assert assignment.job.fn is not None
     result = assignment.job.fn(shipped, *assignment.job.args)
     if (torch := sys.modules["torch"]).cuda.is_initialized():

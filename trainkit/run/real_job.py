@@ -240,7 +240,7 @@ class RealJob:
                 print(f"\ntrainkit: {text}", file=sys.stderr, flush=True)
 
     @contextmanager
-    def running(self, orders: startup.Orders, on_sample: Callable[[TreeSample], None]) -> Iterator[None]:
+    def running(self, config: startup.JobConfig, on_sample: Callable[[TreeSample], None]) -> Iterator[None]:
         """Start the job. An error of trainkit's waits for the job to end."""
         job, rank = self.record.job, self.record.ranks[0]
         with ExitStack() as stack:
@@ -254,7 +254,7 @@ class RealJob:
                 log = stack.enter_context(open(folder / "output", "ab"))
                 self.output = JobOutput.in_own_file(folder / "output")
                 streams = {"start_new_session": True, "stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
-            env = self._env | startup.issue(orders, folder, self._env)
+            env = self._env | startup.issue(config, folder, self._env)
             self._process = _start(job.command, env=env, cwd=self._cwd, **streams)
             stack.callback(self._wait_without_sampling)
             self._started, self._on_sample = time.monotonic(), on_sample

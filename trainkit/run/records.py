@@ -35,7 +35,7 @@ class Job:
     rendezvous: Rendezvous | None = None  # for the group, if torchrun has started the other ranks
     like_torchrun: bool = False  # set torchrun's variables, and leave it to the job to join a group
     env: dict[str, str] = field(default_factory=dict)
-    folder: Path | None = None  # for its journals, from `Session.new_folder`. Without one, the keeper makes it
+    folder: Path | None = None  # for its journals, from `Session.new_folder`. Without one, the supervisor makes it
     sandbox: Sandbox | None = None  # `Session.sandboxed` sets it
     timeout: float | None = None
     memory_limit: int | None = None  # None: a little below what the machine or the cgroup has left
@@ -118,11 +118,11 @@ class Ended(NamedTuple):
     exits: tuple[tuple[int | None, str], ...] = ()  # each rank's exit status, and faulthandler's text
 
 
-JobNews = Started | Printed | TreeSample | Ended  # what the keeper sees of a job from outside
+JobNews = Started | Printed | TreeSample | Ended  # what the supervisor sees of a job from outside
 
 
 class RankStatus(NamedTuple):
-    """What a rank tells its keeper. Like an exit status, it decides when the job is ended, and goes into no report."""
+    """What a rank tells its supervisor. It decides when the job is ended, and goes into no report."""
 
     outcome: Literal["running", "finished", "failed"]
     uses_cuda: bool = False

@@ -1,4 +1,4 @@
-"""The warm server. It imports torch once, runs no tensor operation, and forks a keeper for each run."""
+"""The warm server. It imports torch once, runs no tensor operation, and forks a supervisor for each run."""
 
 import gc
 import os
@@ -24,8 +24,8 @@ def main() -> None:
     try:
         threading.Thread(target=_leave_with, args=(owner,), daemon=True).start()
         _warm_up()
-        signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # keepers are reaped without being waited for
-        while _hand_out_keeper(requests):
+        signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # supervisors are reaped without being waited for
+        while _hand_out_supervisor(requests):
             pass
     except (OSError, RuntimeError, KeyboardInterrupt) as error:  # the last is how OpenBLAS takes a refused thread
         for outgoing in socket.recv_fds(requests, LONGEST_REQUEST, 2)[1][1:]:
@@ -33,10 +33,10 @@ def main() -> None:
     os._exit(0)
 
 
-def _hand_out_keeper(requests: socket.socket) -> bool:
-    """Fork a keeper ahead of need, and wait until a run has taken it. False once no more runs will come.
+def _hand_out_supervisor(requests: socket.socket) -> bool:
+    """Fork a supervisor ahead of need, and wait until a run has taken it. False once no more runs will come.
 
-    A request names trainkit's modules that the run needs, so that the next run of that verb finds them loaded.
+    A request names trainkit's modules that the run needs, so that the next run of that tool finds them loaded.
     """
     news, news_end = os.pipe()
     server = os.getpid()
@@ -51,7 +51,7 @@ def _hand_out_keeper(requests: socket.socket) -> bool:
             os.write(news_end, request or _CLOSED)
             os.close(news)
             requests.close()
-            children.keeper_descriptors.add(news_end)
+            children.supervisor_descriptors.add(news_end)
             if descriptors:
                 supervisor.serve(*descriptors)
         finally:

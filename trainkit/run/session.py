@@ -1,4 +1,4 @@
-"""What a verb drives: it starts jobs on the run's keeper, and tells the live view how things stand."""
+"""What a tool drives: it starts jobs on the run's supervisor, and tells the live view how things stand."""
 
 import os
 import pickle
@@ -56,13 +56,13 @@ class Session:
         if not getattr(outer_session.get(), "takes_turns", False):
             self.may_refine.set()
         self.takes_turns = False  # its inner runs each give a first answer before any of them refines it
-        self.real_job: RealJob | None = None  # the command of `watch --`, which the keeper knows nothing of
-        self.error: Exception | None = None  # raised by a verb's callback
+        self.real_job: RealJob | None = None  # the command of `watch --`, which the supervisor knows nothing of
+        self.error: Exception | None = None  # raised by a tool's callback
         try:
             cwd = os.getcwd()
         except FileNotFoundError:
             raise BadInput("The working directory has been deleted. Change to one that exists.") from None
-        parcel, self._definitions = shipping.pack(ship)
+        payload, self._definitions = shipping.pack(ship)
         path = [entry for entry in sys.path if isinstance(entry, str)]
         self._outer, self._cwd = outer_session.get(), cwd
         self.allows_network: bool = allow_network or bool(self._outer and self._outer.allows_network)
@@ -70,18 +70,18 @@ class Session:
         self.protections: list[Protection] = []  # of its trials
         store = self._outer.store() if self._outer and preload else None
         self._kernel: KernelState | None = KernelState(
-            os.getpid(), cwd, dict(os.environ), path, parcel, preload, tuple(preload_modules), store
+            os.getpid(), cwd, dict(os.environ), path, payload, preload, tuple(preload_modules), store
         )
         self._warm = warm
         self._lock = threading.RLock()
         self._numbers = count()
         self._jobs: dict[int, JobHandle] = {}
         self._outbox: Outbox | None = None
-        self._scratch: str | None = None  # known once the keeper is ready
+        self._scratch: str | None = None  # known once the supervisor is ready
         self._closed = threading.Event()
-        self._problem = ""  # why the keeper has gone
-        self._keeper: psutil.Process | None = None
-        self._unanswered: list[object] = []  # what was sent to a keeper that is not ready yet
+        self._problem = ""  # why the supervisor has gone
+        self._supervisor: psutil.Process | None = None
+        self._unanswered: list[object] = []  # what was sent to a supervisor that is not ready yet
 
     def run(self, job: Job, *, shown: bool = True) -> JobRecord:
         return self.follow(self.start(job, shown=shown), Follower())
@@ -165,13 +165,13 @@ class Session:
         with self._lock:
             self.stopping.set()
             with suppress(psutil.Error):
-                if self._keeper and self._keeper.status() == psutil.STATUS_STOPPED:
-                    self._keeper.resume()
+                if self._supervisor and self._supervisor.status() == psutil.STATUS_STOPPED:
+                    self._supervisor.resume()
             for number in list(self._jobs):
                 self._stop_job(number)
 
     def close(self) -> None:
-        """Let the keeper go. If the run was cut short, return only once its processes and files are gone."""
+        """Let the supervisor go. If the run was cut short, return only once its processes and files are gone."""
         with self._lock:
             self._kernel, self._unanswered = None, []
         if self._outbox is not None:
@@ -198,15 +198,15 @@ class Session:
             assert self._kernel is not None
             modules = [getattr(first.fn, "__module__", ""), *self._kernel.preload_modules]
             ours = [module for module in modules if module.startswith("trainkit.")]
-            open_keeper = partial(starting.open_keeper, self._kernel.env, self._warm, ours)
-            self._open(open_keeper, may_retry=True)
+            open_supervisor = partial(starting.open_supervisor, self._kernel.env, self._warm, ours)
+            self._open(open_supervisor, may_retry=True)
             self._send(self._kernel)
             self._kernel = None  # it may hold a whole model
 
-    def _open(self, open_keeper: Callable[..., tuple[int, int]], may_retry: bool) -> None:
-        outgoing, incoming = open_keeper(afresh=not may_retry)
+    def _open(self, open_supervisor: Callable[..., tuple[int, int]], may_retry: bool) -> None:
+        outgoing, incoming = open_supervisor(afresh=not may_retry)
         self._outbox = Outbox(outgoing, os.close)
-        retry = partial(self._open, open_keeper, may_retry=False) if may_retry else None
+        retry = partial(self._open, open_supervisor, may_retry=False) if may_retry else None
         threading.Thread(target=self._listen, args=(incoming, retry), name="trainkit-listener", daemon=True).start()
 
     def _listen(self, incoming: int, retry: Callable[[], None] | None) -> None:
@@ -218,7 +218,7 @@ class Session:
                 if kind == "ready":
                     with self._lock, suppress(psutil.Error):
                         self._scratch, self._unanswered = details[0], []
-                        self._keeper = psutil.Process(details[1])
+                        self._supervisor = psutil.Process(details[1])
                 elif kind == "failed":
                     problem = details[0]
                 else:
@@ -240,7 +240,7 @@ class Session:
         return False
 
     def _finish(self, problem: str) -> None:
-        """The keeper has cleaned up, unless it was killed."""
+        """The supervisor has cleaned up, unless it was killed."""
         with self._lock:
             leaders = [each for job in self._jobs.values() for each in job.processes]
         children.end_all(partial(children.left_behind, leaders))

@@ -110,7 +110,7 @@ _IN_FILE = b"file:"  # no pickle starts so
 
 
 @dataclass(frozen=True)
-class Parcel:
+class Payload:
     data: bytes
     imports: list[Import]  # what unpacking and running it will import
     folder: str | None  # a source file's folder, where its own modules are
@@ -156,8 +156,8 @@ def _cache_again(function: Callable[..., Any], parameters: dict[str, Any]) -> An
     return functools.lru_cache(**parameters)(function)
 
 
-def pack(shipped: dict[str, Any] | Source) -> tuple[Parcel, list[Any]]:
-    """The parcel, and the functions and classes that went in it by value."""
+def pack(shipped: dict[str, Any] | Source) -> tuple[Payload, list[Any]]:
+    """The payload, and the functions and classes that went in it by value."""
     file = io.BytesIO()
     shipper = Shipper(file)
     try:
@@ -175,15 +175,15 @@ def pack(shipped: dict[str, Any] | Source) -> tuple[Parcel, list[Any]]:
         imports += imports_in(compile(shipped.text, shipped.filename, "exec", dont_inherit=True))
     method = multiprocessing.get_start_method(allow_none=True)
     chosen = None if method == multiprocessing.get_all_start_methods()[0] else method
-    return Parcel(file.getvalue(), imports, folder, chosen), shipper.definitions
+    return Payload(file.getvalue(), imports, folder, chosen), shipper.definitions
 
 
-def unpack(parcel: Parcel) -> tuple[Any, list[Any]]:
+def unpack(payload: Payload) -> tuple[Any, list[Any]]:
     """In a rank: the shipped object, and the definitions that came by value."""
-    if parcel.start_method:
-        multiprocessing.set_start_method(parcel.start_method, force=True)
+    if payload.start_method:
+        multiprocessing.set_start_method(payload.start_method, force=True)
     try:
-        shipped, definitions = pickle.loads(parcel.data)
+        shipped, definitions = pickle.loads(payload.data)
     except (ModuleNotFoundError, AttributeError) as error:
         raise BadInput(f"What was sent cannot be rebuilt in a new process: {error}") from error
     publish_in_main(definitions)

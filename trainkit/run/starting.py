@@ -1,4 +1,4 @@
-"""Getting a keeper for a run: forked by the warm server, or else a fresh interpreter."""
+"""Getting a supervisor for a run: forked by the warm server, or else a fresh interpreter."""
 
 import atexit
 import os
@@ -35,7 +35,7 @@ class _Server:
         return alive and self.settings == interpreter.start_up_settings(env)
 
     def resume(self) -> None:
-        """If it, or the keeper that it has ready, has been stopped."""
+        """If it, or the supervisor that it has ready, has been stopped."""
         with suppress(psutil.Error):
             if self.owner == os.getpid() and self.process.poll() is None:
                 for pid in (
@@ -46,7 +46,7 @@ class _Server:
                         process.resume()
 
     def retire(self) -> None:
-        """It serves the requests that it already has, and leaves. Its keepers carry on."""
+        """It serves the requests that it already has, and leaves. Its supervisors carry on."""
         if self.owner == os.getpid():
             with suppress(OSError):
                 self.requests.shutdown(socket.SHUT_WR)
@@ -58,27 +58,27 @@ _server: _Server | None = None
 _lock = threading.Lock()
 
 
-def open_keeper(env: Mapping[str, str], warm: bool, modules: list[str], afresh: bool) -> tuple[int, int]:
-    """Descriptors to write to the keeper and to read from it.
+def open_supervisor(env: Mapping[str, str], warm: bool, modules: list[str], afresh: bool) -> tuple[int, int]:
+    """Descriptors to write to the supervisor and to read from it.
 
     The server keeps `modules` loaded for later runs. With `afresh`, the server is not trusted, and a new one
     is started.
     """
-    keeper_reads, we_write = os.pipe()
-    we_read, keeper_writes = os.pipe()
+    supervisor_reads, we_write = os.pipe()
+    we_read, supervisor_writes = os.pipe()
     try:
         if warm and interpreter.can_fork():
-            _request_fork(env, modules, [keeper_reads, keeper_writes], afresh)
+            _request_fork(env, modules, [supervisor_reads, supervisor_writes], afresh)
         else:
-            streams = {"stdin": keeper_reads, "stdout": keeper_writes, "stderr": subprocess.DEVNULL}
+            streams = {"stdin": supervisor_reads, "stdout": supervisor_writes, "stderr": subprocess.DEVNULL}
             _reap_later(interpreter.start("supervisor", env=env, **streams))
     except OSError:
         os.close(we_write)
         os.close(we_read)
         raise
     finally:
-        os.close(keeper_reads)
-        os.close(keeper_writes)
+        os.close(supervisor_reads)
+        os.close(supervisor_writes)
     return we_write, we_read
 
 
@@ -91,7 +91,7 @@ def _request_fork(env: Mapping[str, str], modules: list[str], descriptors: list[
             if _server is not None:
                 _server.retire()
             _server = _Server(env)
-        with suppress(ConnectionError):  # it has just died: the caller finds that no keeper answers
+        with suppress(ConnectionError):  # it has just died: the caller finds that no supervisor answers
             socket.send_fds(_server.requests, [" ".join(["", *modules, ""]).encode()], descriptors)
 
 

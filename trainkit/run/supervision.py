@@ -1,4 +1,4 @@
-"""One job in the keeper: its ranks, their output, its deadline and its end.
+"""One job in the supervisor: its ranks, their output, its deadline and its end.
 
 Sending from a thread, so that a reader who is busy never holds up the sender.
 """
@@ -29,7 +29,7 @@ from trainkit.run.records import (
     RankStatus,
     Started,
 )
-from trainkit.run.shipping import Parcel
+from trainkit.run.shipping import Payload
 
 BACKED_UP_AT = 200
 
@@ -125,7 +125,7 @@ class _SupervisedRank:
 
 class SupervisedJob:
     def __init__(
-        self, number: int, job: Job, parcel: Parcel, scratch: Path, outbox: Outbox, wake: Callable[[], None]
+        self, number: int, job: Job, payload: Payload, scratch: Path, outbox: Outbox, wake: Callable[[], None]
     ) -> None:
         self._number, self._job, self._outbox = number, job, outbox
         self._started = time.monotonic()
@@ -134,7 +134,7 @@ class SupervisedJob:
         self._seen: set[psutil.Process] = set()
         self._ranks: list[_SupervisedRank] = []
         (folder := job.folder or scratch / f"job-{number}").mkdir(exist_ok=True)
-        self._start_ranks(parcel, scratch, folder)
+        self._start_ranks(payload, scratch, folder)
         self.pids = [each.child.process.pid for each in self._ranks]
         names = [f"rank {index}" for index in range(job.ranks)] if job.ranks > 1 or job.process_group else ["main"]
         roots = dict(zip(self.pids, ["main"] if job.command and job.ranks == 1 else names, strict=True))
@@ -202,7 +202,7 @@ class SupervisedJob:
             return False
         return len(children.family(self.pids) | self._seen) <= len(self._ranks) and self._guard.holds_little()
 
-    def _start_ranks(self, parcel: Parcel, scratch: Path, folder: Path) -> None:
+    def _start_ranks(self, payload: Payload, scratch: Path, folder: Path) -> None:
         job = self._job
         ranked = job.like_torchrun or (job.process_group and not job.command)
         shared_env = (_group_variables(job.ranks) if ranked else {}) | job.env
@@ -218,7 +218,7 @@ class SupervisedJob:
                 own = dict.fromkeys(("RANK", "LOCAL_RANK", "ROLE_RANK"), str(index)) if ranked else {}
                 local_rank = _inherited_local_rank() if job.ranks == 1 else index
                 assignment = rank.Assignment(
-                    job, index, parcel, scratch, folder, own | shared_env, sys.path[:], local_rank
+                    job, index, payload, scratch, folder, own | shared_env, sys.path[:], local_rank
                 )
                 child = children.spawn_command(job.command, assignment.env) if job.command else start(assignment)
                 self._ranks.append(_SupervisedRank(child, assignment.dump_file))
@@ -259,7 +259,7 @@ def _is_clean_to_fork() -> bool:
         return False
     if not hasattr(torch._C, "_cuda_isInBadFork") or not imports.preloaded_libraries:
         return True
-    # Where NVML cannot count the cards, as under MIG, `is_available` starts the driver. Only a child can tell.
+    # Where NVML cannot count the GPUs, as under MIG, `is_available` starts the driver. Only a child can tell.
     if (pid := interpreter.fork()) == 0:
         os._exit(torch._C._cuda_isInBadFork())
     return os.waitpid(pid, 0)[1] == 0

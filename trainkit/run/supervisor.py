@@ -1,4 +1,4 @@
-"""The keeper: one process per run, parent of all its ranks. It outlives the kernel just long enough to clean up."""
+"""The supervisor: one process per run, parent of all its ranks. It outlives the kernel just long enough to clean up."""
 
 import os
 import pickle
@@ -20,7 +20,7 @@ from trainkit.inject import user_paths
 from trainkit.inject.sandbox import downloads
 from trainkit.run import children, imports, interpreter, trial_copies
 from trainkit.run.records import Ended
-from trainkit.run.shipping import Parcel
+from trainkit.run.shipping import Payload
 from trainkit.run.supervision import Outbox, SupervisedJob
 
 LONGEST_SOCKET_FOLDER = 60  # a Unix socket's whole path must fit in about 100 bytes
@@ -34,44 +34,44 @@ class KernelState:
     cwd: str
     env: dict[str, str]
     path: list[str]
-    parcel: Parcel
+    payload: Payload
     preload: bool
     preload_modules: tuple[str, ...]
     store: str | None  # for the trials' copies, if an outer run has one
 
 
 def main() -> NoReturn:
-    """The entry point of a spawned keeper."""
+    """The entry point of a spawned supervisor."""
     serve(*interpreter.take_standard_streams())
 
 
 def serve(incoming: int, outgoing: int) -> NoReturn:
     for descriptor in (incoming, outgoing):
         os.set_inheritable(descriptor, False)
-        children.keeper_descriptors.add(descriptor)
+        children.supervisor_descriptors.add(descriptor)
     kernel = next(interpreter.messages(incoming), None)
     if kernel is not None:
         try:
-            _Keeper(kernel, incoming, outgoing).run()
+            _Supervisor(kernel, incoming, outgoing).run()
         except RuntimeError as error:  # its own threads were refused
             refuse(outgoing, error)
     os._exit(0)
 
 
 def refuse(outgoing: int, error: Exception) -> None:
-    """Tell a run why it gets no keeper."""
+    """Tell a run why it gets no supervisor."""
     with suppress(OSError):
         interpreter.send(outgoing, ("failed", f"{type(error).__name__}: {error}"))
 
 
-class _Keeper:
+class _Supervisor:
     def __init__(self, kernel: KernelState, incoming: int, outgoing: int) -> None:
         self._kernel, self._incoming = kernel, incoming
         self._outbox = Outbox(outgoing, children.close)
         self._inbox: queue.SimpleQueue[tuple[Any, ...]] = queue.SimpleQueue()
         self._jobs: dict[int, SupervisedJob] = {}
         self._wanted: list[imports.Import] = [(module, ()) for module in kernel.preload_modules]
-        self._wanted += kernel.parcel.imports if kernel.preload else []
+        self._wanted += kernel.payload.imports if kernel.preload else []
         self._scratch: Path | None = None
         self._own_folders: list[str] = []
         self._preloading = self._quitting = False
@@ -114,7 +114,7 @@ class _Keeper:
         if wanted and "torch" in sys.modules:  # without it, ranks are spawned and inherit nothing
             self._preloading = True
             if not self._quitting:
-                imports.preload_harmlessly(wanted, self._kernel.parcel.folder, self._own_folders)
+                imports.preload_harmlessly(wanted, self._kernel.payload.folder, self._own_folders)
             self._preloading = False
 
     def _supervise(self, scratch: Path) -> None:
@@ -141,7 +141,7 @@ class _Keeper:
         try:
             job = pickle.loads(pickled_job)
             wake = partial(self._inbox.put, ("wake",))
-            self._jobs[number] = SupervisedJob(number, job, self._kernel.parcel, scratch, self._outbox, wake)
+            self._jobs[number] = SupervisedJob(number, job, self._kernel.payload, scratch, self._outbox, wake)
         except Exception as error:
             self._outbox.put(("job", number, Ended("lost", f"{type(error).__name__}: {error}")))
 
@@ -161,7 +161,7 @@ class _Keeper:
         self._quit()
 
     def _terminated(self) -> None:
-        """Slurm signals every process of a job, and the report so far still needs the keeper's last messages."""
+        """Slurm signals every process of a job, and the report so far still needs the supervisor's last messages."""
         if self._jobs:
             self._inbox.put(("terminated",))
         else:

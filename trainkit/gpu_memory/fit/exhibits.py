@@ -12,7 +12,7 @@ from trainkit.run.history import memory_lines
 from trainkit.units import format_bytes
 
 TOP = 8
-_CARD_IN_VIEW = 3  # a card is drawn if it is less than this many times the peak
+_CARD_IN_VIEW = 3  # a GPU is drawn if it is less than this many times the peak
 _MOST_STEP_MARKS = 20
 _IN_USE: dict[str, Color] = {
     "parameters": "blue",
@@ -68,7 +68,7 @@ def ledger_table(breakdown: Breakdown) -> Table:
     )
     title = f"The ledger at the peak, {breakdown.when(breakdown.peak.event)}"
     if breakdown.on_card.failure:
-        title += ", on a card that is large enough"
+        title += ", on a GPU that is large enough"
     tones: list[Tone] = ["quiet" if not size else "" for size in (*ledger.values(), total)]
     return Table(title, ["", "size", "share", "what it is"], rows, breakdown.basis, tones, caption)
 
@@ -99,12 +99,10 @@ def peak_map(breakdown: Breakdown) -> Lanes:
 def budget_table(budget: Budget) -> Table:
     rows = [[CAUSES[cause][0], format_bytes(size), CAUSES[cause][1]] for cause, size in budget.parts.items()]
     total = sum(budget.parts.values())
-    rows.append(["total", format_bytes(total), "reserved, on a card with room to spare"])
+    rows.append(["total", format_bytes(total), "reserved, on a GPU with room to spare"])
     caption = ""
     if budget.safe_reserved < total:
-        caption = (
-            f"A full card gives back its cache and tries again, so {format_bytes(budget.safe_reserved)} is enough."
-        )
+        caption = f"A full GPU gives back its cache and tries again, so {format_bytes(budget.safe_reserved)} is enough."
     return Table("What to plan for", ["", "size", "why"], rows, "modelled", caption=caption)
 
 

@@ -32,7 +32,7 @@ class Settings:
     conf: str = ""
     capacity: int | None = None
     context: int = ASSUMED_CONTEXT
-    chip: Chip | None = None  # None where only the card's size is known
+    chip: Chip | None = None  # None where only the GPU's size is known
 
     @property
     def card(self) -> str:

@@ -28,7 +28,7 @@ from trainkit.units import MiB, format_bytes
 # The figures are not of the job as it would run, so these stand right after the answer.
 FIRST_WARNINGS = {
     "compile": "`torch.compile` is not modelled: these are eager mode's figures, which are usually higher.",
-    "data-parallel": "DataParallel is not modelled: the whole batch is counted on one card.",
+    "data-parallel": "DataParallel is not modelled: the whole batch is counted on one GPU.",
     "no-validation": "No validation pass was reached, so none is counted.",
 }
 # These change what the figures mean, so they are shown unfolded.
@@ -108,7 +108,7 @@ def assumptions(observed: Observations, trace: Trace) -> list[Note]:
             "weights. Other data or trained weights may give other shapes."
         )
 
-    method = ["Each step moves a batch to the card, and runs `step`, backward, the optimizer and `zero_grad`."]
+    method = ["Each step moves a batch to the GPU, and runs `step`, backward, the optimizer and `zero_grad`."]
     if not settings.loop:
         method = [
             "The job ran as written, with its long loops cut short and its writes to files thrown away. "
@@ -123,7 +123,7 @@ def assumptions(observed: Observations, trace: Trace) -> list[Note]:
         )
         if settings.chip is None:
             warnings.append(
-                "A real card gives torch less than its box says, and one before the A100 needs far more for attention "
+                "A real GPU gives torch less than its box says, and one before the A100 needs far more for attention "
                 'in bfloat16. Name yours, as in `gpu="T4"`.'
             )
     if trace.settings.get("ddp"):

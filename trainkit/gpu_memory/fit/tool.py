@@ -1,4 +1,4 @@
-"""`fit`: account for a training job's GPU memory, and say whether it fits on a card."""
+"""`fit`: account for a training job's GPU memory, and say whether it fits on a GPU."""
 
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -55,7 +55,7 @@ def fit(
 ) -> Run:
     """Account for the GPU memory of a few training steps, and find the largest batch that fits on `gpu`.
 
-    `gpu` is a card's name, such as "T4", or a size. The job is a `command`, a `Source`, a model, or three functions.
+    `gpu` is a GPU's name, such as "T4", or a size. The job is a `command`, a `Source`, a model, or three functions.
     A model without a batch gets a made-up input, of `input_shape` if that is given.
     A command, or a source that is a script, is traced as it is written. Every job runs in a temporary copy of its
     folder. `allow_network` is for a job that streams its data.
@@ -85,7 +85,7 @@ def fit(
     if shard is not None:
         require_choice("shard", shard, SHARDINGS)
         if cards == 1:
-            raise BadInput(f"shard={shard!r} divides among cards: give their number, as in cards=4")
+            raise BadInput(f"shard={shard!r} divides among GPUs: give their number, as in cards=4")
     loop = TrainingOptions(
         optimizer=optimizer,
         autocast=None if autocast is None else require_dtype("autocast", autocast) or "off",

@@ -206,7 +206,7 @@ class _FitRuns:
 
     def _why_no_largest(self) -> str:
         if self._observed.settings.capacity is None:
-            return 'no card was named: pass `gpu="T4"` or `gpu="24GiB"`'
+            return 'no GPU was named: pass `gpu="T4"` or `gpu="24GiB"`'
         if not self._effort.search:
             return "`search` is off"
         if self._observed.obstacle or not self._observed.trace:
@@ -218,7 +218,7 @@ class _FitRuns:
         child, first = self._run(settings), self._observed.trace
         trace = child.latest("trace")
         if trace and settings.batch_size not in (None, trace.batch_size):
-            return "its batches stayed as they were, since they are cut from data that is on the card"
+            return "its batches stayed as they were, since they are cut from data that is on the GPU"
         if trace and not (first and "no-validation" in trace.caveats - first.caveats):
             return trace
         return obstacles.cut_short(child) or "it took another path"
@@ -240,9 +240,9 @@ class _FitRuns:
             sample_seconds=0.1 if is_measured else None,
             exits_as_script=True,
         )
-        orders = startup.Orders(plan, seed=True, on_cpu="always" if plan.method == "host" else "never")
+        config = startup.JobConfig(plan, seed=True, on_cpu="always" if plan.method == "host" else "never")
         program = replace(self._program, ranks=None, env=env, loop=settings.loop)
-        handle = program.start(self._session, orders, job, shown=is_measured)
+        handle = program.start(self._session, config, job, shown=is_measured)
         follower = _ChildFollower(handle, lambda steps: self._session.status(f"{doing}: {plural(steps, 'step')}"))
         if too_old := self._session.follow(handle, follower).too_old:
             follower.child.add("blind", f"The job runs on {too_old}, which is too old to be traced.")
@@ -273,7 +273,7 @@ def _knows_devices(program: Program) -> bool:
 
 
 def _survey(outer: Session) -> Device | None:
-    """This machine's card. It has a run of its own, so that none of the user's code is loaded."""
+    """This machine's GPU. It has a run of its own, so that none of the user's code is loaded."""
     found: list[Device | None] = [None]
 
     def ask(session: Session) -> Report:
@@ -296,7 +296,7 @@ def _on_device(settings: Settings, device: Device) -> Settings:
     context = device.context if device.context and settings.context == ASSUMED_CONTEXT else settings.context
     chip = settings.chip or device.chip
     if settings.chip is None and settings.capacity not in (None, device.total):
-        chip = replace(chip, name="")  # its kernels, on a card of another size
+        chip = replace(chip, name="")  # its kernels, on a GPU of another size
     return replace(settings, capacity=settings.capacity or device.total, context=context, chip=chip)
 
 

@@ -160,7 +160,7 @@ def _add_replays(report: Report, recording: Recording, conf: str | None, gpu: in
         outcome = asked.on_gpu if asked.on_gpu and not error else asked.unlimited
         modelled |= {"peak_allocated_bytes": outcome.peak_allocated, "peak_reserved_bytes": outcome.peak_reserved}
         result = "runs out of memory" if error else f"reserves up to {format_bytes(outcome.peak_reserved)}"
-        where = f" on a card of {format_bytes(gpu)}" if gpu else ""
+        where = f" on a GPU of {format_bytes(gpu)}" if gpu else ""
         report.summary += f" Replayed with {_named(asked.conf)}{where}, it {result} (modelled)."
         if gpu:
             modelled["fits"] = error is None

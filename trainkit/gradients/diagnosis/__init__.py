@@ -151,7 +151,7 @@ def own_errors(trial: Trial) -> list[Finding]:
     if findings and findings[0].id not in ("bad-input", "not-on-this-machine", *crashes.IDS) and needs_gpu(trial):
         detail = f"The CPU could not stand in for it here: {findings[0].headline}"
         findings[0].id, findings[0].detail, findings[0].fixes = "needs-gpu", detail, []
-        if trial.plan.launch.device == "cuda":  # too few cards, a busy one, or an NCCL that does not start
+        if trial.plan.launch.device == "cuda":  # too few GPUs, a busy one, or an NCCL that does not start
             findings[0].detail = f'With `device="auto"` it would run on the CPU. Here: {findings[0].headline}'
             findings[0].headline = "The job could not start on this machine's GPUs"
         else:

@@ -1,6 +1,6 @@
 """Which kernel `scaled_dot_product_attention` gets on CUDA, and what the two fused ones allocate.
 
-This choice is compiled only into CUDA builds and asks the card, so it cannot be left to torch.
+This choice is compiled only into CUDA builds and asks the GPU, so it cannot be left to torch.
 """
 
 from typing import Any

@@ -49,7 +49,7 @@ _chip = [Chip()]
 
 
 def chip() -> Chip:
-    """The card whose kernels are being modelled."""
+    """The GPU whose kernels are being modelled."""
     return _chip[0]
 
 

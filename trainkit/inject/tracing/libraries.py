@@ -27,7 +27,7 @@ def load_no_weights(patcher: Patcher) -> None:
         patcher.replace(module.PreTrainedModel, "save_pretrained", lambda *_, **__: None)
 
     def bitsandbytes(module: Any) -> None:
-        # Paged state moves to the host only once the card is full, so it is counted as on the card.
+        # Paged state moves to the host only once the GPU is full, so it is counted as on the GPU.
         patcher.replace(
             module, "get_paged", lambda *shape, dtype, device: torch.zeros(shape, dtype=dtype, device=device)
         )
@@ -119,7 +119,7 @@ def _from_config(cls: Any, name: Any, *args: Any, config: Any = None, **kwargs: 
 
 
 def _quantise(model: Any, config: Any) -> None:
-    """Swap in bitsandbytes' layers, which quantise their weights on the way to the card."""
+    """Swap in bitsandbytes' layers, which quantise their weights on the way to the GPU."""
     transformers = import_module("transformers")
     if isinstance(config, dict) and config.get("quant_method") == "bitsandbytes":
         config = transformers.BitsAndBytesConfig.from_dict(config)

@@ -39,7 +39,7 @@ class DeviceMemory:
     def __init__(self, describe: Callable[[int], Allocation]) -> None:
         self.trace = Trace()
         self.stream = 0
-        # The meta storages that are not on the card: weights that are still on the host, and truly meta ones.
+        # The meta storages that are not on the GPU: weights that are still on the host, and truly meta ones.
         self.elsewhere: dict[int, tuple[torch.device, object]] = {}
         self._describe = describe
         self._holdings: dict[int, Holding] = {}

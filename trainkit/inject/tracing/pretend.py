@@ -107,7 +107,7 @@ def moving(move: Move) -> Iterator[None]:
     def set_data(self: Tensor, data: Tensor) -> None:
         if self.is_meta == data.is_meta:
             _native.data.__set__(self, data)
-        elif can_swap_tensors():  # torch refuses this, where with a real card it keeps the Parameter, and so its ties
+        elif can_swap_tensors():  # torch refuses this, where with a real GPU it keeps the Parameter, and so its ties
             gradient = self.grad if self.is_leaf else None
             torch._C._swap_tensor_impl(self, data.detach().requires_grad_(self.requires_grad))
             if gradient is not None and gradient.shape == data.shape:  # `Module.to` goes on to move it
@@ -134,7 +134,7 @@ def moving(move: Move) -> Iterator[None]:
 def showing_a_card(
     chip: Chip, memory: int, count: Callable[[], int], place: Callable[[Tensor], torch.device]
 ) -> Iterator[None]:
-    """Report `count` CUDA cards, and have each meta tensor say that it is where `place` puts it."""
+    """Report `count` CUDA GPUs, and have each meta tensor say that it is where `place` puts it."""
     accelerator = getattr(torch, "accelerator", None)
     shared = shown_gpu.answers(f"NVIDIA {chip.name} (modelled)", chip, memory)
     answers = shared | {"is_initialized": True, "is_current_stream_capturing": False}

@@ -19,7 +19,7 @@ def torchrun_variables(ranks_per_node: int, nodes: int = 1) -> dict[str, str]:
 
 @dataclass(frozen=True)
 class Chip:
-    """What decides a card's kernels."""
+    """What decides a GPU's kernels."""
 
     name: str = "A100"
     capability: tuple[int, int] = (8, 0)

@@ -79,7 +79,7 @@ class ShownMachine:
     chip: Chip = Chip()
     memory: int = 80 * GiB
     cards: int = 1
-    # A script was told of the card from its first line. Functions may hold a `device` that was chosen without one.
+    # A script was told of the GPU from its first line. Functions may hold a `device` that was chosen without one.
     cpu_means_gpu: bool = False
 
 
@@ -234,7 +234,7 @@ class Tracer(TorchDispatchMode):
             with self.hidden():
                 return operator(*args, **kwargs | {"device": META} if is_gpu(kwargs.get("device")) else kwargs)
         if any(kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ for kind in types):
-            if operator.overloadpacket.__name__ in _RANDOM_FILLS:  # a DTensor would ask for the card's generator
+            if operator.overloadpacket.__name__ in _RANDOM_FILLS:  # a DTensor would ask for the GPU's generator
                 return args[0]
             return NotImplemented  # a stand-in or a DTensor, which comes back with the tensors inside it
         about = traits(operator)

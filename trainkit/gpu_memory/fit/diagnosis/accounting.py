@@ -153,7 +153,7 @@ _LAYER_NUMBER = re.compile(r"(?<![^.])\d+(?=\.)")  # the 3 of layers.3.mlp, and 
 
 @dataclass
 class Breakdown:
-    """A job that does not fit is shown as it would run on a card that is large enough."""
+    """A job that does not fit is shown as it would run on a GPU that is large enough."""
 
     trace: Trace
     settings: Settings

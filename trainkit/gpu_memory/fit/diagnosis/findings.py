@@ -26,7 +26,7 @@ def shortage_finding(observed: Observations, breakdown: Breakdown, budget: Budge
         return finding
     if measurement and reserved + settings.context > settings.capacity:
         shown = f"nvidia-smi shows {format_bytes(reserved + settings.context)}"
-        finding = Finding("cuda-oom-capacity", f"{shown}, and the card has {format_bytes(settings.capacity)}")
+        finding = Finding("cuda-oom-capacity", f"{shown}, and the GPU has {format_bytes(settings.capacity)}")
     elif breakdown.on_card.failure and not measurement:
         finding = _too_large(breakdown)
     elif not budget.fits:
@@ -130,7 +130,7 @@ def _too_large(breakdown: Breakdown) -> Finding:
     event = len(breakdown.on_card.allocated)
     request = trace.allocations[trace.events[event] or 0]
     cause = cause_alone(failure, settings.context, breakdown.shown.peak_allocated)
-    headline = f"Tensors and context need {format_bytes(needed)}, and the card has {card}"
+    headline = f"Tensors and context need {format_bytes(needed)}, and the GPU has {card}"
     detail = f"A request for {format_bytes(failure.requested)} fails {breakdown.when(event)}"
     if breakdown.shown.peak_allocated <= failure.limit:
         detail += f", while {format_bytes(failure.reserved - failure.allocated)} is free in smaller pieces"

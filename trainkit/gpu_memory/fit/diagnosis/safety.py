@@ -22,12 +22,12 @@ CAUSES = {
     "loop": ("your loop", "if it keeps the model's output, calls `zero_grad` late, or accumulates"),
     "cudnn": ("cuDNN", "the segments that the largest convolution's workspaces may leave in the cache"),
     "placement": ("placement", "one large block may land in a segment of its own, if requests come in another order"),
-    "attention": ("attention", "another card or release may pick a kernel whose result has to be copied, and kept"),
-    "cublas": ("cuBLAS", "its larger workspaces from compute capability 9.0, since the card is not named"),
+    "attention": ("attention", "another GPU or release may pick a kernel whose result has to be copied, and kept"),
+    "cublas": ("cuBLAS", "its larger workspaces from compute capability 9.0, since the GPU is not named"),
     "nccl": ("NCCL", "its buffers, which lie outside PyTorch's allocator"),
     "queue": ("a queue", "what a `deque` of tensors gains until it reaches its `maxlen`"),
     "joining": ("validation's results", "room to join what the validation loop keeps, as `torch.cat` does"),
-    "prefetch": ("Trainer's batches", "it moves all the batches of one step to the card at once"),
+    "prefetch": ("Trainer's batches", "it moves all the batches of one step to the GPU at once"),
     "later epochs": ("later epochs", "what each epoch leaves behind, up to the last one"),
     "epoch": ("the rest of an epoch", "what the training loop would keep from the steps that were skipped"),
 }
@@ -37,7 +37,7 @@ CAUSES = {
 class Budget:
     safe_reserved: int
     fits: bool | None
-    parts: dict[str, int]  # they add up to what a card without a limit would see reserved
+    parts: dict[str, int]  # they add up to what a GPU without a limit would see reserved
 
 
 def budget_for(trace: Trace, settings: Settings) -> Budget:
@@ -51,7 +51,7 @@ def budget_for(trace: Trace, settings: Settings) -> Budget:
     total = sum(parts.values())
     if settings.capacity is None:
         return Budget(total, None, parts)
-    # On a full card the allocator gives back its cache, so a job can run on less than it would reserve.
+    # On a full GPU the allocator gives back its cache, so a job can run on less than it would reserve.
     room, does_fit = settings.capacity - settings.context, fits(trace, settings)
     return Budget(min(total, room) if does_fit else max(total, room + 1), does_fit, parts)
 

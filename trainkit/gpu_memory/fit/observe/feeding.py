@@ -95,7 +95,7 @@ class Feed:
         return self._recorder.resized(tensor, self._wanted, self.dim) if is_batch and self._wanted else tensor
 
     def _random(self, make: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
-        """Noise and synthetic batches are made on the card."""
+        """Noise and synthetic batches are made on the GPU."""
         if is_gpu(kwargs.get("device")) and args and not self._is_models_own():
             is_spread = not isinstance(args[-1], tuple | list)
             shape = list(args if is_spread else args[-1])

@@ -217,7 +217,7 @@ def _only_accumulates(file: str, line: int) -> bool:
 
 
 def hurry(patcher: Patcher, pace: Pace, tracer: Tracer, prefetches: Callable[[int], None]) -> None:
-    """`prefetches` is told how many more batches would be on the card, had the accumulation not been cut."""
+    """`prefetches` is told how many more batches would be on the GPU, had the accumulation not been cut."""
 
     def train(run: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
         passes = trainer.args.gradient_accumulation_steps
