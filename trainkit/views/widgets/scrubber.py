@@ -4,6 +4,7 @@ import re
 from contextlib import suppress
 from dataclasses import replace
 from os import PathLike
+from typing import Any
 
 import ipywidgets as widgets
 
@@ -54,10 +55,10 @@ class Scrubber(Panel):
         state = moment(self._recording, position - 1)
         if not self._recording.events:
             return state
-        untitled = {"title": "", "basis": None, "x_label": "", "marks": [Mark(position, "here")]}
         segments, *tables = state
+        untitled: dict[str, Any] = {"title": "", "basis": None, "x_label": "", "marks": [Mark(position, "here")]}
         shown: list[Exhibit] = [ShortCurves(**vars(self._timeline) | untitled)]
-        shown.append(ShortLanes(**vars(segments) | {"caption": ""}))
+        shown.append(replace(ShortLanes(**vars(segments)), caption=""))
         for table in tables:
             assert isinstance(table, Table)
             shown.append(replace(table, rows=table.rows[:MOST_ROWS], caption=""))
