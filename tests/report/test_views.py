@@ -83,6 +83,15 @@ def test_a_lesson_is_linked_only_if_it_is_there_and_not_open(tmp_path, monkeypat
     assert "Lesson" not in html.render(full_report())
 
 
+def test_a_report_on_a_cell_says_once_how_to_see_line_numbers():
+    report = full_report("Cell In[2]")
+    report.findings[0].locations *= 2
+    report.findings[0].fixes[0].edit = "--- a/Cell In[2]\n+++ b/Cell In[2]\n@@ -15,3 +15,3 @@\n-old\n+new"
+    shown = html.render(report)
+    assert shown.count("Show Line Numbers") == 1 and "Cell In[2], from line 15:" in shown and "@@" not in shown
+    assert "Show Line Numbers" not in html.page(report) + html.render(full_report("train.py"))
+
+
 def test_a_saved_page_names_its_job_and_its_date():
     page = html.page(full_report("src/train.py"))
     assert ">trainkit check of train.py: faulty</h1>" in page and re.search(r"Saved \d{4}-\d\d-\d\d", page)

@@ -7,8 +7,10 @@ A notebook stores this HTML and may be shared, so `render`, `page`, `bundle` and
 """
 
 import os
+import re
 import struct
 from base64 import b64encode
+from dataclasses import replace
 from datetime import datetime
 from html import escape
 from pathlib import Path, PurePath
@@ -29,6 +31,8 @@ TONES: dict[Tone, str] = {
     "quiet": "110,119,129",
     "": "110,119,129",
 }
+LINE_NUMBERS = "to find the line, choose View ▸ Show Line Numbers"
+_CELL_DIFF_HEADER = re.compile(r"^--- a/(Cell In\[\d+\])\n.*\n@@ -(\d+).*", re.MULTILINE)
 RULE = "1px solid rgba(128,128,128,0.3)"
 _MONO = "font-family:Menlo,Consolas,'DejaVu Sans Mono',monospace"
 _PAGE = """<!doctype html>
@@ -50,6 +54,10 @@ def _render(shown: Shown, picture_first: bool) -> str:
     if not isinstance(shown, Report):
         return card(_blocks(outline.exhibits(shown)), None)
     found = [block for block in outline.outline(shown, picture_first=picture_first) if block != _open_lesson()]
+    for index, block in enumerate(found):
+        if isinstance(block, Location) and block.file.startswith("Cell In["):
+            found[index] = replace(block, note=" · ".join(filter(None, [block.note, LINE_NUMBERS])))
+            break
     # The versions go into the last fold, so that they add no line to every run of a notebook.
     if folds := [block for block in found if isinstance(block, Folded)]:
         folds[-1].blocks.append(outline.provenance(shown))
@@ -167,7 +175,9 @@ def _plots() -> Any:
 
 
 def _listing(listing: Listing) -> str:
-    lines = _plain(listing.text).strip("\n").split("\n")
+    # Nobody applies a diff to a cell, so its three header lines become one.
+    words = _CELL_DIFF_HEADER.sub(r"\1, from line \2:", listing.text) if listing.diff else listing.text
+    lines = _plain(words).strip("\n").split("\n")
     if listing.diff:
         tints = {"+": TONES["good"], "-": TONES["bad"]}
         lines = [
