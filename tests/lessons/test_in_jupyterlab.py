@@ -167,7 +167,7 @@ def test_a_result_after_a_reload_is_saved_or_says_that_it_is_not(page, server):
     for place in (panel, run):
         visible(place, "this result will not be saved").wait_for()
 
-    jupyterlab.run_cell(page, "tk.panel", ("by_zero=False):", "by_zero=True):"))
+    jupyterlab.run_cell(page, "tk.panel", ("1 / (not by_zero)", "1 / by_zero"))
     panel.locator(".tk-copy", has_text="ZeroDivisionError").wait_for(state="attached")
     panel.locator(".tk-unsaved").wait_for(state="hidden")
     jupyterlab.save(page)
