@@ -33,7 +33,8 @@ def with_input_shape(program: Program, given: object) -> Program:
         raise BadInput("input_shape is for a model that has no data. This job has batches of its own.")
     text = re.sub(r"[)\]]\s*,\s*[(\[]", ";", str(given))
     shapes = tuple(tuple(map(int, re.findall(r"\d+", part))) for part in text.split(";"))
-    if not re.fullmatch(r"[\d\s,;x×()\[\]]+", text.replace("torch.Size", "")) or not all(map(all, shapes)):
+    is_shape = re.fullmatch(r"[\d\s,;x×()\[\]]+", text.replace("torch.Size", ""))
+    if not (is_shape and any(shapes) and all(map(all, shapes))):  # an empty shape is one number for each sample
         raise BadInput(f'input_shape must be the shape of one sample, such as "3, 224, 224", not {given!r:.80}')
     return program.with_loop(alone=ModelAlone(shapes))
 
@@ -72,7 +73,7 @@ def choose(session: Session, program: Program) -> ChosenModel | list[Finding]:
         return search.told.get("model") or crashes.diagnose(record)
     made_by, what, error, lines = search.told["cannot_guess"]
     advice = "Add these lines after the model's class, and run again."
-    detail = f"This is not a fault of the model. The attempt that got furthest raised {error}"
+    detail = f"A wrong guess can cause this, so it is not counted as a fault. The best attempt raised {error}"
     headline = f"trainkit could not work out {what} for `{made_by.partition('(')[0]}`"
     return [Finding("needs-example", headline, detail, fixes=[Fix("add-example", summary=advice, edit=lines)])]
 

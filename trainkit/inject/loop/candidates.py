@@ -7,7 +7,7 @@ import sys
 import traceback
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import partial
+from types import SimpleNamespace
 from typing import Any, NoReturn
 
 import torch
@@ -16,41 +16,40 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
 from trainkit.inject.frames import is_user_file
+from trainkit.inject.loop.arguments import ArgumentSearch, class_named, required
 from trainkit.inject.loop.options import ModelCall
 from trainkit.inject.patches import Patcher
 from trainkit.inject.tensors import is_building_a_module
 from trainkit.run.source import Source
 
 _STARTS_TRAINING = re.compile(r"\.fit$|trainer\.(train|test)$|spawn$|init_process_group$|^input$", re.IGNORECASE)
-_SETTINGS = r"(config|cfg|conf|args|opts?|hparams|params|hps?|configs|model_args)"
-_PLURAL = r".*(layers|blocks|depths|dims|sizes|channels|filters|features|widths|strides|units|mults?|list)"
-# By an argument's name. Every other number is a width, and equal widths suit the most models.
-_WIDTH = 32
-_GUESSES: dict[str, Any] = {
-    r".*(drop|prob|rate$|momentum|alpha|beta|decay|^lr$|^p$).*": 0.1,
-    r".*eps(ilon)?": 1e-5,
-    r"(use|is|has|with|do)_.*|.*(bias|pretrained|bidirectional|batch_first|causal)": False,
-    r"device": None,
-    r".*(pad|bos|sos|eos).*(idx|id|index)|padding": 0,
-    r".*(heads?|groups)": 4,
-    r".*(layers?|depth|blocks|stages|levels|^n$|experts|scale|factor|ratio|mult|expansion)": 2,
-    r".*(class(es)?|labels|actions)(_num)?": 10,
-    r".*(vocab|tokens?|words|embeddings).*": 100,
-    r"(n_?|num_|in_?|input_|img_|image_)(c|nc|ch|chans?|channels?|colors)|nc|channels": 3,
-    r".*patch.*": 8,
-    r".*kernel.*|k": 3,
-    r".*(stride|dilation)": 1,
-    r".*(act|activation|act_fn)": "relu",
-}
 
 
 @dataclass
 class Candidate:
-    made_by: str
-    make: Callable[[], nn.Module]
-    has_guessed_arguments: bool = False
+    name: str  # of the class, the function or the instance
+    value: Any
+    namespace: Mapping[str, Any] = field(default_factory=dict)
     example: ModelCall | None = None  # how the source itself calls it
     ddp: dict[str, Any] | None = None  # the keywords with which the source wraps it
+    is_as_written: bool = False  # every statement before `example` ran
+
+    @property
+    def has_guessed_arguments(self) -> bool:
+        return not isinstance(self.value, nn.Module) and bool(required(self.value))
+
+    def make(self, made_by: str) -> Any:
+        """`made_by` is the name of the instance, or a call as the user would write it."""
+        return eval(made_by, {**self.namespace, "SimpleNamespace": SimpleNamespace, self.name: self.value})
+
+    def calls(self) -> Iterator[tuple[str, Any]]:
+        """Each way to write it, with the model that it gives or the error that it raises."""
+        if not self.has_guessed_arguments:
+            made_by = self.name if isinstance(self.value, nn.Module) else f"{self.name}()"
+            return iter([(made_by, self.make(made_by))])
+        parts = {self.value, *_classes_used_by(self.value, self.namespace)}
+        functions = [f for part in parts for f in (_own_functions(part) if isinstance(part, type) else [part])]
+        return ArgumentSearch(self.name, self.value, self.namespace, functions, self.make).calls()
 
 
 class _NotRun(Exception):
@@ -65,14 +64,17 @@ class Survey:
     _built: list[nn.Module] = field(default_factory=list)
     _examples: dict[int, ModelCall] = field(default_factory=dict)
     _keywords: dict[int, dict[str, Any]] = field(default_factory=dict)
+    _called_first: nn.Module | None = None
     _is_running: bool = False
 
     def candidates(self, code: Source | Mapping[str, Any]) -> list[Candidate]:
         if not isinstance(code, Source):
-            return _ways_to_make(code["make_model"], {})
+            given = code["make_model"]
+            own = _own_functions(given) if isinstance(given, type) else []
+            return [_candidate(given, own[0].__globals__ if own else {})]
         namespace = self._run(code)
         if callable(namespace.get("make_model")):
-            return [Candidate("make_model()", namespace["make_model"])]
+            return [Candidate("make_model", namespace["make_model"])]
         classes = _top_level_classes(namespace, code)
         instances = [each for each in (*namespace.values(), *self._built) if isinstance(each, nn.Module)]
         self._built.clear()
@@ -82,7 +84,7 @@ class Survey:
             is_a_part = bool(classes) and type(chosen) in _classes_used_by(classes[0], namespace)
             if not is_a_part or chosen is namespace.get("model"):
                 example, keywords = self._examples.get(id(chosen)), self._keywords.get(id(chosen))
-                return [Candidate(type(chosen).__name__, lambda: chosen, False, example, keywords)]
+                return [Candidate(type(chosen).__name__, chosen, {}, example, keywords, chosen is self._called_first)]
         return _ways_to_make(classes[0], namespace) if classes else []
 
     def _run(self, source: Source) -> dict[str, Any]:
@@ -122,6 +124,8 @@ class Survey:
     def _call(self, call: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if is_building_a_module() or not _size(module)[0]:
             return call(module, *args, **kwargs)
+        if not (self.errors or self._examples):
+            self._called_first = module
         self._examples.setdefault(id(module), ModelCall(args, kwargs))
         raise _NotRun
 
@@ -145,7 +149,8 @@ def _with_each_statement_guarded(tree: ast.Module) -> ast.Module:
     """A loop is guarded as a whole, so that it ends at its first error."""
 
     def guarded(statement: Any) -> ast.stmt:
-        if isinstance(statement, ast.ImportFrom) and statement.module == "__future__":
+        is_docstring = isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Constant)
+        if is_docstring or (isinstance(statement, ast.ImportFrom) and statement.module == "__future__"):
             return statement
         if isinstance(statement, ast.If | ast.With | ast.FunctionDef) and not getattr(statement, "decorator_list", ()):
             statement.body = [*map(guarded, statement.body)]
@@ -183,6 +188,7 @@ def _classes_used_by(start: Any, namespace: Mapping[str, Any]) -> set[Any]:
         user = pending.pop()
         functions = _own_functions(user) if isinstance(user, type) else [user]
         used = [namespace.get(name) for function in functions for name in _names_in(function.__code__)]
+        used += [class_named(each.name, namespace) for each in required(user) if user is start]  # Seq2Seq(encoder)
         used += [*getattr(user, "__bases__", ()), *(each for f in functions for each in f.__defaults__ or ())]
         for each in used:
             is_own_function = inspect.isfunction(each) and is_user_file(each.__code__.co_filename)
@@ -210,70 +216,14 @@ def _functions_using(kind: type, namespace: Mapping[str, Any]) -> list[Any]:
     return [each for each in functions if each.__globals__ is namespace and kind in _classes_used_by(each, namespace)]
 
 
-def _ways_to_make(given: Any, namespace: Mapping[str, Any]) -> list[Candidate]:
-    if isinstance(given, nn.Module):
-        return [Candidate(type(given).__name__, lambda: given)]
-    name = getattr(given, "__name__", "make_model")
-    if not _required(given):
-        return [Candidate(f"{name}()", given)]
-    factories = [each for each in _functions_using(given, namespace) if not re.search("test|main|train", each.__name__)]
-    found = [Candidate(f"{each.__name__}()", each) for each in factories if not _required(each)][:3]
-    for maker in (*[each for each in factories if _required(each) and each.__name__[0] != "_"][:1], given):
-        for style in ("numbers", "lists", "widths"):
-            arguments = {each.name: _guess(each.name, each.annotation, style, namespace) for each in _required(maker)}
-            written = ", ".join(
-                f"{key}={getattr(value, '__name__', repr(value)):.60}" for key, value in arguments.items()
-            )
-            found.append(Candidate(f"{maker.__name__}({written})", partial(maker, **arguments), True))
-    return found
+def _candidate(given: Any, namespace: Mapping[str, Any]) -> Candidate:
+    name = type(given).__name__ if isinstance(given, nn.Module) else getattr(given, "__name__", "")
+    return Candidate(name if name.isidentifier() else "make_model", given, namespace)
 
 
-def _required(function: Any) -> list[inspect.Parameter]:
-    parameters = inspect.signature(function).parameters.values()
-    return [each for each in parameters if each.default is each.empty and "VAR" not in each.kind.name]
-
-
-def _guess(name: str, annotation: Any, style: str, namespace: Mapping[str, Any]) -> Any:
-    name, written = name.lower(), str(annotation).lower()
-    if re.fullmatch(_SETTINGS, name):
-        kinds = [v for k, v in namespace.items() if isinstance(v, type) and re.search("Config$|Args$", k)]
-        kinds = [kind for kind in kinds if kind is annotation or kind.__module__ == "__main__"]
-        return kinds[-1]() if kinds and not _required(kinds[-1]) else _GuessedSettings(style)
-    if blocks := [
-        v for k, v in namespace.items() if name == "block" and _is_model_class(v) and re.search("Block|neck", k)
-    ]:
-        return blocks[0]
-    value = next((value for pattern, value in _GUESSES.items() if re.fullmatch(pattern, name)), _WIDTH)
-    if name == "device":
-        return "cuda" if torch.cuda.is_available() else "cpu"
-    if re.search("list|tuple|sequence", written) or (style == "lists" and re.fullmatch(_PLURAL, name)):
-        return [value] * 4 if not re.match("n_|in_|out_|input_|output_", name) or "list" in written else value
-    return (
-        _WIDTH
-        if style == "widths" and value in (3, 10) and "kernel" not in name
-        else False
-        if annotation is bool
-        else value
-    )
-
-
-class _GuessedSettings:
-    """Stands for a configuration object or dict."""
-
-    __name__ = "..."
-
-    def __init__(self, style: str) -> None:
-        self._style = style
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):
-            raise AttributeError(name)
-        return _guess(name, None, self._style, {})
-
-    __getitem__ = __getattr__
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(())
-
-    def get(self, _: str, default: Any = None) -> Any:
-        return default
+def _ways_to_make(kind: type, namespace: Mapping[str, Any]) -> list[Candidate]:
+    """A function such as `resnet18()` knows the arguments better than a guess does."""
+    functions = _functions_using(kind, namespace) if required(kind) else []
+    factories = [each for each in functions if not re.search("test|main|train|^_", each.__name__)]
+    ready, others = [each for each in factories if not required(each)], [*filter(required, factories)]
+    return [_candidate(each, namespace) for each in (*ready[:3], *others[:1], kind)]

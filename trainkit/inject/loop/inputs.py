@@ -3,7 +3,9 @@
 import heapq
 import math
 import re
+import time
 import traceback
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import count, permutations
@@ -18,10 +20,8 @@ from trainkit.inject.tensors import tensors_in
 BATCH = 2
 _MOST_ATTEMPTS = 600
 _MOST_ELEMENTS = 2_000_000  # in one sample
-SIDE, LENGTH = (
-    -1,
-    -2,
-)  # dimensions that all inputs share: an image's side or a signal's samples, and a sequence's length
+_LONGEST_SECONDS = 10  # of CPU time, for a search that finds nothing
+SIDE, LENGTH = -1, -2  # all inputs share them: an image's side or a signal's samples, and a sequence's length
 _SIDES = (64, 32, 28, 224, 128, 256, 96, 48, 84, 112, 16, 299, 227, 384, 512, 1024, 16000)
 _LENGTHS = (16, 8, 4, 1, 32, 64, 128)
 # Each gives the number of features that arrived, and the number that was wanted.
@@ -40,8 +40,9 @@ class Form:
     """One argument, without its batch dimension. With no `dimensions`, it is the plain `value`."""
 
     dimensions: tuple[int, ...] | None
-    kind: str = "real"  # or "tokens", "ones", "true", "false", "lengths"
+    kind: str = "real"  # or "tokens", "nodes", "ones", "true", "false", "lengths"
     value: Any = None
+    has_batch: bool = True
 
 
 _TOKENS, _LABEL, _NUMBER, _NOTHING = Form((LENGTH,), "tokens"), Form((), "tokens"), Form(()), Form(None)
@@ -51,8 +52,12 @@ _MASKS = [
 _BY_NAME = {
     r".*(padding|pad)_mask": [_MASKS[2], *_MASKS, _NOTHING],
     r".*mask.*": [*_MASKS, _NOTHING],
-    r".*(len|lens|lengths?)": [Form((), "lengths")],
-    r"t|time|times|timesteps?|steps?|sigmas?|noise_level": [_LABEL, _NUMBER],
+    r".*(len|lens|lengths?)|\w+s_per_\w+": [Form((), "lengths"), Form((LENGTH,), "lengths")],
+    r"t|time|times|.*steps?|sigmas?|noise_level": [_LABEL, _NUMBER, _TOKENS],
+    r"alpha|lamb?da_?|temperature|tau|.*_ratio": [Form(None, value=1.0)],
+    # Without a batch of graphs, the samples are the nodes.
+    r".*adj.*|a|a_hat|laplacian": [Form((LENGTH, LENGTH)), Form((BATCH,)), Form((SIDE, SIDE), has_batch=False)],
+    r"edges|edge_ind.*": [Form((LENGTH,), "nodes")],
     r"y|labels?|targets?|classes|c": [_LABEL, _TOKENS],
     r"hidden|state|h|hx|h0|cache|past.*|mems?": [_NOTHING],
 }
@@ -73,7 +78,7 @@ class Guess:
 
 @dataclass(frozen=True)
 class Result:
-    progress: tuple[int, ...]  # the layers that ran, and then the lines that it was on
+    progress: tuple[int, ...]  # the layers that ran, and then how far each function had got
     error: BaseException | None = None
     keeps_batch: bool = True  # `view(-1, 400)` accepts a wrong size by changing the number of samples
 
@@ -93,6 +98,7 @@ class InputSearch:
         self._largest_token = max(min(tables, default=2) - 1, 0)
         of_layers = list(dict.fromkeys(form for layer in model.modules() for form in _forms_for(layer)))[:14]
         others = [Form((3, SIDE, SIDE)), Form((SIDE,)), _TOKENS, _LABEL, _NUMBER, Form((LENGTH, LENGTH)), _NOTHING]
+        others += [Form((LENGTH,), "ones"), Form((LENGTH, LENGTH), "tokens"), Form((LENGTH, 1))]
         self._choices = [
             list(dict.fromkeys([*_forms_named(name, annotation, of_layers), *of_layers, *others]))
             for name, annotation in names.items()
@@ -107,9 +113,10 @@ class InputSearch:
         self._lengths = [*_LENGTHS, *(n for key, n in sizes if re.search("len|window|steps|frames|points", key))]
 
     @property
-    def furthest(self) -> tuple[list[Any], BaseException | None]:
+    def furthest(self) -> tuple[int, list[Any], BaseException | None]:
+        """The layers that ran, the values and the error of the best attempt."""
         guess = max(self._results, key=lambda each: self._results[each].progress)
-        return self.values(guess), self._results[guess].error
+        return self._results[guess].progress[0], self.values(guess), self._results[guess].error
 
     def values(self, guess: Guess) -> list[Any]:
         def value(form: Form) -> Any:
@@ -117,8 +124,9 @@ class InputSearch:
                 return form.value
             tokens = min(1, self._largest_token), self._largest_token
             bounds = {"tokens": tokens, "ones": (1, 1), "true": (1, 1), "false": (0, 0), "lengths": (guess.length,) * 2}
+            bounds["nodes"] = 0, BATCH - 1
             dtype = "float32" if form.kind == "real" else "bool" if form.kind in ("true", "false") else "int64"
-            return MadeUpTensor((BATCH, *guess.shape_of(form)), dtype, bounds.get(form.kind))
+            return MadeUpTensor((BATCH,) * form.has_batch + guess.shape_of(form), dtype, bounds.get(form.kind))
 
         return [*map(value, guess.forms)]
 
@@ -128,9 +136,10 @@ class InputSearch:
             self._choices[index] = list(dict.fromkeys(Form(shape, form.kind) for form in self._choices[index]))
         first = Guess(tuple(forms[0] for forms in self._choices), self._sides[0])
         first = replace(first, length=sample_shapes[0][0]) if sample_shapes and sample_shapes[0] else first
-        order, fixed = count(), len(sample_shapes)
+        order, fixed, end = count(), len(sample_shapes), time.thread_time() + _LONGEST_SECONDS
+        met: Counter[Any] = Counter()
         queue: list[tuple[Any, int, Iterator[Guess]]] = [((), 0, iter([first]))]
-        while queue and len(self._results) < _MOST_ATTEMPTS:
+        while queue and len(self._results) < _MOST_ATTEMPTS and time.thread_time() < end:
             guess = next(queue[0][2], None)
             if guess is None:
                 heapq.heappop(queue)
@@ -143,7 +152,10 @@ class InputSearch:
                 accepted = sum(each.error is None for each in self._results.values())
                 if accepted > 8:  # its output simply has no batch dimension
                     break
-                heapq.heappush(queue, ((*(-n for n in result.progress), 0), next(order), self._changes(guess, result)))
+                # An error that was met before, but for its numbers, waits until the new ones have been followed up.
+                met[kind := (result.progress, re.sub(r"\d+", "", str(result.error)))] += 1
+                priority = (met[kind] > 1, *(-n for n in result.progress), 0)
+                heapq.heappush(queue, (priority, next(order), self._changes(guess, result)))
         return next((self.values(guess) for guess, result in self._results.items() if result.error is None), None)
 
     def _try(self, guess: Guess) -> Result:
@@ -155,15 +167,12 @@ class InputSearch:
                 outputs = [each for each in tensors_in(self._call(self.values(guess))) if each.is_floating_point()]
             if any(not each.is_meta and torch.isnan(each).any() for each in outputs):
                 raise ValueError("the output has NaN")
-            result = Result(
-                (len(ran),), None, not outputs or any(BATCH in each.shape[:2] or not each.dim() for each in outputs)
-            )
+            has_batch = (BATCH in each.shape[:2] or each.shape[:1] in ((), (BATCH * guess.length,)) for each in outputs)
+            result = Result((len(ran),), None, not outputs or any(has_batch))
         except Exception as error:
-            lines = [
-                line for frame, line in traceback.walk_tb(error.__traceback__) if frame.f_code.co_name == "forward"
-            ]
+            places = [frame.f_lasti for frame, _ in traceback.walk_tb(error.__traceback__)]
             traceback.clear_frames(error.__traceback__)
-            result = Result((len(ran), *lines[:1]), error)
+            result = Result((len(ran), *places), error)
         self._results[guess] = result
         return result
 
@@ -182,7 +191,8 @@ class InputSearch:
             yield replace(guess, forms=tuple(form if each == guess.forms[0] else each for each in guess.forms))
         yield from resized
         numbers = list(dict.fromkeys(int(number) for number in re.findall(r"\b\d{1,5}\b", str(result.error))))
-        for got, wanted in permutations([number for number in numbers if number][:6], 2):
+        totals = [sum(map(int, sizes.split(","))) for sizes in re.findall(r"sizes=\[([\d, ]+)\]", str(result.error))]
+        for got, wanted in permutations([number for number in (*totals, *numbers) if number][:6], 2):
             yield from _with_other_features(guess, got, wanted, exactly=True)
 
     def _toward_the_wanted_size(self, guess: Guess, result: Result, used: set[int]) -> Iterator[Guess]:
@@ -220,19 +230,22 @@ def _with_other_features(guess: Guess, got: int, wanted: int, exactly: bool = Fa
 def _forms_for(layer: Any) -> list[Form]:
     if isinstance(layer, nn.Embedding | nn.EmbeddingBag):
         return [_TOKENS]
+    if isinstance(layer, nn.RNNCellBase):
+        return [Form((layer.input_size,)), Form((layer.hidden_size,)), Form((LENGTH, layer.input_size))]
     if isinstance(layer, nn.modules.conv._ConvNd):
         channels, sides = layer.in_channels or 3, (SIDE,) * len(layer.kernel_size)
         if len(sides) == 3:
             return [Form((channels, LENGTH, SIDE, SIDE)), Form((channels, *sides))]
         latent = [Form((channels, *(1,) * len(sides)))] if layer.transposed else []
-        other_layout = (LENGTH, channels, *sides) if len(sides) == 2 else (SIDE, channels)  # video; time first
-        return [*latent, Form((channels, *sides)), Form(other_layout), *[Form(sides)] * (channels == 1)]
+        others = [Form((LENGTH, channels, *sides))] * (len(sides) == 2) + [Form((*sides, channels))]  # video; NHWC
+        return [*latent, Form((channels, *sides)), *others, *[Form(sides)] * (channels == 1)]
     for name in ("in_features", "input_size", "embed_dim", "normalized_shape", "num_features"):
-        size = getattr(layer, name, None) if type(layer).__module__.startswith("torch.") else None
-        if size := size[-1] if isinstance(size, tuple) else size:
+        size = vars(layer).get(name) if type(layer).__module__.startswith("torch.") or name == "in_features" else None
+        if isinstance(size := size[-1] if isinstance(size, tuple) else size, int) and size:
             forms = [Form((size,)), Form((LENGTH, size))]
             return forms if name in ("in_features", "num_features") else forms[::-1]
-    return []
+    matrices = (each for each in layer.parameters(recurse=False) if not nn.parameter.is_lazy(each) and each.dim() == 2)
+    return [Form((size,)) for each in matrices for size in each.shape]
 
 
 def _forms_named(name: str, annotation: Any, of_layers: list[Form]) -> list[Form]:

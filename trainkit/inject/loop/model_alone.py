@@ -3,7 +3,9 @@
 One run picks the model and works out its input. The trials then train that model on that input.
 """
 
+import ast
 import inspect
+import math
 import os
 import re
 import sys
@@ -11,15 +13,17 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from itertools import count, takewhile
 from typing import Any
 
 import torch
 from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from trainkit.errors import BadInput, first_line
 from trainkit.inject import inside, journal
+from trainkit.inject.loop.arguments import text_of
 from trainkit.inject.loop.candidates import Candidate, Survey
 from trainkit.inject.loop.inputs import BATCH, InputSearch
 from trainkit.inject.loop.losses import lightning_loss
@@ -43,7 +47,7 @@ def run(code: Source | Mapping[str, Any], options: TrainingOptions) -> None:
     def make_model() -> nn.Module:
         candidate = Survey().candidates(code)[chosen.number]
         job.setdefault("DDP", candidate.ddp or vars(sys.modules["__main__"]).get("DDP"))
-        return candidate.make().train()
+        return candidate.make(chosen.made_by).train()
 
     job = {} if isinstance(code, Source) else dict(code)
     job |= {"make_model": make_model, "make_batch": lambda: _made(chosen.batch)}
@@ -77,22 +81,33 @@ def _choose(code: Source | Mapping[str, Any], alone: ModelAlone) -> None:
     if not candidates:
         raise next(iter(missing + survey.errors), BadInput("trainkit found no model and no training loop in this code"))
     for number, candidate in enumerate(candidates):
-        model = None
         try:
-            if isinstance(model := candidate.make(), nn.Module):
-                return journal.tell("model", _with_an_input(number, candidate, model.to(inside.device()), alone))
-            raise BadInput(f"make_model must return a torch.nn.Module, not {type(model).__name__}")
-        except _NoInput as problem:
-            problems.insert(0, (candidate, *problem.args))
+            for made_by, model in candidate.calls():
+                if _is_undefined(model):
+                    raise model
+                if not isinstance(model, nn.Module | Exception):
+                    raise BadInput(f"make_model must return a torch.nn.Module, not {type(model).__name__}")
+                if isinstance(model, Exception):
+                    problems.append((made_by, "the constructor's arguments", model, ""))
+                    continue
+                try:
+                    found = _with_an_input(number, candidate, made_by, model.to(inside.device()), alone)
+                    return journal.tell("model", found)
+                except _NoInput as problem:
+                    problems.append((made_by, *problem.args))
         except Exception as error:
             if isinstance(error, NameError) and (missing or survey.errors):
                 raise (missing + survey.errors)[0] from None
-            if len(candidates) == 1 or isinstance(error, NameError | ImportError):
+            if not (problems or candidates[number + 1 :]) or _is_undefined(error):
                 raise
-            problems.append((candidate, "the constructor's arguments", error, ""))
-    candidate, what, cause, batch_line = problems[0]
-    lines = "\n".join(filter(None, [_model_line(candidate), batch_line]))
-    journal.tell("cannot_guess", (candidate.made_by, what, f"{type(cause).__name__}: {first_line(str(cause))}", lines))
+    made_by, what, cause, batch_line = max(problems, key=lambda problem: bool(problem[-1]))
+    lines = _lines_to_add(made_by, batch_line)
+    journal.tell("cannot_guess", (made_by, what, f"{type(cause).__name__}: {first_line(str(cause))}", lines))
+
+
+def _is_undefined(error: object) -> bool:
+    """No guess can cause it. A guess can leave a local variable unset, by taking none of the branches that set it."""
+    return isinstance(error, ImportError) or (isinstance(error, NameError) and "is not defined" in str(error))
 
 
 def _give_up_on_large_models() -> None:
@@ -110,7 +125,7 @@ class _NoInput(Exception):
     """Holds what could not be worked out, the error of the best attempt, and the line that the user can add."""
 
 
-def _with_an_input(number: int, candidate: Candidate, model: nn.Module, alone: ModelAlone) -> ChosenModel:
+def _with_an_input(number: int, candidate: Candidate, made_by: str, model: nn.Module, alone: ModelAlone) -> ChosenModel:
     dtype = next((p.dtype for p in model.parameters() if p.is_floating_point()), torch.float32)
 
     def typed(batch: Any) -> Any:
@@ -128,25 +143,29 @@ def _with_an_input(number: int, candidate: Candidate, model: nn.Module, alone: M
             [f"`{name}` {text}" for name, text in zip(names, words, strict=True)] if len(names) == len(words) else words
         )
         shapes = "; ".join(", ".join(map(str, each.shape[1:])) for each in tensors)
-        omits = isinstance(batch, ModelCall) and len(_arguments(model.forward, True)) > len(batch.args) + len(
-            batch.kwargs
-        )
-        maybe_used = _maybe_used(model, omits or candidate.has_guessed_arguments)
-        lines = "\n".join(filter(None, [_model_line(candidate), _batch_line(batch)]))
-        made_by, is_guessed = candidate.made_by, candidate.has_guessed_arguments
+        given = len(batch.args) + len(batch.kwargs) if isinstance(batch, ModelCall) else math.inf
+        is_guessed = candidate.has_guessed_arguments
+        maybe_used = _maybe_used(model, is_guessed or len(_parameters(model.forward)) > given)
+        lines = _lines_to_add(made_by, _batch_line(batch))
         return ChosenModel(number, made_by, is_guessed, batch, ", ".join(words), shapes, maybe_used, lines)
 
+    example, was_training = None if alone.sample_shapes else candidate.example, model.training
     model.train()
-    for batch in _like(candidate.example) if candidate.example and not alone.sample_shapes else ():
+    for batch in _like(example) if example else ():
         with suppress(Exception):
             call(batch)
             return chosen(batch, list(_arguments(model.forward))[: len(batch.args)] + list(batch.kwargs))
+    if example and candidate.is_as_written and not alone.on_shapes:
+        model.train(was_training)(*example.args, **example.kwargs)  # nothing is guessed, so an error is the user's
+        model.train()
+    attempts = []
     for names, pack in _ways_to_call(model):
         search = InputSearch(model, names, lambda values, pack=pack: call(pack(values)))  # type: ignore[misc]
         if (values := search.find(alone.sample_shapes)) is not None:
             return chosen(pack(values), [name for name, value in zip(names, values, strict=True) if _tensors(value)])
-    values, error = search.furthest
-    if isinstance(error, NameError | ImportError):
+        attempts.append((*search.furthest, pack))
+    _, values, error, pack = max(attempts, key=lambda attempt: attempt[0])
+    if error and _is_undefined(error):
         raise error
     raise _NoInput("an input", error, _batch_line(pack(values)))
 
@@ -170,30 +189,40 @@ def _like(example: ModelCall) -> list[ModelCall]:
     return [tree_map_only(torch.Tensor, partial(blank, least=least), example) for least in (BATCH, 1)]
 
 
+def _parameters(function: Any) -> list[inspect.Parameter]:
+    return [each for each in inspect.signature(function).parameters.values() if each.kind < each.VAR_POSITIONAL]
+
+
 def _arguments(function: Any, with_optional: bool = False) -> dict[str, Any]:
-    parameters = [each for each in inspect.signature(function).parameters.values() if each.kind < each.VAR_POSITIONAL]
-    needed = [each for each in parameters if each.default is each.empty or (with_optional and each.default is None)]
-    return {each.name: each.annotation for each in needed or parameters[:1]} or {"x": None}
+    parameters = _parameters(function)
+    needed = takewhile(lambda each: each.default is each.empty or (with_optional and each.default is None), parameters)
+    return {each.name: each.annotation for each in [*needed] or parameters[:1]} or {"x": None}
+
+
+def _parts_of(argument: str, function: Any) -> Any:
+    """The names into which a function takes its argument apart: `x, (h, c) = argument`, or `argument["x"]`."""
+    text = text_of(function)
+    if keys := re.findall(rf"\b{argument}\[['\"](\w+)", text):
+        return {key: key for key in keys}
+    if unpacked := re.search(rf"(?m)^\s*([\w(), ]+,[\w(), ]*) = {argument}\s*(#|$)", text):
+        unused = (f"unused{number}" for number in count())
+        return ast.literal_eval(re.sub(r"\w+", lambda name: repr(name[0].strip("_") or next(unused)), unpacked[1]))
+    return argument
 
 
 def _ways_to_call(model: Any) -> list[tuple[dict[str, Any], Callable[[list[Any]], Any]]]:
-    """Each has the arguments' names, and a function that makes a batch of their values."""
-    ways: list[tuple[dict[str, Any], Callable[[list[Any]], Any]]] = []
+    """Each has the names and annotations of the values to make up, and a function that makes a batch of them."""
+    layouts, annotations = [], _arguments(model.forward, with_optional=True)
     if getattr(model, "automatic_optimization", False):
-        text, batch = _text_of(model.training_step), next(iter(_arguments(model.training_step)))
-        if keys := list(dict.fromkeys(re.findall(rf"\b{batch}\[['\"](\w+)", text))):
-            ways.append((dict.fromkeys(keys), lambda values: dict(zip(keys, values, strict=True))))
-        unpacked = re.search(rf"(?m)^\s*\(?([\w, ]+,[\w, ]*)\)? = {batch}\s*(#|$)", text)
-        names = re.findall(r"\w+", unpacked[1]) if unpacked else ["x", "y"]
-        ways.append((dict.fromkeys(name if name != "_" else f"unused{at}" for at, name in enumerate(names)), tuple))
-    return [*ways, (_arguments(model.forward), lambda values: ModelCall(tuple(values), {}))]
+        parts = _parts_of(next(iter(_arguments(model.training_step))), model.training_step)
+        layouts += [("x", "y"), "x"] if isinstance(parts, str) else [parts]
+    for names in dict.fromkeys([tuple(_arguments(model.forward)), tuple(annotations)]):
+        layouts.append(ModelCall(tuple(_parts_of(name, model.forward) for name in names), {}))
 
+    def filled(layout: Any, values: list[Any]) -> Any:
+        return tree_map(dict(zip(dict.fromkeys(tree_leaves(layout)), values, strict=True)).get, layout)
 
-def _text_of(function: Any) -> str:
-    try:
-        return inspect.getsource(function)
-    except (OSError, TypeError):
-        return ""
+    return [({name: annotations.get(name) for name in tree_leaves(each)}, partial(filled, each)) for each in layouts]
 
 
 def _maybe_used(model: nn.Module, is_partial_call: bool) -> tuple[str, ...]:
@@ -216,13 +245,18 @@ def _maybe_used(model: nn.Module, is_partial_call: bool) -> tuple[str, ...]:
     return tuple(found)
 
 
-def _model_line(candidate: Candidate) -> str:
-    remark = "  # with your own values" if candidate.has_guessed_arguments else ""
-    return f"model = {candidate.made_by}{remark}" if candidate.made_by.endswith(")") else ""
+def _lines_to_add(made_by: str, batch_line: str) -> str:
+    imports = "from types import SimpleNamespace" if "SimpleNamespace(" in made_by else ""
+    remark = "" if made_by.endswith("()") else "  # with your own values"
+    return "\n".join(filter(None, [imports, f"model = {made_by}{remark}" if "(" in made_by else "", batch_line]))
 
 
 def _batch_line(batch: Any) -> str:
     def written(value: Any) -> str:
+        if isinstance(value, dict):
+            return "{" + ", ".join(f"{key!r}: {written(item)}" for key, item in value.items()) + "}"
+        if isinstance(value, tuple | list):
+            return f"[{', '.join(map(written, value))}]"
         if not isinstance(value, MadeUpTensor):
             return repr(value)
         if value.bounds is None:
@@ -231,5 +265,7 @@ def _batch_line(batch: Any) -> str:
             value.dtype == "bool"
         )
 
-    values = batch.args if isinstance(batch, ModelCall) else batch.values() if isinstance(batch, dict) else batch
-    return f"model({', '.join(map(written, values))})  # with your own shapes"
+    if not isinstance(batch, ModelCall):
+        return f"model.training_step({written(batch)}, 0)  # with your own shapes"
+    values = [*map(written, batch.args), *(f"{name}={written(value)}" for name, value in batch.kwargs.items())]
+    return f"model({', '.join(values)})  # with your own shapes"
