@@ -1,6 +1,38 @@
+import html
+import re
+
 import pytest
 
+from tests.alone.models import READY_TWICE
 from tools.kernel import CellFailed, start_kernel
+
+SCRIPT = """
+model = torch.nn.Linear(WIDTH, 2)
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+for batch in torch.utils.data.DataLoader(torch.randn(16, WIDTH), batch_size=4):
+    model(batch).square().mean().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+"""
+EARLIER_CELL = """
+device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+model = torch.nn.Linear(WIDTH, 2).to(device)
+loader = torch.utils.data.DataLoader(torch.randn(400, WIDTH), batch_size=4)
+optimizer = None
+epoch = 0
+
+def train(model, loader):
+    losses = []
+    for _ in range(3):
+        for batch in loader:
+            loss = model(batch.to(device)).square().mean()
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            losses.append(loss.item())
+    return losses
+"""
+OPTIMIZER = "optimizer = torch.optim.SGD(model.parameters(), lr=0.1)"
 
 
 @pytest.fixture(scope="module")
@@ -55,7 +87,6 @@ def test_fit_takes_its_options(kernel):
 @pytest.mark.parametrize(
     ("cell", "words"),
     [
-        ("%%trainkit\nx = 1", "only defines things"),
         ("%%trainkit chek\nx = 1", "takes one of diagnose, check, watch, fit"),
         ("%%trainkit check --ranks many\nx = 1", "--ranks"),
         ("%%trainkit check\nx = 1\ndef f(:", "line 3 is not valid Python"),
@@ -65,3 +96,75 @@ def test_fit_takes_its_options(kernel):
 def test_a_bad_cell_gets_one_message(kernel, cell, words):
     with pytest.raises(CellFailed, match=f"^BadInput: .*{words}"):
         kernel.run(cell)
+
+
+def test_a_cell_with_nothing_to_test_says_so(kernel):
+    kernel.run("%%trainkit --as run\nx = 1")
+    kernel.run("assert run.wait().verdict == 'inconclusive' and 'no model and no training loop' in repr(run), run")
+
+
+def test_a_script_has_its_file_name_and_its_arguments_and_its_magics_are_skipped(kernel):
+    kernel.run(f"""%%trainkit check --as run --steps 2 -- --out "two words"
+%%time
+!touch {kernel.folder}/installed
+%matplotlib inline
+import argparse, os
+parser = argparse.ArgumentParser()
+parser.add_argument("--out", required=True)
+assert parser.parse_args().out == "two words"
+assert os.path.dirname(os.path.abspath(__file__)) == os.getcwd()
+{SCRIPT}""")
+    kernel.run("""
+report = run.wait()
+assert report.verdict == "healthy", report
+report.save("report.html")
+""")
+    page = html.unescape(re.sub("<[^>]+>", "", (kernel.folder / "report.html").read_text(encoding="utf-8")))
+    assert not (kernel.folder / "installed").exists()
+    assert re.search("not run.*!touch.*%matplotlib inline", page)
+    assert "takes WIDTH, torch from earlier cells" in page
+    assert "   6  parser = argparse.ArgumentParser()" in page
+
+
+@pytest.mark.parametrize("tool", ["check", "fit --gpu T4", "watch", pytest.param("--gpu T4", marks=pytest.mark.slow)])
+def test_every_tool_takes_code_from_earlier_cells(kernel, tool):
+    kernel.run(EARLIER_CELL)
+    kernel.run(f"%%trainkit {tool} --as run\n{OPTIMIZER}\nlosses = train(model, loader)\nepoch += 1")
+    kernel.run("""
+report = run.wait()
+assert report.verdict == "healthy" and "input" not in report.facts, report
+assert epoch == 0 and model.weight.grad is None and "losses" not in globals()
+""")
+    if tool.startswith("fit"):
+        kernel.run("assert report.facts['fits'] is True, report")
+
+
+@pytest.mark.xfail(strict=True, reason="the loop's observer knows only the optimizers that it saw being made")
+def test_a_result_that_is_kept_is_still_a_training_run(kernel):
+    kernel.run(EARLIER_CELL + OPTIMIZER)
+    kernel.run("%%trainkit check --as run\nlosses = train(model, loader)")
+    kernel.run("assert run.wait().verdict == 'healthy' and 'input' not in run.wait().facts, run")
+
+
+def test_a_refused_cell_leaves_no_earlier_result(kernel):
+    kernel.run("%%trainkit check --as run\nmodel = torch.nn.Linear(WIDTH, 2)")
+    kernel.run("assert run.wait().verdict == 'healthy', run")
+    with pytest.raises(CellFailed, match="not valid Python"):
+        kernel.run("%%trainkit check --as run\ndef f(:")
+    kernel.run("assert run.wait().verdict == 'inconclusive' and 'not valid Python' in repr(run), run")
+    with pytest.raises(CellFailed, match="no run to take a fix from"):
+        kernel.run("%trainkit fix")
+
+
+@pytest.mark.parametrize("where", ["this cell", pytest.param("an earlier cell", marks=pytest.mark.slow)])
+def test_the_tested_fix_goes_into_a_new_cell_that_is_healthy(kernel, where):
+    if where == "this cell":
+        kernel.run(f"%%trainkit check --as run\n{READY_TWICE}")
+    else:
+        kernel.run(f"{READY_TWICE}\nnet = Refiner()")
+        kernel.run("%%trainkit check --as run\nnet")
+    kernel.run("assert run.wait().findings[0].id == 'ddp-ready-twice', run")
+    (payload,) = kernel.client.execute_interactive("%trainkit fix", timeout=200)["content"]["payload"]
+    assert payload["source"] == "set_next_input" and "use_reentrant=False" in payload["text"]
+    kernel.run(f"%%trainkit check --as run\n{payload['text']}")
+    kernel.run("assert run.wait().verdict == 'healthy', run")

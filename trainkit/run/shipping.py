@@ -1,8 +1,4 @@
-"""Sending a cell's functions, classes and objects to ranks, and their results back.
-
-Naming the one object that keeps a whole structure from being pickled.
-Lets a rank spawn DataLoader workers that use a cell's classes, which they cannot import.
-"""
+"""Sends a cell's functions, classes and objects to ranks and their spawned workers, and sends results back."""
 
 import ctypes
 import functools
@@ -31,7 +27,7 @@ from trainkit.inject import edits, frames
 from trainkit.inject.frames import SOURCE_MODULE
 from trainkit.run import host_meter
 from trainkit.run.imports import Import, imports_in
-from trainkit.run.source import PLAIN_DUMP, Source
+from trainkit.run.source import PLAIN_DUMP, Source, notebook_globals
 from trainkit.units import MiB, format_bytes
 
 MOST_TRIES = 3000
@@ -160,6 +156,8 @@ def pack(shipped: dict[str, Any] | Source) -> tuple[Payload, list[Any]]:
     """The payload, and the functions and classes that went in it by value."""
     file = io.BytesIO()
     shipper = Shipper(file)
+    if isinstance(shipped, Source):
+        shipper.globals_ref[id(vars(sys.modules["__main__"]))] = _Call(notebook_globals)
     try:
         shipper.dump((shipped, shipper.definitions))  # the list has filled by the time its turn comes
     except Exception as error:

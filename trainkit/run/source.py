@@ -3,6 +3,7 @@
 import ast
 import builtins
 import codecs
+import dis
 import os
 import re
 import symtable
@@ -12,7 +13,7 @@ from dataclasses import dataclass, field, replace
 from importlib.util import decode_source
 from multiprocessing import reduction
 from pathlib import Path
-from types import FunctionType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 from trainkit.errors import BadInput
@@ -23,6 +24,8 @@ from trainkit.units import MiB, format_bytes, listed
 
 LARGEST_FILE, LARGEST_NOTEBOOK = 10 * MiB, 200 * MiB
 PLAIN_DUMP = reduction.dump  # a rank replaces it, for the sake of a cell's classes
+# In a rank, the functions of earlier cells share their globals with the cell that runs, as they do in the notebook.
+_NOTEBOOK = ModuleType("__main__")
 _TRAINS = re.compile(r"\.backward$|init_process_group$|trainer.*\.(fit|train)$", re.IGNORECASE)
 _MAY_TRAIN = re.compile(r"\.(backward|fit|step)$|Trainer$|(^|\.)(train\w+|run|launch|spawn)$|^train$|trainer\.train$")
 _STARTS_RANKS = re.compile(r"spawn\(|start_processes|Process\(|notebook_launcher")
@@ -81,6 +84,11 @@ class Source:
         """With the variables of `namespace` that this code reads and does not itself create."""
         table = symtable.symtable(self.text, self.filename, "exec")
         needed = (set(_globals_read(table)) - _bound_names(table)) | self._read_before_bound()
+        pending = list(needed)
+        while pending:
+            theirs = set(_globals_of(namespace.get(pending.pop()), namespace)) - needed - _bound_names(table)
+            needed |= theirs
+            pending += theirs
         needed = {name for name in needed if name in namespace and not name.startswith("__")}
         return replace(self, inherited={name: namespace[name] for name in sorted(needed)})
 
@@ -171,7 +179,8 @@ class Source:
         self, name: str, change: Callable[[ast.Module], ast.Module] | None = None, **variables: Any
     ) -> dict[str, Any]:
         """Run the code as the module `name`, after `change` has rewritten it, and return its globals."""
-        namespace = vars(module := ModuleType(name))
+        namespace = vars(module := _NOTEBOOK if self.inherited else ModuleType(name))
+        module.__name__ = name
         sys.modules[name] = module
         sys.argv = guard.in_copy([self.filename, *self.arguments])
         if self.folder is not None:
@@ -196,6 +205,20 @@ class Source:
         for name, is_read in _uses_in_order(ast.parse(self.text)):
             first_is_read.setdefault(name, is_read)
         return {name for name, is_read in first_is_read.items() if is_read}
+
+
+def notebook_globals() -> dict[str, Any]:
+    return vars(_NOTEBOOK)
+
+
+def _globals_of(value: Any, namespace: Mapping[str, Any]) -> Iterator[str]:
+    """The variables of `namespace` that a function reads, or the methods of a class or an object."""
+    members = vars(value if isinstance(value, type) else type(value)).values()
+    functions = (each for each in (value, *members) if isinstance(each, FunctionType))
+    pending = [function.__code__ for function in functions if function.__globals__ is namespace]
+    for code in pending:
+        yield from (each.argval for each in dis.get_instructions(code) if each.opname == "LOAD_GLOBAL")
+        pending += [constant for constant in code.co_consts if isinstance(constant, CodeType)]
 
 
 def _uses_in_order(node: ast.AST) -> Iterator[tuple[str, bool]]:
