@@ -29,7 +29,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             stream.reconfigure(errors="backslashreplace")
     try:
         if verb in ("-h", "--help", "--version"):
-            print(f"trainkit {trainkit.__version__}" if verb == "--version" else _usage())
+            _print(f"trainkit {trainkit.__version__}" if verb == "--version" else _usage())
             return 0
         if verb == "lab":
             from trainkit import lab
@@ -203,4 +203,4 @@ def _print(text: str) -> None:
     except OSError as error:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         if error.errno not in (errno.EPIPE, errno.EIO):  # `| head` has seen enough, or the terminal was closed
-            raise BadInput(f"Cannot write the report to standard output: {error.strerror}") from None
+            raise BadInput(f"Cannot write to standard output: {error.strerror}") from None

@@ -1,4 +1,4 @@
-"""Evidence as plain data. Verbs describe a table or a picture here, and every view can draw it."""
+"""Evidence as plain data. A tool describes a table or a picture here, and every view can draw it."""
 
 from dataclasses import dataclass, field
 from typing import Any, Literal

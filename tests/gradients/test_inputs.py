@@ -268,7 +268,7 @@ def test_bad_input_found_in_a_rank_is_named(change, words):
     [
         ({"make_model": "net"}, "make_model must be a module or a function"),
         ({"make_model": nn.Linear}, r"check calls make_model\(\)"),
-        ({"make_batch": None}, "needs make_batch"),
+        ({"make_batch": None, "step": cross_entropy}, "needs make_batch"),
         ({"step": lambda batch: 0}, r"check calls step\(model, batch\)"),
         ({"ddp": True}, "ddp must be a dict"),
         ({"ranks": 1}, "ranks must be"),

@@ -168,3 +168,28 @@ model = nn.parallel.DistributedDataParallel(Inner())
         + loop(STEP)
     )
     assert report.verdict == "faulty" and "never calls" not in report.findings[0].detail
+
+
+def test_code_at_one_late_step_is_run_but_not_the_code_that_ends_training():
+    body = [STEP, "if step == 9000:", "    break", "if step == 5000:", "    print({}['stage'])"]
+    report = tk.check(tk.Source(HEADER + loop(*body).replace("range(12)", "range(10**4)"), "train.py")).wait()
+    assert (report.verdict, report.findings[0].locations[0].code) == ("faulty", "print({}['stage'])")
+
+
+def test_an_error_in_a_call_that_trainkit_passes_on_is_the_users():
+    report = tk.check(
+        tk.Source(HEADER + loop(STEP, before="DataLoader([1], persistent_workers=True)"), "train.py")
+    ).wait()
+    assert (report.verdict, report.findings[0].id) == ("faulty", "user-error")
+
+
+def test_a_patch_edits_only_the_wrapper():
+    before = """\
+from torch.nn.parallel import DistributedDataParallel as DDP
+def cleanup_ddp(): pass
+torch.distributed.init_process_group("gloo")
+model[0].unused = nn.Parameter(torch.ones(1))
+model = DDP(model)"""
+    script = tk.Source(HEADER + loop(STEP, before=before) + "\ncleanup_ddp()\n", "train.py")
+    added = tk.check(script).wait().findings[0].fixes[0].facts["patch"].split("\n+")[2:]
+    assert [line.partition("\n")[0] for line in added] == ["model = DDP(model, find_unused_parameters=True)"]

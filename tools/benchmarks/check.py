@@ -10,6 +10,9 @@ from importlib.util import find_spec
 from pathlib import Path
 from statistics import median
 
+import torch
+from torch import nn
+
 import trainkit as tk
 from trainkit.exhibits import Table
 from trainkit.run.host_meter import TreeSampler
@@ -57,7 +60,28 @@ def trainer_script() -> list[float]:
 
         check = [sys.executable, "-m", "trainkit", "check"]
         runs = [(command, "ready twice"), ([*check, "--no-fixes", "--", *command], "ddp-ready-twice")]
-        return [median(seconds(*run) for _ in range(3)) for run in (*runs, ([*check, "--", *command], "WORKS"))]
+        return [median(seconds(*run) for _ in range(3)) for run in (*runs, ([*check, "--", *command], "Fix (tested)"))]
+
+
+def seconds_for_a_step(frozen_rows: int) -> float:
+    """The frozen weights are an embedding, which costs the step itself nothing. So any growth is `check`'s own."""
+
+    class Adapted(nn.Module):
+        def __init__(self) -> None:
+            super().__init__()
+            self.frozen = nn.Embedding.from_pretrained(torch.ones(frozen_rows, 1000, dtype=torch.bfloat16))
+            self.adapter = nn.Sequential(nn.Linear(1000, 8), nn.Linear(8, 1000))
+
+        def forward(self, tokens: torch.Tensor) -> torch.Tensor:
+            return self.adapter(self.frozen(tokens).float())
+
+    def seconds(steps: int) -> float:
+        start = time.perf_counter()
+        report = tk.check(Adapted, lambda: torch.randint(1000, (4, 16)), steps=steps, fixes=False, fake=False).wait()
+        assert report.verdict == "healthy"
+        return time.perf_counter() - start
+
+    return (seconds(200) - seconds(2)) / 198
 
 
 def large_llama() -> tuple[float, int]:
@@ -86,6 +110,14 @@ def measure() -> Table:
     for label, source in (("faulty", TRACKER), ("healthy", HEALTHY)):
         seconds = median(control_to_picture(source) for _ in range(REPEATS))
         rows.append([f"Diagnosis only, 2 steps, drawn ({label})", format_seconds(seconds), "0.5 s"])
+    for label, frozen_rows in (("1M", 10**3), ("1B", 10**6)):
+        rows.append(
+            [
+                f"One step of an adapter on {label} frozen weights",
+                format_seconds(seconds_for_a_step(frozen_rows)),
+                "equal",
+            ]
+        )
     if find_spec("peft"):
         bare, diagnosis, table = trainer_script()
         rows.append(["Trainer with LoRA, cold: the bare command crashes", format_seconds(bare), ""])

@@ -1,4 +1,4 @@
-"""How the user makes the change that a switch stands for: by an edit of their source, or by a flag or a setting."""
+"""Turns a fix into the change that the user has to make: an edit of their source, a flag or a configuration key."""
 
 import ast
 import difflib
@@ -126,12 +126,16 @@ class _Editor:
                     ast.get_source_segment(text, node)
                     for node in (*call.args, *(k for k in call.keywords if k.arg not in _CHECKPOINT_OPTIONS))
                 )
-                function = f"({function})" if isinstance(call.args[0], ast.Lambda) else function
+                function = (
+                    f"({function})"
+                    if not isinstance(call.args[0], ast.Name | ast.Attribute | ast.Subscript | ast.Call)
+                    else function
+                )
                 self._after[file] = replaced(text, [(call, f"{function}({', '.join(map(str, rest))})")])
         return count > 0
 
     def _change_transformers(self, keeps_them: bool) -> None:
-        written = " ".join([*(each.text for each in self._setup.configured_by), *self._setup.arguments])
+        written = " ".join([*self._setup.configured_by, *self._setup.arguments])
         # transformers 5.27 renames these, and ignores the old names beside the new.
         flag = "activation_checkpointing" if "activation_checkpointing" in written else "gradient_checkpointing"
         option = (f"{flag}_kwargs", '{"use_reentrant": False}') if keeps_them else (flag, "False")
@@ -153,7 +157,7 @@ class _Editor:
                 handler, settings, "Accelerator", "kwargs_handlers", f"[{handler}({listed})]", "accelerate"
             )
         elif setup.wrapper == "lightning":
-            is_fabric = any("Fabric" in each.text for each in setup.configured_by)
+            is_fabric = any("Fabric" in each for each in setup.configured_by)
             package = (
                 f"lightning.{'fabric' if is_fabric else 'pytorch'}" if setup.package == "lightning" else setup.package
             )
@@ -170,7 +174,7 @@ class _Editor:
                 settings = {
                     setup.buffer_keyword if name == "broadcast_buffers" else name: v for name, v in settings.items()
                 }
-            if setup.wrapper != "user" or not self._set_in("DDP|DataParallel|ddp", settings):
+            if setup.wrapper != "user" or not self._set_in(_name_of_wrapper(setup.configured_by), settings):
                 self._edit.snippets.append(self._for_trainkits_wrapper(settings))
 
     def _for_trainkits_wrapper(self, settings: dict[str, str]) -> str:
@@ -253,6 +257,12 @@ class _Editor:
     def _calls(self, file: str) -> Iterator[ast.Call]:
         text = self._after.get(file, "")
         return (node for node in ast.walk(ast.parse(text if parses(text) else "")) if isinstance(node, ast.Call))
+
+
+def _name_of_wrapper(statements: list[str]) -> str:
+    """A pattern for the class that these statements call. A function such as `cleanup_ddp` is not among them."""
+    names = re.findall(r"\b(\w*(?:DDP|DistributedDataParallel)|ddp)\(", " ".join(statements))
+    return "|".join(f"^{name}" for name in [*names, "DDP", "DistributedDataParallel"])
 
 
 def _name(call: ast.Call) -> str:

@@ -87,12 +87,6 @@ class DdpFlags:
     sync_buffers: bool = True
 
 
-@dataclass(frozen=True)
-class Statement:
-    site: Frame
-    text: str
-
-
 @dataclass
 class Setup:
     """The models as a rank wrapped them. `flags` and `keywords` are those of the first."""
@@ -103,12 +97,11 @@ class Setup:
     parameter_count: int
     device: str
     backend: str
-    buffer_keyword: str = "broadcast_buffers"  # what this torch calls the switch
+    buffer_keyword: str = "broadcast_buffers"  # what this torch calls the setting
     created_at: dict[str, Frame] = field(default_factory=dict)  # the user's line that made each trainable parameter
     keywords: dict[str, Any] = field(default_factory=dict)  # as given, where they are plain values
     wrapper: Wrapper = "call"
-    configured_by: list[Statement] = field(default_factory=list)  # the user's statements that decide the keywords
-    models: int = 1
+    configured_by: list[str] = field(default_factory=list)  # the user's statements that decide the keywords
     package: str = ""  # of the library that wraps the model
     arguments: tuple[str, ...] = ()  # of the script
     trainer_options: tuple[str, ...] = ()  # the fields of this release's TrainingArguments
@@ -176,7 +169,7 @@ class Gather(NamedTuple):
 
 @dataclass
 class Round:
-    """One round on one rank: some forward passes, and the backward that follows them."""
+    """The forward passes and the backward pass that follows them, on one rank. Variables call it `trace`."""
 
     number: int = 0
     regions: dict[int, Region] = field(default_factory=dict)
@@ -305,6 +298,7 @@ class RankLog:
     loader: Loader | None = None
     epoch_ended: bool = False
     fast_forwarded: bool = False
+    stream_ended_early: bool = False
     out_of_step: bool = False  # the ranks are in different epochs, or their loaders differ in length
     ahead: Stop | None = None  # where it was when the ranks first differed on a counted loop's pass
     joined: bool = False  # the ranks ran out of batches at different steps, under Join
@@ -325,7 +319,7 @@ class RankLog:
     deepspeed: bool = False
 
     def add(self, kind: str, payload: Any) -> None:
-        """Take in one entry of the rank's journal."""
+        """Take in one entry of the rank's journal. A kind that is the name of a field sets that field."""
         if kind == "trace":
             self._add_trace(payload)
         elif kind == "step":

@@ -1,7 +1,4 @@
-"""Puts the findings and the attempted fixes into a report.
-
-The picture of when each parameter's gradient hook fires in one backward pass.
-"""
+"""Builds `check`'s report from the findings and the fixes that were tried."""
 
 from collections import Counter
 from copy import deepcopy
@@ -30,7 +27,7 @@ _UNUSED, _MAIN, _INNER, _AGAIN = "marked ready as unused", "ready", "ready, in a
 _COLORS: dict[str, Color] = {_UNUSED: "grey", _MAIN: "blue", _INNER: "teal", _AGAIN: "red"}
 
 
-def firing_picture(evidence: Evidence, blamed: list[str]) -> Lanes | None:
+def hook_call_picture(evidence: Evidence, blamed: list[str]) -> Lanes | None:
     trace, flags = evidence.trace, evidence.flags
     if not trace.firings:
         return None
@@ -50,7 +47,7 @@ def firing_picture(evidence: Evidence, blamed: list[str]) -> Lanes | None:
     kinds = {span.kind for lane in spans.values() for span in lane}
     caption = "DDP expects one dot in each row."
     if flags.static_graph:
-        caption = "With `static_graph`, DDP waits for as many firings as it saw in the first step."
+        caption = "With `static_graph`, DDP waits for as many hook calls as it saw in the first step."
     if evidence.says("ready only once"):
         caption += " Backward stopped at the red one."
     if len(evidence.trainable) > len(spans):
@@ -81,7 +78,7 @@ _WORDS: dict[Outcome, str] = {
 _TONES: dict[Outcome, Tone] = {"works": "good", "fails": "bad", "wrong-gradients": "warn", "untested": "quiet"}
 
 
-def build(evidence: Evidence, faults: list[Finding], attempts: list[Attempt], run_fixes: bool = True) -> Report:
+def build_report(evidence: Evidence, faults: list[Finding], attempts: list[Attempt], run_fixes: bool = True) -> Report:
     """A new report each time, since earlier ones are on screen while the fixes are still being tried."""
     faults = deepcopy(faults)
     report = Report("check", "inconclusive", "", "modelled" if evidence.predicted else "measured")
@@ -95,7 +92,7 @@ def build(evidence: Evidence, faults: list[Finding], attempts: list[Attempt], ru
             report.facts["stopped_in_step"] = evidence.trial.steps_done + 1
         report.findings += [each.later_error for each in tried if each.later_error and each.outcome == "works"][:1]
         report.summary = _fault_summary(evidence, root, tried)
-        if root.id in _PICTURED and (picture := firing_picture(evidence, root.names)):
+        if root.id in _PICTURED and (picture := hook_call_picture(evidence, root.names)):
             root.exhibits.insert(0, picture)
         if tried and run_fixes:
             root.exhibits.append(_table(_ranked(tried), evidence.trial.plan))
@@ -105,7 +102,7 @@ def build(evidence: Evidence, faults: list[Finding], attempts: list[Attempt], ru
     notes = [
         note for trial in (evidence.trial, evidence.reference) if trial for log in trial.logs for note in log.notes
     ]
-    if faults and any(log.fast_forwarded for log in evidence.trial.logs):
+    if faults and evidence.trial.has_skipped:
         notes.append("The middle of a long epoch was skipped, so in the real job this comes at a later step.")
     if evidence.trial.plan.launch.wraps_models:
         notes.insert(0, "The script has no DDP of its own, so each model that it calls was wrapped for it.")
@@ -124,7 +121,7 @@ def _questions(evidence: Evidence, faults: list[Finding]) -> list[Question]:
     topics = [gradients, *[LOOP] * has_loop]
     if faults and diagnosis.depends_on_the_guess(evidence, faults[0]):
         return [Question(gradients, "not checked", "what was seen may come from the made-up input")]
-    of_ddp = [each for each in faults if each.id.startswith(("ddp-", "checkpoint-"))]
+    of_ddp = [each for each in faults if diagnosis.is_about_ddp(each)]
     mistakes = [each for each in faults if each.id in loop_causes.IDS]
     errors = [each for each in faults if each not in of_ddp and each not in mistakes]
     if errors and not of_ddp and errors[0].id == "memory-limit":
@@ -134,6 +131,10 @@ def _questions(evidence: Evidence, faults: list[Finding]) -> list[Question]:
     else:
         rows = [Question(gradients, "failed", "see above") if of_ddp else _gradients_row(evidence, gradients)]
         rows += [_loop_row(trial)] * has_loop
+        if any(log.stream_ended_early for log in trial.logs) and not trial.plan.launch.wraps_models:
+            rows.append(
+                Question("Equal steps on all ranks", "not checked", "the stream is too long to read to its end")
+            )
     return [*(row for row in rows if row.topic != LOOP), Question(LOOP, "failed", "see above")] if mistakes else rows
 
 
@@ -209,7 +210,7 @@ def _fault_summary(evidence: Evidence, root: Finding, attempts: list[Attempt]) -
     if evidence.predicted:
         return "Examined on fake tensors. Gradients were not compared, and fixes were not run."
     if evidence.trial.unobserved:
-        return f"Seen from outside only, since {evidence.trial.unobserved}. No fix was run."
+        return f"trainkit could only read the job's output, because {evidence.trial.unobserved}. No fix was run."
     if diagnosis.is_a_limit(root):
         return "The check could not be completed."
     if diagnosis.failed_to_load(evidence, root):
@@ -249,7 +250,7 @@ def _conclude_without_fault(report: Report, evidence: Evidence, attempts: list[A
             "fails": " Accumulating gradients with `no_sync()` would fail, though.",
             "wrong-gradients": " Accumulating with `no_sync()` would give wrong gradients, though.",
         }[outcome]
-    if picture := firing_picture(evidence, []):
+    if picture := hook_call_picture(evidence, []):
         picture.folded = not any(region.kind == "reentrant" for region in evidence.trial.regions()) and bool(attempts)
         report.exhibits.append(picture)
 
@@ -263,13 +264,15 @@ def _coverage(trial: Trial) -> str:
     if trial.record.succeeded:
         return " It ran to its end."
     if all(log.epoch_ended for log in trial.logs if log.loader) and any(log.loader for log in trial.logs):
-        skipping = ", skipping some batches" if any(log.fast_forwarded for log in trial.logs) else ""
-        return f" The ranks stayed together for {trial.steps_done} steps and through the end of an epoch{skipping}."
-    return f" The ranks stayed together up to step {trial.steps_done}. Nothing later was seen, such as an epoch's end."
+        skipping = ", skipping some batches" if trial.has_skipped else ""
+        return f" The ranks made the same calls for {trial.steps_done} steps and through the end of an epoch{skipping}."
+    return (
+        f" The ranks made the same calls up to step {trial.steps_done}. Nothing later was seen, such as an epoch's end."
+    )
 
 
 def _doubt(evidence: Evidence) -> str:
-    """Why the absence of a fault is no clean bill of health."""
+    """Why the job cannot be called healthy, although no fault was found."""
     trial, comparison = evidence.trial, evidence.comparison
     if evidence.predicted:
         if evidence.crash:
@@ -296,7 +299,7 @@ def _doubt(evidence: Evidence) -> str:
         return f"gradients differ from plain autograd's by up to {error}, which could be rounding or a fault"
     unrestored = next((region.unrestored for region in trial.regions() if region.unrestored), "")
     if unrestored and comparison.largest_error > FULL_PRECISION:
-        return f"a checkpoint draws from {unrestored}, and at this precision rounding could hide the harm"
+        return f"a checkpoint uses {unrestored}, and at this precision rounding could hide a wrong gradient"
     return comparison.doubt
 
 

@@ -37,13 +37,13 @@ STATIC_GRAPH_OFF = Switch("static-graph-off", advice("static-graph-off"), Change
 STATIC_GRAPH = Switch("static-graph", advice("static-graph"), Changes(ddp=(("static_graph", True),)))
 BUFFER_SYNC = Switch(
     "buffer-sync-on",
-    "Let DDP broadcast the buffers before each forward. They then follow rank 0's batches alone.",
+    "Let DDP broadcast the buffers before each forward. They then depend only on rank 0's batches.",
     Changes(ddp=(("sync_buffers", True),)),
 )
 JOIN = Switch(
     "join",
-    "Run each epoch under `model.join()`. A rank that has run out then answers the others, but takes no optimizer "
-    "steps, so its momentum falls behind.",
+    "Run each epoch under `model.join()`. A rank that has no more batches then still takes part in the collectives. "
+    "It takes no optimizer steps, so its optimizer state differs from the others'.",
     Changes(join=True),
 )
 GATHER_WITH_GRAD = Switch(
@@ -56,7 +56,7 @@ DISTRIBUTED_SAMPLER = Switch(
 )
 WORKAROUNDS = (STATIC_GRAPH, NO_CHECKPOINT, FIND_UNUSED_ON, JOIN, BUFFER_SYNC)  # these leave the cause in place
 # By a finding's id, or by its route.
-_LIKELY_CURES: dict[str, tuple[Switch, ...]] = {
+_LIKELY_FIXES: dict[str, tuple[Switch, ...]] = {
     "repeated-checkpoint": (NON_REENTRANT,),
     "checkpoint-find-unused": (NON_REENTRANT, FIND_UNUSED_OFF),
     **dict.fromkeys(("outside-forward", "earlier-forward", "opaque-output", "not-returned"), (FIND_UNUSED_OFF,)),
@@ -83,12 +83,12 @@ class Attempt:
     later_error: Finding | None = None  # that the job met once this fault was gone
 
 
-def likely_cures(evidence: Evidence, faults: list[Finding]) -> list[Attempt]:
+def likely_fixes(evidence: Evidence, faults: list[Finding]) -> list[Attempt]:
     """What to suggest, untested, when no fix is run."""
     if not faults or not evidence.trial.setup or faults[0].facts.get("hand_written"):
         return []
-    cures = _LIKELY_CURES.get(faults[0].facts.get("route") or faults[0].id, ())
-    return [Attempt(switch) for switch in candidates(evidence, faults[0]) if switch in cures]
+    likely = _LIKELY_FIXES.get(faults[0].facts.get("route") or faults[0].id, ())
+    return [Attempt(switch) for switch in candidates(evidence, faults[0]) if switch in likely]
 
 
 def candidates(evidence: Evidence, fault: Finding) -> list[Switch]:
@@ -168,17 +168,17 @@ def judge(switch: Switch, trial: Trial, comparison: Comparison) -> Attempt:
     if comparison.drifting:
         attempt.outcome, attempt.seen = "wrong-gradients", f"the ranks disagree on {counted(comparison.drifting)}"
     elif comparison.weights_apart:
-        attempt.outcome, attempt.seen = "wrong-gradients", "the ranks' weights come apart"
+        attempt.outcome, attempt.seen = "wrong-gradients", "the ranks' weights differ"
     elif comparison.missing:
         attempt.outcome, attempt.seen = "wrong-gradients", f"no gradient for {counted(comparison.missing)}"
     elif comparison.wrong:
         attempt.outcome, attempt.seen = (
             "wrong-gradients",
-            f"off by up to {format_error(max(comparison.wrong.values()))}",
+            f"wrong by up to {format_error(max(comparison.wrong.values()))}",
         )
     elif switch.changes.split_loader and same_data(Evidence(trial)):
         attempt.outcome, attempt.seen = "fails", "the ranks still get the same batches"
-    elif doubt := comparison.doubt or trial.unsettled:
+    elif doubt := comparison.doubt or trial.unsettled or ("" if comparison.steps else "no step could be compared"):
         attempt.seen = f"ran, but {doubt}"
     else:
         attempt.outcome, attempt.seen = "works", "gradients match"

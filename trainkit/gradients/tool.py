@@ -1,7 +1,4 @@
-"""`check`: run a model on real DDP ranks, name what is wrong, and try the fixes.
-
-Decides which trial to run next: the job as written, the reference, and then each fix.
-"""
+"""`check`: runs the job as written on real DDP ranks, then a reference, and then each fix."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -12,12 +9,11 @@ from trainkit import alone
 from trainkit.errors import BadInput, require_choice, require_count, require_flag, require_seconds
 from trainkit.exhibits import Note
 from trainkit.gradients import diagnosis, switches, torchrun
-from trainkit.gradients import report as reporting
 from trainkit.gradients.diagnosis.comparison import Comparison, compare, compare_despite, noise_between
 from trainkit.gradients.diagnosis.evidence import Evidence
 from trainkit.gradients.edits import edit_for
 from trainkit.gradients.records import Changes, Launch, Plan
-from trainkit.gradients.report import has_failed
+from trainkit.gradients.report import build_report, has_failed
 from trainkit.gradients.switches import Attempt, Switch
 from trainkit.gradients.trial import Trial
 from trainkit.gradients.trials import Resources, Trials, first_trial
@@ -53,7 +49,7 @@ class Investigation:
         self.plan = replace(trial.plan, is_detailed=False).launched(guards_size=False, may_ask_for_ranks=False)
         evidence = Evidence(trial, chosen=self._chosen)
         if faults := diagnosis.without_reference(evidence):
-            report = reporting.build(evidence, faults, switches.likely_cures(evidence, faults), run_fixes=False)
+            report = build_report(evidence, faults, switches.likely_fixes(evidence, faults), run_fixes=False)
             if not self.try_fixes:
                 return report
             self.session.publish(report)
@@ -67,13 +63,13 @@ class Investigation:
         faults = diagnosis.diagnose(evidence)
         attempts: list[Attempt] = []
         if not self.try_fixes:
-            attempts = switches.likely_cures(evidence, faults)
+            attempts = switches.likely_fixes(evidence, faults)
         elif not faults and evidence.reference and trial.complete and self.trials.program.loop:
             attempts = self._try_other_loops(evidence)
         elif faults and evidence.reference and not diagnosis.is_beyond_switches(evidence, faults[0]):
-            self.session.first_answer(reporting.build(evidence, faults, switches.likely_cures(evidence, faults), False))
+            self.session.first_answer(build_report(evidence, faults, switches.likely_fixes(evidence, faults), False))
             attempts = self._try_switches(evidence, faults)
-        return reporting.build(evidence, faults, attempts, self.try_fixes)
+        return build_report(evidence, faults, attempts, self.try_fixes)
 
     def _origin_of_nan(self, trial: Trial) -> tuple[Frame | None, str] | None:
         steps = [each.step for log in trial.logs for each in log.mistakes if each.id == "not-finite"]
@@ -108,7 +104,7 @@ class Investigation:
         return self._finished[plan]
 
     def _confirmed(self, plan: Plan) -> Trial | None:
-        """Another reference, if a difference from the first can be put down to its plan."""
+        """Run another reference. Return None if it cannot be compared with the first."""
         other = self._once(plan)
         return other if other.steps_done and not self._compare(other, self.reference).doubt else None
 
@@ -149,7 +145,7 @@ class Investigation:
         later_error, until_then = None, trial.before_its_later_error()
         if until_then and trial.steps_done > (late_step or 0):
             errors = diagnosis.own_errors(trial)
-            if not errors[0].id.startswith(("ddp-", "checkpoint-")):
+            if not diagnosis.is_about_ddp(errors[0]):
                 is_sure = not trial.has_skipped or (
                     trial.failure and crashes.is_sure_despite_skipping(trial.failure[1])
                 )
@@ -164,7 +160,7 @@ class Investigation:
     def _try_other_loops(self, evidence: Evidence) -> list[Attempt]:
         """Three functions do not say what loop is around them, so the two that often break a model are tried."""
         attempts = [Attempt(switches.AS_WRITTEN)]
-        early = reporting.build(evidence, [], attempts)
+        early = build_report(evidence, [], attempts)
         if early.verdict == "healthy":
             self.session.first_answer(early)
             attempts[0].accumulation = self._attempt(evidence, switches.AS_WRITTEN, accumulate=True).outcome
@@ -180,7 +176,7 @@ class Investigation:
         late_step = evidence.step if is_late else None
 
         def settle(index: int, switch: Switch) -> Attempt:
-            self.session.publish(reporting.build(evidence, faults, attempts))
+            self.session.publish(build_report(evidence, faults, attempts))
             attempts[index : index + 1] = [
                 _distrusted(self._attempt(evidence, switch, late_step=late_step), evidence, faults[0])
             ]
@@ -195,7 +191,7 @@ class Investigation:
                 attempts.pop()  # a combination earns its row only by working
         for attempt in attempts:
             if attempt.outcome == "works" and self.trials.program.loop:
-                self.session.publish(reporting.build(evidence, faults, attempts))
+                self.session.publish(build_report(evidence, faults, attempts))
                 attempt.accumulation = self._attempt(evidence, attempt.switch, accumulate=True).outcome
         return attempts
 
@@ -204,7 +200,7 @@ class Investigation:
         trial = self.trials.run(replace(self.plan, on_shapes=True))
         evidence = Evidence(trial, chosen=self._chosen)
         faults = diagnosis.predict(evidence)
-        report = reporting.build(evidence, faults, switches.likely_cures(evidence, faults), run_fixes=False)
+        report = build_report(evidence, faults, switches.likely_fixes(evidence, faults), run_fixes=False)
         report.exhibits.append(Note(f"{reason} To prove a fix, check a smaller configuration.", "Why fake tensors"))
         return report
 
@@ -285,7 +281,9 @@ def check(
 
     def drive(session: Session) -> Report:
         report = alone.answer(session, "check", "Gradients", program, partial(investigate, session))
-        again = partial(check, ranks=ranks, fixes=fixes, device=device, timeout=timeout, memory_limit=memory_limit)
+        again = partial(
+            check, steps=steps, ranks=ranks, fixes=fixes, device=device, timeout=timeout, memory_limit=memory_limit
+        )
         return alone.or_its_model(session, program, report, again)
 
     def investigate(session: Session, program: Program) -> Report:

@@ -1,6 +1,6 @@
-"""Runs one trial as a job, follows its journals, and ends it once there is nothing more to see.
+"""Starts and ends `check`'s trials.
 
-Finds out how a job has to be run: on how many processes, on which device, and on real tensors or fake ones.
+The first trial decides the number of processes, the device and real or fake tensors.
 """
 
 import math
@@ -68,7 +68,7 @@ class Trials:
         return self.cluster.exchange(own)[0]
 
     def agreed(self, value: str) -> str:
-        """The first value that is not empty among torchrun's workers, so that all take the same turn."""
+        """The first value that is not empty among torchrun's workers, so that all make the same decision."""
         if self.cluster is None:
             return value
         self.cluster.next_rendezvous()
@@ -221,10 +221,7 @@ _FULLEST = 0.8  # of the memory, for weights and gradients; the rest is for acti
 
 
 def first_trial(trials: Trials, plan: Plan, may_fake: bool) -> Trial | str:
-    """The job as written, or why it needs fake tensors.
-
-    Its plan, and the program that `trials` is left with, are those for every later trial.
-    """
+    """Run the job as written, or return why it needs fake tensors. It also sets `trials.program` for later trials."""
     trial = _where_it_runs(trials, plan.launched(guards_size=may_fake))
     if any(log.too_big == "perhaps" for log in trial.logs):
         if reason := _too_large(trials, plan):

@@ -1,1 +1,1 @@
-"""What the user handed over, and what makes it run here without harm."""
+"""Code that every tool loads into the job's processes."""

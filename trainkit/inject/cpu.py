@@ -1,7 +1,4 @@
-"""Lets code that was written for GPUs run on the CPU.
-
-The settings by which Trainer, Accelerate, Lightning and FSDP are told to use the CPU.
-"""
+"""Lets code that was written for GPUs run on the CPU, including Trainer, Accelerate, Lightning and FSDP."""
 
 import copyreg
 import inspect
@@ -26,11 +23,11 @@ from trainkit.inject.patches import Patcher, stand_in
 from trainkit.inject.tracing.records import Chip
 from trainkit.units import GiB
 
-_LIGHTNING_CLASSES = {
-    "lightning.pytorch.trainer.connectors.accelerator_connector": "_AcceleratorConnector",
-    "pytorch_lightning.trainer.connectors.accelerator_connector": "_AcceleratorConnector",
-    "lightning.fabric.connector": "_Connector",
-}
+_LIGHTNING_CLASSES = [
+    (f"{package}.trainer.connectors.accelerator_connector", name)
+    for package in ("lightning.pytorch", "pytorch_lightning")
+    for name in ("_AcceleratorConnector", "AcceleratorConnector")  # the second is its name before release 2
+] + [("lightning.fabric.connector", "_Connector")]
 
 
 def run_on_cpu(patcher: Patcher, gpus: int) -> None:
@@ -38,7 +35,7 @@ def run_on_cpu(patcher: Patcher, gpus: int) -> None:
     os.environ["ACCELERATE_USE_CPU"] = "true"
     patcher.wrap_method("transformers.training_args", "TrainingArguments", "__post_init__", _training_arguments)
     run_fsdp_on_cpu(patcher)
-    for module, owner in _LIGHTNING_CLASSES.items():
+    for module, owner in _LIGHTNING_CLASSES:
         patcher.wrap_method(module, owner, "__init__", partial(_lightning, gpus))
 
 
@@ -55,7 +52,7 @@ def run_on_cpu_when_asked(patcher: Patcher, on_request: Callable[[], None]) -> N
         on_request()
         _lightning(0, init, *args, **kwargs)
 
-    for module, owner in _LIGHTNING_CLASSES.items():
+    for module, owner in _LIGHTNING_CLASSES:
         patcher.wrap_method(module, owner, "__init__", lightning)
 
 
@@ -73,7 +70,7 @@ def _fsdp(init: Callable[..., None], *args: Any, **kwargs: Any) -> None:
     init(*args, **kwargs | {"device_id": torch.device("cpu")})
 
 
-def _lightning(gpus: int, init: Callable[..., None], connector: Any, *args: Any, **kwargs: Any) -> None:
+def _lightning(gpus: int, init: Callable[..., None], connector: Any, /, *args: Any, **kwargs: Any) -> None:
     if args:  # before release 2, Trainer passes everything by position
         kwargs = dict(inspect.signature(init).bind(connector, *args, **kwargs).arguments)
         args, _ = (), kwargs.pop("self")

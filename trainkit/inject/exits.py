@@ -1,6 +1,6 @@
-"""Records why a process exits where that is otherwise only printed, since a terminal's output cannot be read.
+"""Records why a process exits or where it waits, for a job whose output cannot be read.
 
-Notices when a process stands still, and tells where. It needs no signal, so the job keeps its own handlers.
+It uses no signal, so the job keeps its own signal handlers.
 """
 
 import re

@@ -70,7 +70,7 @@ class Patcher:
         self._undoing.close()
 
     def _find(self, owner: Any, name: str, optional: bool) -> Any:
-        found = getattr(owner, name, _ABSENT)
+        found = _ABSENT if owner is None else getattr(owner, name, _ABSENT)
         if found is _ABSENT and not optional:
             self.missing.append(f"{getattr(owner, '__name__', type(owner).__name__)}.{name}")
         return found

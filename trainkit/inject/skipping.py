@@ -42,6 +42,19 @@ class Count(int):
     is_due: Callable[[int, Any], bool] = staticmethod(lambda count, period: False)  # then it is a multiple of it
     is_over: Callable[[], bool] = staticmethod(lambda: False)  # then it is above every limit
 
+    _milestones_met: set[tuple[str, int, int]] = set()
+    __hash__ = int.__hash__
+
+    def __eq__(self, other: Any) -> Any:
+        """Code under `if step == 5000` is run early too, but only once."""
+        caller = sys._getframe(1)
+        if type(other) is int and other > int(self) and _for_user(partial(Count.is_due, int(self), other)):
+            milestone = caller.f_code.co_filename, caller.f_lineno, other
+            if milestone not in Count._milestones_met and _guards_plain_code(*milestone[:2]):
+                Count._milestones_met.add(milestone)
+                return True
+        return int(self) == other
+
     def __reduce__(self) -> tuple[Any, ...]:
         return int, (int(self),)
 
@@ -221,13 +234,23 @@ def hand_out(our_range: type) -> None:
 
 
 @cache
-def _loops_in(file: str) -> list[ast.For]:
+def _statements_in(file: str, kind: type) -> list[Any]:
     try:
-        return [node for node in ast.walk(ast.parse("".join(linecache.getlines(file)))) if isinstance(node, ast.For)]
+        return [node for node in ast.walk(ast.parse("".join(linecache.getlines(file)))) if isinstance(node, kind)]
     except SyntaxError:  # a cell with magics
         return []
 
 
+def _is_on_line(node: ast.expr, line: int) -> bool:
+    return node.lineno <= line <= (node.end_lineno or 0)
+
+
+def _guards_plain_code(file: str, line: int) -> bool:
+    """Whether the line is the condition of an `if` that does not end the training."""
+    found = next((each for each in _statements_in(file, ast.If) if _is_on_line(each.test, line)), None)
+    return bool(found and not re.search(r"\b(break|return|raise|exit|quit|True)\b", ast.unparse(found.body)))
+
+
 @cache
 def loop_at(file: str, line: int) -> ast.For | None:
-    return next((loop for loop in _loops_in(file) if loop.iter.lineno <= line <= (loop.iter.end_lineno or 0)), None)
+    return next((loop for loop in _statements_in(file, ast.For) if _is_on_line(loop.iter, line)), None)

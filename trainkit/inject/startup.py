@@ -1,4 +1,4 @@
-"""How config reach every Python process of a job, and what it does with them before the job's first line."""
+"""Passes a tool's configuration to every Python process of a job, and applies it before the job's first line."""
 
 import os
 import pickle
@@ -26,7 +26,7 @@ _entered: list["JobConfig"] = []
 
 
 class Observing(Protocol):
-    """A tool's plan for one run of a job."""
+    """A tool's plan for one run of a job, such as `Plan` in gradients/records.py and `FitPlan` in fit/records.py."""
 
     def observe(self, patcher: Patcher) -> None:
         """Called in every process of the job, as soon as it has imported torch."""
@@ -43,7 +43,7 @@ class JobConfig:
     edits: Mapping[str, str] = field(default_factory=dict)  # the text to run in place of some files
 
 
-def issue(config: JobConfig, folder: Path, env: Mapping[str, str]) -> dict[str, str]:
+def write_config(config: JobConfig, folder: Path, env: Mapping[str, str]) -> dict[str, str]:
     """The variables to add to `env` so that the job follows `config`, and keeps its journals in `folder`."""
     (folder / "config").write_bytes(pickle.dumps(config, protocol=4))
     added = {"TRAINKIT_JOB": str(folder), "PYTHONPATH": os.pathsep.join(filter(None, (HOOK, env.get("PYTHONPATH"))))}

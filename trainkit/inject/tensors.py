@@ -1,7 +1,4 @@
-"""The tensors in a batch or an output, which may be any nest of containers and plain objects.
-
-What an autograd graph leads to, and the memory that it keeps for backward.
-"""
+"""Finds the tensors in a nested batch or output, and those that an autograd graph keeps for backward."""
 
 import copy
 import inspect

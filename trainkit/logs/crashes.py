@@ -1,7 +1,4 @@
-"""Turns whatever went wrong in a job into findings, for every tool that runs the user's code.
-
-Recognises a failure that the sandbox caused.
-"""
+"""Turns whatever went wrong in a job into findings, for every tool that runs the user's code."""
 
 import linecache
 import os
@@ -104,7 +101,7 @@ def _needed_tracker(line: str) -> Finding:
 
 def _refused_connection(protection: Protection) -> Finding:
     servers = ", ".join(protection.refused_servers[:3]) or "a server"
-    detail = f"{_NOT_YOURS} A trial may download before training begins, and may send nothing."
+    detail = f"{_NOT_YOURS} A trial can download before training begins. It cannot upload."
     advice = (
         "If the job streams its data, run again with `--allow-network` (in Python, `allow_network=True`). "
         "Anything that it uploads is then really sent. If this is an upload, turn it off for the test."
@@ -199,6 +196,7 @@ def _is_in_a_patch(crash: Crash) -> bool:
     if not crash.frames or not is_trainkit((last := crash.frames[-1]).file):
         return False
     passes_on = re.search(r"\*\w*args|\w\(\)|^raise\b|exec\(|getattr\(module", last.code)
+    passes_on = None if "around(original" in last.code else passes_on  # `around` is a function of trainkit's
     return not passes_on and crash.type in ("TypeError", "AttributeError", "KeyError", "IndexError", "NameError")
 
 
@@ -321,7 +319,7 @@ def _explain_timeout(record: JobRecord) -> Finding:
     locations, stacks = whereabouts(running)
     who = _who(running).capitalize() if len(record.ranks) > 1 and running else "The job"
     headline = f"{who} had not finished after trainkit's time limit of {format_seconds(record.job.timeout)}"
-    detail = "It may hang, or only need longer: raise `timeout` to tell which."
+    detail = "It may hang, or it may only need more time. Raise `timeout` to find out."
     facts = {"timeout_seconds": record.job.timeout, "ranks": [rank.rank for rank in running]}
     return Finding("timeout", headline, detail, locations=locations, facts=facts, exhibits=stacks)
 

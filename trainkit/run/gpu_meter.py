@@ -27,7 +27,6 @@ print(json.dumps([[card.name, GPU.total_memory] for GPU in cards]))
 @dataclass(frozen=True)
 class Card:
     name: str
-    uuid: str
     total_bytes: int
     used_bytes: int | None
     process_bytes: dict[int, int | None]  # in a container the ids may be the host's; Windows gives None
@@ -61,7 +60,7 @@ def _cards_by_torch() -> list[Card]:
     """In a process of its own, since it starts CUDA."""
     with suppress(OSError, ValueError, IndexError, subprocess.SubprocessError):
         done = subprocess.run([sys.executable, "-c", _ASK_TORCH], capture_output=True, timeout=_ASKING_SECONDS)
-        return [Card(name, "", total, None, {}) for name, total in json.loads(done.stdout.splitlines()[-1])]
+        return [Card(name, total, None, {}) for name, total in json.loads(done.stdout.splitlines()[-1])]
     return []
 
 
@@ -136,5 +135,4 @@ def _read_card(nvml: Any, handle: Any) -> Card:
     processes = {}
     with suppress(nvml.NVMLError):
         processes = {p.pid: p.usedGpuMemory for p in nvml.nvmlDeviceGetComputeRunningProcesses(handle)}
-    name, uuid = os.fsdecode(nvml.nvmlDeviceGetName(handle)), os.fsdecode(nvml.nvmlDeviceGetUUID(handle))
-    return Card(name, uuid, memory.total, memory.used, processes)
+    return Card(os.fsdecode(nvml.nvmlDeviceGetName(handle)), memory.total, memory.used, processes)

@@ -26,18 +26,27 @@ def why_not_on_gpus(outer: Session, ranks: int, picks_its_own: bool, env: Mappin
     question = ranks, picks_its_own, tuple(sorted({**os.environ, **(env or {})}.items()))
     if question in _hangs:
         return _hangs[question]
-    reasons = [""]
+    outer.status("trying the GPUs")
+    record = run_apart(
+        outer, Job(_placed, ranks=ranks, env=dict(env or {}), timeout=_PATIENT_SECONDS, sample_seconds=None)
+    )
+    if record is None:
+        return ""
+    reason = _reason(record, record.environment.get("fell back to", "").partition("since ")[2], picks_its_own)
+    _hangs.update({question: reason} if record.ending == "timeout" else {})
+    return reason
 
-    def ask(session: Session) -> Report:
-        job = Job(_placed, ranks=ranks, env=dict(env or {}), timeout=_PATIENT_SECONDS, sample_seconds=None)
-        record = session.run(job, shown=False)
-        reasons[0] = _reason(record, session.environment.get("fell back to", "").partition("since ")[2], picks_its_own)
-        _hangs.update({question: reasons[0]} if record.ending == "timeout" else {})
+
+def run_apart(outer: Session, job: Job) -> JobRecord | None:
+    """Run a job in a session of its own, so that none of the user's code is loaded."""
+    records: list[JobRecord] = []
+
+    def work(session: Session) -> Report:
+        records.append(session.run(job, shown=False))
         return Report("launch", "healthy", "")
 
-    outer.status("trying the GPUs")
-    Run(ask, verb="launch").wait_within(outer)  # a run of its own, so that none of the user's code is loaded
-    return reasons[0]
+    Run(work, verb="launch").wait_within(outer)
+    return next(iter(records), None)
 
 
 def with_fallback(report: Report, reason: str) -> Report:

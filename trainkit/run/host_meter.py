@@ -1,7 +1,4 @@
-"""Host memory of a process tree, and the limits that it runs into.
-
-A process's descendants, and the part that each plays.
-"""
+"""Measures the host memory of a process and its descendants, and reads the limits that apply to them."""
 
 import os
 import shutil

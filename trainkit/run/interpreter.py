@@ -1,9 +1,7 @@
-"""Starting a fresh Python for one of the runner's processes, and knowing when a fork will not do.
+"""Starts a new Python for one of trainkit's own processes, and exchanges pickled messages with it.
 
-Pickled messages over a pipe between two of trainkit's own processes.
-
-multiprocessing's Connection cannot wrap a child's standard streams on Windows, and buffered files hold
-locks that a fork would inherit, so this works on bare descriptors.
+The messages use plain descriptors. multiprocessing's Connection cannot wrap a child's standard streams on Windows,
+and buffered files hold locks that a fork would inherit.
 """
 
 import os

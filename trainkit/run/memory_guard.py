@@ -1,4 +1,4 @@
-"""Sampling a job's memory, and noticing a runaway before the machine does."""
+"""Samples a job's memory, so that the job can be ended before the machine runs out."""
 
 import time
 

@@ -108,7 +108,7 @@ class Program:
         """Start a trial in a sandbox. `job` holds its limits, and where the built-in script is to run."""
         if (folder := session.new_folder()) is None:
             return session.start(job, shown=shown)  # a session that has ended refuses it, and says why
-        added = startup.issue(config, folder, {**os.environ, **self.env})
+        added = startup.write_config(config, folder, {**os.environ, **self.env})
         if "TORCHELASTIC_RUN_ID" not in os.environ:  # under torchrun, a trial's ranks may be on several hosts
             added |= ON_LOOPBACK
         job = replace(
@@ -121,6 +121,7 @@ class Program:
         if self.command:
             job = replace(job, command=self.command, env=job.env | added, process_group=False)
         else:
+            # In each rank, run/rank.py calls `prepare`, and then `fn`.
             job = replace(job, fn=_run, args=(self.loop,), prepare=partial(startup.enter_with, added))
             job = job if self.loop else replace(job, device="cpu", process_group=False)  # a script does both itself
         words = (self.source.filename, *self.source.arguments) if self.source else self.command

@@ -1,7 +1,4 @@
-"""What a rank does: join the group, call the function, and report how it ended.
-
-What Python does when a script ends. A forked rank leaves through `os._exit`, which does none of it.
-"""
+"""Runs one rank: it joins the process group, calls the function, reports the result and exits as a script would."""
 
 import atexit
 import ctypes
@@ -27,8 +24,7 @@ from typing import Any, NoReturn, TextIO
 from trainkit.inject import frames, inside, journal
 from trainkit.inject.frames import is_user_file
 from trainkit.inject.sandbox import guard
-from trainkit.run import gpu_meter as cuda
-from trainkit.run import imports, interpreter, shipping
+from trainkit.run import gpu_meter, imports, interpreter, shipping
 from trainkit.run.records import Job, RankStatus
 
 CRASH_PATIENCE = 30.0  # after an exception, a thread may wait for work that will never come
@@ -221,7 +217,7 @@ def _join_group(assignment: Assignment) -> None:
     environment = {}
     if placement.device != "cpu":
         environment["CUDA"] = str(torch.version.cuda or torch.version.hip)
-        names = [torch.cuda.get_device_name()] if job.process_group else [card.name for card in cuda.nvml_cards()]
+        names = [torch.cuda.get_device_name()] if job.process_group else [card.name for card in gpu_meter.nvml_cards()]
         environment |= {"GPU": ", ".join(sorted(set(names)))} if names else {}
     if placement.fallback:
         environment["fell back to"] = placement.fallback
@@ -238,5 +234,5 @@ def _heartbeat() -> None:
 def _report_progress() -> None:
     inside.flush()
     with suppress(RuntimeError, KeyError, AttributeError):  # after a device-side assert, or in the midst of start-up
-        if sample := cuda.sample():
+        if sample := gpu_meter.sample():
             journal.tell("cuda", sample)

@@ -1,10 +1,10 @@
 """Runs the command of `watch --` as a plain child process, as `time` does, and samples its memory.
 
-The job shares this process's terminal, process group and descriptors. No pipe leads from it to trainkit, so it runs on
-if trainkit is killed. A notebook has no terminal, and signals the kernel's whole group to interrupt any cell. There,
-the job gets a session of its own and writes to a file.
-Signals a real job, and ends one that has reached a limit. The job gets the time that it needs to save.
-Reads what a real job prints, where that goes to a file. Output to a terminal or a pipe cannot be read.
+The job shares this process's terminal, process group and descriptors. There is no pipe from the job to trainkit, so
+the job continues if trainkit is killed.
+
+A notebook has no terminal, and it interrupts a cell by signalling the kernel's whole group. So in a notebook, the job
+gets its own session and writes its output to a file.
 """
 
 import errno
@@ -31,13 +31,16 @@ from trainkit.run.records import KEPT_OUTPUT_BYTES, Ending, Job, JobRecord, Rank
 from trainkit.run.samples import TreeSample
 from trainkit.units import MiB
 
-SAVE_PATIENCE = 60.0  # a signal of trainkit's own waits this long for a checkpoint to be closed
+SAVING_SECONDS = 60.0  # before it sends a signal, trainkit waits this long for a checkpoint to be written
 LONGEST_SECONDS, LONGEST_IDLE_SECONDS = 600.0, 60.0  # from that signal until the job is killed
 LEFTOVER_IDLE_SECONDS = 2.0
 
 
-class WindDown:
-    """The job may share trainkit's process group, so each of its processes is signalled by its id."""
+class Shutdown:
+    """Signals a job, or ends it after giving it time to save.
+
+    The job may share trainkit's process group, so each of its processes is signalled by its id.
+    """
 
     def __init__(self, pid: int) -> None:
         self.has_ended_it = False  # trainkit has killed the job, or sent a signal of its own
@@ -57,7 +60,7 @@ class WindDown:
         return set(filter(children.is_alive, self._seen))
 
     def send(self, number: int) -> None:
-        """A terminal's signals go to the job's group, and others to one process. Workers would die of a SIGTERM."""
+        """Send SIGINT and SIGHUP to the whole job, as a terminal does. Send other signals only to the first process."""
         self._sent.add(number)
         others = self.living() - {self._leader}
         with suppress(psutil.Error):
@@ -81,7 +84,7 @@ class WindDown:
         if self.has_ended_it:
             if waited > LONGEST_SECONDS or self._idle.seconds(living) > LONGEST_IDLE_SECONDS:
                 self.kill()
-        elif living and (waited > SAVE_PATIENCE or not stalls.is_saving(living)):
+        elif living and (waited > SAVING_SECONDS or not stalls.is_saving(living)):
             self.has_ended_it, self._idle = True, stalls.IdleClock()
             self.send(_signal_it_handles(living))
 
@@ -93,7 +96,7 @@ class WindDown:
         if not self._has_exited:
             self._has_exited, self._idle = True, stalls.IdleClock()
         left = {process for process in self.living() if not host_meter.is_janitor(process)}
-        if exit_code == -signal.SIGTERM:  # a shell dies of it, and passes nothing on
+        if exit_code == -signal.SIGTERM:  # SIGTERM kills a shell, which does not pass it to its children
             pids = {process.pid for process in left}
             for process in left - self._terminated:
                 with suppress(psutil.Error):
@@ -101,8 +104,8 @@ class WindDown:
                         self._terminated.add(process)
                         process.terminate()
         is_late = self._began is not None and time.monotonic() - self._began > LONGEST_SECONDS
-        patience = LONGEST_IDLE_SECONDS if was_cut_off else LEFTOVER_IDLE_SECONDS
-        if left and self._idle.seconds(left) < patience and not is_late:
+        allowed = LONGEST_IDLE_SECONDS if was_cut_off else LEFTOVER_IDLE_SECONDS
+        if left and self._idle.seconds(left) < allowed and not is_late:
             return False
         if self.has_ended_it:
             self.kill()
@@ -126,6 +129,8 @@ FIRST_BYTES, MOST_BYTES = 16 * MiB, 64 * MiB  # of longer output, the first part
 
 @dataclass(frozen=True)
 class JobOutput:
+    """Reads a job's output from files. Output to a terminal or a pipe cannot be read."""
+
     starts: dict[Path, int] = field(default_factory=dict)  # each file, and where the job's part of it begins
     has_errors: bool = False  # standard error is among the files
     own_file: Path | None = None
@@ -177,7 +182,7 @@ def _size(path: Path) -> int:
 
 
 def _bytes_written(process: psutil.Process) -> int:
-    """To anywhere, a terminal included. Only Linux counts them."""
+    """The bytes that a process has written to any file, pipe or terminal. Only Linux counts them."""
     with suppress(psutil.Error, AttributeError, OSError, RuntimeError, ValueError):
         return process.io_counters().write_chars
     return 0
@@ -211,7 +216,7 @@ class RealJob:
 
     @property
     def exit_status(self) -> int | None:
-        """As a shell gives it. None if the job has not ended, or if trainkit ended it."""
+        """The status as a shell reports it. It is None if the job has not ended, or if trainkit ended it."""
         code = self.record.ranks[0].exit_code
         if code is None or self.record.ending in ("timeout", "memory-limit"):
             return None
@@ -219,7 +224,7 @@ class RealJob:
 
     @property
     def is_ending(self) -> bool:
-        """Whether it has been asked to end. A job that outlives Ctrl-C, as pdb does, counts only for a while."""
+        """Whether it has been asked to end. If it continues after Ctrl-C, as pdb does, this becomes false again."""
         return bool(self._limit or self._stops) or any(map(self.has_just_got, self._signalled))
 
     def has_just_got(self, number: int) -> bool:
@@ -234,14 +239,14 @@ class RealJob:
         self._stops.append(time.time())
 
     def say(self, text: str) -> None:
-        """Print a line of trainkit's own among the job's."""
+        """Print a message from trainkit in the job's terminal."""
         if self.shares_terminal:
             with suppress(OSError, ValueError):
                 print(f"\ntrainkit: {text}", file=sys.stderr, flush=True)
 
     @contextmanager
     def running(self, config: startup.JobConfig, on_sample: Callable[[TreeSample], None]) -> Iterator[None]:
-        """Start the job. An error of trainkit's waits for the job to end."""
+        """Start the job. If trainkit raises an error, the job still runs to its end."""
         job, rank = self.record.job, self.record.ranks[0]
         with ExitStack() as stack:
             self.folder = folder = stack.enter_context(helpers.temporary_folder())
@@ -254,12 +259,12 @@ class RealJob:
                 log = stack.enter_context(open(folder / "output", "ab"))
                 self.output = JobOutput.in_own_file(folder / "output")
                 streams = {"start_new_session": True, "stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
-            env = self._env | startup.issue(config, folder, self._env)
+            env = self._env | startup.write_config(config, folder, self._env)
             self._process = _start(job.command, env=env, cwd=self._cwd, **streams)
             stack.callback(self._wait_without_sampling)
             self._started, self._on_sample = time.monotonic(), on_sample
             rank.pid, rank.state = self._process.pid, "running"
-            self._wind_down = WindDown(rank.pid)
+            self._shutdown = Shutdown(rank.pid)
             self._guard = MemoryGuard({rank.pid: "main"}, job.memory_limit or sys.maxsize, job.sample_seconds)
             self.record.memory_limit = job.memory_limit
             yield
@@ -277,11 +282,11 @@ class RealJob:
             if (exit_code := self._process.poll()) is None:
                 self._sample()
                 self._enforce_limits()
-            elif self._wind_down.is_over(exit_code):
+            elif self._shutdown.is_over(exit_code):
                 self._finish(exit_code)
                 break
             if time.monotonic() >= deadline:
-                self.output.update(self.record.ranks[0], self._wind_down.living())
+                self.output.update(self.record.ranks[0], self._shutdown.living())
                 return False
             time.sleep(POLL_SECONDS)
         return True
@@ -298,15 +303,15 @@ class RealJob:
             if time.time() - received >= BROADCAST_SECONDS:
                 del self._to_pass_on[number]
                 if not self._reached_the_job(number, received):
-                    self._wind_down.send(number)
+                    self._shutdown.send(number)
         for called in self._stops[self._stops_done :]:
             self._stops_done += 1
             if self._reached_the_job(signal.SIGINT, called):
                 continue
             if self._stops_done == 1:
-                self._wind_down.send(signal.SIGINT)
+                self._shutdown.send(signal.SIGINT)
             else:
-                self._wind_down.kill()
+                self._shutdown.kill()
 
     def _reached_the_job(self, number: int, received: float) -> bool:
         if number in helpers.ENDING_SIGNALS:
@@ -322,9 +327,9 @@ class RealJob:
         is_late = time.monotonic() - self._started >= (self.record.job.timeout or float("inf"))
         self._limit = self._limit or ("memory-limit" if self._guard.exceeded else "timeout" if is_late else None)
         if self._guard.total > SAVING_ALLOWANCE * self._guard.limit:
-            self._wind_down.kill()
+            self._shutdown.kill()
         elif self._limit:
-            self._wind_down.advance()
+            self._shutdown.advance()
 
     def _finish(self, exit_code: int) -> None:
         record, rank = self.record, self.record.ranks[0]
@@ -332,7 +337,7 @@ class RealJob:
         self._signalled |= {number: when for number, when in seen.items() if number in helpers.ENDING_SIGNALS}
         was_stopped = any(self.has_just_got(n) or exit_code in (-n, 128 + n) for n in self._signalled)
         ending: Ending = "stopped" if self._stops or (exit_code and was_stopped) else "exited"
-        if self._limit and self._wind_down.has_ended_it:
+        if self._limit and self._shutdown.has_ended_it:
             ending = self._limit
         self.output.update(rank, ())
         rank.exit_code = exit_code

@@ -1,7 +1,4 @@
-"""Memory readings as plain data. None means that a figure could not be read.
-
-What Linux says of one process's memory. It needs no psutil, so it can run inside any job.
-"""
+"""Memory readings as plain data, where None means unknown. It needs no psutil, so it can run inside any job."""
 
 import mmap
 import os

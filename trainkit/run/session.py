@@ -1,4 +1,4 @@
-"""What a tool drives: it starts jobs on the run's supervisor, and tells the live view how things stand."""
+"""A tool's connection to its supervisor. It starts jobs, and gives the live view their status."""
 
 import os
 import pickle

@@ -1,7 +1,4 @@
-"""One job in the supervisor: its ranks, their output, its deadline and its end.
-
-Sending from a thread, so that a reader who is busy never holds up the sender.
-"""
+"""One job in the supervisor: its ranks, their output, its deadline and its end."""
 
 import os
 import queue

@@ -1,7 +1,4 @@
-"""Makes the copies that a trial works in.
-
-Says in a report what protected the user's files, going by what the trials recorded.
-"""
+"""Makes the copies that a trial works in, and tells the report which protection the trials really had."""
 
 import os
 import re

@@ -1,7 +1,4 @@
-"""Reports as plain text, for terminals and for readers without HTML.
-
-A one-line status on a terminal while a run goes on.
-"""
+"""Reports and progress as plain text, for terminals and for readers without HTML."""
 
 import re
 import shutil

@@ -100,7 +100,7 @@ def test_where_only_the_plain_peak_fits_it_is_close():
     report = fit(gpu="360MiB", context=0)
     assert (report.verdict, report.findings[0].id, report.facts["fits"]) == ("inconclusive", "fit-close", False)
     assert report.summary.startswith("May not fit") and "The largest batch that fits is" in report.summary
-    assert "It depends on" in report.findings[0].detail and "your loop" in repr(report)
+    assert "The extra memory is for" in report.findings[0].detail and "your loop" in repr(report)
 
 
 @pytest.mark.parametrize("suffix", ["json", "html", "md"])

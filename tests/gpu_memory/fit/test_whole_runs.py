@@ -106,3 +106,21 @@ def test_a_checkpoint_that_stays_on_the_gpu_is_named(tmp_path, monkeypatch):
     finding = report.findings[0]
     assert finding.fixes[0].id == "drop-checkpoint" and "torch.load" in finding.locations[0].code
     assert report.facts["ledger"]["parameters"] < MiB
+
+
+def test_validation_at_one_late_step_is_counted():
+    body = "for step in range(10**4):\n    train(torch.randn(4, 8))\n    if step == 5000:\n"
+    assert (
+        fitted(body + "        with torch.no_grad(): model(torch.empty(2**30, 8, device='cuda'))").verdict == "faulty"
+    )
+
+
+def test_a_cpu_tensor_of_a_given_model_is_not_checked():
+    class Shifted(torch.nn.Linear):
+        def forward(self, x):
+            return super().forward(x) + self.shift
+
+    model = Shifted(8, 8)
+    model.shift = torch.ones(8)
+    report = tk.fit(model, torch.ones(4, 8), gpu="T4", search=False).wait()
+    assert (report.verdict, report.questions[-1].topic) == ("inconclusive", "Devices")

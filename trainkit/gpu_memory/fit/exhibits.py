@@ -35,7 +35,7 @@ _MEANINGS = {
     "temporaries": "short-lived results, and cuBLAS workspaces",
     "cached": "free and reusable; `empty_cache` returns it",
     "stranded": "free, but in segments that are partly in use",
-    "further cache": "what reserved memory gains at its own peak, which is at another moment",
+    "further cache": "the extra cache when reserved memory has its own peak, at another moment",
 }
 
 
@@ -52,7 +52,7 @@ def ledger_bar(breakdown: Breakdown) -> Lanes:
 
 def _card_mark(breakdown: Breakdown, peak: int) -> list[Mark]:
     capacity = breakdown.settings.capacity
-    return [Mark(capacity, f"{format_bytes(capacity)} card")] if capacity and capacity < _CARD_IN_VIEW * peak else []
+    return [Mark(capacity, f"{format_bytes(capacity)} GPU")] if capacity and capacity < _CARD_IN_VIEW * peak else []
 
 
 def ledger_table(breakdown: Breakdown) -> Table:
@@ -66,7 +66,7 @@ def ledger_table(breakdown: Breakdown) -> Table:
         f"The first five lines are `max_memory_allocated()`, {format_bytes(allocated)}. "
         f"All but the context are `max_memory_reserved()`, {format_bytes(total - ledger['context'])}."
     )
-    title = f"The ledger at the peak, {breakdown.when(breakdown.peak.event)}"
+    title = f"Memory at the peak, {breakdown.when(breakdown.peak.event)}"
     if breakdown.on_card.failure:
         title += ", on a GPU that is large enough"
     tones: list[Tone] = ["quiet" if not size else "" for size in (*ledger.values(), total)]
@@ -99,15 +99,15 @@ def peak_map(breakdown: Breakdown) -> Lanes:
 def budget_table(budget: Budget) -> Table:
     rows = [[CAUSES[cause][0], format_bytes(size), CAUSES[cause][1]] for cause, size in budget.parts.items()]
     total = sum(budget.parts.values())
-    rows.append(["total", format_bytes(total), "reserved, on a GPU with room to spare"])
+    rows.append(["total", format_bytes(total), "reserved, on a GPU that is not full"])
     caption = ""
     if budget.safe_reserved < total:
-        caption = f"A full GPU gives back its cache and tries again, so {format_bytes(budget.safe_reserved)} is enough."
+        caption = f"A full GPU makes PyTorch release its cache, so {format_bytes(budget.safe_reserved)} is enough."
     return Table("What to plan for", ["", "size", "why"], rows, "modelled", caption=caption)
 
 
 def holders(breakdown: Breakdown) -> list[Table]:
-    when = f"At the fullest point of the passes, {breakdown.when(breakdown.busiest.event)}."
+    when = f"These are the sizes when the passes use the most memory, {breakdown.when(breakdown.busiest.event)}."
     lines = [
         [
             file_and_line(site),

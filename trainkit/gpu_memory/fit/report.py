@@ -1,7 +1,4 @@
-"""From the observations to `fit`'s report.
-
-The words around `fit`'s figures: what was traced, assumed or left out.
-"""
+"""Builds `fit`'s report: the figures, and what was traced, assumed or left out."""
 
 from typing import Any
 
@@ -44,8 +41,8 @@ _WARNINGS: dict[str, str] = {
     "memory can then be far above the figure to plan for. PyTorch skips the workspaces that do not fit.",
     "validation-keeps": "The validation loop keeps tensors from each batch. Those of the skipped batches are counted.",
     "looked-ahead": (
-        "The batches differ in shape. Up to 500 from all over the epoch were looked at, and each one that is "
-        "larger than all before it was traced, in the real order."
+        "The batches differ in shape. trainkit loaded up to 500 batches from the whole epoch. It traced each one that "
+        "is larger than all before it, in the real order."
     ),
     "conf": "The job's `PYTORCH_CUDA_ALLOC_CONF` has options that are not modelled, so the defaults were used.",
     "validation-graphs": "Validation runs with gradients on, so it keeps activations. Put it under `torch.no_grad()`.",
@@ -111,8 +108,8 @@ def assumptions(observed: Observations, trace: Trace) -> list[Note]:
     method = ["Each step moves a batch to the GPU, and runs `step`, backward, the optimizer and `zero_grad`."]
     if not settings.loop:
         method = [
-            "The job ran as written, with its long loops cut short and its writes to files thrown away. "
-            "Losses and metrics read as 1, and its branches on them went accordingly.",
+            "The job ran as written, in a temporary copy, with its long loops shortened. "
+            "Every loss and metric had the value 1, which decided the branches that depend on them.",
         ]
     if traced:
         capability = ".".join(map(str, (settings.chip or Chip()).capability))
@@ -123,8 +120,8 @@ def assumptions(observed: Observations, trace: Trace) -> list[Note]:
         )
         if settings.chip is None:
             warnings.append(
-                "A real GPU gives torch less than its box says, and one before the A100 needs far more for attention "
-                'in bfloat16. Name yours, as in `gpu="T4"`.'
+                "PyTorch can use less than a GPU's advertised memory. GPUs older than the A100 also need far more for "
+                'attention in bfloat16. Name yours, as in `gpu="T4"`.'
             )
     if trace.settings.get("ddp"):
         method.append("DDP is represented by its gradient buckets.")
@@ -132,10 +129,13 @@ def assumptions(observed: Observations, trace: Trace) -> list[Note]:
         method += ["Every loader's batches were scaled in proportion."] if trace.settings.get("loader") else []
         method.append(f"Other batch sizes repeat or cut dimension {settings.batch_dim}; `batch_dim` picks another.")
     notes = [Note(" ".join(warnings), "Keep in mind")] if warnings else []
-    return [*notes, Note(" ".join(method), "How this was worked out", folded=True)]
+    return [*notes, Note(" ".join(method), "How this was calculated", folded=True)]
 
 
 _LARGEST_USUAL_BATCH = 8192  # a larger answer is only in the facts
+_UNKNOWN_DEVICES = Question(
+    "Devices", "not checked", "a tensor on the CPU is used with the model. Test the whole script"
+)
 _RUNAWAY = 1.25  # reserved over allocated
 _MISPREDICTED, _NOISE = 1.1, 64 * MiB  # measured over predicted, and the least difference that counts
 
@@ -179,7 +179,8 @@ def report_on(observed: Observations) -> Report:
         *_exhibits(observed, breakdown),
     ]
     failures = [crashes.questions_after(failure)[0] for failure in observed.failures[:1]]
-    return report.answering([*failures, _question(observed, trace, findings, facts)])
+    devices = [_UNKNOWN_DEVICES] if "host-operands" in trace.caveats else []
+    return report.answering([*failures, _question(observed, trace, findings, facts), *devices])
 
 
 def _question(observed: Observations, trace: Trace, findings: list[Finding], facts: dict[str, Any]) -> Question:
@@ -188,7 +189,8 @@ def _question(observed: Observations, trace: Trace, findings: list[Finding], fac
     needs = f"needs {format_bytes(_needed(facts))}" + (
         f" of {format_bytes(settings.capacity)}" if settings.capacity else ""
     )
-    needs += " for the made-up input (estimated)" if observed.is_input_made_up else " (estimated)"
+    needs += " for the made-up input" * observed.is_input_made_up
+    needs += " (estimated from a sample of the batches)" if "looked-ahead" in trace.caveats else " (estimated)"
     depends_on_input = fixed_bytes(trace) + settings.context < (settings.capacity or 0)
     if findings and (
         findings[0].id == "fit-close" or (observed.is_input_made_up and depends_on_input and not facts["fits"])

@@ -125,7 +125,8 @@ def fit(
     effort = Effort(bool(measure), bool(search), None if timeout is None else require_seconds("timeout", timeout))
 
     def work(session: Session) -> Report:
-        again = partial(fit, gpu=gpu, batch_size=batch_size, search=False, measure=False, timeout=timeout)
+        kept: dict[str, Any] = {"batch_size": batch_size, "context": context, "conf": conf, "timeout": timeout}
+        again = partial(fit, gpu=gpu, search=False, measure=False, **kept)
         return alone.or_its_model(session, program, drive(program, settings, effort, session), again)
 
     return Run(work, verb="fit", preload_modules=_PRELOADED, allow_network=allow_network, **program.run_options)

@@ -26,10 +26,8 @@ from trainkit.inject import startup
 from trainkit.inject.loop.options import TrainingOptions
 from trainkit.inject.tracing.records import Trace, torchrun_variables
 from trainkit.report import Finding, Report
-from trainkit.run import gpu_meter as cuda
-from trainkit.run import host_meter as host
+from trainkit.run import gpu_meter, gpu_probe, host_meter
 from trainkit.run.following import Follower
-from trainkit.run.handle import Run
 from trainkit.run.job import JobHandle
 from trainkit.run.program import Program
 from trainkit.run.records import Job
@@ -273,17 +271,9 @@ def _knows_devices(program: Program) -> bool:
 
 
 def _survey(outer: Session) -> Device | None:
-    """This machine's GPU. It has a run of its own, so that none of the user's code is loaded."""
-    found: list[Device | None] = [None]
-
-    def ask(session: Session) -> Report:
-        job = Job(_look_at_gpu, process_group=False, sample_seconds=None)
-        found[0] = session.run(job, shown=False).ranks[0].result
-        return Report("fit", "healthy", "")
-
-    if cuda.cards():
-        Run(ask, verb="fit").wait_within(outer)
-    return found[0]
+    job = Job(_look_at_gpu, process_group=False, sample_seconds=None)
+    record = gpu_probe.run_apart(outer, job) if gpu_meter.cards() else None
+    return record.ranks[0].result if record else None
 
 
 def _look_at_gpu(_: object) -> Device | None:
@@ -301,7 +291,7 @@ def _on_device(settings: Settings, device: Device) -> Settings:
 
 
 def _has_host_room(size: int) -> bool:
-    return 2 * size < host.limits().usable_bytes  # the model as built, and the tracer's copy or the gradients
+    return 2 * size < host_meter.limits().usable_bytes  # the model as built, and the tracer's copy or the gradients
 
 
 def _with_its_conf(settings: Settings, trace: Trace) -> Settings:

@@ -11,7 +11,7 @@ from trainkit.inject.frames import Crash, is_trainkit
 from trainkit.logs import crashes
 from trainkit.report import Finding
 
-# A cause comes before the ones that it can pose as: a starved checkpoint looks like unused parameters.
+# A cause comes before those that it resembles: a checkpoint with no gradient looks like unused parameters.
 _CAUSES = (
     checkpoint_causes.keyword,
     checkpoint_causes.other_code,
@@ -44,9 +44,14 @@ def diagnose(evidence: Evidence) -> list[Finding]:
     faults = _ddp_faults_and_errors(evidence)
     mistakes = [] if evidence.chosen else loop_causes.mistakes(evidence)
     # A loop that does not train also makes the ranks look wrong, and NaN makes a job raise.
-    leads = bool(faults) and faults[0].id.startswith(("ddp-", "checkpoint-"))
+    leads = bool(faults) and is_about_ddp(faults[0])
     causes_others = [each for each in mistakes if each.id == "not-finite" or (faults and is_a_limit(faults[0]))]
     return faults + mistakes if leads else causes_others + faults + [m for m in mistakes if m not in causes_others]
+
+
+def is_about_ddp(finding: Finding) -> bool:
+    """Or about checkpointing."""
+    return finding.id.startswith(("ddp-", "checkpoint-"))
 
 
 def depends_on_the_guess(evidence: Evidence, finding: Finding) -> bool:
@@ -54,7 +59,7 @@ def depends_on_the_guess(evidence: Evidence, finding: Finding) -> bool:
     if evidence.chosen is None:
         return False
     if finding.id != "ddp-unused-params":
-        return not finding.id.startswith(("ddp-", "checkpoint-")) and "inplace" not in finding.headline
+        return not is_about_ddp(finding) and "inplace" not in finding.headline
     used = tuple(f"{path}." for path in evidence.chosen.maybe_used)
     return all(f"{name}.".startswith(used) for name in finding.names)
 
@@ -94,7 +99,7 @@ def needs_reference(trial: Trial) -> bool:
 
 
 def is_a_limit(root: Finding) -> bool:
-    """Of trainkit's or of the machine's, and so nothing that can be held against the model."""
+    """Whether it is a limit of trainkit or of the machine, and so no fault of the model."""
     return root.id == "memory-limit" or crashes.verdict_for([root]) == "inconclusive"
 
 
@@ -148,8 +153,12 @@ def mixes_devices(trial: Trial) -> bool:
 
 def own_errors(trial: Trial) -> list[Finding]:
     findings = crashes.diagnose(trial.record)
-    if findings and findings[0].id not in ("bad-input", "not-on-this-machine", *crashes.IDS) and needs_gpu(trial):
-        detail = f"The CPU could not stand in for it here: {findings[0].headline}"
+    if (
+        findings
+        and findings[0].id not in ("bad-input", "internal-error", "not-on-this-machine", *crashes.IDS)
+        and needs_gpu(trial)
+    ):
+        detail = f"On the CPU, it raised: {findings[0].headline}"
         findings[0].id, findings[0].detail, findings[0].fixes = "needs-gpu", detail, []
         if trial.plan.launch.device == "cuda":  # too few GPUs, a busy one, or an NCCL that does not start
             findings[0].detail = f'With `device="auto"` it would run on the CPU. Here: {findings[0].headline}'
@@ -163,14 +172,16 @@ def own_errors(trial: Trial) -> list[Finding]:
 
 
 def _is_the_observers(crash: Crash) -> bool:
-    """Its other files only pass calls on, so an error there is the caller's."""
-    own = [frame.file for frame in crash.frames if frame.is_user or is_trainkit(frame.file)]
-    return bool(own and not crash.bad_input and is_trainkit(own[-1]) and Path(own[-1]).stem in OBSERVERS_WORK)
+    """Where trainkit only passes a call on, an error is the caller's."""
+    last = next((frame for frame in reversed(crash.frames) if frame.is_user or is_trainkit(frame.file)), None)
+    if last is None or last.is_user or crash.bad_input:
+        return False
+    return Path(last.file).stem in OBSERVERS_WORK and "*args" not in last.code
 
 
 def _not_blaming_ddp(finding: Finding) -> Finding:
     """The wording of an error may point to DDP or to checkpointing, where the reference has cleared them."""
-    if not finding.id.startswith(("ddp-", "checkpoint-")) or "message" not in finding.facts:
+    if not is_about_ddp(finding) or "message" not in finding.facts:
         return finding
     headline = f"{finding.facts['exception']}: {finding.facts['message'].partition(chr(10))[0]:.300}"
     return Finding("user-error", headline, locations=finding.locations, facts=finding.facts, exhibits=finding.exhibits)

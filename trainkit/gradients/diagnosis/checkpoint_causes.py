@@ -21,7 +21,7 @@ def keyword(evidence: Evidence) -> Finding | None:
     return Finding(
         "checkpoint-kwarg",
         f"A reentrant checkpoint is given the keyword `{region.keywords[0]}`",
-        f"This call {how}, and that form passes on positional arguments only.",
+        f"This call {how}, and a reentrant checkpoint accepts only positional arguments for your function.",
         names=region.keywords,
         locations=locate_regions([region]),
         fixes=[Fix("positional-arguments", summary="Pass the value by position, or bind it with `functools.partial`.")],
@@ -29,7 +29,7 @@ def keyword(evidence: Evidence) -> Finding | None:
 
 
 def no_gradient(evidence: Evidence) -> Finding | None:
-    """A gradient can only enter an autograd Function through its bare tensor inputs and outputs."""
+    """A gradient can only enter an autograd Function through inputs and outputs that are plain tensors."""
     if not (evidence.crash or evidence.trial.complete or evidence.predicted):
         return None  # backward may never have run
     for trace in evidence.traces[:1] if evidence.crash else evidence.traces:
@@ -53,7 +53,7 @@ def no_gradient(evidence: Evidence) -> Finding | None:
             advice = "Call `requires_grad_()` on an input. In transformers: `model.enable_input_require_grads()`."
         else:
             why = "It returns its tensors inside a list, dict or object, where autograd does not look"
-            advice = "Return the tensors bare, or as a flat tuple."
+            advice = "Return a tensor, or a flat tuple of tensors."
         detail = f"{why}, so backward never enters it. {evidence.consequence()}"
         if evidence.says(UNFINISHED_REDUCTION):
             detail += " PyTorch calls these parameters unused, but they are used."
@@ -70,7 +70,7 @@ def no_gradient(evidence: Evidence) -> Finding | None:
 
 
 def _deserves_gradient(evidence: Evidence, name: str, regions: list[Region]) -> bool:
-    """Otherwise the checkpoint is innocent: its output is not in the loss anyway."""
+    """If it does not, the checkpoint is not the cause, because the loss does not use its output."""
     if not evidence.reference_got_further or any(r.kind == "function" and name in r.parameters for r in regions):
         return True
     return evidence.reference_uses(name)
@@ -110,12 +110,12 @@ def other_code(evidence: Evidence) -> Finding | None:
     is_harmed = evidence.crash or evidence.predicted or (evidence.comparison and evidence.comparison.differs)
     if not region or not is_harmed:
         return None
-    advice = "Bind the layer now: pass it to `checkpoint` itself, or write `lambda x, layer=layer: ...`."
+    advice = "Pass the layer directly to `checkpoint`, or write `lambda x, layer=layer: ...`."
     return Finding(
         "checkpoint-recompute-mismatch",
-        f"The {describe(region)} runs other code when backward runs it again",
-        f"The second run reads `{region.strayed}`, which the first did not. A closure sees its variables as they are "
-        f"when it runs, so in a loop every recomputation gets the last value. {evidence.consequence()}",
+        f"The {describe(region)} runs different code when backward runs it again",
+        f"The second run reads `{region.strayed}`, which the first did not. A closure reads its variables "
+        f"when it runs, so after a loop every recomputation gets the loop's last value. {evidence.consequence()}",
         names=region.parameters,
         locations=locate_regions([region]),
         facts={"hand_written": region.kind == "function"},
@@ -136,7 +136,7 @@ def recompute_mismatch(evidence: Evidence) -> Finding | None:
         if crash.type == "CheckpointError" or (recomputing and evidence.reference_got_further):
             regions = [last] if last else [region for region in trace.regions.values() if region.kind != "function"]
     elif evidence.right_without_checkpoints and evidence.comparison and not regions:
-        # The error starts in the guilty region and spreads to everything before it, so look from the end.
+        # The error starts in the faulty checkpoint and spreads to everything before it, so look from the end.
         wrong = evidence.comparison.wrong.keys() | evidence.comparison.missing.keys()
         every = [region for trace in evidence.traces for region in reversed(trace.regions.values())]
         regions = [region for region in every if region.unrestored] or [r for r in every if wrong & {*r.parameters}]
@@ -147,11 +147,11 @@ def recompute_mismatch(evidence: Evidence) -> Finding | None:
         return None
     region = regions[0]
     if region.unstable:
-        why = f"`{region.unstable}` gave another output for the same input, so it trains on wrong gradients."
+        why = f"`{region.unstable}` gave a different output for the same input, so the gradients are wrong."
         advice = "Save the random generators' states in `forward` and restore them in `backward`, or use `checkpoint`."
     elif region.unrestored:
-        why = f"It draws from {region.unrestored}, which is not rewound for the second run."
-        advice = "Draw the random values before the checkpoint and pass them in, or leave it to torch's generator."
+        why = f"It takes random numbers from {region.unrestored}, whose state is not restored for the second run."
+        advice = "Draw the random values before the checkpoint and pass them in, or use torch's default generator."
     else:
         why = (
             "Something that it reads changes between the two runs: a buffer, an attribute, an input or a loop variable."

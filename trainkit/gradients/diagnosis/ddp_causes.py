@@ -1,4 +1,4 @@
-"""Faults in how a model meets DDP. Each function returns its finding, or None."""
+"""Faults in how a model is used with DDP. Each function returns its finding, or None."""
 
 from collections import Counter
 
@@ -22,7 +22,7 @@ def ready_twice(evidence: Evidence) -> Finding | None:
             continue
         names = hidden or repeated
         route, why, advice = _hidden_route(trace, names[0]) if hidden else _repeated_route(trace, names[0])
-        # Backward stops at the first of them, and its companions are the ones that would have followed.
+        # Backward stops at the first such parameter. Add the others of the same checkpoints.
         if route in ("repeated-checkpoint", "checkpoint-find-unused"):
             regions = [region for region in trace.regions.values() if region.kind != "non-reentrant"]
             shared = [region for region in regions if hidden or names[0] in region.parameters]
@@ -46,11 +46,11 @@ def ready_twice(evidence: Evidence) -> Finding | None:
 def _repeated_route(trace: Round, name: str) -> tuple[str, str, str]:
     inner = [firing.region for firing in trace.firings if firing.parameter == name and firing.region is not None]
     if not inner:
-        why = "The step runs backward more than once after one forward, and DDP accepts one gradient for each."
+        why = "The step runs backward several times after one forward, but DDP accepts one gradient for a parameter."
         return (
             "several-backwards",
             why,
-            "Add the losses and call backward once, or put all but the last in `no_sync()`.",
+            "Add the losses and call backward once, or run every backward pass except the last under `no_sync()`.",
         )
     region = trace.regions.get(inner[0])
     holders = [r for r in trace.regions.values() if name in r.parameters and r.kind != "non-reentrant"]
@@ -67,24 +67,27 @@ def _repeated_route(trace: Round, name: str) -> tuple[str, str, str]:
         where += ", and also outside"
     why = (
         f"It is used in {where}. "
-        f"{'Each' if calls > 1 else 'That'} runs a backward pass of its own, so the gradient arrives in parts, "
-        "and DDP takes the first part for the whole."
+        f"{'Each' if calls > 1 else 'That'} runs a backward pass of its own, so the gradient arrives in parts. "
+        "DDP treats the first part as the complete gradient."
     )
     return "repeated-checkpoint", why, advice
 
 
 def _hidden_route(trace: Round, name: str) -> tuple[str, str, str]:
-    search = "`find_unused_parameters=True` marks as ready whatever the output of `forward` does not lead to. "
+    search = (
+        "With `find_unused_parameters=True`, DDP searches the graph from the output of `forward`. "
+        "It marks each parameter that it does not find as ready. "
+    )
     uses = [use for use in trace.uses if use.parameter == name]
     last = len(trace.forwards) - 1
     if any(firing.parameter == name and firing.region is not None for firing in trace.firings):
-        why = "A reentrant checkpoint hides this parameter from that search, and then delivers its gradient."
+        why = "A reentrant checkpoint hides this parameter from that search, but its gradient still arrives later."
         return "checkpoint-find-unused", search + why, "Recompute with `checkpoint(..., use_reentrant=False)`."
     if not uses or any(use.forward is None for use in uses):
         why = "This parameter is used outside `forward`, so its gradient arrives after that."
         return "outside-forward", search + why, "Move that use into `forward`."
     if all(use.forward != last for use in uses):
-        why = "Only the last forward of a step counts, and this parameter is used by an earlier one."
+        why = "DDP searches only the last forward pass of a step, and this parameter is used by an earlier one."
         return "earlier-forward", search + why, "Do both passes in one call of `forward`."
     if not trace.output_searchable:
         why = f"That search cannot see the tensors inside the `{trace.output_type}` that `forward` returns."
@@ -145,7 +148,7 @@ def unused_parameters(evidence: Evidence) -> Finding | None:
     elif any(use.parameter == names[0] for use in trace.uses):
         why = "They are used, but the loss does not depend on the result."
     else:
-        why = "No line of the step uses them with gradients on."
+        why = "The step never uses them while gradients are enabled."
     traces = [trace, *(evidence.reference.traces() if evidence.reference else ())]
     created_at = evidence.trial.setup.created_at if evidence.trial.setup else {}
     origins = locate((site, "created here") for site in dict.fromkeys(map(created_at.get, names)))
@@ -178,8 +181,8 @@ def inplace_buffer(evidence: Evidence) -> Finding | None:
     return Finding(
         "ddp-inplace-buffer",
         f"DDP overwrites the buffer `{names[0]}` while backward still needs it",
-        f"The step calls the model {len(evidence.trace.forwards)} times. Each call begins by copying rank 0's buffers "
-        f"over the others' in place, including one that an earlier call saved for backward. {evidence.consequence()}",
+        f"The step calls the model {len(evidence.trace.forwards)} times. Before each call, DDP copies rank 0's buffers "
+        f"to the other ranks. That changes a buffer that an earlier call saved for backward. {evidence.consequence()}",
         names=names,
         locations=locate((site, "calls the model") for site in evidence.trace.forwards),
         fixes=[
@@ -190,7 +193,7 @@ def inplace_buffer(evidence: Evidence) -> Finding | None:
 
 _UNREGISTERED = {
     "replaced": (
-        "A new `Parameter` took its place after DDP had wrapped the model, and DDP still listens to the old one.",
+        "It was replaced by a new `Parameter` after DDP had wrapped the model, so DDP's hook is still on the old one.",
         "Copy the values into it under `torch.no_grad()`, with `.copy_()`, or replace it before wrapping the model.",
     ),
     "late": (
@@ -223,7 +226,7 @@ def unsynced(evidence: Evidence) -> Finding | None:
         why = f"`static_graph=True` starts from the output's tensors, and finds none inside a `{trace.output_type}`."
         advice = "Return tensors, or tuples, lists or dicts of them."
     elif names[0] in trace.expected:
-        why = "Part of the gradient arrives, or is changed, when DDP is not listening for it."
+        why = "Part of the gradient arrives or changes when DDP does not expect it, so that part is not averaged."
         advice = "Compute the whole loss from one call of `model(...)`, and call backward once."
     elif trace.unsynced_forward:
         why = "The last forward before the optimizer steps is under `no_sync()` or `no_grad()`, so nothing is averaged."
@@ -231,13 +234,11 @@ def unsynced(evidence: Evidence) -> Finding | None:
         notes = [(site, "not averaged") for site in trace.backwards] + [(step.site, "steps on that gradient")]
         locations = locate(notes) or locations
     elif trace.forwards and any(use.forward is not None for use in trace.uses if use.parameter in names):
-        why = (
-            "This backward pass runs inside `forward`. DDP starts to listen for gradients only after `forward` returns."
-        )
+        why = "This backward pass runs inside `forward`. DDP expects gradients only after `forward` returns."
         advice = "Return that loss from `forward`, and call its `backward` and its optimizer in the training loop."
         locations = locate((site, "runs backward") for site in trace.backwards) or locations
     else:
-        why = "The step never calls the DDP wrapper, only what is inside it, and DDP acts only after its own `forward`."
+        why = "The step never calls the DDP wrapper. It calls the model inside, so DDP does not average the gradients."
         advice = "Call `model(...)`, and not `model.module` or its methods. Move what you need into `forward`."
         entries = dict.fromkeys(use.entry for use in trace.uses if use.parameter in names)
         locations = locate((site, "bypasses DDP") for site in entries)

@@ -138,18 +138,18 @@ class Evidence:
         if self.predicted:
             return "This is predicted from a trace on fake tensors."
         if self.trial.failure:
-            return f"PyTorch raises in step {self.step + 1}."
+            return f"PyTorch raises an error in step {self.step + 1}."
         if self.trial.stalled or self.trial.mismatch:
             return f"In step {self.step + 1} the ranks then wait for each other."
-        comparison, when = self.comparison, f"Nothing raises, but from step {self.step + 1}"
+        comparison, when = self.comparison, f"There is no error, but from step {self.step + 1}"
         if comparison and comparison.drifting:
-            return f"{when} the ranks hold different gradients for {counted(comparison.drifting)}, and drift apart."
+            return f"{when} the ranks have different gradients for {counted(comparison.drifting)}."
         if comparison and comparison.missing:
-            return f"{when} no gradient reaches {counted(comparison.missing)}, and the ranks agree on that."
+            return f"{when} no gradient reaches {counted(comparison.missing)}, on any rank."
         if comparison and comparison.wrong:
             error = format_error(max(comparison.wrong.values()))
-            return f"{when} the gradients of {counted(comparison.wrong)} are off by up to {error} on every rank."
-        return "Nothing raises."
+            return f"{when} the gradients of {counted(comparison.wrong)} are wrong by up to {error} on every rank."
+        return "There is no error."
 
 
 def firing_counts(trace: Round) -> Counter[str]:

@@ -78,7 +78,7 @@ def _repeated_draws(evidence: Evidence) -> Finding | None:
         last_two = [draw for draw in draws if draw.worker == 0][-2:]
         if any(one.worker != other.worker and _are_alike(one, other) for one, other in combinations(draws, 2)):
             return _repeated(draws[0], "as each other", "Each worker gets a copy of this generator, in the same state.")
-        if log.epoch_ended and len(last_two) == 2 and _are_alike(*last_two):
+        if log.epoch_ended and len(last_two) == 2 and draws[0].continues and _are_alike(*last_two):
             return _repeated(
                 draws[0], "in every epoch", "Each epoch starts new workers, with this generator in the same state."
             )

@@ -19,11 +19,11 @@ _ROUTES = {
     ),
     "skipped-step": (
         "A rank skipped the backward of a batch that the others trained on, and has been ahead of them since.",
-        "Skip on all ranks or none: `all_reduce` the decision first, or call backward on `0 * loss`.",
+        "Skip a batch on all ranks or on none: share the decision with `all_reduce`, or call backward on `0 * loss`.",
     ),
     "ahead": (
-        "A rank has skipped a batch or had fewer, and is ahead of the others in a loop that has no other way out.",
-        "Give every rank the same number of steps. To skip one, `all_reduce` the decision first.",
+        "A rank has skipped a batch or had fewer, so it will finish this loop before the others.",
+        "Give every rank the same number of steps. To skip a step, share the decision with `all_reduce`.",
     ),
     "left-the-loop": LEFT_THE_LOOP,
     "validation-through-wrapper": (
@@ -31,9 +31,9 @@ _ROUTES = {
         "Evaluate with `model.module(...)`, or on every rank.",
     ),
     "different-collectives": (
-        "Collectives pair up by their order alone.",
-        "Let every rank make the same collective calls in the same order, and branch only on what you do with the "
-        "result. For work on one rank alone, call `model.module`.",
+        "A collective, such as `all_reduce`, needs every rank. PyTorch matches these calls only by their order.",
+        "Make the same collective calls in the same order on every rank. To run the model on one rank only, "
+        "call `model.module`.",
     ),
 }
 
@@ -51,14 +51,14 @@ def rank_mismatch(evidence: Evidence) -> Finding | None:
     why, advice = _ROUTES[route]
     when = f"In step {trial.steps_done + 1}" if trial.loaded else "Before the first step"
     outcome = (
-        "every rank sat waiting, so the job was ended" if trial.stalled else "a real job would hang here, or abort"
+        "every rank was waiting, so trainkit ended the job" if trial.stalled else "a real job would hang here, or abort"
     )
     if route == "ahead":
-        when, outcome = "It was not run to that loop's end, where", "the last rank would be left waiting"
+        when, outcome = "trainkit did not run to the end of that loop. There,", "the last rank would wait forever"
     own_data = " Each rank had its own data and random seed." if trial.setup and trial.setup.is_built_in_script else ""
     return Finding(
         "ddp-rank-mismatch",
-        f"The ranks {'wait for each other' if trial.stalled else 'part ways'}: {clauses}",
+        f"The ranks {'wait for each other' if trial.stalled else 'make different calls'}: {clauses}",
         f"{why} {when} {outcome}.{own_data}",
         locations=locate((stops[ranks[0]].site, _who(ranks, stops[ranks[0]])) for ranks in groups.values()),
         facts={"route": route, "ranks": [_facts(stop) for stop in stops]},
@@ -118,12 +118,12 @@ def lost_at_a_collective(evidence: Evidence) -> Finding | None:
     if not names:
         return None
     what = f"`{gathers[0].function}`" if gathers[0].function else f"`{gathers[0].name}`"
-    why = "Its backward does not add up" if gathers[0].function else "Its output has no graph, so it drops"
+    why = "Its backward does not sum" if gathers[0].function else "Its output has no graph, so it loses"
     return Finding(
         "ddp-gather-gradient",
         f"{what} loses part of the gradient of {named(names)}",
-        f"{why} what each rank's loss owes to the tensors of the others. With that sent back, the gradients of "
-        f"{counted(names)} point in another direction. If you mean to drop it, `.detach()` what you gather.",
+        f"{why} the gradient that flows from each rank's loss to the other ranks' tensors. That changes the direction "
+        f"of the gradients of {counted(names)}. If you intend this, call `.detach()` on the tensor that you gather.",
         names=names,
         locations=locate((gather.site, f"`{gather.function or gather.name}`") for gather in gathers),
         facts={"collective": gathers[0].name},
@@ -149,15 +149,18 @@ def state_drift(evidence: Evidence) -> Finding | None:
     if names := comparison.weights_apart:
         route, why, advice = _weights_route(evidence, comparison.skipped_step is not None)
     elif names := _buffers_that_matter(evidence):
-        route, why = "buffers", "Each rank makes or updates its own, DDP does not broadcast it, and training reads it."
-        advice = "Start it alike on every rank, and `all_reduce` the statistics that update it."
+        route, why = (
+            "buffers",
+            "Training reads this buffer. Each rank has its own values, and DDP does not broadcast them.",
+        )
+        advice = "Give it the same initial values on every rank, and `all_reduce` the statistics that update it."
     else:
         return None
     reads = locate((site, f"uses `{names[0]}`") for site in steps[0].trace.buffer_uses.get(names[0], ()))
     return Finding(
         "ddp-state-drift",
-        f"{named(names)} {'come' if len(names) > 1 else 'comes'} apart between the ranks",
-        f"{why} Nothing raises, and each rank trains a model of its own.",
+        f"{named(names)} {'differ' if len(names) > 1 else 'differs'} between the ranks",
+        f"{why} There is no error, but each rank trains a different model.",
         names=names,
         locations=reads or locate([(steps[0].site, "the optimizer's step")]) or _calls(steps[0]),
         facts={"route": route},
@@ -166,7 +169,7 @@ def state_drift(evidence: Evidence) -> Finding | None:
 
 
 def _buffers_that_matter(evidence: Evidence) -> list[str]:
-    """A random start that the same updates wash out, as in a queue or spectral norm, is no drift."""
+    """Random initial values that equal updates replace, as in a queue or spectral norm, do not count."""
     plain, same, equal_start = evidence.reference, evidence.same_buffers, evidence.equal_start
     if not (plain and same and equal_start and evidence.comparison and compare(plain, same).wrong):
         return []
@@ -181,14 +184,14 @@ def _buffers_that_matter(evidence: Evidence) -> list[str]:
 
 def _weights_route(evidence: Evidence, skips: bool) -> tuple[str, str, str]:
     if skips:
-        why = f"At step {evidence.step + 1} one rank leaves out an optimizer step that the others take."
+        why = f"At step {evidence.step + 1} one rank skips an optimizer step that the others take."
         return "skipped-optimizer-step", why, "Decide on a value that all ranks share, such as the averaged gradients."
     if evidence.step == 0:
         why = "The weights differ before the first step: something changed them after DDP had copied rank 0's."
         return (
             "at-start",
             why,
-            "Load or initialise the weights before wrapping the model, or do it on every rank alike.",
+            "Load or initialise the weights before wrapping the model, or do the same on every rank.",
         )
     why = (
         f"The gradients are averaged, yet by step {evidence.step + 1} the weights differ. The ranks' optimizers or "
@@ -224,7 +227,7 @@ def same_data(evidence: Evidence) -> Finding | None:
         return None  # placeholder data, whose samples are all equal
     seen = f"For {plural(compared, 'step')} all {len(trial.logs)} ranks got the same data"
     if not any(batches) and not alike(inputs):
-        seen = f"All {len(trial.logs)} ranks began with the same batch, so they draw one sequence, at different speeds"
+        seen = f"All {len(trial.logs)} ranks began with the same batch, so they read the same sequence of batches"
     loader = trial.logs[0].loader
     lines = [(loader.created_at, "makes the loader"), (loader.site, "reads it")] if loader else []
     advice = "Add each rank's number to the seed that picks its batches."
@@ -234,11 +237,11 @@ def same_data(evidence: Evidence) -> Finding | None:
             "`world_size`-th item, starting at its own rank. Give all ranks the same number of batches."
         )
     elif loader:
-        advice = "Pass `sampler=DistributedSampler(dataset)` in place of `shuffle`, and call `set_epoch` each epoch."
+        advice = "Pass `sampler=DistributedSampler(dataset)` instead of `shuffle`, and call `set_epoch` each epoch."
     return Finding(
         "ddp-same-data",
         "Every rank trains on the same batches",
-        f"{seen}. The extra ranks add cost, and no data.",
+        f"{seen}. The extra ranks only repeat the work of the first.",
         locations=locate(lines) or _calls(trial.logs[0].steps[0]),
         fixes=[Fix("restructure", summary=advice)],
     )

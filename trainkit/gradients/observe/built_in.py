@@ -1,6 +1,6 @@
-"""What `check` adds to the built-in script: the same model and data in every trial, and other data on each rank.
+"""Observes the built-in script. Every trial gets the same model and data, and each rank gets its own data.
 
-Observes a model that is too large to run: one rank, under the tracer, on tensors that hold no data.
+A model that is too large to run is observed on one rank, under the tracer.
 """
 
 import pickle
@@ -17,7 +17,7 @@ from torch.nn.parallel.distributed import DistributedDataParallel, _find_tensors
 from torch.utils.data import DataLoader, IterableDataset
 
 from trainkit.gradients.observe import checkpoints
-from trainkit.gradients.observe.passes import Observer
+from trainkit.gradients.observe.passes import RoundRecorder
 from trainkit.gradients.observe.side_group import SideGroup
 from trainkit.gradients.observe.sketches import sketch
 from trainkit.gradients.observe.wrappers import Models
@@ -158,7 +158,7 @@ class ShapeObserver(Listener):
         self._machine = gpus, torch.cuda.get_device_properties(0).total_memory if gpus else None
         self._tracer, self._started = Tracer(Allocation), 0.0
         start_tracing(patcher, self._tracer)
-        self._observer = Observer(patcher, detailed=True)
+        self._observer = RoundRecorder(patcher, detailed=True)
         self._models = Models(patcher, self._observer)
         checkpoints.intercept(plan.changes.checkpointing, self._observer)
         Clock(patcher, self)

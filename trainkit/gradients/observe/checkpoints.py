@@ -7,7 +7,7 @@ from typing import Any
 
 import torch.utils.checkpoint as torch_checkpoint
 
-from trainkit.gradients.observe.passes import Observer
+from trainkit.gradients.observe.passes import RoundRecorder
 from trainkit.gradients.records import Checkpointing, Region
 
 _NON_REENTRANT_ONLY = ("context_fn", "debug")
@@ -20,7 +20,7 @@ def _trampoline(*args: Any, **kwargs: Any) -> Any:
 class _Body:
     """The checkpointed function, which tells the observer each time it runs."""
 
-    def __init__(self, function: Callable[..., Any], observer: Observer, number: int) -> None:
+    def __init__(self, function: Callable[..., Any], observer: RoundRecorder, number: int) -> None:
         self.function, self.observer, self.number = function, observer, number
         self.runs = 0
 
@@ -30,7 +30,7 @@ class _Body:
             return self.function(*args, **kwargs)
 
 
-def intercept(mode: Checkpointing, observer: Observer) -> None:
+def intercept(mode: Checkpointing, observer: RoundRecorder) -> None:
     """Replace the code of `checkpoint` itself, since from-imports and stored partials keep the function object."""
     target = inspect.unwrap(torch_checkpoint.checkpoint)
     signature = inspect.signature(target)

@@ -1,6 +1,6 @@
 """Follows a script's training epochs, and decides with the other ranks when enough of them has been seen.
 
-Ranks that fall out of step hang only where an epoch or the whole training ends, so a trial goes on until there.
+Ranks with different numbers of steps hang only at the end of an epoch or of training, so a trial runs until there.
 """
 
 import inspect
@@ -137,9 +137,7 @@ class Epochs:
         if epoch and can_end_it and all(endless) and self.count == 1 and epoch.limit is None:
             epoch.limit = epoch.drawn
             journal.tell("fast_forwarded", True)
-            journal.note(
-                "Its stream of data was ended early, so it is not known whether all ranks' streams end together."
-            )
+            journal.tell("stream_ended_early", True)
         uneven, other_epoch, other_pass = (len(set(numbers) - {_UNKNOWN}) > 1 for numbers in places)
         if other_pass and not self._out_of_step:
             journal.tell("ahead", Stop(self._side_group.rank, f"is in pass {passes + 1:,} of its loop", site))

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from trainkit.gradients.observe.passes import Observer
+from trainkit.gradients.observe.passes import RoundRecorder
 from trainkit.gradients.records import Gather
 from trainkit.inject.frames import user_site
 from trainkit.inject.patches import Patcher
@@ -38,7 +38,7 @@ def _summed(group: Any, gradient: torch.Tensor, divisor: int = 1) -> torch.Tenso
 
 
 class Gathers:
-    def __init__(self, patcher: Patcher, observer: Observer, exact: bool) -> None:
+    def __init__(self, patcher: Patcher, observer: RoundRecorder, exact: bool) -> None:
         self._observer, self._exact = observer, exact
         self._within = False  # one of torch's spellings may call another
         self._in_function: list[tuple[str, torch.Tensor, Any]] | None = None

@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parameter import is_lazy
 from torch.utils.weak import WeakIdKeyDictionary
 
-from trainkit.gradients.observe.passes import Observer
+from trainkit.gradients.observe.passes import RoundRecorder
 from trainkit.gradients.observe.reference import average_gradients
 from trainkit.gradients.observe.side_group import SideGroup
 from trainkit.gradients.observe.wrappers import Model
@@ -26,7 +26,7 @@ from trainkit.inject.tensors import is_building_a_module
 
 
 class OutermostCalls:
-    def __init__(self, patcher: Patcher, observer: Observer, launch: Launch) -> None:
+    def __init__(self, patcher: Patcher, observer: RoundRecorder, launch: Launch) -> None:
         self.on_call: Callable[[nn.Module], None] = lambda model: None  # with gradients on
         self.on_first_call: Callable[[nn.Module], None] = lambda model: None
         self.on_evaluation: Callable[[], None] = lambda: None

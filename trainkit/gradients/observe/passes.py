@@ -40,7 +40,7 @@ def keep_functions_observable() -> None:
         function.apply = classmethod(lambda cls, *args, **kwargs: super(function, cls).apply(*args, **kwargs))
 
 
-class Observer:
+class RoundRecorder:
     """Fills in a `Round` for each round. Unless it is `detailed`, it notes only checkpoints and gradients."""
 
     def __init__(self, patcher: Patcher, detailed: bool) -> None:

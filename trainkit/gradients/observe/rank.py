@@ -23,7 +23,7 @@ from trainkit.gradients.observe.gathers import Gathers
 from trainkit.gradients.observe.loop import LoopObserver, parameters_of
 from trainkit.gradients.observe.not_finite import OriginTracer
 from trainkit.gradients.observe.outermost import OutermostCalls
-from trainkit.gradients.observe.passes import LOW_PRECISION, Observer, keep_functions_observable
+from trainkit.gradients.observe.passes import LOW_PRECISION, RoundRecorder, keep_functions_observable
 from trainkit.gradients.observe.side_group import BUFFER_BROADCAST, SideGroup, make_private
 from trainkit.gradients.observe.sketches import fingerprints
 from trainkit.gradients.observe.workers import follow_workers
@@ -80,7 +80,7 @@ def _compiling_is_off(compile: Callable[..., Any], *args: Any, **kwargs: Any) ->
 class RankObserver(Listener):
     def __init__(self, plan: Plan, patcher: Patcher) -> None:
         self.plan, self.steps = plan, 0
-        self.observer = Observer(patcher, plan.is_detailed)
+        self.observer = RoundRecorder(patcher, plan.is_detailed)
         self.side_group = SideGroup(self._position)
         self.models = Models(patcher, self.observer)
         self.clock = Clock(patcher, self)

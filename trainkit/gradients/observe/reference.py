@@ -1,4 +1,4 @@
-"""What DDP promises, done the plain way: gradients averaged after backward, and buffers taken from rank 0."""
+"""The reference for DDP: it averages the gradients after backward, and copies the buffers from rank 0."""
 
 import torch
 from torch import nn

@@ -1,9 +1,7 @@
 """Before every collective, the ranks tell each other what they are about to do.
 
-Collectives pair up by order alone, so ranks that disagree hang, abort or exchange the wrong tensors.
-Asking first, on a group of our own, turns all three into an immediate account of who was where.
-The statements and loops in the user's code that a rank is in.
-Gives each trial a rendezvous of its own, so that it never finds a real job's port, host or file.
+Collectives are matched only by their order, so ranks that disagree hang, abort or exchange the wrong tensors.
+The ranks compare their calls first, in a separate process group, so the report can say where each rank was.
 """
 
 import ast
@@ -25,7 +23,7 @@ from urllib.parse import parse_qsl, urlparse
 import torch
 import torch.distributed as dist
 
-from trainkit.gradients.records import Statement, Stop
+from trainkit.gradients.records import Stop
 from trainkit.inject import journal
 from trainkit.inject.exits import Position
 from trainkit.inject.frames import Frame, is_user_file, label_of, site_at, user_site, user_stack
@@ -90,13 +88,13 @@ def statement_at(filename: str, line: int) -> str:
     return ""
 
 
-def calls_on_stack(pattern: str) -> list[Statement]:
+def calls_on_stack(pattern: str) -> list[str]:
     """The statements that call something whose name matches, in the user's files that are on the stack."""
     found = []
     for filename in dict.fromkeys(frame.f_code.co_filename for frame in user_stack()):
         for node in ast.walk(_tree(filename)):
             if isinstance(node, ast.Call) and re.search(f"({pattern})$", ast.unparse(node.func)):
-                found.append(Statement(site_at(filename, node.lineno), statement_at(filename, node.lineno)))
+                found.append(statement_at(filename, node.lineno))
     return found
 
 

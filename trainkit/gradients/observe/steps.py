@@ -1,4 +1,4 @@
-"""What a rank holds when its optimizer is about to step: gradients, weights and buffers, in brief."""
+"""Summarises a rank's gradients, weights and buffers just before its optimizer steps."""
 
 from collections.abc import Callable
 from typing import Any

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from trainkit.gradients.observe.passes import Observer
+from trainkit.gradients.observe.passes import RoundRecorder
 from trainkit.gradients.observe.side_group import calls_on_stack, statement_at
-from trainkit.gradients.records import DdpFlags, Round, Setup, Statement, Wrapper
+from trainkit.gradients.records import DdpFlags, Round, Setup, Wrapper
 from trainkit.inject import journal
-from trainkit.inject.frames import SOURCE_MODULE, Frame, is_trainkit, is_users, site_of, stack, user_site
+from trainkit.inject.frames import SOURCE_MODULE, Frame, is_trainkit, is_users, stack, user_site
 from trainkit.inject.loop import training
 from trainkit.inject.loop.models import DDP_KEYWORDS
 from trainkit.inject.patches import Patcher
@@ -61,7 +61,7 @@ class Model:
 
 
 class Models(list[Model]):
-    def __init__(self, patcher: Patcher, observer: Observer) -> None:
+    def __init__(self, patcher: Patcher, observer: RoundRecorder) -> None:
         # By id, since `to_empty` refuses to swap a parameter that has a weak reference.
         self.created_at: dict[int, Frame | None] = {}
         self._observer = observer
@@ -109,7 +109,7 @@ class Models(list[Model]):
         first.trainer_options = tuple(getattr(arguments, "__dataclass_fields__", ()))
         setup = self._setup = self._setup or first
         parameters = {name: parameter for each in self for name, parameter in each.parameters.items()}
-        setup.trainable, setup.models = list(parameters), len(self)
+        setup.trainable = list(parameters)
         setup.buffers |= {name: tuple(b.shape) for name, b in model.named(model.module.named_buffers()).items()}
         setup.parameter_count = sum(parameter.numel() for each in self for parameter in each.module.parameters())
         setup.created_at = {name: site for name, p in parameters.items() if (site := self.created_at.get(id(p)))}
@@ -117,14 +117,14 @@ class Models(list[Model]):
         journal.tell("setup", setup)
 
 
-def _whose_wrapper() -> tuple[Wrapper, list[Statement], str]:
+def _whose_wrapper() -> tuple[Wrapper, list[str], str]:
     if any(frame.f_code is training.Training.__init__.__code__ for frame in stack()):
         return "source" if SOURCE_MODULE in sys.modules else "call", [], ""
     if any(frame.f_code.co_name == "_put_in_ddp" for frame in stack()):
         return "script", [], ""
     callers = [frame for frame in stack() if not is_trainkit(frame.f_code.co_filename)]
     if is_users(frame := callers[0]):
-        return "user", [Statement(site_of(frame), statement_at(frame.f_code.co_filename, frame.f_lineno))], ""
+        return "user", [statement_at(frame.f_code.co_filename, frame.f_lineno)], ""
     modules = [str(frame.f_globals.get("__name__")) for frame in callers]
     for package, wrapper, calls in _FRAMEWORKS:
         if any(module.startswith(package) for module in modules):

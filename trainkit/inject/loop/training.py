@@ -1,7 +1,4 @@
-"""The training loop around `make_model`, `make_batch` and `step`.
-
-The optimizer of the built-in script.
-"""
+"""The training loop and the optimizer around `make_model`, `make_batch` and `step`."""
 
 import os
 from collections.abc import Callable, Mapping

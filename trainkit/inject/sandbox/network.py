@@ -1,9 +1,7 @@
 """Keeps a trial's Python from sending what it computes. It runs on Python 3.7.
 
 Python libraries reach a server through `socket` and `ssl`. gloo, NCCL and torch's store do not, so they still work.
-Turns off experiment trackers and uploads to the Hugging Face Hub. It runs on Python 3.7.
-
-The network guard would refuse them, and end the job. Turned off, they let it run on.
+Experiment trackers and uploads to the Hugging Face Hub are turned off, because a refused connection would end the job.
 """
 
 from __future__ import annotations

@@ -1,7 +1,4 @@
-"""The language in which `kernels` describes the order of one CUDA kernel's allocations.
-
-Walking an operator's arguments and results. Unlike pytrees, this makes no cycles that would keep tensors alive.
-"""
+"""The building blocks with which `kernels` describes a CUDA kernel's arguments and the order of its allocations."""
 
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Literal

@@ -1,7 +1,4 @@
-"""Which storages hold memory on the device, and the order in which they took and gave it back.
-
-CUDA's streams and events. Nothing waits, but each stream has an allocator cache of its own, so they are counted.
-"""
+"""Records which storages hold GPU memory, on which stream, and the order of their allocations and frees."""
 
 import weakref
 from collections.abc import Callable, Iterator

@@ -1,4 +1,4 @@
-"""What the tracer is told, and what it writes down."""
+"""The tracer's input and output, as plain data."""
 
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple

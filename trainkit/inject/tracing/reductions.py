@@ -1,7 +1,4 @@
-"""What CUDA's reductions allocate. A long one is shared among thread blocks, which meet in a buffer.
-
-The scratch memory of CUDA kernels that sort indices before they scatter by them.
-"""
+"""The temporary memory of CUDA's reductions, and of the kernels that sort indices before they scatter."""
 
 import math
 from collections.abc import Iterable

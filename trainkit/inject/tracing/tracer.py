@@ -1,7 +1,4 @@
-"""The dispatch mode that stands where the CUDA kernels would, and allocates as they would.
-
-torch.distributed's operators, where every other rank is taken to hold what this one holds.
-"""
+"""The dispatch mode that replaces the CUDA kernels, and records the allocations that they would make."""
 
 import re
 import threading

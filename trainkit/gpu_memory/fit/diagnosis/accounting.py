@@ -1,7 +1,4 @@
-"""From a trace to bytes: replaying it on the allocator, and naming what each allocation is for.
-
-What one trace's memory is for, at its peak.
-"""
+"""Replays a trace on the allocator model, and says what the memory at its peak is used for."""
 
 import re
 from bisect import bisect_right
@@ -27,7 +24,6 @@ class Usage:
 
     allocated: list[int] = field(default_factory=list)
     reserved: list[int] = field(default_factory=list)
-    retries: int = 0
     failure: OutOfMemory | None = None
 
     @property
@@ -77,7 +73,6 @@ def replay(trace: Trace, settings: Settings) -> Usage:
             outcome.reserved.append(allocator.reserved)
     except OutOfMemory as failure:
         outcome.failure = failure.with_traceback(None)
-    outcome.retries = allocator.retries
     return outcome
 
 

@@ -1,4 +1,4 @@
-"""What would fit: the largest batch, and the remedies for a job that is too large."""
+"""Finds the largest batch that fits, and tries the fixes for a job that is too large."""
 
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
@@ -12,7 +12,7 @@ from trainkit.inject.tracing.records import Trace
 Retrace = Callable[[Settings], Trace | str]
 LARGEST_TRIED = 1 << 20
 _MOST_TRACES = 8
-_NEAR, _NEAR_IF_LINEAR = 0.03, 3.0  # how far from a traced size an answer may be, as a share of that size
+_NEAR, _NEAR_IF_PREDICTABLE = 0.03, 3.0  # how far from a traced size an answer may be, as a share of that size
 _USABLE = 0.85  # of a GPU, for tensors. Only a first guess depends on it
 _LEAP = 16  # how much larger a batch to try, where the peak has not yet risen with it
 _CLOSE_ENOUGH = 0.01  # the prediction itself is no finer
@@ -79,7 +79,7 @@ def largest_batch(trace: Trace, settings: Settings, retrace: Retrace) -> Largest
         found = _search_between(traces, nearest, size, settings)
         if found >= LARGEST_TRIED:
             return Largest(None, f"even {found:,} samples fit")
-        reach = _NEAR_IF_LINEAR if _is_linear(traces[nearest], retraced, size / nearest) else _NEAR
+        reach = _NEAR_IF_PREDICTABLE if _is_predictable(traces[nearest], retraced, size / nearest) else _NEAR
         if any(abs(found - each) <= max(1, reach * each) for each in (size, *alike)):
             return Largest(max(found, given) if is_fitting else min(found, given - 1))
         size = found
@@ -88,11 +88,16 @@ def largest_batch(trace: Trace, settings: Settings, retrace: Retrace) -> Largest
     return Largest(max(fitting)) if fitting else Largest(None, "no batch size that was tried fits")
 
 
-def _is_linear(first: Trace, second: Trace, factor: float) -> bool:
-    """Whether nearly every byte is in an allocation that is constant, or proportional to the batch size."""
+def _is_predictable(first: Trace, second: Trace, factor: float) -> bool:
+    """Whether nearly every byte is in an allocation whose growth with the batch size is known."""
     pairs = [(one.size, other.size) for one, other in zip(first.allocations, second.allocations, strict=False)]
-    odd = sum(max(pair) for pair in pairs if pair[0] != pair[1] and abs(pair[0] * factor - pair[1]) > 0.001 * pair[1])
+    odd = sum(max(pair) for pair in pairs if _power(*pair, factor) is None)
     return abs(factor - 1) > 0.1 and odd < 0.01 * sum(map(max, pairs))
+
+
+def _power(one: int, other: int, factor: float) -> int | None:
+    """An allocation is usually constant, proportional to the batch size, or proportional to its square."""
+    return next((power for power in (0, 1, 2) if abs(one * factor**power - other) <= 0.001 * other), None)
 
 
 def _just_over(size: int) -> int:
@@ -103,7 +108,7 @@ def _search_between(traces: dict[int, Trace], first: int, second: int, settings:
     """It always tries the same sizes in the same order, so the answer does not depend on the job's own batch size."""
 
     def is_too_large(size: int) -> bool:
-        return not fits(_interpolated(traces[first], traces[second], (size - first) / (second - first)), settings)
+        return not fits(_interpolated(traces[first], traces[second], second / first, size / first), settings)
 
     exponent = bisect_left(range(LARGEST_TRIED.bit_length()), True, key=lambda power: is_too_large(1 << power))
     if exponent in (0, LARGEST_TRIED.bit_length()):
@@ -121,9 +126,12 @@ def _along_the_peaks(traces: dict[int, Trace], settings: Settings) -> int:
     return int(size + (room - peak) / slope) if slope > 0 else _LEAP * size
 
 
-def _interpolated(first: Trace, second: Trace, share: float) -> Trace:
+def _interpolated(first: Trace, second: Trace, factor: float, wanted: float) -> Trace:
+    """`factor` is the second trace's batch size, and `wanted` the result's. Both are multiples of the first one's."""
+
     def between(one: int, other: int) -> int:
-        return max(min(one, 1), round(one + share * (other - one)))
+        power = _power(one, other, factor) or 1
+        return max(min(one, 1), round(one + (other - one) * (wanted**power - 1) / (factor**power - 1)))
 
     allocations = [
         replace(a, size=between(a.size, b.size), workspace=between(a.workspace, b.workspace))

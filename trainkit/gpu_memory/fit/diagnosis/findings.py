@@ -1,4 +1,4 @@
-"""That a job does not fit, or that it grows, and what to try."""
+"""The findings for a job that does not fit or whose memory grows, with their fixes."""
 
 from dataclasses import replace
 
@@ -34,16 +34,18 @@ def shortage_finding(observed: Observations, breakdown: Breakdown, budget: Budge
         needed, card = format_bytes(budget.safe_reserved + settings.context), format_bytes(settings.capacity)
         finding = Finding(
             "fit-close",
-            f"It is close: the steps fit as they ran here, but the job may need {needed} of {card}",
-            "It depends on " + "; and on ".join(_cause_in_words(cause, budget) for cause in causes[:2]) + ".",
+            f"The traced steps fit, but the real job may need {needed} of {card}",
+            "The extra memory is for " + " and ".join(_cause_in_words(cause, budget) for cause in causes[:2]) + ".",
         )
     else:
         return None
     finding.fixes = _fixes(observed, breakdown.trace)
     for holder, (size, site) in holders_at_peak(breakdown).items():
-        if fits(_without(breakdown.trace, holder), settings) or 2 * size > breakdown.shown.peak_allocated:
-            cause, fix = holder_in_words(holder, size, breakdown.trace)
-            finding.detail, finding.fixes = f"{cause} {finding.detail}", [fix, *finding.fixes]
+        cause, fix = holder_in_words(holder, size, breakdown.trace)
+        is_decisive = fits(_without(breakdown.trace, holder), settings) or 2 * size > breakdown.shown.peak_allocated
+        if is_decisive or holder != "validation":
+            finding.detail = f"{cause} {finding.detail}"
+            finding.fixes.insert(0 if is_decisive else len(finding.fixes), fix)
             finding.locations[:0] = [_location(site, "this memory is kept")] if site else []
     return finding
 
@@ -98,7 +100,7 @@ def epoch_growth_finding(breakdown: Breakdown, budget: Budget) -> Finding | None
         "cuda-memory-growth",
         f"Each epoch leaves {format_bytes(kept.size)} on the GPU",
         f"After all {kept.epochs:,} epochs that is {format_bytes(total)} (modelled).",
-        locations=[_location(kept.site, "what this keeps is never released")] if kept.site else [],
+        locations=[_location(kept.site, "this tensor is never released")] if kept.site else [],
         facts={"bytes_per_epoch": kept.size, "epochs": kept.epochs},
         fixes=[remedy("release-tensors")],
     )
@@ -130,11 +132,15 @@ def _too_large(breakdown: Breakdown) -> Finding:
     event = len(breakdown.on_card.allocated)
     request = trace.allocations[trace.events[event] or 0]
     cause = cause_alone(failure, settings.context, breakdown.shown.peak_allocated)
-    headline = f"Tensors and context need {format_bytes(needed)}, and the GPU has {card}"
+    headline = f"The tensors and CUDA itself need {format_bytes(needed)}, and the GPU has {card}"
     detail = f"A request for {format_bytes(failure.requested)} fails {breakdown.when(event)}"
     if breakdown.shown.peak_allocated <= failure.limit:
         detail += f", while {format_bytes(failure.reserved - failure.allocated)} is free in smaller pieces"
-        headline += ", but its free memory is in pieces" if cause == "fragmentation" else ", which leaves no slack"
+        headline += (
+            ", but its free memory is fragmented"
+            if cause == "fragmentation"
+            else ", which leaves too little free memory"
+        )
     elif needed <= settings.capacity:
         headline = f"Tensors need more than the {format_bytes(failure.limit)} that the allocator options allow"
     finding = Finding(finding_id(cause), f"{headline} (modelled)", detail + ".")
@@ -161,9 +167,9 @@ def growth_finding(trace: Trace) -> Finding | None:
     sites = dict.fromkeys(allocation.site for allocation in kept if allocation.site)
     return Finding(
         "cuda-memory-growth",
-        f"Each step leaves {format_bytes(growth.per_step)} behind on the GPU",
-        f"It still did after {plural(len(trace.step_ends()), 'step')}. Unless what keeps these tensors has a limit, "
-        "a longer run will exceed the peak given here.",
+        f"Each step leaves {format_bytes(growth.per_step)} on the GPU",
+        f"Memory was still growing after {plural(len(trace.step_ends()), 'step')}. If nothing releases these tensors, "
+        "a longer run needs more than the peak in this report.",
         locations=[_location(site, "made here, and still held after the step") for site in list(sites)[:3]],
         facts={"bytes_per_step": growth.per_step},
         fixes=[remedy("release-tensors")],
@@ -177,20 +183,20 @@ def _fixes(observed: Observations, trace: Trace) -> list[Fix]:
     unhelpful: list[Fix] = []
     for tried in observed.remedies:
         peaks = f"{format_bytes(tried.peak_allocated)} allocated and {format_bytes(tried.peak_reserved)} reserved"
-        outcome = "it then fits" if tried.fits else "it is then close" if tried.runs else "not enough alone"
+        outcome = "it then fits" if tried.fits else "it then may not fit" if tried.runs else "this alone is not enough"
         fix = remedy(tried.id, detail=f"Modelled: {outcome}, at {peaks}; plan for {format_bytes(tried.safe_reserved)}.")
         fix.facts = {"fits": tried.fits, "peak_allocated_bytes": tried.peak_allocated}
         (helpful if tried.fits else unhelpful).append(fix)
     if size := observed.largest and observed.largest.size:
-        summary = f"Use batches of {size:,} at most, and accumulate gradients to make up the rest."
+        summary = f"Use batches of {size:,} at most, and accumulate gradients to keep the same effective batch size."
         detail = "Modelled: it then fits."
         if trace.settings.get("loader") and "no-validation" not in trace.caveats:
-            detail += " Validation's batches were cut in the same proportion."
+            detail += " The validation batches were reduced in the same proportion."
         if not settings.loop and not trace.settings.get("accumulates"):
-            detail += " Accumulating keeps the gradients through each forward pass, so ask again once it does."
+            detail += " Accumulation keeps the gradients during each forward pass, so run `fit` again after you add it."
         helpful.append(Fix("smaller-batch", "untested", summary, detail, facts={"fits": True, "batch_size": size}))
     if settings.capacity and fixed_bytes(trace) + settings.context > settings.capacity:
-        summary = "Hold less per parameter: train adapters, use 16-bit weights or a leaner optimizer, or shard."
+        summary = "Use less memory for each parameter: LoRA, 16-bit weights, an 8-bit optimizer, or sharding."
         detail = "A smaller batch or checkpointing cannot help."
         if settings.loop:
             detail += ' To see what would, try `weights="bfloat16"`, `optimizer="AdamW8bit"`, or `cards` and `shard`.'

@@ -1,4 +1,4 @@
-"""The report when there are no figures, and whose fault that is."""
+"""Builds the report when there are no figures, and decides whether the job or the tracing is the cause."""
 
 import re
 from dataclasses import replace
@@ -164,7 +164,7 @@ def _untraceable(cause: Finding, on_real_tensors: str) -> Report:
     if cause.id in crashes.IDS:
         return without_figures([cause])
     detail = f"Under the trace it raised: {cause.headline.removesuffix('.')}. {on_real_tensors}"
-    headline = "The job could not be traced, and the fault may be in the tracing"
+    headline = "The job could not be traced, and the cause may be trainkit's tracing"
     return without_figures([replace(cause, id="fit-untraceable", headline=headline, detail=detail, fixes=[])], True)
 
 

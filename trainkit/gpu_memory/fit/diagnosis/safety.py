@@ -1,4 +1,4 @@
-"""What to plan for: the traced steps under the loops that could be around them, plus what is not modelled."""
+"""Works out the memory to plan for: the traced peak, plus a margin for each part that is not modelled."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -18,17 +18,17 @@ _SEGMENT = 20 * MiB  # the least that the allocator takes for a block of 1 to 10
 _CUDNN_KERNELS = 3
 # Each part of a budget: its name, and why it is there.
 CAUSES = {
-    "traced": ("the steps", "the most that is reserved as they ran here"),
+    "traced": ("the steps", "the peak of reserved memory in the traced steps"),
     "loop": ("your loop", "if it keeps the model's output, calls `zero_grad` late, or accumulates"),
     "cudnn": ("cuDNN", "the segments that the largest convolution's workspaces may leave in the cache"),
-    "placement": ("placement", "one large block may land in a segment of its own, if requests come in another order"),
+    "placement": ("placement", "one large block may need a new segment, if the requests come in another order"),
     "attention": ("attention", "another GPU or release may pick a kernel whose result has to be copied, and kept"),
     "cublas": ("cuBLAS", "its larger workspaces from compute capability 9.0, since the GPU is not named"),
     "nccl": ("NCCL", "its buffers, which lie outside PyTorch's allocator"),
     "queue": ("a queue", "what a `deque` of tensors gains until it reaches its `maxlen`"),
-    "joining": ("validation's results", "room to join what the validation loop keeps, as `torch.cat` does"),
+    "joining": ("validation's results", "memory to join the results of validation, as `torch.cat` does"),
     "prefetch": ("Trainer's batches", "it moves all the batches of one step to the GPU at once"),
-    "later epochs": ("later epochs", "what each epoch leaves behind, up to the last one"),
+    "later epochs": ("later epochs", "the memory that each epoch keeps, up to the last epoch"),
     "epoch": ("the rest of an epoch", "what the training loop would keep from the steps that were skipped"),
 }
 

@@ -1,4 +1,4 @@
-"""What `fit` installs in a job: the tracer or a real GPU's recorder, and the rule for when it has seen enough."""
+"""Installs a recorder in the job, and ends the job when enough steps have been recorded."""
 
 import atexit
 import os

@@ -1,7 +1,4 @@
-"""Follows a job's own loop, and tells the recorder its phases, its models and what each tensor is for.
-
-What a trace says of a model: its size, its tensors by their kind, and what makes its figures less sure.
-"""
+"""Follows a job's own loop, and tells the recorder its phases, its models and what each tensor is for."""
 
 import weakref
 from collections import Counter

@@ -1,7 +1,4 @@
-"""The tracer, together with where the job is: in which phase, module and line, and what each tensor is for.
-
-Records the steps on a real CUDA device, from its allocator's own history.
-"""
+"""Records each GPU allocation with its phase, module and line: from the tracer, or from a real GPU's history."""
 
 import gc
 import threading
@@ -25,7 +22,7 @@ from trainkit.inject.tracing.pretend import HOST
 from trainkit.inject.tracing.records import Allocation, Chip, Kind, Phase, Stage, Trace
 from trainkit.inject.tracing.tracer import ShownMachine, Tracer, in_backward
 from trainkit.inject.tracing.values import worth_keeping
-from trainkit.run import gpu_meter as cuda
+from trainkit.run import gpu_meter
 
 _frame_at = cache(frame_at)
 
@@ -156,7 +153,7 @@ def survey() -> Device | None:
 
 
 def _context() -> int | None:
-    sample = cuda.sample(torch.cuda.current_device())
+    sample = gpu_meter.sample(torch.cuda.current_device())
     return (sample and sample.nvml_process_bytes and sample.nvml_process_bytes - sample.reserved_bytes) or None
 
 
@@ -174,7 +171,7 @@ class CudaRecorder:
 
     def measurement(self) -> Measurement:
         torch.cuda.synchronize()
-        sample = cuda.sample(torch.cuda.current_device())
+        sample = gpu_meter.sample(torch.cuda.current_device())
         assert sample is not None
         peaks = sample.peak_allocated_bytes, sample.peak_reserved_bytes
         return Measurement(torch.cuda.get_device_name(), self._close(), *peaks, _context())
