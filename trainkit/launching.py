@@ -87,7 +87,7 @@ def _run_and_report(job: Job, session: Session) -> Report:
     if record.ranks[0].pid is None:
         report.facts["seconds"] = None
     report.unknown = {
-        key: "the run ended before the first reading" for key, value in report.facts.items() if value is None
+        key: "the run was too short to measure this" for key, value in report.facts.items() if value is None
     }
     if record.ending == "stopped" and not findings and not record.succeeded:
         report.verdict = "inconclusive"

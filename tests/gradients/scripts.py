@@ -110,7 +110,7 @@ HEALTHY = {
     "a script of three steps": Variant({"range(20)": "range(1)", "96": "48"}, says="ran to its end"),
     "FSDP": Variant(
         {"DDP(net, device_ids=[rank])": "__import__('torch.distributed.fsdp').distributed.fsdp.fully_shard(net)"},
-        says="matched plain autograd",
+        says="every gradient was correct",
     ),
     "parameters that are swapped as they move, as under FSDP2": Variant(
         {"model = DDP": "torch.__future__.set_swap_module_params_on_conversion(True); net.float()\nmodel = DDP"}

@@ -34,7 +34,7 @@ def test_the_report_states_the_protection_that_applied(unharmed, either_protecti
     is_enforced = either_protection == "kernel"
     assert report.facts["protection"]["files"] == (kernel_rules.mechanism() if is_enforced else "copy")
     text = " ".join(str(report).split())
-    assert ("blocked writes" in text, "could still change" in text) == (is_enforced, not is_enforced)
+    assert ("write-protected" in text, "could still change" in text) == (is_enforced, not is_enforced)
 
 
 @needs_kernel_rules

@@ -33,7 +33,7 @@ def test_json_is_alone_on_standard_output_and_files_are_saved(tmp_path):
     report = json.loads(done.stdout)
     assert (done.returncode, report["verdict"], report["facts"]["steps"]) == (0, "healthy", 3)
     assert tk.load(tmp_path / "report.json").to_dict() == report
-    assert all("matched plain autograd" in (tmp_path / name).read_text() for name in ("report.md", "report.html"))
+    assert all("every gradient was correct" in (tmp_path / name).read_text() for name in ("report.md", "report.html"))
 
 
 @pytest.mark.parametrize(("log", "status", "word"), [(KNOWN, 1, "FAULTY"), ("KeyError: 'x'", 3, "INCONCLUSIVE")])

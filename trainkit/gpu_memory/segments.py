@@ -81,7 +81,7 @@ def segment_map(
     caption = (
         f"{format_bytes(sum(segment.size for segment in segments))} reserved in {plural(len(segments), 'segment')}. A "
         "segment is memory that PyTorch got from the driver in one piece. PyTorch releases cached memory when the "
-        "GPU is full. Stranded memory is free too, but cannot be released, because a block in the same segment or "
+        "GPU is full. Stranded memory is unused, but cannot be released, because another part of its segment or "
         "page is in use."
     )
     if len(rows) < len(segments):

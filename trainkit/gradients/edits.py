@@ -104,7 +104,7 @@ class _Editor:
                 self._edit.snippets.append("+ checkpoint_wrapper(module, checkpoint_impl=CheckpointImpl.NO_REENTRANT)")
             elif caller or not site or not self._change_call(site.file, site.line, keeps_them):
                 where = f"`{caller}`" if caller or not site else f"{site.file}, line {site.line}"
-                self._edit.instructions.append(f"The checkpoint is in {where}. Use the option that controls it there.")
+                self._edit.instructions.append(f"The checkpoint is in {where}. Change the setting that it reads.")
 
     def _change_call(self, file: str, line: int, keeps_it: bool) -> bool:
         def is_here(call: ast.Call) -> bool:

@@ -49,11 +49,11 @@ def hook_call_picture(evidence: Evidence, blamed: list[str]) -> Lanes | None:
     if flags.static_graph:
         caption = "With `static_graph`, DDP waits for as many hook calls as it saw in the first step."
     if evidence.says("ready only once"):
-        caption += " Backward stopped at the red one."
+        caption += " The backward pass failed at the red dot."
     if len(evidence.trainable) > len(spans):
         caption += f" {len(spans)} of {len(evidence.trainable):,} trainable parameters are shown."
     return Lanes(
-        f"When each gradient hook fires, in step {evidence.step + 1}",
+        f"Gradient hook calls in step {evidence.step + 1}",
         [
             Lane(name if len(name) <= _LONGEST_LABEL else "…" + name[1 - _LONGEST_LABEL :], lane)
             for name, lane in spans.items()
@@ -105,7 +105,7 @@ def build_report(evidence: Evidence, faults: list[Finding], attempts: list[Attem
     if faults and evidence.trial.has_skipped:
         notes.append("The middle of a long epoch was skipped, so in the real job this comes at a later step.")
     if evidence.trial.plan.launch.wraps_models:
-        notes.insert(0, "The script has no DDP of its own, so each model that it calls was wrapped for it.")
+        notes.insert(0, "The script does not use DDP, so trainkit wrapped its model in DDP.")
     if notes := [*notes, *filter(None, [rank_causes.scaled_at_a_collective(evidence)])]:
         report.facts["notes"] = list(dict.fromkeys(notes))
         report.exhibits.append(Note(" ".join(report.facts["notes"]), "How it was run"))
@@ -235,13 +235,13 @@ def _conclude_without_fault(report: Report, evidence: Evidence, attempts: list[A
     trial = evidence.trial
     assert evidence.comparison is not None
     report.facts["gradients_match"] = True
-    compared = f"every gradient matched plain autograd for {plural(evidence.comparison.steps, 'step')}."
+    compared = f"every gradient was correct for {plural(evidence.comparison.steps, 'step')}."
     report.summary = f"On {_where(evidence)}, {compared}{_coverage(trial)}"
     if breaking := [attempt for attempt in attempts[1:] if attempt.outcome in ("fails", "wrong-gradients")]:
         report.facts["breaks_with"] = dict(breaking[0].switch.changes.ddp)
         report.summary += (
-            f" With `find_unused_parameters=True` it breaks ({breaking[0].seen}), and Trainer turns that on for a "
-            "peft model. Check your script itself to see its real keywords."
+            f" It fails with `find_unused_parameters=True` ({breaking[0].seen}). The transformers Trainer sets that "
+            "for a peft model. To test your real DDP settings, run `check` on your whole script."
         )
     if attempts and attempts[0].accumulation != "untested":
         report.facts["accumulation"] = outcome = attempts[0].accumulation
@@ -296,7 +296,7 @@ def _doubt(evidence: Evidence) -> str:
         return "no step could be compared with the reference"
     if comparison.differs:
         error = format_error(comparison.largest_error)
-        return f"gradients differ from plain autograd's by up to {error}, which could be rounding or a fault"
+        return f"gradients differ from those without DDP by up to {error}, which could be rounding or a fault"
     unrestored = next((region.unrestored for region in trial.regions() if region.unrestored), "")
     if unrestored and comparison.largest_error > FULL_PRECISION:
         return f"a checkpoint uses {unrestored}, and at this precision rounding could hide a wrong gradient"
@@ -340,11 +340,11 @@ def _detail(attempt: Attempt) -> str:
     if attempt.outcome != "works":
         return f"{attempt.seen[0].upper()}{attempt.seen[1:]}."
     accumulation = {
-        "works": ", and with `no_sync()`",
-        "fails": ", but it fails with `no_sync()`",
-        "wrong-gradients": ", but not with `no_sync()`",
+        "works": ", and also with gradient accumulation",
+        "fails": ", but gradient accumulation with `no_sync()` fails",
+        "wrong-gradients": ", but not with gradient accumulation under `no_sync()`",
     }.get(attempt.accumulation, "")
-    return f"Gradients match for {plural(attempt.steps or 0, 'step')}{accumulation}."
+    return f"The gradients were correct for {plural(attempt.steps or 0, 'step')}{accumulation}."
 
 
 def _table(attempts: list[Attempt], plan: Plan) -> Table:

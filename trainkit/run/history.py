@@ -60,7 +60,7 @@ def host_curves(placed: Sequence[Placed], x_label: str, marks: list[Mark]) -> li
     if any((size or 0) >= _LEAST_SHARED for size in shared):
         lines.append(Line("shared memory", xs, shared, "brown", dashed=True))
     total = Line(TOTAL, xs, [sample.total_bytes for _, sample in placed], "grey")
-    caption = "Anonymous memory, with each shared page counted once. Mapped files are left out."
+    caption = "RAM that the job allocated. Shared memory is counted once. Memory-mapped files are not counted."
     if placed[0][1].method != "pss":
         caption = "RSS, since this platform has no PSS. The total counts shared pages once for each process."
     lines = [*lines, total] if len(lines) > 1 else [total]

@@ -178,7 +178,9 @@ def state_protection(report: Report, trials: Sequence[Protection]) -> None:
     enforced_by = min((trial.enforced_by for trial in trials), key=len)
     has_escaped, is_open = any(trial.has_escaped for trial in trials), any(trial.allows_network for trial in trials)
     servers = list(dict.fromkeys(server for trial in trials for server in trial.refused_servers))
-    sentences = [f"The job ran in a temporary copy of its folder, and {enforced_by} blocked writes to your own files."]
+    sentences = [
+        f"The job ran in a temporary copy of its folder, and your own files were write-protected by {enforced_by}."
+    ]
     if not enforced_by:
         sentences = [
             "The job ran in a temporary copy of its folder. This system cannot block other writes, so native code and "

@@ -29,7 +29,7 @@ _COLORS: dict[str, Color] = _IN_USE | {
 }
 _MEANINGS = {
     "parameters": "weights, buffers, and what else is there before the first pass",
-    "gradients": "with DDP's buckets, if any",
+    "gradients": "including DDP's communication buffers",
     "optimizer state": "such as Adam's two moments",
     "activations": "the batch, and what is kept for backward",
     "temporaries": "short-lived results, and cuBLAS workspaces",
@@ -57,7 +57,7 @@ def _card_mark(breakdown: Breakdown, peak: int) -> list[Mark]:
 
 def ledger_table(breakdown: Breakdown) -> Table:
     ledger, total = breakdown.ledger, sum(breakdown.ledger.values())
-    context = "measured by NVML" if breakdown.context_is_measured else "assumed; `context` sets it"
+    context = "measured by NVML" if breakdown.context_is_measured else "assumed. The option `context` changes it"
     meanings = _MEANINGS | {"context": f"CUDA itself and its libraries' code: {context}"}
     rows = [[name, format_bytes(size), f"{size / total:.0%}", meanings[name]] for name, size in ledger.items()]
     rows.append(["total", format_bytes(total), "100%", "the most that nvidia-smi shows for the process"])

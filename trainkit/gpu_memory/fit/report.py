@@ -26,7 +26,7 @@ from trainkit.units import MiB, format_bytes
 FIRST_WARNINGS = {
     "compile": "`torch.compile` is not modelled: these are eager mode's figures, which are usually higher.",
     "data-parallel": "DataParallel is not modelled: the whole batch is counted on one GPU.",
-    "no-validation": "No validation pass was reached, so none is counted.",
+    "no-validation": "No validation pass ran, so the estimate covers only training.",
 }
 # These change what the figures mean, so they are shown unfolded.
 _WARNINGS: dict[str, str] = {
@@ -89,7 +89,7 @@ def in_words(found: dict[str, Any]) -> str:
         found["conf"] and f"`{found['conf']}`",
     ]
     model = f"`{found['model']}` ({size})" if found.get("model") else "the script"
-    return f"That is for {model}: {', '.join(filter(None, parts))}."
+    return f"The estimate is for {model}: {', '.join(filter(None, parts))}."
 
 
 def assumptions(observed: Observations, trace: Trace) -> list[Note]:
@@ -127,7 +127,7 @@ def assumptions(observed: Observations, trace: Trace) -> list[Note]:
         method.append("DDP is represented by its gradient buckets.")
     if settings.batch_size or (observed.largest and observed.largest.size):
         method += ["Every loader's batches were scaled in proportion."] if trace.settings.get("loader") else []
-        method.append(f"Other batch sizes repeat or cut dimension {settings.batch_dim}; `batch_dim` picks another.")
+        method.append(f"To try other batch sizes, trainkit resizes dimension {settings.batch_dim} (`batch_dim`).")
     notes = [Note(" ".join(warnings), "Keep in mind")] if warnings else []
     return [*notes, Note(" ".join(method), "How this was calculated", folded=True)]
 

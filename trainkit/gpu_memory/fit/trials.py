@@ -108,7 +108,7 @@ class _FitRuns:
     def _why_not_measured(self, device: Device | None) -> str:
         settings = self._observed.settings
         if settings.loop is None:
-            return "a script is only traced"
+            return "for a script, trainkit calculates only the shapes of the tensors"
         if not self._effort.measure:
             return "`measure` is off"
         if device is None:

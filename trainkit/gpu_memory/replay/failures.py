@@ -48,9 +48,7 @@ def recorded_failure(recording: Recording, failure: Failure, alternatives: list[
         if fragmented and not parse_conf(recording.conf).expandable:
             fixes.append(_conf_fix(alternatives[1].conf, "This usually helps. To test it, record from the start."))
     else:
-        detail = (
-            "In the replay, the request then succeeds (modelled). The trace does not show what the job needs later."
-        )
+        detail = "In the replay, the request then succeeds (modelled). The job may need more memory later."
         fixes += [_conf_fix(other.conf, detail) for other in alternatives if other.gets_past_failure][:2]
     in_use = in_use_at(recording, failure.event)
     found = holders(recording, _blocks_that_strand(recording, in_use, segments) if fragmented else in_use)

@@ -222,7 +222,7 @@ def holder_table(found: list[AllocationSite], title: str, folded: bool = False) 
     cells = [[name, format_bytes(size), f"{size / total:.0%}", f"{count:,}"] for name, size, count in rows]
     caption = ""
     if any(holder.name == "(no stack recorded)" for holder in found) and any(holder.stack for holder in found):
-        caption = "The backward pass runs in a thread with no Python stack, so gradients often have none."
+        caption = "The snapshot often has no line of code for a gradient, because backward runs in another thread."
     return Table(title, ["Allocated at", "Size", "Share", "Blocks"], cells, "recorded", caption=caption, folded=folded)
 
 

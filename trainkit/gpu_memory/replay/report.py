@@ -75,7 +75,7 @@ def _describe_moment(report: Report, recording: Recording) -> None:
 def _describe_trace(report: Report, recording: Recording) -> None:
     blocks, when = recording.blocks, " from the middle of a run" if recording.starts_mid_run else ""
     report.summary = (
-        f"Over {plural(recording.events, 'event')}{when}, tensors "
+        f"In {plural(recording.events, 'recorded event')}{when}, tensors "
         f"peaked at {format_bytes(recording.peak_allocated)} and PyTorch reserved up to "
         f"{format_bytes(recording.peak_reserved)}."
     )
@@ -226,7 +226,7 @@ def _match_note(replays: Replays) -> Note:
 
 def _alternatives_table(replays: Replays, alternatives: list[Alternative], gpu: int | None) -> Table:
     recording, baseline = replays.recording, alternatives[0].unlimited.peak_reserved
-    columns = ["Options", "Reserved with no limit", "Saves", "Smallest GPU"]
+    columns = ["Options", "Reserved if the GPU never fills", "Saves", "Smallest GPU"]
     if replays.failure:
         columns.append("The failed request")
     if gpu:

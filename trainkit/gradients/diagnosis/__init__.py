@@ -193,7 +193,7 @@ def _unexplained_gradients(evidence: Evidence) -> list[Finding]:
     if not comparison or not errors or comparison.could_be_rounding:
         return []
     names = sorted(errors, key=lambda name: -errors[name])
-    headline = f"The gradients of {named(names)} differ from plain autograd's"
+    headline = f"The gradients of {named(names)} differ from those computed without DDP"
     return [
         Finding("ddp-wrong-grads", headline, f"{evidence.consequence()} The cause is not one that check knows.", names)
     ]

@@ -113,7 +113,7 @@ def static_graph_changed(evidence: Evidence) -> Finding | None:
     traces = [*evidence.trial.traces(), *(evidence.reference.traces() if evidence.reference else ())]
     return Finding(
         "ddp-static-graph-changed",
-        "`static_graph=True`, but the graph changes" + (f" around {named(names)}" if names else ""),
+        "`static_graph=True`, but the graph changes" + (f" for {named(names)}" if names else ""),
         f"DDP counts each parameter's gradients in the first step and relies on that count. {evidence.consequence()}",
         names=names,
         locations=next(filter(None, (locate_uses(trace, names) for trace in traces)), []) if names else [],
@@ -223,7 +223,9 @@ def unsynced(evidence: Evidence) -> Finding | None:
     if finding := _unregistered(evidence, names, step.unregistered):
         return finding
     if names[0] in trace.expected and static_and_blind:
-        why = f"`static_graph=True` starts from the output's tensors, and finds none inside a `{trace.output_type}`."
+        why = (
+            f"With `static_graph=True`, DDP must find the output tensors. It cannot look inside `{trace.output_type}`."
+        )
         advice = "Return tensors, or tuples, lists or dicts of them."
     elif names[0] in trace.expected:
         why = "Part of the gradient arrives or changes when DDP does not expect it, so that part is not averaged."

@@ -15,7 +15,7 @@ _TELLING_SIZE = 16  # smaller inputs may be equal by chance
 _ROUTES = {
     "uneven-batches": (
         "The ranks have different numbers of batches, so one ends its epoch while another still trains.",
-        "Give every rank the same number of batches: use a `DistributedSampler`, or stop all at the smallest count.",
+        "Give every rank the same number of batches, with a `DistributedSampler`. Or stop all ranks when one ends.",
     ),
     "skipped-step": (
         "A rank skipped the backward of a batch that the others trained on, and has been ahead of them since.",

@@ -62,7 +62,7 @@ def rejected_keywords(seen: Excerpt, context: Context) -> Judgement | None:
         "checkpoint-kwarg",
         f"Reentrant `checkpoint` cannot pass {rule.listed(names)} to the function",
         rule.sentences(
-            "`checkpoint` passes keyword arguments on only with `use_reentrant=False`, in torch 1.13 or later.",
+            "`checkpoint` gives keywords to your function only if `use_reentrant=False` (torch 1.13 or later).",
             ""
             if in_checkpoint
             else (

@@ -78,7 +78,7 @@ def largest_batch(trace: Trace, settings: Settings, retrace: Retrace) -> Largest
         nearest = min(alike, key=lambda other: abs(other - size))
         found = _search_between(traces, nearest, size, settings)
         if found >= LARGEST_TRIED:
-            return Largest(None, f"even {found:,} samples fit")
+            return Largest(None, f"every batch size that was tried fits, up to {found:,}")
         reach = _NEAR_IF_PREDICTABLE if _is_predictable(traces[nearest], retraced, size / nearest) else _NEAR
         if any(abs(found - each) <= max(1, reach * each) for each in (size, *alike)):
             return Largest(max(found, given) if is_fitting else min(found, given - 1))

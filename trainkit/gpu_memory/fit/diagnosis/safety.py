@@ -21,7 +21,7 @@ CAUSES = {
     "traced": ("the steps", "the peak of reserved memory in the traced steps"),
     "loop": ("your loop", "if it keeps the model's output, calls `zero_grad` late, or accumulates"),
     "cudnn": ("cuDNN", "the segments that the largest convolution's workspaces may leave in the cache"),
-    "placement": ("placement", "one large block may need a new segment, if the requests come in another order"),
+    "placement": ("a safety margin", "one large block may need a new segment, if the requests come in another order"),
     "attention": ("attention", "another GPU or release may pick a kernel whose result has to be copied, and kept"),
     "cublas": ("cuBLAS", "its larger workspaces from compute capability 9.0, since the GPU is not named"),
     "nccl": ("NCCL", "its buffers, which lie outside PyTorch's allocator"),
