@@ -47,9 +47,13 @@ def answer(session: Session, tool: str, topic: str, program: Program, work: Call
     if not isinstance(chosen, ChosenModel):
         session.failed = bool(chosen)
         questions = crashes.questions_after(chosen[0], topic) if chosen else [Question(topic, "not checked", "stopped")]
-        return Report(tool, "inconclusive", "The model could not be run.", findings=chosen).answering(questions)
+        facts: dict[str, Any] = {"failed_to_load": True}  # so that `diagnose` does not search again for its next tool
+        report = Report(tool, "inconclusive", "The model could not be run.", findings=chosen, facts=facts)
+        return report.answering(questions)
     session.chosen = chosen
     report = work(program.with_loop(alone=replace(program.alone, chosen=chosen)))
+    if tool == "fit" and report.verdict == "faulty" and report.findings[0].id == "user-error":  # `check` can tell
+        report = report.answering([Question(topic, "not checked", "the error may come from the made-up input")])
     guessed = " Its arguments were made up." if chosen.has_guessed_arguments else ""
     text = f"The model is `{chosen.made_by}`.{guessed} Its input was made up: {chosen.input}."
     lines = Listing(chosen.lines_to_add, "To give your own model or input, add these lines", folded=True)

@@ -121,6 +121,46 @@ def test_an_unused_layer_is_a_fault_only_if_no_other_call_could_use_it(ending, v
     assert (report.verdict, report.findings[0].id) == (verdict, "ddp-unused-params"), report
 
 
+SCALES_ITS_GRADIENT = """
+class Scale(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x, strength):
+        context.strength = strength
+        return x.clone()
+
+    @staticmethod
+    def backward(context, gradient):
+        return gradient * context.strength, None
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body = nn.Linear(4, 3)
+
+    def forward(self, x, strength):
+        return Scale.apply(self.body(x), strength)
+"""
+
+
+@pytest.mark.parametrize("tool", [tk.fit, pytest.param(tk.diagnose, marks=SLOW)])
+def test_an_error_in_backward_that_a_guess_caused_is_no_fault(tool):
+    report = tool(tk.Source(IMPORTS + SCALES_ITS_GRADIENT), gpu="T4").wait()
+    assert (report.verdict, report.findings[0].id) == ("inconclusive", "user-error"), report
+
+
+@pytest.mark.parametrize(
+    ("demo", "is_alone"),
+    [
+        ("Net().training_step(batch, 0)", True),
+        ("Net()(x).sum().backward()", True),
+        ("optimizer = torch.optim.SGD(weights)\nNet()(x).sum().backward()", False),
+        ("train_one_epoch(Net())", False),
+    ],
+)
+def test_a_demo_is_not_a_training_loop(demo, is_alone):
+    assert tk.Source(IMPORTS + SPARE.format("") + demo).is_model_alone() is is_alone
+
+
 CANNOT_BE_GUESSED = """
 class Net(nn.Module):
     def __init__(self, recipe):

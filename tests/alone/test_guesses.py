@@ -59,6 +59,10 @@ INPUTS = {
         ),
         "`ids` [2, 16] int64, `padding_mask` [2, 16] bool",
     ),
+    "lengths, as a list": (
+        net("self.a = nn.GRU(4, 2)", "return self.a(nn.utils.rnn.pack_padded_sequence(x, lens, True))[1]", "x, lens"),
+        "`x` [2, 16, 4] float32",
+    ),
     "a graph": (
         net("self.w = nn.Parameter(torch.ones(7, 3))", "return torch.mm(adj, torch.mm(x, self.w))", "x, adj"),
         "`x` [2, 7] float32, `adj` [2, 2] float32",
@@ -131,6 +135,16 @@ def test_the_arguments_and_the_lines_that_repeat_them(choose, code, expected):
     assert (again.input, again.has_guessed_arguments) == (chosen.input, False)
 
 
+def test_the_first_of_a_demos_sizes_is_chosen(choose):
+    code = net("self.a = nn.Linear(width, 2)", LINEAR, arguments="width") + "for width in (3, 300): print(Net(width))"
+    assert choose(IMPORTS + code).input == "`x` [2, 3] float32"
+
+
+def test_the_line_to_add_uses_the_users_variable(choose):
+    code = net("self.a = nn.Linear(3, 2)", LINEAR) + "generator = Net()"
+    assert choose(IMPORTS + code).lines_to_add == "generator(torch.randn(2, 3))  # with your own shapes"
+
+
 def test_a_docstring_may_come_before_a_future_import(choose):
     code = '"""A model."""\nfrom __future__ import annotations\n' + IMPORTS + net("self.a = nn.Linear(3, 2)", LINEAR)
     assert choose(code).made_by == "Net()"
@@ -141,6 +155,12 @@ def test_an_error_of_the_users_own_call_is_raised_unless_a_line_before_it_failed
     with pytest.raises(RuntimeError, match="cannot be multiplied"):
         choose(code.format(""))
     assert choose(code.format("x = torch.load('elsewhere.pt')")).input == "`x` [2, 3] float32"
+
+
+def test_a_name_that_a_failed_statement_would_have_defined_is_not_the_error(choose):
+    with pytest.raises(SystemExit) as raised:
+        choose(IMPORTS + "width = __import__('sys').exit(2)" + net("self.a = nn.Linear(width, 2)", LINEAR))
+    assert raised.value.__context__ is None
 
 
 def test_a_layer_behind_an_optional_argument_may_be_used(choose):

@@ -27,7 +27,10 @@ PLAIN_DUMP = reduction.dump  # a rank replaces it, for the sake of a cell's clas
 # In a rank, the functions of earlier cells share their globals with the cell that runs, as they do in the notebook.
 _NOTEBOOK = ModuleType("__main__")
 _TRAINS = re.compile(r"\.backward$|init_process_group$|trainer.*\.(fit|train)$", re.IGNORECASE)
-_MAY_TRAIN = re.compile(r"\.(backward|fit|step)$|Trainer$|(^|\.)(train\w+|run|launch|spawn)$|^train$|trainer\.train$")
+_MAY_TRAIN = re.compile(
+    r"\.(fit|step)$|Trainer$|(^|\.)(train(?!ing_step)\w+|run|launch|spawn)$|^train$|trainer\.train$"
+)
+_UPDATES_WEIGHTS = re.compile(r"(?i)optim|\blr\b|learning_rate|-=|\.(sub|add)_\(|distributed")
 _STARTS_RANKS = re.compile(r"spawn\(|start_processes|Process\(|notebook_launcher")
 # os.environ["LOCAL_RANK"]; init_process_group("nccl"), but not with world_size=1
 _READS_TORCHRUNS = re.compile(r"environ\[.(\w*RANK|WORLD_SIZE).\]$|init_process_group\((?!.*world_size=1\b)")
@@ -132,9 +135,12 @@ class Source:
         has_model = any(isinstance(node, ast.FunctionDef) and node.name == "forward" for node in ast.walk(tree))
         has_model |= any(hasattr(value, "named_parameters") for value in self.inherited.values())
         inside_layers = {n for c in tree.body if isinstance(c, ast.ClassDef) and c.bases for n in ast.walk(c)}
-        calls = (ast.unparse(n.func) for n in ast.walk(tree) if isinstance(n, ast.Call) and n not in inside_layers)
-        borrows_code = any(isinstance(v, FunctionType) and v.__module__ == "__main__" for v in self.inherited.values())
-        return not self.acts() or (has_model and not borrows_code and not any(map(_MAY_TRAIN.search, calls)))
+        calls = [ast.unparse(n.func) for n in ast.walk(tree) if isinstance(n, ast.Call) and n not in inside_layers]
+        trains = any(isinstance(v, FunctionType) and v.__module__ == "__main__" for v in self.inherited.values())
+        trains |= any(map(_MAY_TRAIN.search, calls))
+        # A demo may call backward only to look at the gradients.
+        trains |= any(call.endswith(".backward") for call in calls) and bool(_UPDATES_WEIGHTS.search(self.text))
+        return not self.acts() or (has_model and not trains)
 
     def notes(self) -> list[str]:
         """What a report has to say about how this code was run."""

@@ -32,6 +32,7 @@ class Candidate:
     namespace: Mapping[str, Any] = field(default_factory=dict)
     example: ModelCall | None = None  # how the source itself calls it
     ddp: dict[str, Any] | None = None  # the keywords with which the source wraps it
+    variable: str = "model"  # that holds the instance, if one does
     is_as_written: bool = False  # every statement before `example` ran
 
     @property
@@ -44,10 +45,9 @@ class Candidate:
 
     def calls(self) -> Iterator[tuple[str, Any]]:
         """Each way to write it, with the model that it gives or the error that it raises."""
-        if not self.has_guessed_arguments:
-            made_by = self.name if isinstance(self.value, nn.Module) else f"{self.name}()"
-            return iter([(made_by, self.make(made_by))])
-        parts = {self.value, *_classes_used_by(self.value, self.namespace)}
+        if isinstance(self.value, nn.Module):
+            return iter([(self.name, self.value)])
+        parts = {self.value, *_classes_used_by(self.value, self.namespace)} if self.has_guessed_arguments else ()
         functions = [f for part in parts for f in (_own_functions(part) if isinstance(part, type) else [part])]
         return ArgumentSearch(self.name, self.value, self.namespace, functions, self.make).calls()
 
@@ -78,13 +78,17 @@ class Survey:
         classes = _top_level_classes(namespace, code)
         instances = [each for each in (*namespace.values(), *self._built) if isinstance(each, nn.Module)]
         self._built.clear()
-        chosen = namespace["model"] if isinstance(namespace.get("model"), nn.Module) else None
-        chosen = max(instances, key=_size, default=None) if chosen is None else chosen
+        if not isinstance(chosen := namespace.get("model"), nn.Module):
+            chosen = max(instances, key=_size, default=None)
+            if _is_model_class(type(chosen)):  # a demo may build every size of it, from ResNet-20 to ResNet-1202
+                chosen = next(each for each in instances if type(each) is type(chosen))
         if chosen is not None and _size(chosen)[0]:
             is_a_part = bool(classes) and type(chosen) in _classes_used_by(classes[0], namespace)
             if not is_a_part or chosen is namespace.get("model"):
                 example, keywords = self._examples.get(id(chosen)), self._keywords.get(id(chosen))
-                return [Candidate(type(chosen).__name__, chosen, {}, example, keywords, chosen is self._called_first)]
+                variable = next((name for name, value in namespace.items() if value is chosen), "")
+                is_as_written = chosen is self._called_first
+                return [Candidate(type(chosen).__name__, chosen, {}, example, keywords, variable, is_as_written)]
         return _ways_to_make(classes[0], namespace) if classes else []
 
     def _run(self, source: Source) -> dict[str, Any]:

@@ -40,7 +40,7 @@ class Form:
     """One argument, without its batch dimension. With no `dimensions`, it is the plain `value`."""
 
     dimensions: tuple[int, ...] | None
-    kind: str = "real"  # or "tokens", "nodes", "ones", "true", "false", "lengths"
+    kind: str = "real"  # or "tokens", "nodes", "ones", "true", "false", "lengths", "list"
     value: Any = None
     has_batch: bool = True
 
@@ -52,7 +52,7 @@ _MASKS = [
 _BY_NAME = {
     r".*(padding|pad)_mask": [_MASKS[2], *_MASKS, _NOTHING],
     r".*mask.*": [*_MASKS, _NOTHING],
-    r".*(len|lens|lengths?)|\w+s_per_\w+": [Form((), "lengths"), Form((LENGTH,), "lengths")],
+    r".*(len|lens|lengths?)|\w+s_per_\w+": [Form((), "list"), Form((), "lengths"), Form((LENGTH,), "lengths")],
     r"t|time|times|.*steps?|sigmas?|noise_level": [_LABEL, _NUMBER, _TOKENS],
     r"alpha|lamb?da_?|temperature|tau|.*_ratio": [Form(None, value=1.0)],
     # Without a batch of graphs, the samples are the nodes.
@@ -122,6 +122,8 @@ class InputSearch:
         def value(form: Form) -> Any:
             if form.dimensions is None:
                 return form.value
+            if form.kind == "list":  # unlike a tensor, it stays on the CPU, as `pack_padded_sequence` needs
+                return [guess.length] * BATCH
             tokens = min(1, self._largest_token), self._largest_token
             bounds = {"tokens": tokens, "ones": (1, 1), "true": (1, 1), "false": (0, 0), "lengths": (guess.length,) * 2}
             bounds["nodes"] = 0, BATCH - 1
@@ -186,9 +188,10 @@ class InputSearch:
         if result.mismatch:
             yield from _with_other_features(guess, *result.mismatch)
         for rank in range(max(map(len, self._choices), default=0)):
-            yield from (guess.with_form(at, forms[rank]) for at, forms in enumerate(self._choices) if rank < len(forms))
-        for form in self._choices[0] if len(self._choices) > 1 else ():  # such as two images
-            yield replace(guess, forms=tuple(form if each == guess.forms[0] else each for each in guess.forms))
+            for at, form in ((at, forms[rank]) for at, forms in enumerate(self._choices) if rank < len(forms)):
+                yield guess.with_form(at, form)
+                alike = (form if each == guess.forms[at] else each for each in guess.forms[at:])
+                yield replace(guess, forms=(*guess.forms[:at], *alike))  # such as two images, or an LSTM's state
         yield from resized
         numbers = list(dict.fromkeys(int(number) for number in re.findall(r"\b\d{1,5}\b", str(result.error))))
         totals = [sum(map(int, sizes.split(","))) for sizes in re.findall(r"sizes=\[([\d, ]+)\]", str(result.error))]

@@ -9,6 +9,7 @@ import math
 import os
 import re
 import sys
+import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -35,6 +36,7 @@ from trainkit.run.source import Source
 from trainkit.units import MiB
 
 _LARGEST_REAL_MODEL = 400 * MiB
+_LONGEST_SECONDS = 25  # of CPU time, after which no other constructor call is tried
 _SETS_UP = re.compile(r"__|init|reset|load|no_weight_decay|repr")  # methods that mention a layer without using it
 
 
@@ -75,34 +77,39 @@ def _choose(code: Source | Mapping[str, Any], alone: ModelAlone) -> None:
     else:
         _give_up_on_large_models()
     survey = Survey()
-    problems: list[tuple[Any, ...]] = []
     candidates = survey.candidates(code)
-    missing = [error for error in survey.errors if isinstance(error, ImportError)]
+    left_out = sorted(survey.errors, key=lambda error: not isinstance(error, ImportError))
     if not candidates:
-        raise next(iter(missing + survey.errors), BadInput("trainkit found no model and no training loop in this code"))
-    for number, candidate in enumerate(candidates):
-        try:
-            for made_by, model in candidate.calls():
-                if _is_undefined(model):
-                    raise model
-                if not isinstance(model, nn.Module | Exception):
-                    raise BadInput(f"make_model must return a torch.nn.Module, not {type(model).__name__}")
-                if isinstance(model, Exception):
-                    problems.append((made_by, "the constructor's arguments", model, ""))
-                    continue
-                try:
-                    found = _with_an_input(number, candidate, made_by, model.to(inside.device()), alone)
-                    return journal.tell("model", found)
-                except _NoInput as problem:
-                    problems.append((made_by, *problem.args))
-        except Exception as error:
-            if isinstance(error, NameError) and (missing or survey.errors):
-                raise (missing + survey.errors)[0] from None
-            if not (problems or candidates[number + 1 :]) or _is_undefined(error):
-                raise
-    made_by, what, cause, batch_line = max(problems, key=lambda problem: bool(problem[-1]))
-    lines = _lines_to_add(made_by, batch_line)
-    journal.tell("cannot_guess", (made_by, what, f"{type(cause).__name__}: {first_line(str(cause))}", lines))
+        raise next(iter(left_out), BadInput("trainkit found no model and no training loop in this code"))
+    try:
+        return journal.tell(*_first_that_runs(candidates, alone))
+    except NameError as error:
+        if not (left_out and _is_undefined(error)):
+            raise
+    raise left_out[0]  # the statement that would have defined the name
+
+
+def _first_that_runs(candidates: list[Candidate], alone: ModelAlone) -> tuple[str, object]:
+    problems: list[tuple[Any, ...]] = []
+    started = time.thread_time()
+    calls = ((number, each, *call) for number, each in enumerate(candidates) for call in each.calls())
+    for number, candidate, made_by, model in calls:
+        if isinstance(model, Exception):
+            if _is_undefined(model) or (len(candidates) == 1 and not candidate.has_guessed_arguments):
+                raise model
+            problems.append((candidate, made_by, "the constructor's arguments", model, ""))
+        elif isinstance(model, nn.Module):
+            try:
+                return "model", _with_an_input(number, candidate, made_by, model.to(inside.device()), alone)
+            except _NoInput as problem:
+                problems.append((candidate, made_by, *problem.args))
+        elif len(candidates) == 1:
+            raise BadInput(f"make_model must return a torch.nn.Module, not {type(model).__name__}")
+        if problems and time.thread_time() - started > _LONGEST_SECONDS:
+            break
+    candidate, made_by, what, cause, call = max(problems, key=lambda problem: bool(problem[-1]))
+    error = f"{type(cause).__name__}: {first_line(str(cause))}"
+    return "cannot_guess", (made_by, what, error, _lines_to_add(candidate, made_by, call))
 
 
 def _is_undefined(error: object) -> bool:
@@ -146,7 +153,7 @@ def _with_an_input(number: int, candidate: Candidate, made_by: str, model: nn.Mo
         given = len(batch.args) + len(batch.kwargs) if isinstance(batch, ModelCall) else math.inf
         is_guessed = candidate.has_guessed_arguments
         maybe_used = _maybe_used(model, is_guessed or len(_parameters(model.forward)) > given)
-        lines = _lines_to_add(made_by, _batch_line(batch))
+        lines = _lines_to_add(candidate, made_by, _call_with(batch))
         return ChosenModel(number, made_by, is_guessed, batch, ", ".join(words), shapes, maybe_used, lines)
 
     example, was_training = None if alone.sample_shapes else candidate.example, model.training
@@ -167,7 +174,7 @@ def _with_an_input(number: int, candidate: Candidate, made_by: str, model: nn.Mo
     _, values, error, pack = max(attempts, key=lambda attempt: attempt[0])
     if error and _is_undefined(error):
         raise error
-    raise _NoInput("an input", error, _batch_line(pack(values)))
+    raise _NoInput("an input", error, _call_with(pack(values)))
 
 
 def _tensors(batch: Any) -> list[MadeUpTensor]:
@@ -245,13 +252,16 @@ def _maybe_used(model: nn.Module, is_partial_call: bool) -> tuple[str, ...]:
     return tuple(found)
 
 
-def _lines_to_add(made_by: str, batch_line: str) -> str:
-    imports = "from types import SimpleNamespace" if "SimpleNamespace(" in made_by else ""
-    remark = "" if made_by.endswith("()") else "  # with your own values"
-    return "\n".join(filter(None, [imports, f"model = {made_by}{remark}" if "(" in made_by else "", batch_line]))
+def _lines_to_add(candidate: Candidate, made_by: str, call: str) -> str:
+    made_by += "" if candidate.variable else "(...)"
+    lines = ["from types import SimpleNamespace"] * ("SimpleNamespace(" in made_by)
+    lines += [f"model = {made_by}" + "  # with your own values" * (not made_by.endswith("()"))] * ("(" in made_by)
+    return "\n".join(lines + [f"{candidate.variable or 'model'}{call}  # with your own shapes"] * bool(call))
 
 
-def _batch_line(batch: Any) -> str:
+def _call_with(batch: Any) -> str:
+    """What follows the model's name, in a line that calls it."""
+
     def written(value: Any) -> str:
         if isinstance(value, dict):
             return "{" + ", ".join(f"{key!r}: {written(item)}" for key, item in value.items()) + "}"
@@ -266,6 +276,6 @@ def _batch_line(batch: Any) -> str:
         )
 
     if not isinstance(batch, ModelCall):
-        return f"model.training_step({written(batch)}, 0)  # with your own shapes"
+        return f".training_step({written(batch)}, 0)"
     values = [*map(written, batch.args), *(f"{name}={written(value)}" for name, value in batch.kwargs.items())]
-    return f"model({', '.join(values)})  # with your own shapes"
+    return f"({', '.join(values)})"
