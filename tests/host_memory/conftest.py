@@ -8,13 +8,19 @@ from trainkit.run import host_meter
 from trainkit.run.source import Source
 
 PIPELINES = Path(__file__).parent / "pipelines"
-# Two OpenMP threads that share a busy core wait for each other, and make small steps a hundred times slower.
+# The results should not depend on the number of cores.
 ONE_THREAD = "\nimport torch\ntorch.set_num_threads(1)\n"
 # Workers were forked by default on Linux until Python 3.14, and the pipelines' answers assume it.
 FORKED = "import multiprocessing\nmultiprocessing.set_start_method('fork', force=True)\n" * (sys.platform == "linux")
 
 needs_pss = pytest.mark.skipif(not host_meter.has_pss(), reason="PSS and malloc's counters exist only on Linux")
 posix_only = pytest.mark.skipif(sys.platform == "win32", reason="uses signals")
+
+
+def slow_except(names, *default):
+    """Test parameters, of which only `default` run without `-m slow`."""
+    assert set(default) <= set(names)
+    return [pytest.param(name, marks=[] if name in default else pytest.mark.slow) for name in names]
 
 
 def source(name, extra=""):

@@ -8,10 +8,10 @@ import pytest
 from trainkit.host_memory.diagnosis import from_outside
 from trainkit.host_memory.diagnosis.code import Code
 from trainkit.host_memory.diagnosis.process import trend
-from trainkit.host_memory.diagnosis.runway import Rates, runway
+from trainkit.host_memory.diagnosis.time_left import Rates, first_to_run_out
 from trainkit.host_memory.diagnosis.verdict import Diagnosis, diagnose
 from trainkit.host_memory.following import Watched
-from trainkit.host_memory.records import Census, EpochEnd, Gauge, HeapRecording, Holder, LoaderSettings, Start
+from trainkit.host_memory.records import EpochEnd, Gauge, HeapRecording, Holder, LoaderSettings, Scan, Start
 from trainkit.inject.journal import Journal
 from trainkit.run.following import JournalReader
 from trainkit.run.history import MOST_POINTS, keep_sample
@@ -64,7 +64,7 @@ def recording(items, *, kind="sequence", each=64 * KiB, epochs=4, source="", liv
         gauge = Gauge(step, step, heap, heap, heap)
         if step in (2, 8, 16, 32, 64) or step % 50 == 0:
             holder = Holder("kept", "kept", "kept", kind, count, count * each, count * each, **fields)
-            record.add(record.main, Census(step, {"kept": holder} if count else {}, gauge, step % 100 == 0))
+            record.add(record.main, Scan(step, {"kept": holder} if count else {}, gauge, step % 100 == 0))
         else:
             record.add(record.main, gauge)
         if step % 100 == 0:
@@ -105,7 +105,7 @@ def test_verdicts(record, growth):
 def test_a_holder_that_grows_fast_is_not_called_flat_because_the_run_was_short():
     record = recording(lambda step: step, epochs=1)
     record.epochs, record.main.gauges = [], record.main.gauges[:18]
-    record.main.censuses = [census for census in record.main.censuses if census.step <= 18]
+    record.main.scans = [scan for scan in record.main.scans if scan.step <= 18]
     diagnosis = diagnose(record)
     assert diagnosis.growth == "undecided" and "`kept`" in diagnosis.doubt
 
@@ -143,12 +143,12 @@ def test_caps_written_by_hand(body, cap):
 
 
 def test_what_runs_out_first():
-    assert runway(LIMITS, Rates(MiB), Rates(2 * GiB)).seconds == 8 * 1024
-    assert runway(LIMITS, Rates(MiB, MiB), Rates()).resource == "shared-memory"
-    assert runway(LIMITS, Rates(MiB, MiB, 10), Rates(descriptors=24)).seconds == 100
+    assert first_to_run_out(LIMITS, Rates(MiB), Rates(2 * GiB)).seconds == 8 * 1024
+    assert first_to_run_out(LIMITS, Rates(MiB, MiB), Rates()).resource == "shared-memory"
+    assert first_to_run_out(LIMITS, Rates(MiB, MiB, 10), Rates(descriptors=24)).seconds == 100
     in_cgroup = HostLimits(16 * GiB, 10 * GiB, 2 * GiB, GiB, None, None, -1)
-    assert runway(in_cgroup, Rates(MiB, MiB, 10), Rates()).resource == "cgroup"
-    assert runway(LIMITS, Rates(), Rates()) is None
+    assert first_to_run_out(in_cgroup, Rates(MiB, MiB, 10), Rates()).resource == "cgroup"
+    assert first_to_run_out(LIMITS, Rates(), Rates()) is None
 
 
 def tree(second, main=0, worker=0, copied=0, worker_pid=2):
@@ -213,3 +213,9 @@ def test_a_half_written_entry_is_read_once_it_is_whole(tmp_path):
         path.write_bytes(whole[:length])
         read += reader.news(tmp_path)
     assert [gauge.step for _, _, gauge in read] == [1, 2]
+
+
+def test_without_heap_counters_memory_that_the_allocator_keeps_after_a_flush_is_not_growth():
+    record = recording(lambda step: step % 130, each=MiB, live=lambda step: min(step, 130) * MiB)
+    record.main.gauges = [replace(gauge, heap_bytes=None, heap_total_bytes=None) for gauge in record.main.gauges]
+    assert diagnose(record).growth == "flat"

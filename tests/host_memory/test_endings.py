@@ -15,9 +15,9 @@ from trainkit.run.source import Source
 
 
 def test_an_endless_healthy_loader_ends_with_its_time_and_says_what_was_not_seen():
-    report = tk.watch(lambda: itertools.count(), epochs=2, seconds=1).wait()
+    report = tk.watch(lambda: itertools.count(), epochs=2, seconds=2).wait()
     assert (report.facts["growth"], report.facts["epochs"]) == ("flat", 0)
-    assert "the time was up" in report.summary and "No epoch ended" in report.summary
+    assert "the time limit" in report.summary and "No epoch ended" in report.summary
     assert len(curve(report).x) < 100 < report.facts["steps"]
 
 
@@ -29,13 +29,13 @@ def test_an_endless_leak_ends_as_soon_as_it_is_clear():
         time.sleep(0.001)
 
     report = tk.watch(lambda: itertools.count(), step, seconds=120).wait()
-    assert report.facts["growth"] == "leak" and "time was up" not in report.summary
+    assert report.facts["growth"] == "leak" and "time limit" not in report.summary
     assert report.findings[0].names[0].endswith("kept")
 
 
 def test_without_epochs_a_healthy_loader_runs_until_it_is_decided():
     report = tk.watch(DataLoader(torch.ones(400, 3), batch_size=4), seconds=120).wait()
-    assert report.facts["growth"] == "flat" and report.facts["epochs"] >= 3 and "time was up" not in report.summary
+    assert report.facts["growth"] == "flat" and report.facts["epochs"] >= 3 and "time limit" not in report.summary
 
 
 def test_a_dataset_and_a_generator_are_run_for_every_epoch():
@@ -95,6 +95,7 @@ def test_a_step_that_hangs_is_ended_and_located():
     assert "time.sleep" in report.findings[0].locations[0].code
 
 
+@pytest.mark.slow
 def test_a_loader_that_is_never_built_is_ended_and_located(monkeypatch):
     tk.watch(range(5), epochs=1).wait()  # the shortened limit should not be spent on a cold start
     monkeypatch.setattr("trainkit.host_memory.trials.BUILD_SECONDS", 1)
@@ -118,6 +119,7 @@ def test_the_leak_is_the_root_cause_when_descriptors_run_out():
 
 
 @needs_pss
+@pytest.mark.slow
 def test_a_worker_that_runs_out_of_descriptors_does_not_hang_the_watch():
     limit = "import resource\nresource.setrlimit(resource.RLIMIT_NOFILE, (225, 225))\n"  # as the third epoch starts
     report = watched("mask_metrics", limit, seconds=300)

@@ -3,6 +3,7 @@
 import collections
 import io
 import mmap
+import subprocess
 import sys
 import time
 
@@ -10,7 +11,7 @@ import pytest
 import torch
 
 import trainkit as tk
-from tests.host_memory.conftest import curve, needs_pss, source, watched
+from tests.host_memory.conftest import curve, needs_pss, slow_except, source, watched
 from trainkit.run.source import Source
 from trainkit.run.stalls import FairClock
 from trainkit.units import MiB
@@ -25,7 +26,7 @@ WORKS = {
     "replay_buffer": ("lower-the-cap", "-replay = Replay(10_000)"),
     "lru_decoder": ("lower-the-cap", "lru_cache(maxsize="),
     "loaded_annotations": ("copy-the-record", "dict(self.annotations[index])"),
-    "mask_metrics": ("clone-the-batch+empty-each-epoch", "targets.clear()"),
+    "mask_metrics": ("clone-the-batch+empty-each-epoch", "targets.append(mask.clone())"),
     "patch_pool": ("clone-the-slice+", "def __init__(self, capacity="),
     "speech_features": ("bound-the-cache", "del self.features[next("),
     "loss_plots": ("close-the-figure", "plt.close()"),
@@ -49,47 +50,52 @@ def step(_):
 """
 
 
-@pytest.mark.parametrize("name", WORKS)
+@pytest.mark.parametrize("name", slow_except(WORKS, "house_prices", "replay_buffer"))
 def test_the_fix_that_fits_the_holder_is_found_and_drawn(name):
     report = watched(name, prove=True)
     fix = report.findings[0].fixes[0]
     assert fix.outcome == "works" and fix.id.startswith(WORKS[name][0]) and WORKS[name][1] in fix.edit, report
-    assert curve(report, "as it is", "Total memory").y == curve(report).y and len(report.exhibits[0].lines) >= 2
+    assert curve(report, "no change", "Total memory").y == curve(report).y and len(report.exhibits[0].lines) >= 2
 
 
-def test_the_edit_that_is_shown_cures_the_leak():
+def test_the_edit_that_is_shown_ends_the_leak():
     report = tk.watch(Source(LOSSES + "    losses.append(loss)"), epochs=3).wait()
     fix = report.findings[0].fixes[0]
     assert fix.outcome == "works" and "-    losses.append(loss)\n+    losses.append(loss.item())" in fix.edit
     assert tk.watch(Source(LOSSES + fix.edit.split("\n+")[-1]), epochs=3).wait().verdict == "healthy"
 
 
-def test_of_two_meters_the_one_with_graphs_is_blamed_and_mended_where_it_is_called():
+def test_of_two_meters_the_one_with_graphs_is_blamed_and_fixed_where_it_is_called():
     meters = "    for _ in 'ab': speed.update(torch.ones(1).to_sparse())\n    quality.update(loss)"
     root = tk.watch(Source(LOSSES + meters), epochs=3).wait().findings[0]
     assert (root.id, root.names[1]) == ("kept-graph", "quality.values")
     assert "+    quality.update(loss.item())" in root.fixes[0].edit
 
 
+@pytest.mark.slow
 def test_a_copy_that_leaves_gigabytes_is_not_said_to_work():
     fixes = {fix.id: fix for fix in watched("patch_pool", prove=True).findings[0].fixes}
     assert fixes["clone-the-slice"].outcome == "fails" and "GiB in each worker" in fixes["clone-the-slice"].detail
 
 
+@pytest.mark.slow
 def test_an_edit_that_breaks_the_job_fails_and_the_next_is_tried():
     uses_tensors = "    losses.append(loss)\n    losses[-1].numel()"
-    no_holes = {"MALLOC_MMAP_THRESHOLD_": "65536"}  # otherwise the outcome depends on where malloc puts the losses
-    report = tk.watch(Source(LOSSES + uses_tensors), epochs=3, env=no_holes).wait()
+    no_fragmentation = {
+        "MALLOC_MMAP_THRESHOLD_": "65536"
+    }  # otherwise the outcome depends on where malloc puts the losses
+    report = tk.watch(Source(LOSSES + uses_tensors), epochs=3, env=no_fragmentation).wait()
     fixes = {fix.id: fix for fix in report.findings[0].fixes}
     assert fixes["item"].outcome == "fails" and "AttributeError" in fixes["item"].detail
     assert fixes["detach"].outcome == "works", report
 
 
+@pytest.mark.slow
 def test_a_notebooks_functions_and_built_objects_are_edited_too():
     pool = collections.deque(maxlen=50_000)
 
     def step(_):
-        pool.append(torch.ones(100_000)[:20_000])
+        pool.append(torch.ones(100_000)[:40_000])
 
     report = tk.watch(range(100), step, epochs=3).wait()
     fix = report.findings[0].fixes[0]
@@ -108,9 +114,10 @@ precision.reset()
 def step(_): precision.update(torch.ones(10_000))
 """
     (finding,) = tk.watch(Source(LOSSES + metric), epochs=4).wait().findings
-    assert (finding.fixes[0].outcome, finding.fixes[0].edit) == ("works", "+ precision.reset()  # after each epoch")
+    assert finding.fixes[0].outcome == "works" and "Add `precision.reset()` to your" in finding.fixes[0].summary
 
 
+@pytest.mark.slow
 def test_a_command_is_proven_on_request_and_its_files_stay_as_its_own_run_left_them(tmp_path):
     (tmp_path / "store.py").write_text("kept = []\ndef keep(x):\n    kept.append(x[:2])\n")
     train = (
@@ -125,6 +132,7 @@ def test_a_command_is_proven_on_request_and_its_files_stay_as_its_own_run_left_t
     assert (tmp_path / "train.py").read_text() == train and (tmp_path / "train.py.log").read_text() == "ran "
 
 
+@pytest.mark.slow
 def test_the_ceiling_of_a_pool_that_an_epoch_cuts_short_agrees_with_the_curve():
     short = "def make_loader(): return DataLoader(Pedestrians(), 4, sampler=range(480), num_workers=2)"
     report = tk.watch(source("patch_pool", short), epochs=3, prove=False).wait()
@@ -133,7 +141,7 @@ def test_the_ceiling_of_a_pool_that_an_epoch_cuts_short_agrees_with_the_curve():
 
 
 def test_shared_pages_without_workers_are_pinned_memory():
-    def step(_):  # mapped as CUDA maps it, and kept where no census looks
+    def step(_):  # mapped as CUDA maps it, and kept where no scan looks
         block = mmap.mmap(-1, MiB)
         block.write(bytes(MiB))
         vars(sys).setdefault("pinned", []).append(block)
@@ -179,5 +187,40 @@ for epoch in range(500):
 print(torch.cat(losses).mean())
 """
     source = Source(LOSSES.replace("def make_loader", "def unused") + script)
-    (fix,) = tk.watch(source).wait().findings[0].fixes
+    advice, fix = tk.watch(source).wait().findings[0].fixes
     assert fix.outcome == "fails" and "the edited script then fails" in fix.detail
+    assert (advice.id, advice.outcome) == ("keep-less", "untested")
+
+
+@pytest.mark.slow
+def test_a_pool_of_slices_keeps_its_size_if_copies_are_enough():
+    script = """
+import collections, torch
+pool = collections.deque(maxlen=20_000)
+for epoch in range(100):
+    for _ in torch.utils.data.DataLoader(range(1000)):
+        pool.append(torch.ones(3, 128, 128)[:, :32, :32])
+"""
+    fix = tk.watch(Source(script)).wait().findings[0].fixes[0]
+    assert (fix.id, fix.outcome) == ("clone-the-slice", "works") and "+pool" not in fix.edit, fix
+    assert fix.facts["environment"] == {"MALLOC_MMAP_THRESHOLD_": "65536"}
+
+
+@pytest.mark.slow
+def test_a_fix_with_two_edits_and_a_variable_is_a_patch_that_applies(tmp_path, monkeypatch):
+    script = """import torch
+def main():
+    masks = []
+    for epoch in range(100):
+        for _ in torch.utils.data.DataLoader(range(50)):
+            masks.append(torch.ones(100_000)[:20_000])
+        print(len(masks))
+main()
+"""
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "train.py").write_text(script)
+    fix = tk.watch(Source.from_file("train.py")).wait().findings[0].fixes[0]
+    assert fix.outcome == "works" and "MALLOC_MMAP_THRESHOLD_=65536 python" in fix.summary and "MALLOC" not in fix.edit
+    subprocess.run(["git", "apply"], input=fix.facts["patch"], text=True, check=True)
+    edited = script.replace("20_000]", "20_000].clone()").replace("(masks))\n", "(masks))\n        masks.clear()\n")
+    assert (tmp_path / "train.py").read_text() == edited

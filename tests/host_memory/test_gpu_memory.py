@@ -20,6 +20,7 @@ print(json.dumps([report.to_dict() for report in reports]))
 """
 
 
+@pytest.mark.slow
 @pytest.mark.mock_cuda
 def test_kept_tensors_are_told_from_a_growing_cache(mock_cuda, tmp_path):
     (tmp_path / "watch.py").write_text(SCRIPT)
@@ -29,3 +30,25 @@ def test_kept_tensors_are_told_from_a_growing_cache(mock_cuda, tmp_path):
     assert kept["facts"]["bytes_per_step"] == pytest.approx(4 << 20, rel=0.01)
     assert (cached["verdict"], cached["findings"][0]["id"]) == ("healthy", "gpu-cache-growth")
     assert "GPU memory" in [exhibit.get("title") for exhibit in cached["exhibits"]]
+
+
+FLAT = """
+import torch
+from torch import nn
+model = nn.Sequential(*[nn.Sequential(nn.Linear(32, 32), nn.ReLU()) for _ in range(8)]).cuda()
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+for epoch in range(6):
+    for _ in torch.utils.data.DataLoader(range(100)):
+        optimizer.zero_grad()
+        model(torch.zeros(4, 32, device="cuda")).sum().backward()
+        optimizer.step()
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.mock_cuda
+def test_trainkits_own_allocation_history_is_not_called_a_leak(mock_cuda, cuda_python, tmp_path):
+    (tmp_path / "train.py").write_text(FLAT)
+    done = mock_cuda("-m", "trainkit", "watch", "--json", "--", cuda_python, tmp_path / "train.py")
+    report = json.loads(done.stdout)
+    assert (report["verdict"], report["findings"], report["facts"]["steps"]) == ("healthy", [], 600), report["summary"]

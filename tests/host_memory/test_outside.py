@@ -73,10 +73,11 @@ def test_a_running_tree_is_labelled_and_judged_and_never_signalled(tmp_path):
         assert job.stdout.read() == ""
     assert report.facts["processes"] == ["main", "rank 0", "rank 1", "rank 0 worker 0", "rank 1 worker 0"]
     assert (report.facts["growth"], report.facts["where"]) == ("leak", "workers")
-    assert report.facts["seconds_left"] > 0 and "running job" in report.unknown["holder"]
+    assert report.facts["seconds_left"] > 0 and "already running" in report.unknown["holder"]
 
 
 @needs_pss
+@pytest.mark.slow
 def test_real_torchrun_is_followed_down_to_its_dataloader_workers(tmp_path):
     (tmp_path / "train.py").write_text(TRAINING)
     torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d", "--local-addr=127.0.0.1"]
@@ -134,6 +135,7 @@ def test_a_forbidden_process_is_refused():
     assert f"Not permitted to read process {job.pid}" in done.stderr
 
 
+@pytest.mark.slow
 def test_commands_are_judged_without_their_start_up():
     command = [sys.executable, "-m", "trainkit", "watch", "--json", "--", sys.executable, "-c", LEAKING]
     steady = tk.watch(command=[sys.executable, "-c", STEADY])

@@ -3,7 +3,7 @@
 import pytest
 
 import trainkit as tk
-from tests.host_memory.conftest import needs_pss, watched
+from tests.host_memory.conftest import needs_pss, slow_except, watched
 from trainkit.host_memory.report.wording import MECHANISMS
 from trainkit.report import catalog
 from trainkit.run.source import Source
@@ -73,7 +73,10 @@ HEALTHY = {
 }
 
 
-@pytest.mark.parametrize("name", GROWING)
+DEFAULT = ("house_prices", "lru_decoder", "mask_metrics", "reid_occlusion", "shuffled_cache", "step_logger")
+
+
+@pytest.mark.parametrize("name", slow_except(GROWING, *DEFAULT))
 def test_growth_is_classified_and_its_holder_named(name):
     growth, where, finding_id, holder, line = GROWING[name]
     report = watched(name)
@@ -87,14 +90,15 @@ def test_growth_is_classified_and_its_holder_named(name):
     assert growth != "leak" or (report.verdict == "faulty" and report.facts["seconds_left"] > 0)
 
 
-@pytest.mark.parametrize("name", HEALTHY)
+@pytest.mark.parametrize("name", slow_except(HEALTHY, "healthy_classifier", "healthy_flushes"))
 def test_a_healthy_pipeline_is_flat_and_its_look_alike_explained(name):
     report = watched(name)
     assert (report.verdict, report.facts["growth"], report.findings) == ("healthy", "flat", []), report
     assert HEALTHY[name] is None or HEALTHY[name] in report.facts["look_alikes"]
 
 
-def test_holes_in_the_heap_are_blamed_on_the_small_arrays_between_them():
+@pytest.mark.slow
+def test_heap_fragmentation_is_blamed_on_the_small_arrays_that_are_kept():
     report = watched("small_predictions")
     assert report.facts["gained_bytes"] > 100 * MiB
     (finding,) = report.findings
@@ -111,6 +115,7 @@ def test_a_ceiling_is_multiplied_by_workers_and_ranks_and_one_that_cannot_fit_is
     assert "10,000 ranks" in crowded.findings[0].detail
 
 
+@pytest.mark.slow
 def test_a_few_mib_of_garbage_are_no_leak():
     report = watched("linked_samples", "\ndef step(batch):\n    Sample().pixels = torch.rand(9_000)\n")
     assert (report.facts["growth"], report.findings[0].id) == ("bounded", "garbage-cycles"), report

@@ -17,15 +17,17 @@ def make_loader():
 
 
 @needs_pss
-def test_remedies_are_run_and_flat_but_larger_is_no_cure():
+@pytest.mark.slow
+def test_remedies_are_run_and_a_flat_curve_that_is_higher_is_no_fix():
     report = watched("caption_records", ONE_WORKER, epochs=1, remedies=["no-workers", "persistent-off", "spawn"])
     fixes = {fix.id: fix for fix in report.findings[0].fixes}
     assert "persistent-off" not in fixes  # it is off already
     assert (fixes["no-workers"].outcome, fixes["no-workers"].facts["growth"]) == ("works", "flat")
-    assert fixes["spawn"].outcome == "fails" and "Flat, but larger" in fixes["spawn"].detail
-    assert max(curve(report, "num_workers=0", "Total memory").y) < max(curve(report, "as it is", "Total memory").y)
+    assert fixes["spawn"].outcome == "fails" and "does not grow. The peak is higher" in fixes["spawn"].detail
+    assert max(curve(report, "num_workers=0", "Total memory").y) < max(curve(report, "no change", "Total memory").y)
 
 
+@pytest.mark.slow
 def test_replacing_workers_turns_their_leak_into_a_plateau_and_less_prefetch_does_not():
     report = watched("class_registry", remedies=["persistent-off", "smaller-prefetch"])
     tried = report.facts["remedies"]
@@ -35,9 +37,12 @@ def test_replacing_workers_turns_their_leak_into_a_plateau_and_less_prefetch_doe
 
 def test_remedies_for_a_loader_without_workers_say_that_none_applies():
     report = watched("replay_buffer", remedies=True)
-    assert "remedies" not in report.facts and "No remedy applies" in [each.title for each in report.exhibits]
+    assert "remedies" not in report.facts and "No DataLoader setting applies" in [
+        each.title for each in report.exhibits
+    ]
 
 
+@pytest.mark.slow
 def test_a_holder_in_a_spawned_worker_is_named():
     report = watched("speech_features", SPAWNED, epochs=2)
     assert (report.facts["growth"], report.facts["where"]) == ("leak", "workers")
@@ -55,10 +60,11 @@ def test_without_pss_a_holder_is_still_named_and_totals_are_withheld(monkeypatch
 
 
 @needs_pss
+@pytest.mark.slow
 def test_without_pss_copy_on_access_is_not_ruled_out(monkeypatch):
     monkeypatch.setenv("TRAINKIT_NO_PSS", "1")
     report = watched("caption_records", ONE_WORKER, epochs=1)
-    assert report.facts["growth"] == "undecided" and "without PSS" in report.summary
+    assert report.facts["growth"] == "undecided" and "cannot measure that" in report.summary
 
 
 @pytest.fixture(scope="module")

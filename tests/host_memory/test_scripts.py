@@ -8,7 +8,7 @@ import textwrap
 import pytest
 
 import trainkit as tk
-from tests.host_memory.conftest import needs_pss
+from tests.host_memory.conftest import needs_pss, slow_except
 from trainkit.run.source import Source
 from trainkit.units import KiB, MiB
 
@@ -141,7 +141,7 @@ HOLDERS = {
 }
 
 
-@pytest.mark.parametrize("case", HOLDERS)
+@pytest.mark.parametrize("case", slow_except(HOLDERS, "no DataLoader", "validation only", "a total of losses"))
 def test_the_holder_in_a_script_is_named(case):
     body, (growth, name, line, phase) = HOLDERS[case]
     report = script(body, epochs=100)
@@ -168,18 +168,19 @@ def test_what_validation_keeps_and_clears_is_flat():
 
 
 @needs_pss
+@pytest.mark.slow
 def test_garbage_in_a_script_is_not_called_a_native_leak():
     report = script(
         """
         import gc
         gc.disable()  # as between its rare full collections
         while True:
-            update(torch.ones(8))
-            sample = [torch.ones(10_000)]
-            sample.append(sample)
-            time.sleep(0.002)
+            for x in batches(200):
+                update(x)
+                sample = [torch.ones(10_000)]
+                sample.append(sample)
         """,
-        seconds=4,
+        epochs=4,
     )
     assert report.findings[0].id == "garbage-cycles", report
 
@@ -218,6 +219,7 @@ def test_a_script_that_crashes_is_headed_by_the_crash():
     assert report.findings[0].locations[0].code == "modle.eval()"
 
 
+@pytest.mark.slow
 def test_an_installed_librarys_own_table_is_named_with_the_line_that_calls_it(tmp_path):
     (library := tmp_path / "site-packages" / "tally").mkdir(parents=True)
     (library / "__init__.py").write_text("from tally.store import remember\n")
@@ -228,6 +230,7 @@ def test_an_installed_librarys_own_table_is_named_with_the_line_that_calls_it(tm
     assert [at.code[:14] for at in report.findings[0].locations] == ["tally.remember", "_SEEN.append(v"]
 
 
+@pytest.mark.slow
 def test_a_lightning_modules_list_is_found_through_a_trainer_that_has_no_name():
     pytest.importorskip("lightning")
     report = script(
@@ -274,6 +277,7 @@ if __name__ == "__main__":
 """
 
 
+@pytest.mark.slow
 def test_spawned_workers_of_spawned_ranks_are_merged(tmp_path):
     report = command(tmp_path, SPAWNED_RANKS)
     (finding,) = report.findings
@@ -283,7 +287,8 @@ def test_spawned_workers_of_spawned_ranks_are_merged(tmp_path):
 
 
 @needs_pss
-def test_a_real_jobs_native_leak_is_traced_in_passing(tmp_path):
+@pytest.mark.slow
+def test_a_real_jobs_native_leak_is_traced_without_a_second_run(tmp_path):
     body = """
         import ctypes
         libc = ctypes.CDLL(None)
@@ -338,9 +343,10 @@ def test_an_observers_error_is_a_note_and_never_healthy(tmp_path):
         """
     report = command(tmp_path, body)
     assert (report.facts["exit_code"], report.verdict, report.findings) == (0, "inconclusive", []), report
-    assert "stood down (TypeError" in notes(report)
+    assert "after an error (TypeError" in notes(report)
 
 
+@pytest.mark.slow
 def test_compiled_code_meets_no_observer(tmp_path):
     body = """
         @torch.compile(backend="eager", fullgraph=True)
@@ -421,6 +427,7 @@ for x in torch.utils.data.DataLoader(range(1000)):
 """
 
 
+@pytest.mark.slow
 @pytest.mark.mock_cuda
 def test_when_cuda_runs_out_the_snapshot_is_kept_and_replayed(mock_cuda, cuda_python, tmp_path):
     (tmp_path / "train.py").write_text(OUT_OF_MEMORY)

@@ -6,7 +6,6 @@ import subprocess
 import sys
 import sysconfig
 import time
-from dataclasses import replace
 from types import SimpleNamespace
 from unittest.mock import Mock
 
@@ -17,7 +16,7 @@ import trainkit as tk
 from tests.host_memory.conftest import posix_only
 from tools.kernel import eventually
 from trainkit.host_memory.following import Watched
-from trainkit.host_memory.trials import _Supervisor
+from trainkit.host_memory.trials import _RunFollower
 from trainkit.inject.exits import Position, Waiting
 from trainkit.inject.frames import Frame
 from trainkit.run.samples import TreeSample
@@ -55,14 +54,37 @@ def test_a_deadlock_is_told_while_the_job_runs_on(tmp_path, capfd):
     finally:
         run.session.real_job.pass_on(signal.SIGTERM)
     report = run.wait()
-    assert (report.verdict, report.findings[0].id) == ("faulty", "ddp-rank-mismatch") and "Stuck" in report.summary
+    assert (report.verdict, report.findings[0].id) == ("faulty", "ddp-rank-mismatch") and "got stuck" in report.summary
     first, second = report.findings[0].locations
     assert first.code == "dist.barrier(other)" and "30 batches" in first.note and "collective `barrier`" in first.note
     assert second.code == "model(x).sum().backward()" and second.note.startswith("rank 1 is in backward, after 31")
     assert "model.join()" in report.findings[0].fixes[0].summary
-    assert "It is left running" in capfd.readouterr().err
+    assert "trainkit does not stop the job" in capfd.readouterr().err
 
 
+EARLY_STOP = """
+import torch, torch.distributed as dist
+dist.init_process_group("gloo")
+model, other = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(8, 1)), dist.new_group()
+for epoch in range(9):
+    for x in torch.utils.data.DataLoader(torch.ones(20, 8)):
+        model(x).sum().backward()
+    for x in torch.utils.data.DataLoader(torch.ones(5, 8)):
+        pass
+    if epoch == 2 and dist.get_rank() == 1:
+        break
+dist.barrier(other)
+"""
+
+
+@pytest.mark.slow
+def test_a_rank_that_stops_early_is_told_to_share_its_decision():
+    (finding,) = tk.watch(tk.Source(EARLY_STOP)).wait().findings
+    assert finding.id == "ddp-rank-mismatch" and "left the training loop" in finding.detail
+    assert [fix.id for fix in finding.fixes] == ["shared-decision"]
+
+
+@pytest.mark.slow
 def test_a_busy_job_that_takes_no_step_is_not_healthy(tmp_path):
     (tmp_path / "train.py").write_text(SPINS)
     report = tk.watch(tk.Source.from_file(tmp_path / "train.py"), seconds=8).wait()
@@ -70,6 +92,7 @@ def test_a_busy_job_that_takes_no_step_is_not_healthy(tmp_path):
 
 
 @posix_only
+@pytest.mark.slow
 def test_an_idle_job_that_is_attached_to_is_not_healthy_and_py_spy_gives_its_line(tmp_path):
     (tmp_path / "job.py").write_text("import sys\nprint(flush=True)\nsys.stdin.read()\n")
     with subprocess.Popen([sys.executable, tmp_path / "job.py"], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as job:
@@ -84,21 +107,27 @@ def test_an_idle_job_that_is_attached_to_is_not_healthy_and_py_spy_gives_its_lin
         assert report.findings[0].locations[0].code == "sys.stdin.read()"
 
 
-def waiting(code, doing="", idle=False, steps=5):
-    return Waiting([Frame("train.py", len(code), "train", code, True)], doing, idle, Position(steps))
+def waiting(code, doing="", idle=False, steps=5, waits_for_gpu=False):
+    return Waiting([Frame("train.py", len(code), "train", code, True)], doing, idle, Position(steps), waits_for_gpu)
+
+
+IN_BARRIER = waiting("dist.barrier()", "is in `barrier`")
 
 
 @pytest.mark.parametrize(
     ("places", "seconds", "expected"),
     [
-        ([waiting("total += loss.item()", steps=6), waiting("dist.barrier()", "is in `barrier`")], 70, True),
-        ([waiting("total += loss.item()", steps=6), waiting("dist.barrier()", "is in `barrier`")], 20, False),
+        # Under NCCL, a rank blocks at any line that waits for the GPU. The text of that line does not matter.
+        ([waiting("x = x.cuda()", steps=6, waits_for_gpu=True), IN_BARRIER], 70, True),
+        ([waiting("if loss.isnan():", steps=6, waits_for_gpu=True), IN_BARRIER], 70, True),
+        ([waiting("kept = x[mask]", steps=6, waits_for_gpu=True), IN_BARRIER], 70, True),
+        ([waiting("total += loss.item()", steps=6, waits_for_gpu=True), IN_BARRIER], 20, False),
+        ([waiting("total += loss.item()", steps=6), IN_BARRIER], 70, False),
         ([waiting("loss.backward()", "is in backward")] * 2, 70, False),
         ([waiting("upload(path)", idle=True), waiting("dist.barrier()", "is in `barrier`", idle=True)], 70, False),
     ],
 )
 def test_only_ranks_that_all_wait_for_each_other_are_a_deadlock(monkeypatch, places, seconds, expected):
-    places = [replace(place, waits_for_gpu=not place.idle) for place in places]
     stall, ranks, start = Stall(), [RankState(2**30 + n, n, place) for n, place in enumerate(places)], time.monotonic()
     assert not is_deadlock(stall, ranks)
     monkeypatch.setattr("trainkit.run.stalls.time", SimpleNamespace(monotonic=lambda: start + seconds))
@@ -116,7 +145,6 @@ def clock(monkeypatch):
     """Set `clock.now` to move the time."""
     fake = SimpleNamespace(now=1000.0)
     fake.time = fake.monotonic = lambda: fake.now
-    monkeypatch.setattr("trainkit.run.stalls.time", fake)
     monkeypatch.setattr("trainkit.run.stalls.time", fake)
     return fake
 
@@ -138,15 +166,15 @@ def test_the_time_that_a_job_was_suspended_is_no_stall(clock):
 
 
 @posix_only
-@pytest.mark.parametrize("is_blind", [False, True])
-def test_an_idle_real_job_is_not_called_stuck_once_its_steps_cannot_be_seen(monkeypatch, is_blind):
+@pytest.mark.parametrize("observer_failed", [False, True])
+def test_an_idle_real_job_is_not_called_stuck_once_its_steps_cannot_be_seen(monkeypatch, observer_failed):
     looks = []
     monkeypatch.setattr(StallWatch, "_idle_seconds", lambda *_: 600.0)
-    look = _Supervisor.look
-    monkeypatch.setattr(_Supervisor, "look", lambda self: look(self) or looks.append(self._watched.samples[:]))
-    monkeypatch.setattr(Watched, "is_blind", is_blind)
+    look = _RunFollower.look
+    monkeypatch.setattr(_RunFollower, "look", lambda self: look(self) or looks.append(self._watched.samples[:]))
+    monkeypatch.setattr(Watched, "observer_failed", observer_failed)
     monkeypatch.setattr("trainkit.host_memory.trials._REAL_POLL_SECONDS", 0.05)
     run = tk.watch(command=["sleep", "600"])
     eventually(lambda: sum(map(bool, looks)) > 1)
     run.stop()
-    assert run.report.facts["stuck"] != is_blind
+    assert run.report.facts["stuck"] != observer_failed

@@ -1,1 +1,1 @@
-"""`watch`: tells a leak from a plateau and names what holds the memory."""
+"""`watch` finds out whether a job's host memory grows, and which object holds it."""

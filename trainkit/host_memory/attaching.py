@@ -1,4 +1,4 @@
-"""Follows a job that is already running. It is never signalled, paused or changed."""
+"""`watch --pid` reads the memory of a running job. It never signals, pauses or changes the job."""
 
 import json
 import shutil
@@ -27,12 +27,12 @@ from trainkit.run.session import Session
 from trainkit.run.stalls import RankState, StallWatch
 
 _SHORTEST_PAUSE = 0.1
-_WANTED_SAMPLES = 3 * from_outside.FEWEST_SAMPLES  # a large tree is slow to read, and so is read seldom
+_WANTED_SAMPLES = 3 * from_outside.FEWEST_SAMPLES  # a large process tree is slow to read, so it is read less often
 _LOOK_SECONDS = 2.0
-_YOUNG_SECONDS = 5.0  # a process no older than this is still starting up
+_YOUNG_SECONDS = 5.0  # a younger process is still starting
 _MOST_STACKS = 16
 _PY_SPY_SECONDS = 5
-_NO_HOLDER = "a running job cannot be looked into. Start it with `trainkit watch -- COMMAND` for that"
+_NO_HOLDER = "trainkit cannot inspect a job that is already running. Start it with `trainkit watch -- COMMAND`"
 
 
 def readable_process(pid: object) -> psutil.Process:
@@ -53,7 +53,7 @@ def readable_process(pid: object) -> psutil.Process:
 
 
 class _Attached(Follower):
-    """A job that was not started here, and so keeps no journal. It ends, for `follow`, when the watch does."""
+    """A job that trainkit did not start, and that has no journal. `has_ended` refers to the watch, not the job."""
 
     folder: Path | None = None
 
@@ -102,14 +102,16 @@ def attach(process: psutil.Process, seconds: float | None, session: Session) -> 
     if job.has_exited:
         report.summary += f" Process {process.pid} ended during the watch."
     elif session.stopping.is_set():
-        report.summary += " The watch was stopped, and the job runs on."
+        report.summary += " The watch was stopped, and the job is still running."
     if job.stacks.problem:
-        report.unknown["stacks"] = f"{job.stacks.problem}, so a job that spins without progress would look busy"
+        report.unknown["stacks"] = (
+            f"{job.stacks.problem}, so trainkit cannot tell a busy job from one that is stuck in a loop"
+        )
     return report
 
 
 class _Stacks:
-    """Where the main thread of each rank is, by py-spy, which reads a process's memory without stopping it."""
+    """Reads the main thread's stack in each rank with py-spy, which does not pause the process."""
 
     def __init__(self) -> None:
         self._py_spy = shutil.which("py-spy") or shutil.which("py-spy", path=sysconfig.get_path("scripts"))

@@ -1,42 +1,46 @@
-"""Gathers what one run of a job writes down, and what is seen of it from outside."""
+"""Collects the records of one run: the job's journals, and the samples that are taken from outside."""
 
 import time
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from trainkit.host_memory.records import Census, Entry, HeapRecording, ProcessLog, Start, WorkerStart
+from trainkit.host_memory.records import Entry, HeapRecording, Pause, ProcessLog, Scan, Start, WorkerStart
 from trainkit.inject.exits import Waiting
 from trainkit.inject.frames import Crash
 from trainkit.run import host_meter
+from trainkit.run.following import Follower
 from trainkit.run.program import Program
 from trainkit.run.real_job import JobOutput
 from trainkit.run.records import JobRecord
 from trainkit.run.samples import HostLimits, TreeSample
 from trainkit.run.stalls import NoProgress, RankState
 
-MOST_RECORDINGS = 128  # a sweep may train in thousands of processes, one after another
+MOST_RECORDINGS = 128  # a hyperparameter search may train in thousands of processes
 
 
 @dataclass
 class Watched:
-    """One run of a job. Processes are known by their ids."""
+    """Everything that is known about one run. The keys of the dicts are process ids."""
 
     program: Program = field(default_factory=Program)
     is_real: bool = False
-    shares_terminal: bool = False  # so the user has seen its output
+    shares_terminal: bool = False  # the user has then seen the job's output
     recordings: dict[int, HeapRecording] = field(default_factory=dict)
     samples: list[TreeSample] = field(default_factory=list)
-    limits: HostLimits = field(default_factory=host_meter.limits)  # before it started
+    limits: HostLimits = field(default_factory=host_meter.limits)  # read before the job started
     record: JobRecord | None = None
     notes: list[str] = field(default_factory=list)
-    errors: list[str] = field(default_factory=list)  # of the observers
+    errors: list[str] = field(default_factory=list)  # tracebacks of observers that failed
     crashes: dict[int, Crash] = field(default_factory=dict)
-    exit_messages: dict[int, str] = field(default_factory=dict)  # such as a launcher's account of a rank's death
+    exit_messages: dict[int, str] = field(default_factory=dict)  # such as the signal that killed a rank
     snapshots: list[Path] = field(default_factory=list)
-    waiting: dict[int, tuple[float, Waiting]] = field(default_factory=dict)  # since when, and where
-    stall: NoProgress | None = None  # as the run ended
-    skip_after: int | None = None  # set once its passes are shortened
+    waiting: dict[int, tuple[float, Waiting]] = field(default_factory=dict)  # since when each process waits, and where
+    stall: NoProgress | None = None  # at the end of the run
+    skip_after: int | None = None  # set when epochs are shortened to about this many batches
+    paused: dict[int, Pause] = field(default_factory=dict)  # the processes that wait for an answer
+    ran_rare_code: bool = False
+    unchecked: str = ""  # describes code that ran too rarely to show a leak
     time_was_up: bool = False
     was_stopped: bool = False  # by the user
     output: JobOutput = field(default_factory=JobOutput)  # of a real job
@@ -49,7 +53,7 @@ class Watched:
 
     @property
     def recording(self) -> HeapRecording:
-        """The first rank's, or with several jobs in a row the longest one's."""
+        """The recording of the first rank. If several jobs ran one after another, it is that of the longest."""
         order = sorted(self.recordings.values(), key=lambda r: (r.start is None, r.rank or 0, -r.main.steps))
         return order[0] if order else HeapRecording()
 
@@ -59,18 +63,23 @@ class Watched:
 
     @property
     def samples_since_first_step(self) -> list[TreeSample]:
-        """All of them, if there was none."""
+        """If the job took no step, these are all the samples."""
         since = min((rank.main.gauges[0].time for rank in self.ranks), default=0)
         return [sample for sample in self.samples if sample.time >= since] or self.samples[-1:]
 
     @property
-    def is_blind(self) -> bool:
+    def succeeded(self) -> bool:
+        """Whether the job ran to its end without an error."""
+        return self.record is not None and self.record.succeeded
+
+    @property
+    def observer_failed(self) -> bool:
         return bool(self.errors)
 
     @property
     def seconds(self) -> float:
         gauges = self.recording.main.gauges
-        return gauges[-1].time - gauges[0].time if gauges else 0.0
+        return max(0.0, gauges[-1].time - gauges[0].time - self.recording.paused_seconds) if gauges else 0.0
 
     def note_waiting(self, pid: int, waiting: Waiting | None) -> None:
         since, before = self.waiting.pop(pid, (0.0, None))
@@ -79,8 +88,8 @@ class Watched:
             self.waiting[pid] = time.monotonic() if has_moved else since, waiting
 
     def rank_states(self) -> list[RankState]:
-        """Of the living processes that train or, before any is known to, of those that stand still."""
-        if self.is_blind:  # what the journals say is stale
+        """The state of each living process that trains. Before any has trained, that of each one that waits."""
+        if self.observer_failed:  # the journals are out of date
             return []
         living = {process.pid for sample in self.samples[-1:] for process in sample.processes}
         known = [recording for pid, recording in self.recordings.items() if pid in living]
@@ -92,17 +101,19 @@ class Watched:
         return states
 
 
-class Collector:
+class Collector(Follower):
     """Puts the entries of the journals into a `Watched`."""
 
     def __init__(self, watched: Watched) -> None:
         self._watched = watched
         self._workers: dict[int, tuple[HeapRecording, ProcessLog]] = {}
 
-    def add(self, pid: int, kind: str, payload: Any) -> None:
+    def entry(self, pid: int, kind: str, payload: Any) -> None:
         watched = self._watched
         if kind == "heap":
             self._add_entry(pid, payload)
+        elif kind == "pause":
+            watched.paused[pid], self._recording(pid).paused_seconds = payload, payload.earlier_seconds
         elif kind in ("note", "blind"):
             texts = watched.notes if kind == "note" else watched.errors
             texts += [] if payload in texts else [payload]
@@ -121,7 +132,7 @@ class Collector:
         recording, log = self._workers.get(pid) or (self._recording(pid), self._recording(pid).main)
         if isinstance(entry, Start) and entry.limits is None:
             entry = replace(entry, limits=host_meter.limits(pid))
-        elif isinstance(entry, Census) and entry.tree is None and log is recording.main and self._watched.samples:
+        elif isinstance(entry, Scan) and entry.tree is None and log is recording.main and self._watched.samples:
             taken = entry.gauge.time
             nearest = min(self._watched.samples[-20:], key=lambda sample: abs(sample.time - taken))
             entry = replace(entry, tree=_subtree(nearest, pid))

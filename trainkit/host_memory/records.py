@@ -1,7 +1,4 @@
-"""What a watched job is asked to do and what it writes down, as plain data.
-
-The DataLoader settings that people try against memory growth.
-"""
+"""The plan that a watched job receives, and the records that it writes. All are plain data."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -17,34 +14,36 @@ Trait = Literal[
     "opaque",
 ]  # fmt: skip
 
+SHORT_PERIOD = 4  # in steps. A trial with `runs_rare_code` runs periodic code this often
 BYTES_PER_PYTHON_BLOCK = 56  # Python counts its small objects but does not add up their sizes
 
 
 @dataclass(frozen=True)
 class Cap:
-    """A lower cap for a pool that exists already."""
+    """A lower size limit for a pool that has already been created."""
 
     holder: str
-    limit: str  # the variable beside it that holds its cap, unless it is a deque
+    limit: str  # the variable that holds the limit. A deque needs none
     old: int
     new: int
 
 
 @dataclass(frozen=True)
 class WatchPlan:
-    """One run of a job."""
+    """What the observers do in one run."""
 
-    is_real: bool = False  # someone is waiting for its results, so measuring it has a budget
+    is_real: bool = False  # the user's real job, in which measuring may take only a little time
     epochs: int | None = None
     steps: int | None = None
-    remedy: str | None = None
+    loader_change: str | None = None
     traced: bool = False  # follow a few steps line by line
     cap: Cap | None = None
-    skip_after: int | None = None  # the batches of each pass that run before its middle is left out
-    to_the_end: bool = False  # measure nothing, and cut every training loop short so that the script reaches its end
+    skip_after: int | None = None  # skip the middle of each epoch after this many batches
+    runs_rare_code: bool = False  # end streams early, and make Trainer and Lightning validate often
+    to_the_end: bool = False  # measure nothing, and shorten the loops so that the script ends
 
     def observe(self, patcher: Patcher) -> None:
-        from trainkit.host_memory.observe.steps import observe  # it imports torch, which the kernel should not
+        from trainkit.host_memory.observe.steps import observe  # imports torch, which the kernel should not
 
         observe(self, patcher)
 
@@ -55,9 +54,9 @@ class Gauge:
 
     step: int
     time: float
-    resident_bytes: int  # anonymous memory; all of RSS where the platform does not separate it
-    heap_bytes: int | None = None  # what malloc has handed out and not had back
-    heap_total_bytes: int | None = None  # that, plus the holes between
+    resident_bytes: int  # anonymous memory, or all of RSS if the platform does not separate it
+    heap_bytes: int | None = None  # allocated with malloc and not yet freed
+    heap_total_bytes: int | None = None  # the whole heap, including its free gaps
     python_blocks: int = 0
     descriptors: int | None = None
     cuda_allocated_bytes: int | None = None
@@ -76,17 +75,17 @@ class Gauge:
 
 @dataclass(frozen=True)
 class Holder:
-    """Something reachable from the user's variables that can keep memory."""
+    """An object that can be reached from the user's variables, and that can keep memory alive."""
 
     path: str  # loader.dataset.transform.patches
     label: str  # Occlude.patches
     name: str  # patches: the identifier to look for in the source
     kind: Kind
-    items: int  # for a graph, the steps that it spans
+    items: int  # for a graph, the number of steps that it spans
     bytes: int = 0
     visible_bytes: int = 0  # less than `bytes` when the items are views of something larger
-    object_bytes: int = 0  # the part that is Python objects, whose pages a mere read dirties
-    heaviest_item_bytes: int = 0  # of those sampled
+    object_bytes: int = 0  # the size of its Python objects, which a forked worker copies by reading them
+    heaviest_item_bytes: int = 0  # among the items that were sampled
     traits: frozenset[Trait] = frozenset()
     cap: int | None = None
     largest_index: int | None = None  # of a mapping whose keys are all whole numbers
@@ -95,13 +94,13 @@ class Holder:
     aliases: tuple[str, ...] = ()  # its names in the functions that it was passed to
     local_to: str = ""  # the running function whose variable it is
     in_dataset: bool = False
-    metric: str = ""  # the name of the object around it, if that has `update` and `reset`
+    metric: str = ""  # the name of the object that owns it, if that has `update` and `reset`
     item: tuple[tuple[int, ...], str] | None = None  # the shape and dtype of its items, if they are tensors and alike
 
 
 @dataclass(frozen=True)
-class Census:
-    """Every holder in one process at one step."""
+class Scan:
+    """The holders that were found in one process at one step."""
 
     step: int
     holders: dict[str, Holder]
@@ -110,8 +109,8 @@ class Census:
     private_bytes: int | None = None  # anonymous memory shared with no other process; workers only
     numbers: dict[str, int] = field(default_factory=dict)  # the user's whole-number settings, by label
     tree: TreeSample | None = None  # main process only
-    validation_steps: int = 0  # of the steps so far
-    batches_left: int | None = None  # in the pass over a DataLoader that is under way
+    validation_steps: int = 0  # how many of the steps so far were validation
+    batches_left: int | None = None  # in the current pass over a DataLoader
 
 
 @dataclass(frozen=True)
@@ -156,7 +155,7 @@ class Start:
 class EpochEnd:
     step: int
     time: float
-    number: int = 0  # a long run lists only some
+    number: int = 0  # a long run does not record every epoch
 
 
 @dataclass(frozen=True)
@@ -170,16 +169,24 @@ class TracedLine:
     file: str
     line: int
     function: str
-    kept_bytes_per_step: float  # left on the heap by this line, and in no variable that it set
+    kept_bytes_per_step: float  # allocated by this line, and not stored in any variable
     touched_bytes_per_step: float  # made resident by this line
     shapes: int  # different tensor shapes that it produced
 
 
 @dataclass(frozen=True)
 class Collected:
-    """What the garbage collector freed once the last measurement had been taken."""
+    """What the garbage collector freed after the last measurement."""
 
     bytes: int
+
+
+@dataclass(frozen=True)
+class Pause:
+    """A main process waits after a scan, until the kernel has decided whether it should skip ahead or end."""
+
+    answer: str  # the kernel creates a file with this name in the job's folder
+    earlier_seconds: float  # the total length of its earlier pauses
 
 
 @dataclass(frozen=True)
@@ -188,7 +195,7 @@ class End:
 
 
 Entry = (
-    Gauge | Census | LoaderSettings | WorkerStart | Rank | Start | EpochEnd | SourceFile | TracedLine | Collected | End
+    Gauge | Scan | LoaderSettings | WorkerStart | Rank | Start | EpochEnd | SourceFile | TracedLine | Collected | End
 )
 
 
@@ -198,7 +205,7 @@ class ProcessLog:
 
     worker: WorkerStart | None = None
     gauges: list[Gauge] = field(default_factory=list)
-    censuses: list[Census] = field(default_factory=list)
+    scans: list[Scan] = field(default_factory=list)
     lines: list[TracedLine] = field(default_factory=list)
 
     @property
@@ -208,7 +215,7 @@ class ProcessLog:
 
 @dataclass
 class HeapRecording:
-    """Everything that one main process and its workers wrote down."""
+    """The records of one main process and its workers."""
 
     pid: int = 0
     rank: int | None = None
@@ -219,14 +226,24 @@ class HeapRecording:
     sources: dict[str, str] = field(default_factory=dict)
     start: Start | None = None
     collected_bytes: int = 0
+    paused_seconds: float = 0.0
     end: End | None = None
+
+    @property
+    def has_epochs(self) -> bool:
+        return bool(self.epochs or (self.start and self.start.epoch_steps))
+
+    @property
+    def awaits_epochs(self) -> bool:
+        """Whether the job has epochs, and too few have ended to show what happens between them."""
+        return self.has_epochs and len(self.epochs) < 2
 
     def add(self, log: ProcessLog, entry: Entry) -> None:
         match entry:
             case Gauge():
                 log.gauges.append(entry)
-            case Census():
-                log.censuses.append(entry)
+            case Scan():
+                log.scans.append(entry)
                 log.gauges.append(entry.gauge)
             case TracedLine():
                 log.lines.append(entry)
@@ -250,14 +267,14 @@ class HeapRecording:
 
 
 @dataclass(frozen=True)
-class Remedy:
+class LoaderChange:
     label: str
     settings: dict[str, Any]
-    changes: Callable[[LoaderSettings], bool]  # whether a loader with workers does not have these settings already
+    changes: Callable[[LoaderSettings], bool]  # whether these settings would change that loader
 
 
-REMEDIES = {
-    "no-workers": Remedy(
+LOADER_CHANGES = {
+    "no-workers": LoaderChange(
         "num_workers=0",
         {
             "multiprocessing_context": None,
@@ -268,30 +285,32 @@ REMEDIES = {
         },
         lambda loader: True,
     ),
-    "persistent-on": Remedy(
+    "persistent-on": LoaderChange(
         "persistent_workers=True", {"persistent_workers": True}, lambda loader: not loader.persistent
     ),
-    "persistent-off": Remedy(
+    "persistent-off": LoaderChange(
         "persistent_workers=False", {"persistent_workers": False}, lambda loader: loader.persistent
     ),
-    "spawn": Remedy(
+    "spawn": LoaderChange(
         'multiprocessing_context="spawn"', {"multiprocessing_context": "spawn"}, lambda loader: loader.forks
     ),
-    "smaller-prefetch": Remedy("prefetch_factor=1", {"prefetch_factor": 1}, lambda loader: loader.prefetch != 1),
+    "smaller-prefetch": LoaderChange("prefetch_factor=1", {"prefetch_factor": 1}, lambda loader: loader.prefetch != 1),
 }
 
 
 def chosen(remedies: object) -> list[str]:
-    """The names meant by `watch`'s argument: True for all, or one name, or several."""
+    """Check the `remedies` argument of `watch`, which is a bool, one name or several names."""
     if isinstance(remedies, bool):
-        return list(REMEDIES) if remedies else []
+        return list(LOADER_CHANGES) if remedies else []
     if not isinstance(remedies, Iterable):
         raise BadInput(f"remedies must be True or a list of names, not {remedies!r:.80}")
     names = [remedies] if isinstance(remedies, str) else list(remedies)
     for name in names:
-        require_choice("each of remedies", name, REMEDIES)
+        require_choice("each of remedies", name, LOADER_CHANGES)
     return list(dict.fromkeys(names))
 
 
 def applicable(names: list[str], loaders: list[LoaderSettings]) -> list[str]:
-    return [name for name in names if any(loader.workers and REMEDIES[name].changes(loader) for loader in loaders)]
+    return [
+        name for name in names if any(loader.workers and LOADER_CHANGES[name].changes(loader) for loader in loaders)
+    ]

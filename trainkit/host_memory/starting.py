@@ -1,4 +1,4 @@
-"""Starts a job under the observers. It imports little, so that a command does not wait for the diagnosis to load."""
+"""Starts a job with the observers. This module imports little, so that a command can start without delay."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -15,7 +15,7 @@ from trainkit.run.records import Job
 from trainkit.run.samples import TreeSample
 from trainkit.run.session import Session
 
-USUAL_SECONDS, PATIENT_SECONDS = 40.0, 120.0
+USUAL_SECONDS, LONG_SECONDS = 40.0, 120.0
 
 
 @dataclass(frozen=True)
@@ -23,12 +23,12 @@ class Target:
     """What is watched, and how."""
 
     program: Program = Program()
-    real_job: RealJob | None = None  # for a command, whose first run is not a trial
+    real_job: RealJob | None = None  # set for `watch -- COMMAND`
     epochs: int | None = None
     seconds: float | None = None
     remedies: list[str] = field(default_factory=list)
     prove: bool = False
-    on_cpu: bool = False  # though the machine has GPUs
+    on_cpu: bool = False  # run on the CPU even if the machine has GPUs
     ranks: int = 1
     memory_limit: int | None = None
     env: dict[str, str] = field(default_factory=dict)
@@ -44,8 +44,7 @@ class Target:
 
 @dataclass(frozen=True)
 class StartedWatch:
-    plan: WatchPlan
-    is_trial: bool  # a further run: in a sandbox, and out of sight
+    is_trial: bool  # a later run, which the live view does not show
     handle: JobHandle | RealJob
     watched: Watched
 
@@ -54,8 +53,8 @@ class StartedWatch:
 def start(
     session: Session, target: Target, plan: WatchPlan, edits: Mapping[str, str] | None = None
 ) -> Iterator[StartedWatch]:
-    """With `edits`, even empty ones, it is a trial."""
-    watched = Watched(target.program, plan.is_real)
+    """The first run has no `edits`. Every later run has them, even if they are empty."""
+    watched = Watched(target.program, plan.is_real, skip_after=plan.skip_after, ran_rare_code=plan.runs_rare_code)
 
     def on_sample(sample: TreeSample) -> TreeSample:
         if not target.command and sum(process.is_root for process in sample.processes) == 1:
@@ -69,15 +68,13 @@ def start(
         session.history.begin()
         with real_job.running(config, lambda sample: session.history.add(on_sample(sample))):
             watched.output, watched.shares_terminal = real_job.output, real_job.shares_terminal
-            yield StartedWatch(plan, False, real_job, watched)
+            yield StartedWatch(False, real_job, watched)
         return
     config = _trial_config(target, plan, edits or {})
-    job = Job(
-        process_group=False, memory_limit=target.memory_limit, timeout=PATIENT_SECONDS if plan.to_the_end else None
-    )
+    job = Job(process_group=False, memory_limit=target.memory_limit, timeout=LONG_SECONDS if plan.to_the_end else None)
     handle = replace(target.program, env=target.env).start(session, config, job, edits is None, on_sample)
     watched.record = handle.record
-    yield StartedWatch(plan, edits is not None, handle, watched)
+    yield StartedWatch(edits is not None, handle, watched)
 
 
 def _trial_config(target: Target, plan: WatchPlan, edits: Mapping[str, str]) -> startup.JobConfig:

@@ -1,4 +1,4 @@
-"""`watch`: tell a leak from a plateau, and name what holds the memory."""
+"""The public function `watch`. It checks its arguments and starts a `Run`."""
 
 import shlex
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -39,20 +39,24 @@ def watch(
     command: Sequence[str] | str | None = None,
     allow_network: bool = False,
 ) -> Run:
-    """Report whether a job's memory grows, what holds it, and which edit ends that.
+    """Report whether a job's memory grows, which object holds it, and which edit stops the growth.
 
-    `make_loader` returns a DataLoader, a dataset or any iterable, or is one, and `step(batch)` gets each batch.
-    A `Source` defines the two, or is a whole script. It runs for `epochs`, or without them
-    until the verdict is clear, and for at most `seconds`: by default 120 with `epochs` and 40 without.
-    `remedies` reruns it with other DataLoader settings: True, or some of "no-workers", "persistent-on",
-    "persistent-off", "spawn" and "smaller-prefetch". `ranks` is how many copies of the job will share a machine,
-    and multiplies the projections.
+    `make_loader` is a DataLoader, a dataset or any iterable, or a function that returns one. `step(batch)` gets each
+    batch. A `Source` defines these two functions, or is a whole script.
 
-    `command` is a real job: a plain child process that runs until it exits or `seconds` are up. The report also says
-    why it died or where it is stuck.
-    `prove` reruns a job with the suggested edit; by default, all but a command. Every run but a real job's is in a
-    temporary copy of its folder, and `allow_network` is for one that streams its data.
-    `pid` follows a job that is already running, read-only, and cannot name the holder.
+    The job runs for `epochs`, or without them until the verdict is clear. `seconds` is the time limit: by default 120
+    with `epochs`, and 40 without. `ranks` is how many copies of the job will share a machine. The estimates are
+    multiplied by it.
+
+    `prove` runs the job again with the suggested edit. It is on by default, except for a `command`.
+    `remedies` runs it again with other DataLoader settings. Pass True, or some of "no-workers", "persistent-on",
+    "persistent-off", "spawn" and "smaller-prefetch".
+
+    `command` is a real job, which runs as a plain child process until it exits or `seconds` have passed. The report
+    also says why it failed or where it is stuck. Every other run is in a temporary copy of the job's folder. Pass
+    `allow_network=True` if such a run streams its data.
+
+    `pid` reads the memory of a job that is already running. It cannot name the object that holds the memory.
     """
     targets = {"make_loader": make_loader, "pid": pid, "command": command}
     given = [name for name, value in targets.items() if value is not None]
@@ -76,7 +80,7 @@ def watch(
     if make_loader is not None:
         program = Program.of("watch", make_loader, None, LoadingOptions(), step=step)
         target = replace(target, program=program.on_ranks(2) if program.needs_torchrun else program)
-        return start(partial(_drive, target), preload_modules=_PRELOADED, **program.run_options)
+        return start(partial(_start, target), preload_modules=_PRELOADED, **program.run_options)
     _refuse(given[0], step=step is not None, epochs=epochs, remedies=remedies, ranks=ranks != 1)
     if pid is not None:
         _refuse("pid", memory_limit=limit, env=env, prove=prove, allow_network=allow_network)
@@ -86,23 +90,23 @@ def watch(
     words = runnable_command(command, variables)
     job = RealJob(words, variables, seconds, limit)
     target = replace(target, program=Program(command=words), real_job=job)
-    run = start(partial(_drive, target), warm=False)
+    run = start(partial(_start, target), warm=False)
     run.session.real_job = job
     return run
 
 
-def _drive(target: Target, session: Session) -> Report:
+def _start(target: Target, session: Session) -> Report:
     ranks = target.program.ranks or 1
     obstacle = "" if target.is_real else gpu_probe.why_not_on_gpus(session, ranks, True, target.env)
     target = replace(target, on_cpu=bool(obstacle))
     session.status(shlex.join(target.command))
     with starting.start(session, target, WatchPlan(target.is_real, target.epochs)) as started:
-        from trainkit.host_memory.drive import drive  # only now, so that it loads while the job starts up
+        from trainkit.host_memory.investigation import investigate  # imported here, so that it loads during start-up
 
-        report = drive(target, session, started)
+        report = investigate(target, session, started)
     return gpu_probe.with_fallback(report, obstacle)
 
 
 def _refuse(target: str, **arguments: object) -> None:
     if names := [name for name, value in arguments.items() if value]:
-        raise BadInput(f"{' and '.join(names)} cannot be used with {target}, which runs a loop of its own")
+        raise BadInput(f"{' and '.join(names)} cannot be used with {target}, because that job runs its own loop")

@@ -1,85 +1,98 @@
-"""Follows a job that has been started: tells of a stall, and ends a trial once it has shown enough."""
+"""Starts trials and follows runs. It reports stalls, and ends a run when that has shown enough."""
 
 import signal
 import time
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from trainkit.host_memory import starting
 from trainkit.host_memory.diagnosis.edits import Change
-from trainkit.host_memory.diagnosis.verdict import FEWEST_STEPS, diagnose_ranks, is_growing_slowly, is_settled
+from trainkit.host_memory.diagnosis.rare_code import RareCode
+from trainkit.host_memory.diagnosis.verdict import Diagnosis, diagnose_ranks, is_growing_slowly, is_settled
 from trainkit.host_memory.following import Collector, Watched
 from trainkit.host_memory.records import WatchPlan
 from trainkit.host_memory.report import endings, so_far
-from trainkit.host_memory.starting import PATIENT_SECONDS, USUAL_SECONDS, StartedWatch, Target
+from trainkit.host_memory.starting import LONG_SECONDS, USUAL_SECONDS, StartedWatch, Target
 from trainkit.inject.journal import SKIP, STOP
-from trainkit.run import stalls
 from trainkit.run.following import Follower
 from trainkit.run.job import JobHandle
 from trainkit.run.real_job import RealJob
 from trainkit.run.records import JobRecord, RankRecord
 from trainkit.run.session import Session
-from trainkit.run.stalls import StallWatch
+from trainkit.run.stalls import FairClock, StallWatch
 
 BUILD_SECONDS = 300.0  # indexing a large dataset takes minutes
-_TRIAL_POLL_SECONDS, _REAL_POLL_SECONDS = 0.1, 1.0
-_SHORTEST_GRACE, _LONGEST_GRACE = 3.0, 20.0  # for a step that is under way when the time is up
-_SHORTEST_PICTURE_SECONDS, _PICTURE_SHARE = 2.0, 0.1  # of the time so far, between pictures
-_LONGEST_STRETCH = 6  # times a budget, on a machine that is busy with other things
-_STEPS_BEFORE_SKIPPING, _SKIP_MARGIN = 400, 24
-_SETTLED_FOR = 1.3  # times the steps at which the verdict was first reached
+_REAL_POLL_SECONDS = 1.0
+_SHORTEST_GRACE, _LONGEST_GRACE = 3.0, 20.0  # seconds to finish the current step, when the time limit is reached
+_SHORTEST_UPDATE_SECONDS, _UPDATE_SHARE = 2.0, 0.1  # between updates of the live view; a share of the time so far
+_LONGEST_EXTENSION = 6  # a time limit is multiplied by at most this, on a busy machine or to finish two epochs
+_STEPS_BEFORE_SKIPPING = 400
+_SKIP_MARGIN = 24  # batches at the end of an epoch that are not skipped, since other ranks may be ahead
+_SETTLED_FOR = 1.3  # a verdict must hold until this many times the step at which it was first reached
 
 
-def run_trial(session: Session, target: Target, plan: WatchPlan, seconds: float, change: Change) -> Watched:
-    plan, program = replace(plan, cap=change.cap), target.program.with_loop(after_epoch=change.after_epoch)
-    target = replace(target, program=program, seconds=seconds, env={**target.env, **change.env})
-    with starting.start(session, target, plan, change.sources) as started:
-        return follow(session, target, started)
+@dataclass(frozen=True)
+class Trials:
+    """Runs the job again, in a temporary copy of its folder."""
 
+    session: Session
+    target: Target
+    rare_code: RareCode | None = None  # if this is set, each trial runs that code often
 
-def run_to_the_end(session: Session, target: Target, change: Change) -> Watched:
-    """The script with its loops cut short. It has reached its end if its record says that it succeeded."""
-    target = replace(target, env={**target.env, **change.env})
-    with starting.start(session, target, WatchPlan(to_the_end=True), change.sources) as started:
-        session.follow(started.handle, _Ending(started.watched))
-    return started.watched
+    def run(self, plan: WatchPlan, seconds: float, change: Change) -> Watched:
+        program = self.target.program.with_loop(after_epoch=change.after_epoch)
+        target = replace(self.target, program=program, seconds=seconds, env={**self.target.env, **change.env})
+        plan, sources, shortened = replace(plan, cap=change.cap), dict(change.sources), {}
+        if self.rare_code:
+            plan, sources = replace(plan, runs_rare_code=True), self.rare_code.diagnosis.recording.sources | sources
+            shortened = self.rare_code.shortened(sources)
+        with starting.start(self.session, target, plan, {**change.sources, **shortened}) as started:
+            watched = follow(self.session, target, started)
+        for recording in watched.recordings.values():  # findings and patches must not show the short periods
+            recording.sources |= {file: sources[file] for file in shortened}
+        return watched
 
+    def run_to_the_end(self, change: Change) -> Watched:
+        """Run the script with its loops shortened, and measure nothing."""
+        target = replace(self.target, env={**self.target.env, **change.env})
+        with starting.start(self.session, target, WatchPlan(to_the_end=True), change.sources) as started:
+            self.session.follow(started.handle, Collector(started.watched))
+        return started.watched
 
-class _Ending(Follower):
-    def __init__(self, watched: Watched) -> None:
-        self.entry = Collector(watched).add  # type: ignore[method-assign]
+    def diagnose(self, trial: Watched) -> Diagnosis:
+        diagnosis = diagnose_ranks(trial.ranks, is_final=False)
+        return self.rare_code.new_growth(diagnosis) if self.rare_code else diagnosis
 
 
 def follow(session: Session, target: Target, started: StartedWatch) -> Watched:
-    supervisor = _Supervisor(session, target, started)
-    session.follow(started.handle, supervisor)
-    supervisor.finish()
+    follower = _RunFollower(session, target, started)
+    session.follow(started.handle, follower)
+    follower.finish()
     return started.watched
 
 
-class _Supervisor(Follower):
+class _RunFollower(Follower):
     def __init__(self, session: Session, target: Target, started: StartedWatch) -> None:
         self._session, self._target, self._seconds, self._handle = session, target, target.seconds, started.handle
-        self._plan, self._is_trial, self._watched = started.plan, started.is_trial, started.watched
-        self.poll_seconds = _REAL_POLL_SECONDS if self._plan.is_real else _TRIAL_POLL_SECONDS
+        self._is_trial, self._watched = started.is_trial, started.watched
+        self.poll_seconds = _REAL_POLL_SECONDS if self._watched.is_real else Follower.poll_seconds
         self._collector, self._stalls = Collector(self._watched), StallWatch()
         self._began = time.monotonic()
-        self._clock: stalls.FairClock | None = None  # from the first step on
-        self._asked: float | None = None  # when it was asked to end
+        self._clock: FairClock | None = None  # starts at the first step
+        self._asked: float | None = None  # when the job was asked to end
         self._timed_out_after: float | None = None
-        self._censuses = self._epochs_marked = 0
+        self._epochs_marked, self._next_update = 0, 0.0
         self._settled: tuple[str, int] | None = None  # the verdict, and the step since which it has held
-        self._is_announced = self._is_exhausted = False
-        self._next_picture = 0.0
+        self._is_announced = self._is_exhausted = self._is_flat = False
 
     def entry(self, pid: int, kind: str, payload: Any) -> None:
-        self._collector.add(pid, kind, payload)
+        self._collector.entry(pid, kind, payload)
 
     def entries_lost(self, error: OSError) -> None:
-        if not self._plan.is_real:
+        if not self._watched.is_real:
             raise error
-        self._collector.add(0, "blind", str(error.strerror))  # someone's real job runs on
+        self.entry(0, "blind", str(error.strerror))  # a real job must continue
 
     def look(self) -> None:
         handle = self._handle
@@ -100,7 +113,7 @@ class _Supervisor(Follower):
         if isinstance(handle, RealJob):
             watched.time_was_up = record.ending == "timeout"
             if record.ending == "stopped" or handle.has_just_got(signal.SIGTERM):
-                self._session.stopping.set()  # no trial follows
+                self._session.stopping.set()  # start no trial
         elif self._timed_out_after:
             watched.record = replace(record, ending="timeout", job=replace(record.job, timeout=self._timed_out_after))
         watched.was_stopped = self._session.stopping.is_set()
@@ -108,7 +121,7 @@ class _Supervisor(Follower):
 
     def _look_for_stall(self, record: JobRecord) -> None:
         watched = self._watched
-        if watched.is_real and watched.is_blind:  # its steps are unknown, and light ones look like idling from outside
+        if watched.is_real and watched.observer_failed:  # from outside, a job with light steps looks idle
             watched.stall, self._stalls = None, StallWatch()
             return
         printed, had_stalled = sum(rank.output_bytes for rank in record.ranks), bool(watched.stall)
@@ -116,9 +129,9 @@ class _Supervisor(Follower):
         if not (stall and had_stalled):
             self._is_exhausted = bool(stall and endings.exhaustion(record.ranks[0].output))
         if bool(stall and stall.is_worth_saying) != self._is_announced and not self._is_trial:
-            self._is_announced, self._next_picture = not self._is_announced, 0.0
+            self._is_announced, self._next_update = not self._is_announced, 0.0
             if job := self._target.real_job:
-                job.say(endings.in_passing(stall) if stall and self._is_announced else "The job is moving again.")
+                job.say(endings.stall_notice(stall) if stall and self._is_announced else "The job is running again.")
 
     def _publish(self, rank: RankRecord) -> None:
         recording, now = self._watched.recording, time.monotonic()
@@ -128,73 +141,73 @@ class _Supervisor(Follower):
         for epoch in recording.epochs[self._epochs_marked :]:
             self._session.history.mark(f"end of epoch {epoch.number}", epoch.time)
         self._epochs_marked = len(recording.epochs)
-        if now >= self._next_picture:
-            self._next_picture = now + max(_SHORTEST_PICTURE_SECONDS, _PICTURE_SHARE * (now - self._began))
+        if now >= self._next_update:
+            self._next_update = now + max(_SHORTEST_UPDATE_SECONDS, _UPDATE_SHARE * (now - self._began))
             self._session.publish(so_far(self._watched))
 
     def _end_if_due(self, handle: JobHandle, folder: Path) -> None:
         watched, recording = self._watched, self._watched.recording
-        if watched.stall and watched.stall.is_deadlock:
+        if (watched.stall and watched.stall.is_deadlock) or (self._is_trial and watched.observer_failed):
             return handle.stop()
         if recording.start is None:
             waited = time.monotonic() - self._began
             if waited > max(BUILD_SECONDS, self._seconds or 0):
                 self._time_out(handle, waited)
             return
-        epochs = recording.start.epochs or self._plan.epochs
-        budget = self._seconds or (PATIENT_SECONDS if epochs else USUAL_SECONDS)
-        self._clock = self._clock or stalls.FairClock()
-        fair = self._clock.seconds(p.pid for sample in watched.samples[-1:] for p in sample.processes)
-        is_elastic = self._is_trial or self._seconds is None
-        spent = max(fair, self._clock.elapsed / _LONGEST_STRETCH) if is_elastic else self._clock.elapsed
-        if not (self._is_trial or epochs or watched.skip_after):
-            self._skip_if_flat(folder, spent / budget)
-        is_on_its_way = watched.skip_after and len(recording.epochs) < 2 and self._seconds is None
-        budget *= _LONGEST_STRETCH if is_on_its_way else 1  # to the end of an epoch and through validation
-        watched.time_was_up |= spent >= budget and recording.end is None
-        is_over = watched.time_was_up or (not self._is_trial and not epochs and self._verdict_holds())
-        if is_over and self._asked is None:
-            self._asked = time.monotonic()
-            (folder / STOP).touch()
-        waited = time.monotonic() - self._asked if self._asked else 0
+        limit = self._seconds or (LONG_SECONDS if recording.start.epochs else USUAL_SECONDS)
+        self._clock = self._clock or FairClock()
+        spent = self._clock.elapsed  # `seconds` that the user gave are real seconds
+        if self._is_trial or self._seconds is None:
+            pids = (process.pid for sample in watched.samples[-1:] for process in sample.processes)
+            spent = max(self._clock.seconds(pids), spent / _LONGEST_EXTENSION)
+        self._answer_pauses(folder, spent / limit)
+        if self._seconds is None and self._is_flat and recording.awaits_epochs:
+            limit *= _LONGEST_EXTENSION
+        if spent >= limit and recording.end is None:
+            watched.time_was_up = True
+            self._ask_to_end(folder)
         has_ended = bool(watched.ranks) and all(rank.end for rank in watched.ranks)
         if has_ended or self._is_exhausted or (self._asked and watched.stall):
             handle.stop()
-        elif waited > min(_LONGEST_GRACE, max(budget, _SHORTEST_GRACE)):  # it takes no more steps
+        elif self._asked and time.monotonic() - self._asked > min(_LONGEST_GRACE, max(limit, _SHORTEST_GRACE)):
             self._time_out(handle, self._clock.elapsed)
 
-    def _skip_if_flat(self, folder: Path, share_spent: float) -> None:
-        """If nothing grows in a long epoch, the rest of it has less to show than validation and the next epoch."""
+    def _answer_pauses(self, folder: Path, share_spent: float) -> None:
+        """The job waits after each scan. So it is skipped or ended at the same step on a fast and a slow machine."""
+        watched = self._watched
+        if watched.recording.pid in watched.paused:
+            diagnosis = diagnose_ranks(watched.ranks, is_final=False)
+            self._is_flat = diagnosis.growth == "flat" and not is_growing_slowly(diagnosis)
+            if self._has_held(diagnosis):
+                self._ask_to_end(folder)
+            elif self._is_flat and (watched.recording.main.steps >= _STEPS_BEFORE_SKIPPING or share_spent > 1 / 3):
+                self._skip_to_end_of_epoch(folder)
+        while watched.paused:
+            (folder / watched.paused.popitem()[1].answer).touch()
+
+    def _has_held(self, diagnosis: Diagnosis) -> bool:
+        recording = self._watched.recording
+        if not is_settled(diagnosis, recording):
+            self._settled = None
+        elif self._settled is None or self._settled[0] != diagnosis.growth:
+            self._settled = diagnosis.growth, recording.main.steps
+        return self._settled is not None and recording.main.steps >= _SETTLED_FOR * self._settled[1]
+
+    def _skip_to_end_of_epoch(self, folder: Path) -> None:
+        """If nothing grows in a long epoch, validation and the next epoch can show more than the rest of it."""
         watched, recording = self._watched, self._watched.recording
-        steps, length = recording.main.steps, (recording.start and recording.start.epoch_steps) or 0
-        is_due = steps >= _STEPS_BEFORE_SKIPPING or (share_spent > 1 / 3 and steps >= FEWEST_STEPS)
-        # The request takes a moment to reach every rank, and workers have been asked for some batches already.
-        margin = _SKIP_MARGIN + 2 * int(steps / max(watched.seconds, 0.1))
-        if (
-            not is_due
-            or recording.epochs
-            or length - steps < 2 * margin
-            or len(recording.main.censuses) == self._censuses
-        ):
-            return
-        diagnosis = diagnose_ranks(watched.ranks, is_final=False)
-        if diagnosis.growth == "flat" and not is_growing_slowly(diagnosis):
-            watched.skip_after = min(steps, _STEPS_BEFORE_SKIPPING) // 2
-            (folder / "draft").write_text(f"{length - steps - margin} {watched.skip_after}")
+        left = recording.main.scans[-1].batches_left or 0
+        may_differ = len(watched.ranks) > 1 and recording.epochs  # one rank may be validating while others train
+        if left >= 2 * _SKIP_MARGIN and not (watched.skip_after or may_differ):
+            watched.skip_after = min(recording.main.steps, _STEPS_BEFORE_SKIPPING) // 2
+            (folder / "draft").write_text(f"{left - _SKIP_MARGIN} {watched.skip_after}")
             (folder / "draft").replace(folder / SKIP)
+
+    def _ask_to_end(self, folder: Path) -> None:
+        if self._asked is None:
+            self._asked = time.monotonic()
+            (folder / STOP).touch()
 
     def _time_out(self, handle: JobHandle, seconds: float) -> None:
         self._timed_out_after = seconds
         handle.stop()
-
-    def _verdict_holds(self) -> bool:
-        recording = self._watched.recording
-        if len(recording.main.censuses) != self._censuses:
-            self._censuses = len(recording.main.censuses)
-            diagnosis = diagnose_ranks(self._watched.ranks, is_final=False)
-            if not is_settled(diagnosis, recording):
-                self._settled = None
-            elif self._settled is None or self._settled[0] != diagnosis.growth:
-                self._settled = diagnosis.growth, recording.main.steps
-        last = recording.main.censuses[-1].step if recording.main.censuses else 0
-        return self._settled is not None and last >= _SETTLED_FOR * self._settled[1]

@@ -1,7 +1,4 @@
-"""Whether a job is stuck: its ranks wait for each other, or it has stopped making progress.
-
-Whether processes are at work, as seen from outside.
-"""
+"""Detects a stuck job: one whose ranks wait for each other, or one that has stopped making progress."""
 
 import re
 import time
@@ -20,13 +17,13 @@ from trainkit.units import MiB
 IDLE_CORE_SHARE = 0.03  # polling threads and heartbeats use less than this
 _SHORTEST_WINDOW = 1.0  # CPU time is counted in hundredths of a second
 # Elsewhere, psutil calls every living process "running".
-_AT_WORK = (psutil.STATUS_DISK_SLEEP, psutil.STATUS_RUNNING) if psutil.LINUX else (psutil.STATUS_DISK_SLEEP,)
+_BUSY_STATES = (psutil.STATUS_DISK_SLEEP, psutil.STATUS_RUNNING) if psutil.LINUX else (psutil.STATUS_DISK_SLEEP,)
 # last.pt, model-00001-of-00002.safetensors, checkpoint.tmp
 _CHECKPOINT = re.compile(r"\.(pt|pth|ckpt|safetensors|bin|tar|pkl|npz|npy|distcp|tmp)$|(checkpoint|ckpt)[^/\\.]*$")
 
 
 class IdleClock:
-    """How long some processes have neither computed nor waited for a core or a disk."""
+    """Measures how long some processes have been idle. Waiting for a core or for a disk is not idle."""
 
     def __init__(self) -> None:
         self._cpu_seconds: dict[psutil.Process, float] = {}
@@ -39,7 +36,7 @@ class IdleClock:
             for process in processes:
                 with suppress(psutil.Error):
                     self._cpu_seconds[process] = sum(process.cpu_times()[:2])
-                    if process.status() in _AT_WORK:
+                    if process.status() in _BUSY_STATES:
                         self._busy = now
             used = sum(seconds - before.get(process, 0) for process, seconds in self._cpu_seconds.items())
             if used > IDLE_CORE_SHARE * (now - self._looked):
@@ -49,7 +46,7 @@ class IdleClock:
 
 
 class FairClock:
-    """Time as an idle machine would have counted it: without what a job spent waiting for a core. Only Linux tells."""
+    """Measures time without what a job spent waiting for a free core. Only Linux reports that wait."""
 
     def __init__(self) -> None:
         self._began = self._looked = time.monotonic()
@@ -83,17 +80,17 @@ def is_saving(processes: Iterable[psutil.Process]) -> bool:
 
 
 IDLE_SECONDS = 2.0
-SPINNING_SECONDS = 60.0  # NCCL waits without going idle, and so looks like a slow exchange
+SPINNING_SECONDS = 60.0  # NCCL keeps the processor busy while it waits, so a deadlock looks like a slow collective
 SHORTEST_SECONDS = 5.0  # of any stall that is reported
-PATIENT_SECONDS = 60.0  # a job may wait for a download
+ANNOUNCED_SECONDS = 60.0  # a shorter stall, such as a download, is not announced while the job runs
 _IN_COLLECTIVE_SECONDS = 15.0  # for busy ranks whose steps cannot be seen
 _USUAL_PAUSES = 3
 _SUSPENDED_SECONDS = 20.0  # a longer gap between two looks means that Ctrl-Z stopped trainkit, and the job with it
-_DYING_SECONDS = 20.0  # from a collective's timeout to the launcher's exit
+_EXIT_SECONDS = 20.0  # from a collective's timeout to the launcher's exit
 
 
 class Stall:
-    """A rank that computes, sleeps or waits for a child process is not in an exchange, and so is waited for."""
+    """Detects that every rank waits in a collective. A rank that computes, sleeps or waits for a child is not stuck."""
 
     def __init__(self) -> None:
         self._seen: list[Waiting | None] = []
@@ -116,7 +113,7 @@ def _waits_for_peers(pid: int, waiting: Waiting, spins: bool) -> bool:
 
 
 def _is_asleep(pid: int) -> bool:
-    """On a busy machine, starved is not idle. Only Linux has a state for the main thread."""
+    """A process that waits for a free core is not asleep. Only Linux reports the state of the main thread."""
     with suppress(psutil.Error):
         return not psutil.LINUX or psutil.Process(pid).status() != psutil.STATUS_RUNNING
     return True
@@ -129,29 +126,29 @@ class RankState:
     pid: int
     number: int | None = None
     waiting: Waiting | None = None
-    since: float = 0.0  # that it has been waiting there, by `time.monotonic`
-    steps: Sequence[tuple[float, int]] = ()  # when it was heard of, by `time.time`, and at which step
+    since: float = 0.0  # when it began to wait there, by `time.monotonic`
+    steps: Sequence[tuple[float, int]] = ()  # the `time.time` and the step of each of its records
 
 
 @dataclass(frozen=True)
 class NoProgress:
     seconds: float
-    places: list[tuple[int | None, Waiting]]  # each rank that stands still, and where
+    places: list[tuple[int | None, Waiting]]  # each rank that waits, and where
     is_idle: bool
     is_deadlock: bool = False
 
     @property
     def is_worth_saying(self) -> bool:
-        """While the job still runs."""
-        return self.is_deadlock or (self.seconds >= PATIENT_SECONDS and (self.is_idle or bool(self.places)))
+        """Whether to tell the user while the job is still running."""
+        return self.is_deadlock or (self.seconds >= ANNOUNCED_SECONDS and (self.is_idle or bool(self.places)))
 
 
 class StallWatch:
-    """For a job that is left to run, whether it is seen by its journals, by py-spy or by its samples alone."""
+    """Detects stalls in a running job. It uses the ranks' states if there are any, and the memory samples."""
 
     def __init__(self) -> None:
         self._idle, self._stall = IdleClock(), Stall()
-        self._signs, self._changed = (0, 0), time.monotonic()  # bytes printed and bytes held
+        self._activity, self._changed = (0, 0), time.monotonic()  # bytes printed and bytes held
         self._looked, self._resumed = time.monotonic(), float("-inf")
         self._latest: NoProgress | None = None
         self._deadlock: tuple[float, NoProgress] | None = None  # the last time that every rank waited for the others
@@ -162,16 +159,18 @@ class StallWatch:
         idle = self._idle_seconds(sample, printed)
         pauses = [(b[0] - a[0], max(1, b[1] - a[1])) for rank in ranks for a, b in pairwise(rank.steps)]
         slowest_step = max((seconds / steps for seconds, steps in pauses), default=0)
-        heard = max((rank.steps[-1][0] for rank in ranks if rank.steps), default=None)
+        last_step = max((rank.steps[-1][0] for rank in ranks if rank.steps), default=None)
         self._latest = None
         if is_deadlock(self._stall, ranks):
             self._deadlock = now, NoProgress(still, places, all(place.idle for _, place in places), is_deadlock=True)
             self._latest = self._deadlock[1] if still >= SHORTEST_SECONDS else None
-        elif heard is not None and time.time() - heard > _unusual(max(pauses, default=(0,))[0]):
-            self._latest = NoProgress(time.time() - heard, places, idle >= SHORTEST_SECONDS)
-        elif (quiet := idle if heard is None else min(idle, still)) >= _unusual(slowest_step):
+        elif last_step is not None and time.time() - last_step > _unusual(max(pauses, default=(0,))[0]):
+            self._latest = NoProgress(time.time() - last_step, places, idle >= SHORTEST_SECONDS)
+        elif (quiet := idle if last_step is None else min(idle, still)) >= _unusual(slowest_step):
             self._latest = NoProgress(quiet, places, is_idle=True)
-        elif heard is None and still >= _IN_COLLECTIVE_SECONDS and any(_in_collective(place) for _, place in places):
+        elif (
+            last_step is None and still >= _IN_COLLECTIVE_SECONDS and any(_in_collective(place) for _, place in places)
+        ):
             self._latest = NoProgress(still, places, is_idle=False)
         self._resumed, self._looked = now if now - self._looked > _SUSPENDED_SECONDS else self._resumed, now
         if self._latest and (awake := now - self._resumed) < self._latest.seconds:
@@ -182,14 +181,14 @@ class StallWatch:
         """A job that ended by itself was not stuck, unless a collective's timeout is what ended it."""
         if record.ending != "exited":
             return self._latest
-        if self._deadlock and not record.succeeded and time.monotonic() - self._deadlock[0] < _DYING_SECONDS:
+        if self._deadlock and not record.succeeded and time.monotonic() - self._deadlock[0] < _EXIT_SECONDS:
             return self._deadlock[1]
         return None
 
     def _idle_seconds(self, sample: TreeSample, printed: int) -> float:
-        """A job that is light on the processor still shows that it lives by its output or its memory."""
-        if printed != self._signs[0] or abs(sample.total_bytes - self._signs[1]) > MiB:
-            self._signs, self._changed = (printed, sample.total_bytes), time.monotonic()
+        """A job that uses little processor time is still active if it prints, or if its memory changes."""
+        if printed != self._activity[0] or abs(sample.total_bytes - self._activity[1]) > MiB:
+            self._activity, self._changed = (printed, sample.total_bytes), time.monotonic()
         processes = []
         for each in sample.processes:
             with suppress(psutil.Error):
@@ -198,7 +197,7 @@ class StallWatch:
 
 
 def is_deadlock(stall: Stall, ranks: list[RankState]) -> bool:
-    """Ranks that are busy at one place may be in a slow backward pass, and a group may wait for another node."""
+    """Busy ranks on the same line may be in a slow backward pass. `init_process_group` may wait for another node."""
     peers = [rank for rank in ranks if rank.number is not None or (rank.waiting and rank.waiting.doing)]
     places = [rank.waiting for rank in peers if rank.waiting]
     differ = len({(place.position.steps, tuple(place.stack)) for place in places}) > 1

@@ -1,1 +1,1 @@
-"""Pure functions from what was recorded to what caused it."""
+"""Finds the causes of growth in the records. This code starts no process."""

@@ -1,4 +1,4 @@
-"""Reads the user's source for the line that fills a holder, and for any sign that it is capped or emptied."""
+"""Searches the user's source for the lines that fill a holder, limit it or empty it."""
 
 import ast
 import re
@@ -56,7 +56,7 @@ class Site:
 
     @property
     def block(self) -> list[ast.stmt]:
-        """The statements that its own stands among."""
+        """The list of statements that contains this one."""
         blocks = (getattr(parent, part, []) for parent in reversed(self.parents) for part in ("body", "orelse"))
         return next((b for b in blocks if isinstance(b, list) and self.statement in b), [self.statement])
 
@@ -96,7 +96,10 @@ class Code:
         return _nearest([site for site in self._sites if site.in_loop and refers_to(site.node, holder.name)], holder)
 
     def builds_on_itself(self, holder: Holder) -> bool:
-        """As in `total += loss` and `output, state = cell(x, state)`. `loss = loss / steps` starts afresh each time."""
+        """Whether the new value depends on the old one, as in `total += loss` or `output, state = cell(x, state)`.
+
+        This is not so for `loss = loss / steps`, if each step computes a new `loss` first.
+        """
         updates, fresh = False, False
         for site in self._sites:
             node = site.node
@@ -105,17 +108,13 @@ class Code:
                 updates |= uses_name(node.value, holder.name)
                 is_computed = any(isinstance(part, ast.Call) for part in ast.walk(node.value))
                 fresh |= bool(site.loops) and is_computed and not uses_name(node.value, holder.name)
-            updates |= (
-                is_here
-                and updates_in_place(node)
-                and holder.path != holder.name
-                or calls_method(node, holder.name, {"add_"})
-            )
+            updates |= is_here and updates_in_place(node) and holder.path != holder.name
+            updates |= calls_method(node, holder.name, {"add_"})
             updates |= is_here and isinstance(node, ast.AugAssign) and refers_to(node.target, holder.name)
         return updates and not fresh
 
     def subject(self, holder: Holder) -> Site | None:
-        """The holder, or the metric that it belongs to, as the loop writes it."""
+        """The expression that the loop uses for the holder, or for the metric that owns it."""
         updates = (site for site in self._sites if holder.metric and updates_metric(site.node, holder.metric))
         if site := next(updates, None) if holder.metric else self.filling(holder):
             names = (holder.metric,) if holder.metric else (holder.name, *holder.aliases)
@@ -124,7 +123,7 @@ class Code:
         return None
 
     def caller(self, holder: Holder, filling: Site) -> Site | None:
-        """The line that reaches `filling`, if that is in a library, or in a class with an instance for each use."""
+        """The user's call that leads to `filling`, if that line is in a library or in a method of a meter."""
         function, in_library = filling.function.rpartition(".")[2], not is_user_file(filling.file)
         parts = set(re.findall(r"\w+", holder.path)) - {holder.name}
         keys = re.findall(r"\['[^']*'\]", holder.path)  # meters['loss'].update(loss)
@@ -158,7 +157,7 @@ class Code:
 
     def is_slice(self, site: Site) -> bool:
         """Whether this is `x[a:b]`, or a variable that its function sets to one."""
-        assignments = (s.node for s in self._beside(site) if isinstance(s.node, ast.Assign))
+        assignments = (s.node for s in self._in_function_of(site) if isinstance(s.node, ast.Assign))
         values = [
             a.value for a in assignments if isinstance(site.node, ast.Name) and refers_to(a.targets[0], site.node.id)
         ]
@@ -174,7 +173,7 @@ class Code:
                 and refers_to(node.value, holder.name)
             ):
                 name = last_name(node.targets[0])
-                if name and any(adds_to(other.node, name) for other in self._beside(site)):
+                if name and any(adds_to(other.node, name) for other in self._in_function_of(site)):
                     return replace(site, node=node.value)
         return None
 
@@ -188,7 +187,7 @@ class Code:
         return next((replace(site, node=d) for d in decorators if site and "lru_cache" in ast.unparse(d)), None)
 
     def after_each_epoch(self, holder: Holder) -> tuple[Site, str] | None:
-        """The statement after which the holder has served its epoch, and what the holder is called there."""
+        """The last statement that uses the holder in an epoch, and the holder's name there."""
         if (subject := self.subject(holder)) is None:
             return None
         name, owner = self.text(subject), subject.function.rpartition(".")[0]
@@ -215,10 +214,10 @@ class Code:
         return next((site for site in calls if last_name(site.node.func) == function.rpartition(".")[2]), None)
 
     def renewed_each_epoch(self, holder: Holder) -> int | None:
-        """The line that makes the holder anew, before each run of the loop that fills it."""
+        """The line that creates the holder again, before each run of the loop that fills it."""
         if (at := self.filling(holder)) is None or not at.loops:
             return None
-        for site in self._beside(at):
+        for site in self._in_function_of(at):
             is_outside = at.loops[-1] not in site.loops and set(site.loops) <= set(at.loops)
             comes_again = site.loops or (holder.local_to and self._call_in_loop(at.function))
             if is_outside and comes_again and takes_from(site.node, holder.name):
@@ -238,6 +237,10 @@ class Code:
         ]
         return min(calls, key=lambda site: not site.in_loop, default=None)
 
+    def conditions(self) -> list[Site]:
+        """The `if` statements that may run in every step."""
+        return [site for site in self._sites if site.in_loop and isinstance(site.node, ast.If)]
+
     def names_on(self, file: str, line: int) -> list[str]:
         """The functions that a line calls, the outermost first."""
         calls = (s for s in self._sites if (s.file, s.node.lineno) == (file, line) and isinstance(s.node, ast.Call))
@@ -249,21 +252,21 @@ class Code:
         A `reset` method elsewhere does not count: forgetting to call it is the usual fault.
         """
         at = self.filling(holder)
-        sites = [site for site in self._beside(at) if at and (site.loops or not at.loops)]
+        sites = [site for site in self._in_function_of(at) if at and (site.loops or not at.loops)]
         first_time = {node for s in sites if tests_for_none(s.node) for part in s.node.body for node in ast.walk(part)}
         return next((s for s in sites if s.node not in first_time and takes_from(s.node, holder.name)), None)
 
     def fills_conditionally(self, holder: Holder) -> bool:
-        """Whether there is a condition such as "not cached yet". In a loop, only those around the filling count."""
+        """Whether filling has a condition such as "not cached yet". In a loop, only enclosing conditions count."""
         at = self.filling(holder)
-        nodes = at.parents if at and at.loops else [site.node for site in self._beside(at)]
+        nodes = at.parents if at and at.loops else [site.node for site in self._in_function_of(at)]
         tests = [ast.unparse(node.test) for node in nodes if isinstance(node, ast.If | ast.IfExp)]
         return any(isinstance(node, ast.Try) for node in nodes if not (at and at.loops)) or not all(
             map(_PERIODIC.search, tests)
         )
 
-    def _beside(self, at: Site | None) -> list[Site]:
-        """The whole of its function."""
+    def _in_function_of(self, at: Site | None) -> list[Site]:
+        """All sites in the same function as `at`."""
         return [site for site in self._sites if at and (site.file, site.function) == (at.file, at.function)]
 
     def may_empty(self, holder: Holder) -> bool:
@@ -275,12 +278,12 @@ class Code:
         return site.function.rpartition(".")[2] == holder.local_to and not self._call_in_loop(site.function)
 
     def _length_tests(self, holder: Holder) -> list[Site]:
-        """Whatever the holder's length is compared with."""
+        """The expressions that the holder's length is compared with."""
         limits = ((site, compared_with_length(site.node, holder.name)) for site in self._sites if site.in_loop)
         return [replace(site, node=limit) for site, limit in limits if limit is not None]
 
     def least_length(self, holder: Holder, numbers: dict[str, int], cap: int) -> int:
-        """How full a pool has to be before the code uses it."""
+        """The number of items that a pool must have before the code uses it."""
         values = (number_of(site.node, site.function.partition(".")[0], numbers) for site in self._length_tests(holder))
         return max((value for value in values if value and value < cap), default=0)
 
@@ -299,7 +302,7 @@ class Code:
         return last_name(site.node) if site else ""
 
     def cap_setting(self, holder: Holder, cap: int) -> Site | None:
-        """The number that sets a cap, if it is written once under the cap's name. Otherwise where the cap is used."""
+        """The number that sets a limit, if it is written in only one place. Otherwise, where the limit is used."""
         if (used := self._cap_expression(holder)) is None:
             return None
         name, owner = last_name(used.node), used.function.partition(".")[0]
@@ -324,9 +327,11 @@ class Code:
             adds = [other.node for other in self._sites if other.in_loop and adds_to(other.node, holder.name)]
             adds = [node for node in adds if not is_item_assignment(node, holder)]
             value = number_of(limit, site.function.partition(".")[0], numbers)
-            tops_up = any(node in inside for node in adds) and self.emptying(holder)  # the rest take turns
+            refills = any(node in inside for node in adds) and self.emptying(
+                holder
+            )  # once it is full, items are replaced
             if (
-                (removes or tops_up or (adds and all(node in inside for node in adds)))
+                (removes or refills or (adds and all(node in inside for node in adds)))
                 and value
                 and value + 1 >= holder.items
             ):
@@ -358,7 +363,7 @@ def _walk(node: ast.AST, file: str, function: str, parents: tuple[ast.AST, ...])
 
 
 def _nearest(sites: list[Site], holder: Holder) -> Site | None:
-    """Several classes may have an attribute of one name, and one dict several lists."""
+    """Choose the site that matches the holder best. Several classes may have an attribute with the same name."""
     owner, keys = holder.label.partition(".")[0], re.findall(r"\['[^']*'\]", holder.label)  # log['loss']
     return min(
         sites,

@@ -1,4 +1,4 @@
-"""The verdict on a job seen only from outside, by the clock, with no steps, epochs or holders to go on."""
+"""Diagnoses a job that is seen only from outside. It uses time, because steps and holders are not known."""
 
 from collections import defaultdict
 from collections.abc import Callable
@@ -12,18 +12,18 @@ from trainkit.units import MiB, format_seconds, plural
 
 FEWEST_SECONDS = 3.0
 FEWEST_SAMPLES = 8
-LEAST_GROWTH = 16 * MiB  # resident memory wanders by less than this
+LEAST_GROWTH = 16 * MiB  # resident memory normally varies by less than this
 LEAST_DESCRIPTORS, _LEAST_CHILDREN = 24, 3
-_START_UP, _LONGEST_START_UP = 0.25, 0.6  # of a watch that began with the job: imports, the model and the dataset
+_START_UP, _LONGEST_START_UP = 0.25, 0.6  # shares of the run that may be imports and other set-up
 _START_UP_SECONDS = 20.0
-_WINDING_DOWN = 0.25  # of a watch that saw the job end
+_SHUTDOWN = 0.25  # the share of the run in which a job may be exiting
 _LEAST_PLATEAU = 48 * MiB
-_LEAST_UNSEEN = 64 * MiB  # of growth that shows from outside, to doubt the observers
+_LEAST_UNSEEN = 64 * MiB  # this much growth from outside overrules observers that saw none
 _COPIED_SHARE = 0.3
 
 
 def where_unseen(inside: Diagnosis, watched: Watched) -> Diagnosis:
-    """`inside`, unless the observers saw too few steps, or missed growth that shows from outside."""
+    """Return `inside`, unless the observers saw too few steps, or missed growth that is visible from outside."""
     is_seen = inside.recording.main.steps >= FEWEST_STEPS
     if watched.program.loop or (is_seen and inside.causes):  # the built-in script has no unseen steps
         return inside
@@ -31,28 +31,28 @@ def where_unseen(inside: Diagnosis, watched: Watched) -> Diagnosis:
     seconds = samples[-1].time - samples[0].time if samples else 0
     outside = replace(diagnose(samples, saw_start=True, saw_end=True), recording=inside.recording)
     if is_seen:
-        return _overlooked(outside, seconds, watched.is_blind) or inside
+        return _overlooked(outside, seconds, watched.observer_failed) or inside
     if not (watched.record and watched.record.torch_version):
-        return replace(outside, no_holder="no process that imports torch could be looked into")
-    outside.no_holder = f"it takes {FEWEST_STEPS} batches from a DataLoader, or backward passes, to look for it"
-    may_be_starting = seconds < _START_UP_SECONDS and (watched.is_blind or not watched.ranks)
+        return replace(outside, no_holder="trainkit could not inspect any process that imports torch")
+    outside.no_holder = f"the search needs at least {FEWEST_STEPS} batches from a DataLoader, or backward passes"
+    may_be_starting = seconds < _START_UP_SECONDS and (watched.observer_failed or not watched.ranks)
     looks_healthy = outside.growth in ("flat", "bounded") and all(
         c.mechanism == "unnamed-growth" for c in outside.causes
     )
-    if may_be_starting or (looks_healthy and not (watched.record and watched.record.succeeded)):
-        doubt = f"the job took {plural(watched.recording.main.steps, 'step')} that could be seen"
+    if may_be_starting or (looks_healthy and not watched.succeeded):
+        doubt = f"trainkit saw only {plural(watched.recording.main.steps, 'step')} of the job"
         return replace(outside, growth="undecided", causes=[], doubt=doubt)
     return outside
 
 
-def _overlooked(outside: Diagnosis, seconds: float, is_blind: bool) -> Diagnosis | None:
-    """A process that takes no steps has no observer, and neither has one whose observer has failed."""
+def _overlooked(outside: Diagnosis, seconds: float, observer_failed: bool) -> Diagnosis | None:
+    """Find growth in a process that takes no steps, or whose observer has failed."""
     if outside.growth != "leak" or (outside.causes[0].bytes_per_second or 0) * seconds < _LEAST_UNSEEN:
         return None
-    # Between the low points that the observers see, a sawtooth rises too. So does a job that is warming up.
-    if not is_blind or seconds < _START_UP_SECONDS:
+    # Memory also rises during warm-up, and between two points at which it is freed.
+    if not observer_failed or seconds < _START_UP_SECONDS:
         outside.growth = outside.causes[0].growth = "undecided"
-    return replace(outside, no_holder="nothing grew in the processes and objects that were looked into")
+    return replace(outside, no_holder="nothing grew in the processes and objects that trainkit could inspect")
 
 
 def is_worker(process: ProcessSample) -> bool:
@@ -63,13 +63,13 @@ def diagnose(samples: list[TreeSample], saw_start: bool, saw_end: bool) -> Diagn
     samples = _running(samples, saw_start, saw_end)
     seconds = samples[-1].time - samples[0].time if samples else 0
     if len(samples) < FEWEST_SAMPLES or seconds < FEWEST_SECONDS:
-        return Diagnosis("undecided", doubt=f"{format_seconds(seconds)} of steady running is too little to tell")
+        return Diagnosis("undecided", doubt=f"the job ran for only {format_seconds(seconds)} after its start-up")
 
     def curve(read: Callable[[TreeSample], float | None], least: float = LEAST_GROWTH) -> Trend:
         return trend(((sample.time, read(sample)) for sample in samples), least)
 
     total = curve(lambda sample: sample.total_bytes)
-    # Workers that are replaced each epoch take their share of the main process's pages with them.
+    # Use RSS for the main process, because its share of shared pages changes when workers are replaced.
     main = curve(lambda sample: sum(_resident(p) for p in sample.processes if not is_worker(p)))
     shared = curve(lambda sample: sample.shared_bytes)
     files = curve(lambda sample: sample.most_descriptors, LEAST_DESCRIPTORS)
@@ -81,16 +81,12 @@ def diagnose(samples: list[TreeSample], saw_start: bool, saw_end: bool) -> Diagn
         rate = total.rate if total.shape in ("rising", "slowing") else None
         cause = Cause(mechanism, growth, where, reason, total.gain, bytes_per_second=rate)
         if growth == "leak":
-            cause.evidence = (
-                "From outside, a cache or pool that is still filling looks the same: watch for over an epoch."
-            )
+            cause.evidence = "A cache that is still filling looks the same, so watch more than one epoch."
         return Diagnosis(growth, [cause])
 
     workers = _by_worker(samples)
     if total.shape in ("rising", "slowing") and where == "workers" and _only_copies(workers, total.rise):
-        reason = (
-            "the workers' RSS is level while their private memory grows, so it stops at the size of what they share"
-        )
+        reason = "it stops when each worker has its own copy of the memory that they share"
         return verdict("bounded", reason, "copy-on-access")
     if children.shape == "rising":
         return verdict("leak", "child processes are started and never end", "abandoned-workers")
@@ -100,9 +96,7 @@ def diagnose(samples: list[TreeSample], saw_start: bool, saw_end: bool) -> Diagn
     if total.shape == "rising":
         return verdict("leak", "it rose steadily for the whole watch")
     if total.shape in ("slowing", "unclear"):
-        return verdict(
-            "undecided", "it is slowing" if total.shape == "slowing" else "it began to rise late in the watch"
-        )
+        return verdict("undecided", "it is slowing down" if total.shape == "slowing" else "it began late in the run")
     ended = [worker for worker in workers if worker[-1].pid not in {process.pid for process in samples[-1].processes}]
     grown = sorted(_own(worker[-1]) - _own(worker[1]) for worker in ended if len(worker) > 2)
     if grown and grown[len(grown) // 2] >= LEAST_GROWTH:
@@ -110,18 +104,18 @@ def diagnose(samples: list[TreeSample], saw_start: bool, saw_end: bool) -> Diagn
         cause = Cause("unnamed-growth", "bounded", "workers", "each worker grows until it is replaced", held)
         return Diagnosis("bounded", [cause])
     if total.shape == "levelled" and total.gain >= _LEAST_PLATEAU:
-        return verdict("bounded", "it rose and then levelled off")
+        return verdict("bounded", "it has stopped growing")
     return Diagnosis("flat")
 
 
 def _running(samples: list[TreeSample], saw_start: bool, saw_end: bool) -> list[TreeSample]:
-    """Without start-up, and without the fall as the job exits, which would hide that its floor had risen."""
+    """Drop the samples of start-up and of the exit. The fall at the exit would hide a rising floor."""
     if len(samples) < 2:
         return samples
     start, span = samples[0].time, samples[-1].time - samples[0].time
     if saw_end:
         last = max(
-            (s for s in samples if s.time >= start + (1 - _WINDING_DOWN) * span), key=lambda s: (s.total_bytes, s.time)
+            (s for s in samples if s.time >= start + (1 - _SHUTDOWN) * span), key=lambda s: (s.total_bytes, s.time)
         )
         samples = [sample for sample in samples if sample.time <= last.time]
     if saw_start:

@@ -1,9 +1,10 @@
-"""Judges each holder that grew: does it matter, by what mechanism, and where will it stop?"""
+"""Decides for each holder that grew whether it matters, which finding it is, and where its growth will stop."""
 
 import re
 from dataclasses import replace
 from itertools import pairwise
 
+from trainkit.host_memory.diagnosis.candidates import Candidate
 from trainkit.host_memory.diagnosis.code import Code, called_name
 from trainkit.host_memory.diagnosis.process import (
     LEAST_BOUNDED,
@@ -15,7 +16,6 @@ from trainkit.host_memory.diagnosis.process import (
     Process,
     trend,
 )
-from trainkit.host_memory.diagnosis.suspects import Suspect
 from trainkit.host_memory.records import Holder, Trait
 from trainkit.inject.frames import is_user_file
 from trainkit.units import KiB, MiB
@@ -29,7 +29,7 @@ _BY_TRAIT: dict[Trait, str] = {
     "shared": "kept-worker-batches",
     "pinned": "pinned-memory",
 }
-# These use up something besides bytes, so this many more of them are a leak whatever they weigh.
+# These use up more than memory. So this many new items are a leak, however small they are.
 _TOO_MANY = {
     **dict.fromkeys(("abandoned-threads", "abandoned-workers", "open-figures"), 2),
     **dict.fromkeys(("piled-up-hooks", "kept-graph", "kept-worker-batches", "open-files"), MANY_ITEMS),
@@ -44,54 +44,59 @@ _OFF_THE_HEAP = ("abandoned-threads", "abandoned-workers", "kept-worker-batches"
 _LEAST_GRAPHS_IN_AN_EPOCH = 32 * MiB
 _FEWEST_STEPS_WITHOUT_EPOCHS = 100
 _LEAST_GROWN = MiB / 4
-_FAST_PER_STEP = 16 * KiB  # this matters before it has added up to `LEAST_LEAK`
+_FAST_PER_STEP = 16 * KiB  # growth at this rate matters even before it reaches `LEAST_LEAK`
 _AT_ITS_LIMIT = 1.02  # a limit of no more than this times the peak has been reached
-_PASSES_TO_REPEAT = 1.5  # over the data, before a cache can show that it hits
+_PASSES_TO_REPEAT = 1.5  # passes over the data, before it is known whether a cache's keys repeat
 
 
-def without_bystanders(found: list[Suspect], code: Code) -> list[Suspect]:
-    """The graphs that `loss` has had stay alive if a list or a total keeps them, which is no fault of `loss`."""
-    with_graphs = [suspect for suspect in found if "graph" in suspect.holder.traits]
-    bystanders = [s for s in with_graphs if s.holder.kind == "graph" and not code.builds_on_itself(s.holder)]
-    return found if len(bystanders) == len(with_graphs) else [s for s in found if s not in bystanders]
+def without_graph_sources(found: list[Candidate], code: Code) -> list[Candidate]:
+    """Drop a variable such as `loss`, whose old graphs are alive only because a list or a total keeps them."""
+    with_graphs = [candidate for candidate in found if "graph" in candidate.holder.traits]
+    sources = [each for each in with_graphs if each.holder.kind == "graph" and not code.builds_on_itself(each.holder)]
+    return found if len(sources) == len(with_graphs) else [each for each in found if each not in sources]
 
 
-def with_hidden_bytes(found: list[Suspect], process: Process) -> list[Suspect]:
-    """Charges what the process gained, beyond what could be weighed, to the holder that could not be."""
-    opaque = [s for s in found if "opaque" in s.holder.traits and s.course != "sawtooth" and not s.in_bytes]
-    opaque += [s for s in found if s.holder.kind == "thread" and s.course == "steady"]
+def with_hidden_bytes(found: list[Candidate], process: Process) -> list[Candidate]:
+    """Assign the growth that no measured holder explains to a holder whose size cannot be measured."""
+    opaque = [
+        each for each in found if "opaque" in each.holder.traits and each.course != "sawtooth" and not each.in_bytes
+    ]
+    opaque += [each for each in found if each.holder.kind == "thread" and each.course == "steady"]
     if not opaque:
         return found
     chosen = max(
-        opaque, key=lambda suspect: (suspect.course != "stopped", "graph" in suspect.holder.traits, suspect.added)
+        opaque,
+        key=lambda candidate: (candidate.course != "stopped", "graph" in candidate.holder.traits, candidate.added),
     )
     live, steps = process.live, chosen.amounts[-1][0] - chosen.amounts[0][0]
     if _mechanism(chosen, process) in ("abandoned-threads", "abandoned-workers"):
-        totals = ((census.step, census.tree.total_bytes) for census in process.censuses if census.tree)
+        totals = ((scan.step, scan.tree.total_bytes) for scan in process.scans if scan.tree)
         live = trend(totals, LEAST_LEAK) if process.where == "main" else live
     if chosen.course == "stopped":
         gained = live.gain if live.shape == "levelled" and chosen.added >= MANY_ITEMS else 0
     else:
         gained = live.rate * steps if live.shape in ("rising", "slowing") or live.rise > live.fall else 0
-    others = sum(s.grown_bytes for s in found if s is not chosen and s.course not in ("sawtooth", "stopped"))
+    others = sum(
+        each.grown_bytes for each in found if each is not chosen and each.course not in ("sawtooth", "stopped")
+    )
     heavier = replace(chosen, bytes_each=max(chosen.bytes_each, (gained - others) / chosen.added))
-    return [heavier if suspect is chosen else suspect for suspect in found]
+    return [heavier if candidate is chosen else candidate for candidate in found]
 
 
-def judge(suspect: Suspect, process: Process, code: Code) -> Cause | None:
-    """None if the holder is harmless, or if the process's own counters do not bear its growth out."""
-    mechanism = _mechanism(suspect, process)
+def judge(candidate: Candidate, process: Process, code: Code) -> Cause | None:
+    """Return None if the holder is harmless, or if the process's counters do not confirm its growth."""
+    mechanism = _mechanism(candidate, process)
     resets = process.lifetime is not None
-    if suspect.course == "sawtooth" and mechanism == "kept-graph":
-        return _graphs_kept_for_a_while(suspect, process, code)
-    if (suspect.course == "sawtooth" and not resets) or not _is_borne_out(suspect, mechanism, process):
+    if candidate.course == "sawtooth" and mechanism == "kept-graph":
+        return _graphs_kept_for_a_while(candidate, process, code)
+    if (candidate.course == "sawtooth" and not resets) or not _is_confirmed(candidate, mechanism, process):
         return None
-    rate = suspect.rate * suspect.bytes_each
-    too_many = suspect.added >= _TOO_MANY.get(mechanism, float("inf"))
-    if suspect.grown_bytes < _LEAST_GROWN and not too_many:
+    rate = candidate.rate * candidate.bytes_each
+    too_many = candidate.added >= _TOO_MANY.get(mechanism, float("inf"))
+    if candidate.grown_bytes < _LEAST_GROWN and not too_many:
         return None
-    growth, reason, limit = outlook(suspect, process, code)
-    held = suspect.peak * suspect.bytes_each
+    growth, reason, limit = outlook(candidate, process, code)
+    held = candidate.peak * candidate.bytes_each
     cause = Cause(
         mechanism,
         growth,
@@ -100,37 +105,39 @@ def judge(suspect: Suspect, process: Process, code: Code) -> Cause | None:
         held or None,
         rate or None,
         processes=process.copies,
-        holder=suspect.holder,
-        numbers=process.censuses[-1].numbers,
-        items_swell=suspect.in_bytes,
-        phase=suspect.phase,
+        holder=candidate.holder,
+        numbers=process.scans[-1].numbers,
+        items_grow=candidate.in_bytes,
+        phase=candidate.phase,
     )
-    if suspect.holder.kind != "cycle" and not suspect.in_bytes:
-        cause.cap = suspect.holder.cap or code.cap(suspect.holder, cause.numbers)
+    if candidate.holder.kind != "cycle" and not candidate.in_bytes:
+        cause.cap = candidate.holder.cap or code.cap(candidate.holder, cause.numbers)
     if limit is not None:
         cause.ceiling_bytes, cause.projected = (
-            max(held, limit * suspect.bytes_each),
-            limit > _AT_ITS_LIMIT * suspect.peak,
+            max(held, limit * candidate.bytes_each),
+            limit > _AT_ITS_LIMIT * candidate.peak,
         )
-        matters = (limit - suspect.amounts[0][1]) * suspect.bytes_each * process.copies >= LEAST_BOUNDED
+        matters = (limit - candidate.amounts[0][1]) * candidate.bytes_each * process.copies >= LEAST_BOUNDED
     else:
-        is_large = suspect.grown_bytes * process.copies >= LEAST_LEAK or (
-            rate >= _FAST_PER_STEP and suspect.added >= MANY_ITEMS
+        is_large = candidate.grown_bytes * process.copies >= LEAST_LEAK or (
+            rate >= _FAST_PER_STEP and candidate.added >= MANY_ITEMS
         )
-        matters = (is_large and rate >= LEAST_LEAK_PER_STEP) or (too_many and suspect.course == "steady")
-    return locate(cause, suspect.holder, code) if matters else None
+        matters = (is_large and rate >= LEAST_LEAK_PER_STEP) or (too_many and candidate.course == "steady")
+    return locate(cause, candidate.holder, code) if matters else None
 
 
-def is_too_early_for(suspect: Suspect, process: Process) -> bool:
-    """Whether a holder that does not matter yet would, at its pace, in a run of ordinary length."""
-    is_fast = suspect.course == "steady" and suspect.rate * suspect.bytes_each >= _FAST_PER_STEP
-    return is_fast and suspect.added < MANY_ITEMS and process.log.steps * process.copies < _FEWEST_STEPS_WITHOUT_EPOCHS
+def is_too_early_for(candidate: Candidate, process: Process) -> bool:
+    """Whether a holder that is still small grows fast enough to matter in a longer run."""
+    is_fast = candidate.course == "steady" and candidate.rate * candidate.bytes_each >= _FAST_PER_STEP
+    return (
+        is_fast and candidate.added < MANY_ITEMS and process.log.steps * process.copies < _FEWEST_STEPS_WITHOUT_EPOCHS
+    )
 
 
-def _graphs_kept_for_a_while(suspect: Suspect, process: Process, code: Code) -> Cause | None:
-    """Validation without `no_grad` keeps every batch's activations until it ends. The low points hide that."""
-    live = [census.gauge.live_bytes for census in process.censuses]
-    counts = [amount for _, amount in suspect.amounts]
+def _graphs_kept_for_a_while(candidate: Candidate, process: Process, code: Code) -> Cause | None:
+    """Validation without `no_grad` keeps each batch's activations until it ends. The floor does not show that."""
+    live = [scan.gauge.live_bytes for scan in process.scans]
+    counts = [amount for _, amount in candidate.amounts]
     rises = [
         (after - before, items - fewer)
         for (before, after), (fewer, items) in zip(pairwise(live), pairwise(counts), strict=True)
@@ -139,18 +146,18 @@ def _graphs_kept_for_a_while(suspect: Suspect, process: Process, code: Code) -> 
     size, items = max(rises, default=(0, 1))
     if size < _LEAST_GRAPHS_IN_AN_EPOCH:
         return None
-    held, reason = size / items * suspect.peak, "they are let go from time to time"
-    cause = Cause("kept-graph", "bounded", process.where, reason, held, size / items, held, holder=suspect.holder)
-    return locate(replace(cause, phase=suspect.phase), suspect.holder, code)
+    held, reason = size / items * candidate.peak, "the graphs are freed from time to time"
+    cause = Cause("kept-graph", "bounded", process.where, reason, held, size / items, held, holder=candidate.holder)
+    return locate(replace(cause, phase=candidate.phase), candidate.holder, code)
 
 
 def locate(cause: Cause, holder: Holder, code: Code) -> Cause:
     cause.names = list(dict.fromkeys((holder.label, holder.path) if holder.kind != "thread" else (holder.label,)))
     if holder.line:
-        cause.locations.append(code.location(*holder.line, "each one is stuck here"))
+        cause.locations.append(code.location(*holder.line, "each thread waits here"))
     if site := code.calling(_MADE_BY[cause.mechanism]) if cause.mechanism in _MADE_BY else None:
         cause.names.append(called_name(site))
-        cause.locations.append(code.location(site.file, site.node.lineno, "made here"))
+        cause.locations.append(code.location(site.file, site.node.lineno, "created here"))
     elif not holder.line and (site := code.filling(holder)):
         cause.locations.append(code.location(site.file, site.node.lineno, "grows here"))
         if caller := code.caller(holder, site):
@@ -163,8 +170,8 @@ def locate(cause: Cause, holder: Holder, code: Code) -> Cause:
     return cause
 
 
-def _mechanism(suspect: Suspect, process: Process) -> str:
-    holder = suspect.holder
+def _mechanism(candidate: Candidate, process: Process) -> str:
+    holder = candidate.holder
     if holder.kind in ("thread", "cycle"):
         return "abandoned-threads" if holder.kind == "thread" else "cycled-loader"
     for trait, mechanism in _BY_TRAIT.items():
@@ -172,7 +179,7 @@ def _mechanism(suspect: Suspect, process: Process) -> str:
             return mechanism
     if "file" in holder.traits and process.descriptors.shape == "rising":
         return "open-files"
-    if "array" in holder.traits and suspect.peak * suspect.bytes_each >= 2 * holder.visible_bytes:
+    if "array" in holder.traits and candidate.peak * candidate.bytes_each >= 2 * holder.visible_bytes:
         return "pinned-views" if "opaque" not in holder.traits or "slice" in holder.traits else _plain(holder)
     return _plain(holder)
 
@@ -181,45 +188,45 @@ def _plain(holder: Holder) -> str:
     return "growing-cache" if holder.kind in ("mapping", "lru_cache") else "growing-collection"
 
 
-def _is_borne_out(suspect: Suspect, mechanism: str, process: Process) -> bool:
-    """Sizes from a sample can mislead, and a list that is full at every census may be emptied between them."""
-    if mechanism in _OFF_THE_HEAP or "shared" in suspect.holder.traits:
+def _is_confirmed(candidate: Candidate, mechanism: str, process: Process) -> bool:
+    """A size from a sample can be wrong, and a list that is full at every scan may be emptied between scans."""
+    if mechanism in _OFF_THE_HEAP or "shared" in candidate.holder.traits:
         return (
-            suspect.course != "stopped"
+            candidate.course != "stopped"
             or mechanism == "pinned-memory"
-            or process.descriptors.middle_gain >= suspect.added / 4
+            or process.descriptors.middle_gain >= candidate.added / 4
         )
-    if suspect.grown_bytes < LEAST_LEAK or process.lifetime is not None:
+    if candidate.grown_bytes < LEAST_LEAK or process.lifetime is not None:
         return True
-    if suspect.course == "stopped":
-        return process.live.middle_gain >= suspect.grown_bytes / 5
-    return process.live.gain >= suspect.grown_bytes / 8
+    if candidate.course == "stopped":
+        return process.live.middle_gain >= candidate.grown_bytes / 5
+    return process.live.gain >= candidate.grown_bytes / 8
 
 
-def outlook(suspect: Suspect, process: Process, code: Code) -> tuple[Growth, str, float | None]:
-    """The verdict on one holder, the reason, and the amount at which it stops."""
-    holder, lifetime = suspect.holder, process.lifetime
-    limits = _caps(suspect, process, code)
-    if suspect.course == "stopped":
-        at_cap = [(amount, reason) for amount, reason in limits if amount <= _AT_ITS_LIMIT * suspect.peak + 1]
-        limits = at_cap or [(suspect.peak, "it has stopped growing")]
-    elif suspect.limit is not None and not limits:
-        limits.append((suspect.limit, "new keys are getting rarer, so it levels off"))
+def outlook(candidate: Candidate, process: Process, code: Code) -> tuple[Growth, str, float | None]:
+    """Return the kind of growth, the reason, and the amount at which the holder stops growing."""
+    holder, lifetime = candidate.holder, process.lifetime
+    limits = _caps(candidate, process, code)
+    if candidate.course == "stopped":
+        at_cap = [(amount, reason) for amount, reason in limits if amount <= _AT_ITS_LIMIT * candidate.peak + 1]
+        limits = at_cap or [(candidate.peak, "it has stopped growing")]
+    elif candidate.limit is not None and not limits:
+        limits.append((candidate.limit, "it gets fewer and fewer new keys, so it will stop growing"))
     if lifetime is not None:
-        reason = "it is dropped when the workers are replaced, after each epoch"
-        limits.append((suspect.peak + suspect.rate * (lifetime - process.log.steps), reason))
-    batches_left = process.censuses[-1].batches_left
-    in_first_epoch = suspect.course == "steady" and not _has_outlived_an_epoch(suspect, process)
+        reason = "it is freed after each epoch, when the workers are replaced"
+        limits.append((candidate.peak + candidate.rate * (lifetime - process.log.steps), reason))
+    batches_left = process.scans[-1].batches_left
+    in_first_epoch = candidate.course == "steady" and not _has_outlived_an_epoch(candidate, process)
     if batches_left is not None and in_first_epoch and (line := code.renewed_each_epoch(holder)):
-        limit = suspect.peak + _latest_pace(suspect) * batches_left
-        limits.append((limit, f"line {line} starts it afresh for each epoch"))
+        limit = candidate.peak + _latest_rate(candidate) * batches_left
+        limits.append((limit, f"line {line} creates it again in each epoch"))
     if limits:
         amount, reason = min(limits, key=lambda limit: limit[0])
         return "bounded", reason, amount
-    if suspect.course != "steady":
-        return "undecided", "it grew unevenly, and may be slowing", None
+    if candidate.course != "steady":
+        return "undecided", "it grew unevenly, and may be slowing down", None
     if site := code.emptying(holder):
-        return "undecided", f"line {site.node.lineno} takes items out, but has not kept up in this run", None
+        return "undecided", f"line {site.node.lineno} removes items, but it did not stop the growth in this run", None
     loader, start = process.loader, process.recording.start
     if (
         loader
@@ -229,43 +236,45 @@ def outlook(suspect: Suspect, process: Process, code: Code) -> tuple[Growth, str
         and holder.kind == "mapping"
         and _is_in_dataset(holder, process)
     ):
-        after_an_epoch = suspect.rate * loader.batches / process.copies
-        if process.passes < 1 and after_an_epoch * suspect.bytes_each * process.copies > start.limits.usable_bytes:
-            return "bounded", "at this rate it holds this much when the first epoch ends", after_an_epoch
-    has_slots = suspect.in_bytes and holder.kind == "sequence"  # [None] * len(dataset)
+        after_an_epoch = candidate.rate * loader.batches / process.copies
+        if process.passes < 1 and after_an_epoch * candidate.bytes_each * process.copies > start.limits.usable_bytes:
+            return "bounded", "this cache keeps growing until the first epoch ends", after_an_epoch
+    has_slots = candidate.in_bytes and holder.kind == "sequence"  # [None] * len(dataset)
     if (
         (has_slots or holder.kind in ("mapping", "lru_cache"))
         and not holder.float_keys
         and process.passes < _PASSES_TO_REPEAT
         and not _is_keyed_by_step(holder, process)
     ):
-        return "undecided", "a cache stops once it has every key, and the data has not been seen twice yet", None
+        return "undecided", "a cache stops growing when it has every key, and the data was not read twice", None
     if len(process.recording.epochs) < 2 and process.log.steps < _FEWEST_STEPS_WITHOUT_EPOCHS / process.copies:
         return "undecided", "the run was too short to tell", None
-    awaits = process.validations < 2 if suspect.phase == "validation" else process.awaits_epochs
+    awaits = process.validations < 2 if candidate.phase == "validation" else process.recording.awaits_epochs
     if awaits and code.may_empty(holder):
-        return "undecided", "it may be reset when an epoch ends, and too few have", None
-    in_first_pass = len(process.recording.epochs) < 2 and (process.awaits_epochs or _is_in_dataset(holder, process))
+        return "undecided", "it may be emptied after each epoch, and too few epochs have ended", None
+    in_first_pass = len(process.recording.epochs) < 2 and (
+        process.recording.awaits_epochs or _is_in_dataset(holder, process)
+    )
     if in_first_pass and not holder.float_keys and holder.kind == "sequence" and code.fills_conditionally(holder):
         return "undecided", "it may be filled only in the first epoch, and the second has not ended", None
     if holder.float_keys:
-        return "leak", "its keys hold a float that never comes up twice, so it never hits", None
+        return "leak", "no entry is used twice, because each key contains a different float", None
     return "leak", "nothing limits it", None
 
 
-def _has_outlived_an_epoch(suspect: Suspect, process: Process) -> bool:
-    if suspect.phase == "validation":
+def _has_outlived_an_epoch(candidate: Candidate, process: Process) -> bool:
+    if candidate.phase == "validation":
         return process.validations >= 2
-    return any(epoch.step < process.censuses[-1].step for epoch in process.recording.epochs)
+    return any(epoch.step < process.scans[-1].step for epoch in process.recording.epochs)
 
 
-def _latest_pace(suspect: Suspect) -> float:
-    (start, before), (end, after) = suspect.amounts[-2:]
+def _latest_rate(candidate: Candidate) -> float:
+    (start, before), (end, after) = candidate.amounts[-2:]
     return (after - before) / (end - start)
 
 
 def _is_keyed_by_step(holder: Holder, process: Process) -> bool:
-    """As `history[step] = ...` is."""
+    """Whether its keys are step numbers, as in `history[step] = ...`."""
     is_count = holder.largest_index is not None and holder.largest_index <= process.log.steps + 1
     return is_count and holder.kind == "mapping" and not _is_in_dataset(holder, process)
 
@@ -274,28 +283,28 @@ def _is_in_dataset(holder: Holder, process: Process) -> bool:
     return process.where == "workers" or holder.path.startswith(("loader.", "iter(loader)")) or holder.in_dataset
 
 
-def _caps(suspect: Suspect, process: Process, code: Code) -> list[tuple[float, str]]:
-    holder, loader = suspect.holder, process.loader
+def _caps(candidate: Candidate, process: Process, code: Code) -> list[tuple[float, str]]:
+    holder, loader = candidate.holder, process.loader
     samples = loader.samples if loader else None
-    if suspect.in_bytes:
-        # A slot for each sample, filled on first use, unless the slots themselves keep growing.
-        sizes = [each.heaviest_item_bytes for c in process.censuses if (each := c.holders.get(holder.path))]
+    if candidate.in_bytes:
+        # A list with one slot for each sample stops when all are filled, unless each slot keeps growing.
+        sizes = [each.heaviest_item_bytes for c in process.scans if (each := c.holders.get(holder.path))]
         filled = [size for size in sizes if size > sizes[-1] / 20]
         if holder.items == samples and len(filled) > 1 and filled[-1] <= 1.5 * filled[0]:
             return [(holder.items * holder.heaviest_item_bytes, f"it stops when it holds all {samples:,} samples")]
         return []
     if holder.cap is not None:
-        what = {"sequence": "the deque's cap of", "queue": "the queue's size of", "lru_cache": "its maxsize of"}
+        what = {"sequence": "its maxlen of", "queue": "its maxsize of", "lru_cache": "its maxsize of"}
         if holder.kind == "cycle":
             return [(holder.cap, f"it stops at one whole epoch of {holder.cap:,} batches")]
         return [(holder.cap, f"it stops at {what[holder.kind]} {holder.cap:,}")]
-    if cap := code.cap(holder, process.censuses[-1].numbers):
-        return [(cap, f"your code caps it at {cap:,}")]
+    if cap := code.cap(holder, process.scans[-1].numbers):
+        return [(cap, f"your code limits it to {cap:,} items")]
     if not samples or holder.largest_index is None or max(holder.largest_index + 1, holder.items) > samples:
         return []
-    # Whole-number keys may be a sample's index or a running count. A count has no gaps, and outlasts a pass.
+    # Integer keys may be sample indices or a counter. A counter has no gaps, and continues after an epoch.
     in_dataset = _is_in_dataset(holder, process) or holder.kind == "lru_cache"
     is_index = in_dataset and (process.passes < _PASSES_TO_REPEAT or holder.largest_index > 1.1 * holder.items)
-    if is_index or suspect.course in ("saturating", "stopped"):
+    if is_index or candidate.course in ("saturating", "stopped"):
         return [(samples, f"it stops when it holds all {samples:,} samples")]
     return []

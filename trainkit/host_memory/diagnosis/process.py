@@ -1,10 +1,4 @@
-"""One process of a recording, with what the diagnosis needs to know about it.
-
-One reason why memory grows, before it is put into words.
-The shape of a memory curve, judged by its floor: the lowest that it ever is again.
-
-A sawtooth and a noisy curve have a level floor. Only memory that is never given back lifts it.
-"""
+"""The basic types of the diagnosis: a `Cause` of growth, the `Trend` of a curve, and one `Process` of a job."""
 
 from bisect import bisect_left
 from collections.abc import Iterable, Sequence
@@ -13,29 +7,35 @@ from functools import cached_property
 from itertools import accumulate, pairwise
 from typing import Literal
 
-from trainkit.host_memory.records import Census, HeapRecording, Holder, LoaderSettings, ProcessLog
+from trainkit.host_memory.records import HeapRecording, Holder, LoaderSettings, ProcessLog, Scan
 from trainkit.report import Location
-from trainkit.units import KiB, MiB
+from trainkit.units import GiB, KiB, MiB
 
 Growth = Literal["leak", "bounded", "flat", "undecided"]
 Where = Literal["main", "workers"]
 Phase = Literal["training", "validation"]
 
-# Below these, growth is real but harmless, as a list of losses is.
+# Smaller growth, such as that of a list of losses, is harmless.
 LEAST_LEAK = 4 * MiB
 LEAST_LEAK_PER_STEP = 1 * KiB
 LEAST_BOUNDED = 8 * MiB
 MANY_ITEMS = 20  # a holder that gained fewer may only be warming up
+# If one of these has a limit, the user chose it. It is then a fault only if it does not fit.
+_DELIBERATE = ("growing-cache", "growing-collection", "filling-buffer", "unnamed-growth", "gpu-cache-growth")
+_TOO_LARGE_FOR_A_WORKER = GiB  # users rarely expect a copy in each worker of each rank
 
 
 @dataclass
 class Cause:
-    """Sizes are for one process. A worker's rate per batch fetched is also all workers' rate per step."""
+    """One reason why memory grows.
+
+    Sizes are for one process. A worker's growth for each batch equals all workers' growth for each step.
+    """
 
     mechanism: str  # a finding id
     growth: Growth
     where: Where
-    reason: str  # why it stops, why it does not, or why that is not known: a clause
+    reason: str  # a clause that says why it stops, why it does not, or why that is not known
     held_bytes: float | None = None
     bytes_per_step: float | None = None
     ceiling_bytes: float | None = None
@@ -45,17 +45,23 @@ class Cause:
     names: list[str] = field(default_factory=list)
     locations: list[Location] = field(default_factory=list)
     evidence: str = ""
-    wants_closer_look: bool = False  # no object accounts for it, so a second pass may say more
-    cap: int | None = None  # the items at which the user's code stops it
+    needs_tracing: bool = False  # no object holds the memory, so a traced run may find the cause
+    cap: int | None = None  # the number of items at which the user's code stops it
     numbers: dict[str, int] = field(default_factory=dict)  # the user's whole-number settings
-    bytes_per_second: float | None = None  # of a job that was seen only from outside, and has no steps
-    items_swell: bool = False  # it is the holder's items that grow, and not their number
-    phase: Phase | None = None  # in a job that has both
-    ranks: list[int | None] = field(default_factory=lambda: [None])  # where it was found alike
+    bytes_per_second: float | None = None  # for a job that was seen only from outside, and so has no steps
+    items_grow: bool = False  # each item grows, and the number of items does not
+    phase: Phase | None = None  # set if it grows in only one of the two
+    ranks: list[int | None] = field(default_factory=lambda: [None])  # the ranks that have this cause
 
     @property
     def is_on_gpu(self) -> bool:
         return self.mechanism == "gpu-cache-growth" or bool(self.holder and "cuda" in self.holder.traits)
+
+    @property
+    def is_wasteful(self) -> bool:
+        """Whether this growth is a fault even if it has a limit that fits."""
+        is_large = self.where == "workers" and (self.ceiling_bytes or 0) >= _TOO_LARGE_FOR_A_WORKER
+        return self.mechanism not in _DELIBERATE or is_large
 
     @property
     def total_ceiling_bytes(self) -> float | None:
@@ -65,12 +71,17 @@ class Cause:
 Shape = Literal["rising", "slowing", "levelled", "flat", "unclear"]
 Point = tuple[float, float]
 
-EARLY, MIDDLE, LATE = 0.2, 0.5, 0.8  # shares of the run. The last fifth may not have had its trough yet
-STEADY = 0.45  # the later rise over the earlier. A step at each epoch's end can make it a half
+EARLY, MIDDLE, LATE = 0.2, 0.5, 0.8  # shares of the run. After LATE, memory may be about to be freed
+STEADY = 0.45  # the least ratio of the later rise to the earlier one. Growth once in each epoch can give 0.5
 
 
 @dataclass(frozen=True)
 class Trend:
+    """Describes a curve by its floor, which at each point is the lowest value from there to the end.
+
+    Memory that is freed again leaves the floor level. Only memory that is never freed raises it.
+    """
+
     shape: Shape
     rate: float = 0.0  # of the floor, from EARLY to LATE
     rise: float = 0.0  # of the floor, from EARLY to LATE
@@ -84,7 +95,7 @@ class Trend:
 
 
 def trend(points: Iterable[tuple[float, float | None]], least: float, warm_up: float = 0) -> Trend:
-    """Changes smaller than `least` do not count, nor does anything before x reaches `warm_up`."""
+    """Ignore changes that are smaller than `least`, and points whose x is less than `warm_up`."""
     known = [(x, y) for x, y in points if y is not None and x >= warm_up]
     if len(known) < 3 or known[-1][0] == known[0][0]:
         return Trend("flat")
@@ -95,7 +106,7 @@ def trend(points: Iterable[tuple[float, float | None]], least: float, warm_up: f
     rise, gain = first + second, floors[late] - floors[0]
     fall = max(y - floor for y, floor in zip(ys[early:], floors[early:], strict=True))
     peaks = [max(ys[start : end + 1]) for start, end in ((early, middle), (middle, late), (late, len(ys)))]
-    # A floor can only go up, so under a large swing it must be backed by peaks that go up too.
+    # A floor never falls. So if the curve goes up and down a lot, its peaks must rise too.
     peaks_rise = min(peaks[1] - peaks[0], 2 * (peaks[2] - peaks[1])) >= rise / 4
     is_real = rise > 2 * fall or (rise > fall / 4 and peaks_rise)
     has_stopped = _has_stopped(xs, ys, floors, late, rise)
@@ -132,7 +143,7 @@ def interpolate(points: Sequence[Point], x: float) -> float:
     return y0 + (y1 - y0) * (x - x0) / (x1 - x0)
 
 
-WARM_UP_STEPS = 8  # optimizer state, lazy imports and prefetch queues have settled by then
+WARM_UP_STEPS = 8  # the optimizer's state, lazy imports and prefetch queues take memory in these steps
 
 
 @dataclass
@@ -160,12 +171,12 @@ class Process:
         return WARM_UP_STEPS if self.log.steps >= 5 * WARM_UP_STEPS else 2
 
     @cached_property
-    def censuses(self) -> list[Census]:
-        """From the end of warm-up on, one for each step."""
-        by_step: dict[int, Census] = {}
-        for census in self.log.censuses:
-            if census.step >= self.warm_up:
-                by_step[census.step] = census if census.ends_epoch else by_step.get(census.step, census)
+    def scans(self) -> list[Scan]:
+        """The scans after warm-up, at most one for each step."""
+        by_step: dict[int, Scan] = {}
+        for scan in self.log.scans:
+            if scan.step >= self.warm_up:
+                by_step[scan.step] = scan if scan.ends_epoch else by_step.get(scan.step, scan)
         return list(by_step.values())
 
     @cached_property
@@ -174,7 +185,7 @@ class Process:
 
     @cached_property
     def descriptors(self) -> Trend:
-        # Batches in flight hold a few, and so does each set of workers.
+        # A few descriptors are normal, for prefetched batches and for each set of workers.
         return trend(((gauge.step, gauge.descriptors) for gauge in self.log.gauges), 12, self.warm_up)
 
     @property
@@ -185,15 +196,9 @@ class Process:
         return len(self.recording.epochs)
 
     @property
-    def awaits_epochs(self) -> bool:
-        """Whether epochs have ends, and too few have passed to show what an end clears."""
-        has_ends = self.recording.epochs or (self.recording.start and self.recording.start.epoch_steps)
-        return bool(has_ends) and len(self.recording.epochs) < 2
-
-    @property
     def validations(self) -> int:
-        """How many have been seen to begin, at least."""
-        counts = [(census.step - census.validation_steps, census.validation_steps) for census in self.censuses]
+        """The number of validations that the scans show. There may have been more."""
+        counts = [(scan.step - scan.validation_steps, scan.validation_steps) for scan in self.scans]
         return len({a[0] for a, b in pairwise(counts) if a[0] == b[0] and b[1] > a[1]})
 
     @cached_property
@@ -218,5 +223,5 @@ def processes(recording: HeapRecording) -> list[Process]:
         logs = [log for log in recording.workers if log.worker and log.worker.loader == loader and log.steps]
         longest = max((log.steps for log in logs), default=0)
         candidates = [Process(log, recording) for log in logs if log.steps >= 0.8 * longest]
-        chosen += sorted(candidates, key=lambda process: (len(process.censuses) > 1, process.live.gain))[-1:]
+        chosen += sorted(candidates, key=lambda process: (len(process.scans) > 1, process.live.gain))[-1:]
     return chosen

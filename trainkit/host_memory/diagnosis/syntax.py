@@ -1,4 +1,4 @@
-"""What one node of Python's syntax tree does with a name: whether it fills it, empties it or bounds it."""
+"""Tests whether one node of a syntax tree adds to a variable, removes from it, or limits its size."""
 
 import ast
 import operator
@@ -104,7 +104,7 @@ def number_of(node: ast.AST, owner: str, numbers: dict[str, int]) -> int | None:
 
 
 def named_values(node: ast.AST, owner: str) -> list[tuple[str, ast.AST]]:
-    """`size = 5`, `f(size=5)` and `def f(size=5)`. What is passed to `owner` by position goes by its name."""
+    """Names and values, as in `size = 5`, `f(size=5)` and `def f(size=5)`. In `owner(5)`, the name is `owner`."""
     if isinstance(node, ast.Assign):
         return [(last_name(node.targets[0]), node.value)]
     if isinstance(node, ast.FunctionDef):

@@ -1,19 +1,19 @@
-"""Puts the evidence from every process together into one verdict."""
+"""Combines the evidence from all processes into one diagnosis."""
 
 import ast
 from dataclasses import dataclass, field, replace
 
-from trainkit.host_memory.diagnosis import holders, unheld
+from trainkit.host_memory.diagnosis import holders, without_holder
+from trainkit.host_memory.diagnosis.candidates import Candidate, candidates
 from trainkit.host_memory.diagnosis.code import Code, called_name
 from trainkit.host_memory.diagnosis.process import LEAST_LEAK_PER_STEP, Cause, Growth, Process, processes, trend
-from trainkit.host_memory.diagnosis.suspects import Suspect, suspects
 from trainkit.host_memory.records import HeapRecording
 
 FEWEST_STEPS = 16
 _ENOUGH_EPOCHS = 3
-_ENOUGH_STEPS, _ENOUGH_WITHOUT_EPOCHS = 200, 20_000
+_ENOUGH_STEPS, _ENOUGH_WITHOUT_EPOCHS = 200, 4_000
 _ORDER: list[Growth] = ["leak", "undecided", "bounded"]
-_CAUSES_OF_OTHERS = ("piled-up-hooks", "abandoned-threads")  # each hook or thread fills something in its turn
+_CAUSES_OF_OTHERS = ("piled-up-hooks", "abandoned-threads")  # each hook or thread may make other holders grow
 _OWN_DESCRIPTORS = (
     "kept-worker-batches",
     "abandoned-threads",
@@ -28,10 +28,10 @@ _OWN_DESCRIPTORS = (
 class Diagnosis:
     growth: Growth
     causes: list[Cause] = field(default_factory=list)  # the worst first
-    harmless: list[Suspect] = field(default_factory=list)  # holders that grew without mattering
+    harmless: list[Candidate] = field(default_factory=list)  # holders that grew too little to report
     doubt: str = ""  # why the verdict is `undecided` when there is no cause to say so
     recording: HeapRecording = field(default_factory=HeapRecording)  # of the rank that has the worst cause
-    no_holder: str = ""  # for a verdict from outside, by the clock: why nothing could be named
+    no_holder: str = ""  # set for a job that was seen only from outside: why no holder can be named
 
     @property
     def code(self) -> Code:
@@ -39,25 +39,25 @@ class Diagnosis:
 
     @property
     def bytes_per_step(self) -> float:
-        """In one rank, from the causes that are as bad as the worst."""
+        """The growth of one rank. It adds up the causes that have the same kind of growth as the worst."""
         return sum(cause.bytes_per_step or 0 for cause in self.causes if cause.growth == self.causes[0].growth)
 
     def bytes_per_second(self, seconds: float) -> float:
-        """In all ranks, if the steps took `seconds`."""
+        """The growth of all ranks together, if the steps took `seconds`."""
         if not self.causes or not seconds:
             return 0
         root = self.causes[0]
         return root.bytes_per_second or self.bytes_per_step * len(root.ranks) * self.recording.main.steps / seconds
 
     @property
-    def wants_closer_look(self) -> bool:
-        return any(cause.wants_closer_look for cause in self.causes)
+    def needs_tracing(self) -> bool:
+        return any(cause.needs_tracing for cause in self.causes)
 
 
 def diagnose_ranks(
     ranks: list[HeapRecording], second: HeapRecording | None = None, *, is_final: bool = True
 ) -> Diagnosis:
-    """With each cause once, at its worst, however many ranks have it."""
+    """Diagnose each rank, and merge the results. A cause that several ranks have is listed once."""
     enough = min(FEWEST_STEPS, max((rank.main.steps for rank in ranks), default=0))
     each = [diagnose(r, second, is_final=is_final) for r in ranks or [HeapRecording()] if r.main.steps >= enough]
     each.sort(key=lambda one: (one.growth == "flat", not one.causes, [_severity(c) for c in one.causes[:1]]))
@@ -71,39 +71,41 @@ def diagnose_ranks(
 
 
 def diagnose(recording: HeapRecording, second: HeapRecording | None = None, *, is_final: bool = True) -> Diagnosis:
-    """`second` is the closer look, if one was taken. A diagnosis that is not final assumes that it will be."""
+    """`second` is the traced run, if there was one. Without `is_final`, causes that need tracing stay as they are."""
     code = Code(recording.sources)
     diagnosis = Diagnosis("flat", recording=recording)
     for process in processes(recording):
         if not process.log.gauges:
             continue
-        found = holders.with_hidden_bytes(holders.without_bystanders(suspects(process), code), process)
-        judged = [(suspect, holders.judge(suspect, process, code)) for suspect in found]
+        found = holders.with_hidden_bytes(holders.without_graph_sources(candidates(process), code), process)
+        judged = [(candidate, holders.judge(candidate, process, code)) for candidate in found]
         causes = [cause for _, cause in judged if cause]
-        diagnosis.harmless += [suspect for suspect, cause in judged if cause is None]
-        if early := [s for s, cause in judged if cause is None and holders.is_too_early_for(s, process)]:
-            diagnosis.doubt = f"`{early[0].holder.label}` is growing, and there were too few steps to judge it"
-        unnamed = unheld.unexplained(process, found)
-        others = [unnamed, unheld.copy_on_access(process, code), unheld.gpu_cache(process)]
+        diagnosis.harmless += [candidate for candidate, cause in judged if cause is None]
+        if early := [each for each, cause in judged if cause is None and holders.is_too_early_for(each, process)]:
+            diagnosis.doubt = (
+                f"`{early[0].holder.label}` is growing, but the run was too short to tell whether that matters"
+            )
+        unnamed = without_holder.unexplained(process, found)
+        others = [unnamed, without_holder.copy_on_access(process, code), without_holder.gpu_cache(process)]
         if not any(cause.mechanism == "pinned-memory" for cause in causes):
-            others.append(unheld.pinned_memory(process))
+            others.append(without_holder.pinned_memory(process))
         if not any(cause.growth == "leak" for cause in causes) and unnamed is None:
-            holes = unheld.beyond_the_heap(process, found, code)
-            others.append(None if causes and holes and holes.holder is None else holes)
+            resident = without_holder.resident_only(process, found, code)
+            others.append(None if causes and resident and resident.holder is None else resident)
         if not any(cause.mechanism in _OWN_DESCRIPTORS for cause in causes):
-            others.append(unheld.descriptors(process))
+            others.append(without_holder.descriptors(process))
         if is_final:
-            others = [unheld.explain(c, process, second) if c and c.wants_closer_look else c for c in others]
+            others = [without_holder.explain(c, process, second) if c and c.needs_tracing else c for c in others]
         diagnosis.causes += causes + [cause for cause in others if cause]
-        if process.log.censuses and process.log.censuses[0].private_bytes is None and unheld.copyable(process, code):
-            diagnosis.doubt = "forked workers may be copying the dataset, which cannot be seen without PSS"
-    diagnosis.causes = _with_the_rest_of_the_tree(
+        if process.log.scans and process.log.scans[0].private_bytes is None and without_holder.copyable(process, code):
+            diagnosis.doubt = "the workers may be copying the dataset, and this system cannot measure that"
+    diagnosis.causes = _with_process_tree(
         _one_for_each_metric(diagnosis.causes), Process(recording.main, recording), code
     )
     diagnosis.causes.sort(key=_severity)
     if recording.main.steps < FEWEST_STEPS:
         diagnosis.causes = [cause for cause in diagnosis.causes if cause.growth == "bounded"]
-        diagnosis.doubt = f"it takes at least {FEWEST_STEPS} steps to tell growth from warm-up"
+        diagnosis.doubt = f"trainkit needs at least {FEWEST_STEPS} steps to tell a leak from warm-up"
     if diagnosis.causes:
         diagnosis.growth, diagnosis.doubt = diagnosis.causes[0].growth, ""
     elif diagnosis.doubt:
@@ -116,9 +118,8 @@ def is_settled(diagnosis: Diagnosis, recording: HeapRecording) -> bool:
     if diagnosis.growth == "undecided" or recording.main.steps < _ENOUGH_STEPS:
         return False
     if diagnosis.growth == "flat":
-        has_epochs = recording.epochs or (recording.start and recording.start.epoch_steps)
-        is_long_enough = (
-            len(recording.epochs) >= _ENOUGH_EPOCHS if has_epochs else recording.main.steps >= _ENOUGH_WITHOUT_EPOCHS
+        is_long_enough = len(recording.epochs) >= _ENOUGH_EPOCHS or (
+            not recording.has_epochs and recording.main.steps >= _ENOUGH_WITHOUT_EPOCHS
         )
         return is_long_enough and not is_growing_slowly(diagnosis)
     root = diagnosis.causes[0]
@@ -128,7 +129,9 @@ def is_settled(diagnosis: Diagnosis, recording: HeapRecording) -> bool:
 
 
 def is_growing_slowly(diagnosis: Diagnosis) -> bool:
-    return any(s.course == "steady" and s.rate * s.bytes_each >= LEAST_LEAK_PER_STEP for s in diagnosis.harmless)
+    return any(
+        each.course == "steady" and each.rate * each.bytes_each >= LEAST_LEAK_PER_STEP for each in diagnosis.harmless
+    )
 
 
 def _severity(cause: Cause) -> tuple[int, bool, float]:
@@ -137,7 +140,7 @@ def _severity(cause: Cause) -> tuple[int, bool, float]:
 
 
 def _one_for_each_metric(causes: list[Cause]) -> list[Cause]:
-    """A metric keeps predictions and targets in a list each, and one `reset` empties both."""
+    """Merge the lists of one metric, such as its predictions and targets, because one `reset` empties them all."""
     merged: dict[object, Cause] = {}
     for cause in sorted(causes, key=_severity):
         holder = cause.holder
@@ -151,7 +154,7 @@ def _one_for_each_metric(causes: list[Cause]) -> list[Cause]:
 
 
 def _abandoned_children(gain: float, rate: float, count: int, code: Code) -> Cause:
-    cause = Cause("abandoned-workers", "leak", "workers", "nothing ends them", gain, rate)
+    cause = Cause("abandoned-workers", "leak", "workers", "nothing ends these processes", gain, rate)
     cause.evidence = f"There were {count} child processes by the end."
     if site := code.calling(r"Process|Pool|ProcessPoolExecutor|Popen"):
         targets = [ast.unparse(keyword.value) for keyword in site.node.keywords if keyword.arg == "target"]
@@ -160,38 +163,31 @@ def _abandoned_children(gain: float, rate: float, count: int, code: Code) -> Cau
     return cause
 
 
-def _with_the_rest_of_the_tree(causes: list[Cause], main: Process, code: Code) -> list[Cause]:
-    """Child processes that no DataLoader of ours accounts for, and shared memory that no holder does."""
-    trees = [(census.step, census.tree) for census in main.censuses if census.tree]
-    if any(cause.mechanism in _OWN_DESCRIPTORS and cause.holder for cause in causes) or main.awaits_epochs:
+def _with_process_tree(causes: list[Cause], main: Process, code: Code) -> list[Cause]:
+    """Add the causes that show only in the whole process tree: other child processes, and shared memory."""
+    trees = [(scan.step, scan.tree) for scan in main.scans if scan.tree]
+    if any(cause.mechanism in _OWN_DESCRIPTORS and cause.holder for cause in causes) or main.recording.awaits_epochs:
         return causes
-    total = trend(((step, tree.total_bytes) for step, tree in trees), unheld.LEAST_UNNAMED)
+    total = trend(((step, tree.total_bytes) for step, tree in trees), without_holder.LEAST_UNNAMED)
     children = trend(((step, len(tree.processes)) for step, tree in trees), 2)
     if children.shape == "rising":
         cause = _abandoned_children(total.gain, total.rate, len(trees[-1][1].processes) - 1, code)
         return [cause, *(other for other in causes if other.mechanism != "open-files")]
     if causes or total.shape != "rising" or trees[-1][1].method != "pss":
         return causes
-    shared = trend(((step, tree.shared_bytes) for step, tree in trees), unheld.LEAST_UNNAMED)
+    shared = trend(((step, tree.shared_bytes) for step, tree in trees), without_holder.LEAST_UNNAMED)
     if shared.shape == "rising":
-        # CUDA's pinned memory is mapped as shared memory is, and has no descriptor.
+        # The system counts CUDA's pinned memory as shared memory, but it has no file descriptor.
         is_pinned = main.descriptors.shape != "rising" and not any(each.workers for each in main.recording.loaders)
-        return [
-            Cause(
-                "pinned-memory" if is_pinned else "kept-worker-batches",
-                "leak",
-                "main",
-                "it shows no sign of slowing",
-                shared.gain,
-                shared.rate,
-            )
-        ]
+        mechanism = "pinned-memory" if is_pinned else "kept-worker-batches"
+        return [Cause(mechanism, "leak", "main", "it is not slowing down", shared.gain, shared.rate)]
     others = trend(
-        ((step, sum(p.own_bytes or 0 for p in tree.processes[1:])) for step, tree in trees), unheld.LEAST_UNNAMED
+        ((step, sum(p.own_bytes or 0 for p in tree.processes[1:])) for step, tree in trees),
+        without_holder.LEAST_UNNAMED,
     )
     if others.shape == "rising" and len(main.recording.epochs) >= _ENOUGH_EPOCHS:
-        # A DataLoader's workers were looked into and found level, so only other children can be called a leak.
+        # Nothing grew inside the DataLoader's workers, so only growth in other children is surely a leak.
         growth: Growth = "undecided" if main.recording.workers else "leak"
-        reason = "it is in child processes, and no object or allocation that could be seen accounts for it"
+        reason = "it is in child processes, where trainkit found no object that holds it"
         return [Cause("unnamed-growth", growth, "workers", reason, others.gain, others.rate)]
     return causes

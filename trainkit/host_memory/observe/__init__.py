@@ -1,1 +1,1 @@
-"""Runs inside the watched job and its workers, and writes down what it sees."""
+"""This code runs inside the watched job and its workers, and writes to the journal."""

@@ -1,4 +1,4 @@
-"""Runs a script to its last line after a few steps, to see whether an edit breaks the code that follows training."""
+"""Shortens a script's loops so that it reaches its end. This shows whether an edit breaks the code after training."""
 
 from collections.abc import Callable, Iterator
 from typing import Any

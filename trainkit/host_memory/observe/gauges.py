@@ -1,7 +1,4 @@
-"""A process's own memory counters: the ones cheap enough to read between steps.
-
-Records CUDA allocations from the first one on, and keeps the record of a process that ran out of memory.
-"""
+"""Reads the memory counters that are cheap enough to read between steps, and saves a snapshot if CUDA runs out."""
 
 import ctypes
 import multiprocessing.util
@@ -42,7 +39,7 @@ def _mallinfo() -> Callable[[], _Mallinfo] | None:
 
 
 def heap() -> tuple[int, int] | tuple[None, None]:
-    """Bytes that malloc has handed out, and bytes that it has taken from the system."""
+    """The bytes of the heap that are in use, and the size of the whole heap."""
     if (mallinfo := _mallinfo()) is None:
         return None, None
     info = mallinfo()
@@ -50,7 +47,7 @@ def heap() -> tuple[int, int] | tuple[None, None]:
 
 
 def resident_bytes() -> int:
-    """Only where there is no /proc does the job's own environment need psutil."""
+    """The job's environment needs psutil only on a system that has no /proc."""
     return samples.anonymous_bytes() if sys.platform == "linux" else import_module("psutil").Process().memory_info().rss
 
 
@@ -60,7 +57,7 @@ def private_bytes() -> int | None:
 
 
 def _pinned_bytes() -> int | None:
-    """What PyTorch's pinned allocator has taken from CUDA. Older releases do not say."""
+    """The size of PyTorch's pool of pinned memory. Older versions do not report it."""
     stats: dict[str, int] = getattr(torch.cuda, "host_memory_stats", dict)()
     return stats.get("reserved_bytes.current", stats.get("allocated_bytes.current"))
 
@@ -68,7 +65,7 @@ def _pinned_bytes() -> int | None:
 def read(step: int) -> Gauge:
     heap_bytes, heap_total_bytes = heap()
     allocated = reserved = total = pinned = None
-    was_sent_to_cpu = os.environ.get("CUDA_VISIBLE_DEVICES") == ""  # and is told of GPUs that are not there
+    was_sent_to_cpu = os.environ.get("CUDA_VISIBLE_DEVICES") == ""  # torch may then report simulated GPUs
     if torch.cuda.is_initialized() and not was_sent_to_cpu:  # a forked worker has not initialised it
         stats = [torch.cuda.memory_stats_as_nested_dict(device) for device in range(torch.cuda.device_count())]
         allocated, reserved = (
@@ -104,7 +101,7 @@ def _record() -> None:
     except Exception:  # another allocator, or a platform without stacks
         journal.note("PyTorch cannot record CUDA allocations here, so there is no snapshot if memory runs out.")
     else:
-        # At the exit, since a job may catch many failures on its way. Unlike atexit, this runs in a child too.
+        # Save at exit, since a job may catch many such errors. Unlike atexit, this also runs in a child process.
         multiprocessing.util.Finalize(None, _dump, exitpriority=100)
 
 

@@ -1,4 +1,4 @@
-"""Follows a few steps line by line, for memory that no Python object accounts for."""
+"""Traces a few steps line by line, to find memory that no Python object holds."""
 
 import sys
 import time
@@ -23,9 +23,9 @@ _Line = tuple[str, int, str]
 
 
 class LineTracer(TorchFunctionMode):
-    """Charges each change in the heap to the user's line that was running, and notes the shapes that it made.
+    """Adds up how much each line of the user's code changes the heap, and records the tensor shapes that it makes.
 
-    Only a trial's operators go through the mode, since a mode turns some of torch's fast paths off.
+    The function mode is used only in a trial, because it turns off some of torch's fast paths.
     """
 
     def __init__(self, first_step: int, is_trial: bool) -> None:
@@ -54,14 +54,14 @@ class LineTracer(TorchFunctionMode):
             self.pause()
 
     def resume(self, step: int, frame: FrameType | None) -> None:
-        """`frame` leads to functions that are running already. A debugger's own tracing is left alone."""
+        """Start tracing, also in the running functions of `frame`. In a real job, a debugger is left undisturbed."""
         if step not in self._steps or (sys.gettrace() and not self._is_trial):
             return
         running = [found for found, _ in traceback.walk_stack(frame)] if frame else []
         running = [found for found in reversed(running) if is_user_file(found.f_code.co_filename)]
         self._lines, self._events, self._seconds, self._is_on = [], 0, 0.0, True
         for each in running:
-            self._charge(each, None)
+            self._measure_line(each, None)
             each.f_trace = self._follow
         self._lines = [_line_of(each) for each in running]
         if self._is_trial:
@@ -78,7 +78,7 @@ class LineTracer(TorchFunctionMode):
                 frame.f_trace = None
 
     def finish_step(self, step: int) -> list[TracedLine]:
-        """The lines, once the last of the traced steps is over."""
+        """Return the results after the last traced step, and an empty list after any other."""
         self._calls.clear()
         return [self._summary(line) for line in self._kept] if step == self._steps.stop else []
 
@@ -98,29 +98,29 @@ class LineTracer(TorchFunctionMode):
             self._calls[self._lines[-1]] += 1
             self._shapes[self._lines[-1], self._calls[self._lines[-1]]].add(tuple(value.shape))
 
-    def _is_spent(self) -> bool:
+    def _is_over_budget(self) -> bool:
         return self._events > _MOST_EVENTS_PER_STEP or (self._seconds > _MOST_SECONDS_PER_STEP and not self._is_trial)
 
     def _enter(self, frame: FrameType, event: str, value: Any) -> Any:
-        if self._is_spent() or not is_user_file(frame.f_code.co_filename):
+        if self._is_over_budget() or not is_user_file(frame.f_code.co_filename):
             return None
-        self._charge(frame, None)
+        self._measure_line(frame, None)
         self._lines.append(_line_of(frame))
         return self._follow
 
     def _follow(self, frame: FrameType, event: str, value: Any) -> Any:
         if self._lines and event == "return":
-            self._charge(frame, value)
+            self._measure_line(frame, value)
             self._lines.pop()
-        elif self._lines and event == "line" and not self._is_spent():
-            self._charge(frame, None)
+        elif self._lines and event == "line" and not self._is_over_budget():
+            self._measure_line(frame, None)
             self._lines[-1] = _line_of(frame)
         return self._follow
 
-    def _charge(self, frame: FrameType, returned: Any) -> None:
+    def _measure_line(self, frame: FrameType, returned: Any) -> None:
         started = time.thread_time()
         self._events += 1
-        with suppress(Exception):  # it would be raised on the user's line
+        with suppress(Exception):  # an error here would be raised in the user's code
             heap, resident = _heap_bytes(), gauges.resident_bytes()
             found = [(value, buffer) for value in (*frame.f_locals.values(), returned) if (buffer := _buffer(value))]
             buffers = dict(buffer for _, buffer in found)

@@ -1,4 +1,4 @@
-"""Gets a recorder into the workers of every DataLoader that the job iterates, however deeply it is wrapped."""
+"""Starts a recorder in the workers of every DataLoader that the job iterates."""
 
 import multiprocessing
 import multiprocessing.util
@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader, IterableDataset, _DatasetKind, get_work
 from trainkit.host_memory.observe import roots
 from trainkit.host_memory.observe.objects import claimed_length
 from trainkit.host_memory.observe.recorder import Recorder, write
-from trainkit.host_memory.records import REMEDIES, LoaderSettings, WatchPlan, WorkerStart
+from trainkit.host_memory.records import LOADER_CHANGES, LoaderSettings, WatchPlan, WorkerStart
 from trainkit.inject import journal
 from trainkit.inject.clock import AnyLoader
 from trainkit.inject.patches import Patcher
@@ -27,7 +27,7 @@ _settings: weakref.WeakKeyDictionary[DataLoader, LoaderSettings] = weakref.WeakK
 
 
 def end_workers() -> None:
-    """End persistent workers, so that each writes its last census."""
+    """End persistent workers, so that each writes its last scan."""
     for loader in list(_settings):
         if shut_down := getattr(loader._iterator, "_shutdown_workers", None):
             shut_down()
@@ -55,10 +55,10 @@ class LoaderWatch:
             loader.worker_init_fn = theirs
 
     def _next_workers(self, loader: DataLoader) -> tuple[int, LoaderSettings, int] | None:
-        """What a set of workers is told, if this pass starts one and it is to be recorded."""
+        """The arguments of `_WorkerInit`, or None if this pass starts no workers that should be recorded."""
         if loader not in _settings:
-            if self._plan.remedy and loader.num_workers:
-                _apply(REMEDIES[self._plan.remedy].settings, loader)
+            if self._plan.loader_change and loader.num_workers:
+                _apply(LOADER_CHANGES[self._plan.loader_change].settings, loader)
             _settings[loader] = _describe(loader)
         key = getpid(), _settings[loader]
         if key not in self._generations:
@@ -76,7 +76,7 @@ class LoaderWatch:
 
 def _apply(settings: dict[str, Any], loader: DataLoader) -> None:
     for name, value in settings.items():
-        object.__setattr__(loader, name, value)  # DataLoader's own refuses some of these once it is built
+        object.__setattr__(loader, name, value)  # DataLoader refuses to change some of these after `__init__`
 
 
 def _describe(loader: DataLoader) -> LoaderSettings:
@@ -93,7 +93,7 @@ def _describe(loader: DataLoader) -> LoaderSettings:
 
 
 def _batches(loader: DataLoader) -> int | None:
-    """Asked for a stream's length, a DataLoader starts to warn when the stream runs past it."""
+    """Avoid `len(loader)` for a stream. After that call, the DataLoader warns if the stream is longer."""
     if not isinstance(loader.dataset, IterableDataset):
         return claimed_length(loader)
     samples = claimed_length(loader.dataset)
@@ -119,7 +119,7 @@ class _WorkerInit:
 
 
 class _RecordedFetcher:
-    """Stands between a worker's loop and its fetcher, which the worker creates anew for each epoch."""
+    """Wraps a worker's fetcher, to count its batches. The worker creates a new fetcher for each epoch."""
 
     def __init__(self, plan: WatchPlan) -> None:
         self._create = _DatasetKind.create_fetcher
@@ -127,7 +127,7 @@ class _RecordedFetcher:
         self._busy = False
         self._recorder = Recorder(plan, self._roots)
         self._recorder.begin()
-        multiprocessing.util.Finalize(None, self._recorder.last_census, exitpriority=100)
+        multiprocessing.util.Finalize(None, self._recorder.last_scan, exitpriority=100)
 
     def create(self, *args: Any) -> Any:
         if self._busy:

@@ -1,9 +1,7 @@
-"""Looks inside Python objects without running any of the user's code.
+"""Inspects Python objects, and estimates their size, without running any of the user's code.
 
-Types are tested with `issubclass(type(x), ...)`, as `isinstance` would call a proxy's `__class__`.
-Estimates what a container keeps alive, from a sample of its items.
-
-Reading every item would cost a forked worker a copy of every page, which is one of the faults to be found.
+Types are tested with `issubclass(type(x), ...)`, because `isinstance` would call a proxy's `__class__`.
+Only a sample of a container's items is read, because a forked worker copies every page that it reads.
 """
 
 import gc
@@ -45,8 +43,8 @@ _NOT_DATA = (type, ModuleType, BuiltinFunctionType, CodeType, FrameType, Enum, l
 FEW = 24  # a container with more items than this is sampled
 _RUNS, _RUN_LENGTH = 8, 3
 _FRAME_AND_THIS_FUNCTION = 3  # references, with the argument of `getrefcount`
-# Library classes whose instances are a diagnosis in themselves, and too tangled to look inside.
-_TELLING: dict[tuple[str, str], Trait] = {
+# For these library classes, the number of instances is enough for a diagnosis. Their contents are not searched.
+_KNOWN_CLASSES: dict[tuple[str, str], Trait] = {
     ("matplotlib.figure", "Figure"): "figure",
     ("matplotlib.backend_bases", "FigureManagerBase"): "figure",
 }
@@ -82,7 +80,7 @@ def is_data(value: object) -> bool:
 
 @per_type
 def _is_data(kind: type) -> bool:
-    """The observers themselves can be reached through the hooks that they register."""
+    """Exclude trainkit's observers too, which can be reached through the hooks that they register."""
     return not issubclass(kind, _NOT_DATA) and not str(kind.__module__).startswith(
         ("trainkit.inject.", "trainkit.host_memory.")
     )
@@ -112,9 +110,9 @@ def claimed_length(value: Any) -> int | None:
 
 
 def sample(container: Any) -> list[list[Any]]:
-    """Runs of neighbouring items, or one run of them all. A mapping's items are (key, value).
+    """Return a few runs of consecutive items, or all items as one run. A mapping's items are (key, value).
 
-    Skipping through a dict or set would touch every reference count, so these are read at their ends only.
+    Only the ends of a dict or set are read, because reaching the middle would change every item's reference count.
     """
     count = length(container)
     if is_ndarray(container):
@@ -168,7 +166,7 @@ def buffer_of(value: Any) -> Buffer | None:
     if is_a(owner, torch.Tensor):
         whole = _tensor_buffer(owner)
         return Buffer(whole.address, whole.bytes, min(value.nbytes, whole.bytes), whole.traits | {"numpy"})
-    if is_a(owner, mmap.mmap):  # file pages, which the kernel takes back at will
+    if is_a(owner, mmap.mmap):  # pages of a file, which the system can free at any time
         return Buffer(id(owner), 0, 0, frozenset({"file"}))
     if is_ndarray(owner):
         return Buffer(owner.__array_interface__["data"][0], owner.nbytes, value.nbytes)
@@ -195,13 +193,13 @@ def _tensor_buffer(tensor: torch.Tensor) -> Buffer:
 
 
 @per_type
-def telling_trait(kind: type) -> Trait | None:
+def known_trait(kind: type) -> Trait | None:
     if issubclass(kind, _BaseDataLoaderIter):
         return "iterator"
     if issubclass(kind, mmap.mmap | io.FileIO | io.BufferedReader | io.BufferedWriter | io.TextIOWrapper):
         return "file"
     names = ((base.__module__, base.__name__) for base in kind.__mro__)
-    return next((_TELLING[name] for name in names if name in _TELLING), None)
+    return next((_KNOWN_CLASSES[name] for name in names if name in _KNOWN_CLASSES), None)
 
 
 @per_type
@@ -261,7 +259,7 @@ class HeldSize:
 
 
 class Sizer:
-    """Sizes one holder. Objects and buffers that have a variable of their own are not charged to it."""
+    """Estimates the size of one holder. Objects and buffers that have their own variable are not counted."""
 
     def __init__(self, named_objects: set[int], named_buffers: set[int]) -> None:
         self._size = HeldSize()
@@ -280,7 +278,7 @@ class Sizer:
     def _items(self, container: Any, times: float, top: bool = False) -> None:
         count, runs = length(container), sample(container)
         sampled = count > FEW
-        # A run's first item only marks what its neighbours share with it, which must not be multiplied.
+        # The first item of a run is not counted. It only marks the objects that the next items share with it.
         each = times * count / sum(len(run) - 1 for run in runs) if sampled else times
         for run in runs:
             for position, item in enumerate(run):
@@ -311,7 +309,7 @@ class Sizer:
         elif buffer := buffer_of(value):
             self._add_object(_TENSOR_HEADER if is_a(value, torch.Tensor) else _ARRAY_HEADER, times)
             self._add_buffer(buffer, times, sampled)
-        elif trait := telling_trait(kind):
+        elif trait := known_trait(kind):
             self._size.traits.update((trait, "opaque"))
         else:
             self._add_object(own_size(value), times)
@@ -363,16 +361,16 @@ class _Marker:
 
 
 class GraphAges:
-    """Finds out how many steps' autograd graphs a tensor keeps, without walking them.
+    """Finds out how many steps' autograd graphs a tensor keeps alive, without searching the graphs.
 
-    Each census leaves a marker on the tensor's newest node. A marker that outlives its step shows an old graph alive.
+    Each scan attaches a marker to the tensor's newest node. If an old marker still exists, so does its graph.
     """
 
     def __init__(self) -> None:
         self._markers: defaultdict[str, list[weakref.ref[_Marker]]] = defaultdict(list)
 
     def steps_kept(self, path: str, node: Any, step: int) -> int:
-        """The steps that are spanned by `node` and the unbroken run of living graphs that `path` held before it."""
+        """The number of steps from the oldest graph of `path` that is still alive, without a gap, to `node`."""
         newest = node.metadata.setdefault("trainkit", _Marker(step))
         references = self._markers[path]
         references.append(weakref.ref(newest))

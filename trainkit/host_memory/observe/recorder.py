@@ -1,5 +1,4 @@
-"""Decides when one process is measured. Both kinds of reading thin out as the run goes on, so that
-ten times the steps cost only a few more of them."""
+"""Decides when to measure one process. Measurements become rarer, so a long run needs only a few more of them."""
 
 import gc
 import linecache
@@ -11,32 +10,37 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from trainkit.host_memory.observe import gauges
-from trainkit.host_memory.observe.census import EarlierCensuses, Walk
 from trainkit.host_memory.observe.lines import LineTracer
 from trainkit.host_memory.observe.roots import Roots
-from trainkit.host_memory.records import Census, Collected, End, Entry, EpochEnd, SourceFile, Start, WatchPlan
+from trainkit.host_memory.observe.scanning import ScanHistory, Scanner
+from trainkit.host_memory.records import Collected, End, Entry, EpochEnd, Pause, Scan, SourceFile, Start, WatchPlan
 from trainkit.inject import journal
 from trainkit.inject.frames import label_of
 from trainkit.run.samples import TreeSample
 from trainkit.units import MiB
 
 _GAUGES_PER_E_FOLD = 40
-_FIRST_CENSUSES = {0: 2, 2: 8}  # the step of the next census, after these
+_FIRST_SCANS = {0: 2, 2: 8}  # after a scan at each key's step, the step of the next scan
 _FIRST_TRACED_STEP = 3
 _EPOCHS_ALL_LISTED = 200
-# A real job gives this much processor time to being measured, and then this share of its time.
+# In a real job, measuring may use this much processor time, plus this share of the elapsed time.
 _ALLOWANCE_SECONDS, _TIME_SHARE = 0.25, 0.008
-_WORTH_TRACING = 48 * MiB  # of growth that no holder accounts for
-_WORTH_COLLECTING = 2 * MiB  # under the least growth that is called a leak
-_GLANCE_SECONDS = 0.05  # between looks for the stop file
+_WORTH_TRACING = 48 * MiB  # of growth that no holder explains
+_WORTH_COLLECTING = 2 * MiB  # less than the smallest growth that is called a leak
+_FIRST_PAUSED_STEP, _LONGEST_PAUSE, _PAUSE_CHECK_SECONDS = 16, 60.0, 0.005
+_STOP_CHECK_SECONDS = 0.05  # between checks for the stop file
 
 
 def write(entry: Entry) -> None:
     journal.tell("heap", entry)
 
 
+def _has_arrived(file: str) -> bool:
+    return os.path.exists(os.path.join(os.environ["TRAINKIT_JOB"], file))
+
+
 class Recorder:
-    """Nothing that goes wrong in here reaches the job: the recorder says so in the journal, and stops."""
+    """An error in the recorder never reaches the job. The recorder writes it to the journal, and stops."""
 
     def __init__(
         self, plan: WatchPlan, roots: Callable[[], Roots], tree: Callable[[], TreeSample] | None = None
@@ -47,36 +51,48 @@ class Recorder:
         self.tracer = LineTracer(_FIRST_TRACED_STEP, is_trial=True) if plan.traced else None
         self.may_trace = plan.is_real
         self._plan, self._roots, self._tree = plan, roots, tree
-        self._earlier = EarlierCensuses()
+        self._earlier = ScanHistory()
         self._files: set[str] = set()
         self._next_gauge = 0
-        self._next_census = _FIRST_CENSUSES[0]
-        self._next_epoch_census = 1
-        self._last_census = -1
+        self._next_scan = _FIRST_SCANS[0]
+        self._next_epoch_scan = 1
+        self._last_scan = -1
+        self._last_pause, self._paused_seconds = 0, 0.0
         self._began, self._spent = time.monotonic(), 0.0
-        self._unheld: list[int] = []
-        self._live_bytes_at_start, self._next_glance = 0, 0.0
+        self._without_holder: list[int] = []
+        self._live_bytes_at_start, self._next_stop_check = 0, 0.0
 
     def begin(self, start: Start | None = None) -> None:
-        """Memory before the first batch. It lists no holders, which would touch the dataset."""
+        """Measure before the first batch. This lists no holders, because a worker would copy the pages that it read."""
         with self._measuring():
             if start:
                 write(start)
-            write(census := self._measure())
-            self._live_bytes_at_start = census.gauge.live_bytes
+            write(scan := self._measure())
+            self._live_bytes_at_start = scan.gauge.live_bytes
 
     def reason_to_end(self) -> End | None:
-        """A trial ends after its steps, or when it has shown enough. A real job never does."""
+        """A trial ends after its steps, or when the kernel asks. A real job is never ended here."""
         if self.steps == self._plan.steps:
             return End("steps")
-        if self._plan.is_real or time.monotonic() < self._next_glance:
+        if self._plan.is_real or time.monotonic() < self._next_stop_check:
             return None
-        self._next_glance = time.monotonic() + _GLANCE_SECONDS
-        return End("asked") if os.path.exists(os.path.join(os.environ["TRAINKIT_JOB"], journal.STOP)) else None
+        self._next_stop_check = time.monotonic() + _STOP_CHECK_SECONDS
+        return End("asked") if _has_arrived(journal.STOP) else None
+
+    def pause_after_scan(self) -> None:
+        """If there was a new scan, wait until the kernel has decided how the run continues."""
+        if self._last_scan < max(_FIRST_PAUSED_STEP, self._last_pause + 1):
+            return
+        began, pause = time.monotonic(), Pause(f"continue-{os.getpid()}-{self.steps}", self._paused_seconds)
+        journal.tell("pause", pause)
+        while not _has_arrived(pause.answer) and time.monotonic() - began < _LONGEST_PAUSE:
+            time.sleep(_PAUSE_CHECK_SECONDS)
+        self._last_pause, self._next_stop_check = self._last_scan, 0.0
+        self._paused_seconds += time.monotonic() - began
 
     def finish(self, end: End) -> None:
-        """Garbage is collected only now, since that changes what is being measured."""
-        self.census()
+        """Take the last measurement. The garbage collector runs only now, because it changes the memory."""
+        self.scan()
         with self._measuring():
             before = gauges.read(0).live_bytes
             if before - self._live_bytes_at_start >= _WORTH_COLLECTING:
@@ -85,7 +101,7 @@ class Recorder:
         write(end)
         self.is_stopped = True
 
-    def step(self, ends_epoch: bool = False, wants_census: bool = False) -> None:
+    def step(self, ends_epoch: bool = False, wants_scan: bool = False) -> None:
         self.steps += 1
         if self.tracer and (lines := self.tracer.finish_step(self.steps)):
             with self._measuring():
@@ -94,8 +110,8 @@ class Recorder:
                     write(line)
         if ends_epoch:
             self.end_epoch()
-        elif (wants_census or self.steps >= self._next_census) and self._can_afford_census():
-            self.census()
+        elif (wants_scan or self.steps >= self._next_scan) and self._can_afford_scan():
+            self.scan()
         elif self.steps >= self._next_gauge and not self.is_stopped:
             self._next_gauge = self.steps + 1 + self.steps // _GAUGES_PER_E_FOLD
             with self._measuring():
@@ -103,45 +119,45 @@ class Recorder:
 
     def end_epoch(self) -> None:
         self.epochs += 1
-        is_due = self.epochs >= self._next_epoch_census and self._can_afford_census()
+        is_due = self.epochs >= self._next_epoch_scan and self._can_afford_scan()
         if is_due:
-            self._next_epoch_census = self.epochs + 1 + self.epochs // 4
-            self.census(ends_epoch=True)
-            self._next_gauge = 0  # whatever an epoch clears is at its lowest after the next step
+            self._next_epoch_scan = self.epochs + 1 + self.epochs // 4
+            self.scan(ends_epoch=True)
+            self._next_gauge = 0  # memory that each epoch frees is lowest after the next step
         if is_due or self.epochs <= _EPOCHS_ALL_LISTED:
             write(EpochEnd(self.steps, time.time(), self.epochs))
 
-    def census(self, ends_epoch: bool = False) -> None:
-        if self.is_stopped or (self.steps == self._last_census and not ends_epoch):
+    def scan(self, ends_epoch: bool = False) -> None:
+        if self.is_stopped or (self.steps == self._last_scan and not ends_epoch):
             return
-        self._last_census = self.steps
-        self._next_census = _FIRST_CENSUSES.get(self.steps, 2 * self.steps if self.steps < 64 else 3 * self.steps // 2)
+        self._last_scan = self.steps
+        self._next_scan = _FIRST_SCANS.get(self.steps, 2 * self.steps if self.steps < 64 else 3 * self.steps // 2)
         with self._measuring():
-            census = self._measure()
-            walk = Walk(self.steps, self._earlier)
-            census = replace(census, holders=walk.holders(self._roots()), ends_epoch=ends_epoch, numbers=walk.numbers)
-            write(census)
-            self._send_sources(walk.files)
-            self._trace_if_unexplained(census)
+            scan = self._measure()
+            scanner = Scanner(self.steps, self._earlier)
+            scan = replace(scan, holders=scanner.holders(self._roots()), ends_epoch=ends_epoch, numbers=scanner.numbers)
+            write(scan)
+            self._send_sources(scanner.files)
+            self._trace_if_unexplained(scan)
 
-    def last_census(self) -> None:
-        if self._can_afford_census():
-            self.census()
+    def last_scan(self) -> None:
+        if self._can_afford_scan():
+            self.scan()
 
-    def _can_afford_census(self) -> bool:
+    def _can_afford_scan(self) -> bool:
         allowance = _ALLOWANCE_SECONDS + _TIME_SHARE * (time.monotonic() - self._began)
         return not self._plan.is_real or self._spent < allowance
 
-    def _measure(self) -> Census:
-        census = Census(self.steps, {}, gauges.read(self.steps), validation_steps=self.validation_steps)
+    def _measure(self) -> Scan:
+        scan = Scan(self.steps, {}, gauges.read(self.steps), validation_steps=self.validation_steps)
         tree = self._tree() if self._tree else None
-        return replace(census, private_bytes=gauges.private_bytes(), tree=tree, batches_left=self.batches_left)
+        return replace(scan, private_bytes=gauges.private_bytes(), tree=tree, batches_left=self.batches_left)
 
-    def _trace_if_unexplained(self, census: Census) -> None:
-        """A real job cannot be run again for a closer look, so it gets one in passing."""
-        if self.may_trace and self.steps >= max(_FIRST_CENSUSES.values()):
-            self._unheld.append(census.gauge.live_bytes - sum(holder.bytes for holder in census.holders.values()))
-            recent = self._unheld[-3:]
+    def _trace_if_unexplained(self, scan: Scan) -> None:
+        """A real job cannot be run again for tracing, so a few of its own steps are traced."""
+        if self.may_trace and self.steps >= max(_FIRST_SCANS.values()):
+            self._without_holder.append(scan.gauge.live_bytes - sum(holder.bytes for holder in scan.holders.values()))
+            recent = self._without_holder[-3:]
             if len(recent) == 3 and recent == sorted(recent) and recent[-1] - recent[0] >= _WORTH_TRACING:
                 self.tracer, self.may_trace = LineTracer(self.steps, is_trial=False), False
 
@@ -156,7 +172,7 @@ class Recorder:
         try:
             yield
         except (OSError, MemoryError):
-            pass  # out of descriptors or memory: the job is about to say so itself
+            pass  # out of descriptors or memory, which the job is about to report itself
         except Exception:
             self.is_stopped = True
             journal.tell("blind", traceback.format_exc())

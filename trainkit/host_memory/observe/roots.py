@@ -1,4 +1,4 @@
-"""Where a census starts: the user's modules, the running threads, and the registries that libraries keep."""
+"""The starting points of a scan: the user's modules, the running threads, and the registries of libraries."""
 
 import logging
 import os
@@ -25,16 +25,16 @@ _REGISTRIES = {
     ),
     "torch.optim.optimizer": ("_global_optimizer_pre_hooks", "_global_optimizer_post_hooks"),
 }
-_NEVER_WALKED = {*sys.stdlib_module_names, "torch", "numpy", "matplotlib", "trainkit"}
+_NEVER_SCANNED = {*sys.stdlib_module_names, "torch", "numpy", "matplotlib", "trainkit"}
 _SMALL_PACKAGE = 40  # modules
-_MODULES_REMOVED = 10  # an allowance: each removal hides a new module from the count
-_LOADER_THREADS = ("Queue._feed", "_pin_memory_loop", "_ResourceSharer._serve")  # they come and go with an iterator
+_MODULES_REMOVED = 10  # a margin, because a removed module hides a new one from the count
+_LOADER_THREADS = ("Queue._feed", "_pin_memory_loop", "_ResourceSharer._serve")  # each iterator has its own
 
 
 @dataclass
 class Roots:
     namespace: dict[str, Any]  # the job's globals
-    variables: dict[str, Any] = field(default_factory=dict)  # named starting points beside them
+    variables: dict[str, Any] = field(default_factory=dict)  # other starting points, by name
     stack: list[FrameType] = field(default_factory=list)  # the main thread's, outermost first
 
 
@@ -49,7 +49,7 @@ class Threads:
 def of_main_thread() -> Roots:
     frame = sys._current_frames()[threading.main_thread().ident or 0]
     stack = [each for each, _ in traceback.walk_stack(frame) if not is_trainkit(each.f_code.co_filename)]
-    del frame  # it may be this one, which would then hold itself
+    del frame  # it may be this function's frame, which would make a reference cycle
     variables = vars(sys.modules["__main__"]) if SOURCE_MODULE in sys.modules else {}  # those of the built-in script
     return Roots(job_globals(), {name: value for name, value in variables.items() if name[:2] != "__"}, stack[::-1])
 
@@ -60,7 +60,7 @@ def job_globals() -> dict[str, Any]:
 
 def library_modules(names: Iterable[str]) -> Iterator[tuple[str, ModuleType]]:
     """The installed modules among `names`, and the rest of each package that is small."""
-    names = [name for name in names if name.partition(".")[0] not in _NEVER_WALKED]
+    names = [name for name in names if name.partition(".")[0] not in _NEVER_SCANNED]
     packages = [name.partition(".")[0] for name in names]
     for package in dict.fromkeys(packages):
         names += _small_package(package)
@@ -87,7 +87,7 @@ def is_user_module(module: object) -> bool:
 
 
 class _UserModules:
-    """Looks at each module once. Going through thousands again would cost a forked worker a page for each."""
+    """Lists the user's modules. It checks each module once, because a forked worker copies every page that it reads."""
 
     def __init__(self) -> None:
         self._count = 0
@@ -126,7 +126,7 @@ def registries() -> Iterator[tuple[str, Any]]:
 
 def threads() -> list[Threads]:
     stacks = sys._current_frames()
-    del stacks[threading.get_ident()]  # this frame would hold itself, and so everything that the census saw
+    del stacks[threading.get_ident()]  # a reference cycle here would keep every scanned object alive
     groups: defaultdict[str, list[list[FrameType]]] = defaultdict(list)
     pools: set[str] = set()
     for thread in threading.enumerate():

@@ -1,4 +1,4 @@
-"""`watch` inside a job: the job's own loop says when a process is measured."""
+"""Counts the steps of the job's own loop, and tells the recorder about each one."""
 
 import gc
 import os
@@ -11,8 +11,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from types import CellType
-from typing import Any
+from types import CellType, SimpleNamespace
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -21,25 +21,28 @@ from torch.utils.data import get_worker_info
 from trainkit.host_memory.observe import gauges, loaders, roots
 from trainkit.host_memory.observe.loaders import LoaderWatch
 from trainkit.host_memory.observe.recorder import Recorder, write
-from trainkit.host_memory.records import Cap, End, Rank, Start, WatchPlan
+from trainkit.host_memory.records import SHORT_PERIOD, Cap, End, Rank, Start, WatchPlan
 from trainkit.inject import collectives, exits, inside, journal
 from trainkit.inject.clock import Clock, Epoch, Listener
 from trainkit.inject.exits import Position, report_waiting
 from trainkit.inject.patches import Patcher
-from trainkit.inject.skipping import Skipper
+from trainkit.inject.skipping import Skipper, make_validation_due
 from trainkit.run.samples import TreeSample
 
 LOOK_SECONDS = 2.0  # a real job's slow step should not fill the journal with stacks
 _BACKWARDS_TO_A_BATCH = 8  # with more than this in a row, the batches do not come from a DataLoader
 _EARLY_IN_VALIDATION = 3
+_SHORT_STREAM = 32  # batches
 _COMPILED = (
-    "The job uses `torch.compile`, so trainkit stood down from backward, optimizers and collectives, which compiled "
-    "code could meet. After that, only batches from a DataLoader counted as steps."
+    "The job uses `torch.compile`. To leave the compiled code unchanged, trainkit stopped observing backward passes, "
+    "optimizers and collectives. After that, it counted only the batches from a DataLoader as steps."
 )
 
 
 def observe(plan: WatchPlan, patcher: Patcher) -> None:
     """Called in every process of the job, once it has imported torch."""
+    if not plan.is_real:
+        _use_only_idle_cores()
     if plan.to_the_end:
         from trainkit.host_memory.observe.ending import QuickEnding  # a real job does not wait for this import
 
@@ -52,7 +55,17 @@ def observe(plan: WatchPlan, patcher: Patcher) -> None:
     _StepObserver(plan, patcher)
 
 
-def _harmless(method: Callable[..., None]) -> Callable[..., None]:
+def _use_only_idle_cores() -> None:
+    """Threads that share a busy core wait for each other, which can make a small step a hundred times slower."""
+    with suppress(AttributeError, OSError):  # Windows has no load average
+        idle = max(1, round((os.cpu_count() or 1) - os.getloadavg()[0]))
+        if idle < torch.get_num_threads():
+            torch.set_num_threads(idle)
+
+
+def _guarded(method: Callable[..., None]) -> Callable[..., None]:
+    """Run the method only in a main process, and do not let its errors reach the job."""
+
     def call(self: "_StepObserver", *args: Any) -> None:
         try:
             if get_worker_info() is None and not self.recorder.is_stopped:
@@ -65,20 +78,22 @@ def _harmless(method: Callable[..., None]) -> Callable[..., None]:
 
 
 class _StepObserver(Listener):
-    """A step is a batch that the main thread draws or, where it draws none, a backward pass."""
+    """A step is a batch that the main thread takes from a DataLoader. Without such batches, it is a backward pass."""
 
     def __init__(self, plan: WatchPlan, patcher: Patcher) -> None:
         self._plan = plan
         self._begin()
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._begin)
-        self._in_steps = Patcher()  # what has to go if the job compiles
+        self._in_steps = Patcher()  # these patches are removed if the job calls `torch.compile`
         self._clock = Clock(self._in_steps, self)
         if dist.is_available():
             collectives.before_each(self._in_steps, self._collective)
             patcher.wrap(dist, "init_process_group", self._join_group)
         patcher.wrap(torch, "compile", partial(self._compile, patcher))
         self._skipper = None if plan.is_real else Skipper(patcher, self._clock)
+        if plan.runs_rare_code:
+            make_validation_due(patcher, lambda: self._clock.steps % SHORT_PERIOD == 0)
         patcher.missing += self._in_steps.missing
         self._report_waiting()
 
@@ -116,7 +131,7 @@ class _StepObserver(Listener):
         self._announce(None)
         return joined
 
-    @_harmless
+    @_guarded
     def _announce(self, rank: object) -> None:
         self._report_waiting()
         if dist.is_available() and dist.is_initialized():
@@ -133,7 +148,7 @@ class _StepObserver(Listener):
             journal.note(_COMPILED)
         return compile(*args, **kwargs)
 
-    @_harmless
+    @_guarded
     def epoch_began(self, epoch: Epoch) -> None:
         if not self.recorder.steps:
             self._announce(None)
@@ -141,28 +156,30 @@ class _StepObserver(Listener):
                 _lower(self._plan.cap)
         if earlier := self._passes.get(epoch.loader):  # Trainer draws several batches before its first backward pass
             epoch.trains = earlier.trains
+        if self._plan.runs_rare_code and epoch.length is None and not (epoch.site and "iter(" in epoch.site.code):
+            epoch.limit = _SHORT_STREAM  # code that calls `iter` itself may not expect the stream to end
         self._passes[epoch.loader] = epoch
-        epoch.loader = weakref.proxy(epoch.loader)  # or the clock would keep it alive, with its workers
+        # The clock must not keep the loader and its workers alive. Skipping needs only these two settings.
+        settings = SimpleNamespace(num_workers=epoch.loader.num_workers, prefetch_factor=epoch.loader.prefetch_factor)
+        epoch.loader = cast(Any, settings)
         if earlier and earlier.drawn and self._ends_epoch(earlier):  # the loop had left it early
             self.recorder.end_epoch()
 
-    @_harmless
+    @_guarded
     def epoch_ended(self, epoch: Epoch) -> None:
         if epoch.drawn and self._ends_epoch(epoch):
             self.recorder.end_epoch()
             if self.recorder.epochs == self._epochs:
                 self._finish(End("epochs"))
 
-    @_harmless
+    @_guarded
     def batch_drawn(self, epoch: Epoch, _: Any) -> None:
         self._skip_if_asked(epoch)
         is_last = epoch.drawn + epoch.skipped == epoch.length and epoch.drawn > 1
         is_main = threading.current_thread() is threading.main_thread()
         self._main_thread_draws |= is_main
-        if not is_main and (
-            self._has_trained or self._main_thread_draws
-        ):  # a prefetch thread runs ahead, in the middle of a step
-            return
+        if not is_main and (self._has_trained or self._main_thread_draws):
+            return  # a prefetch thread takes its batches in the middle of a step
         is_validation = self._has_trained and not epoch.trains and self._latest is epoch
         self._latest, self._backwards_since_batch = epoch, 0 if is_main else _BACKWARDS_TO_A_BATCH
         self.recorder.batches_left = epoch.length and epoch.length - epoch.drawn - epoch.skipped
@@ -171,11 +188,11 @@ class _StepObserver(Listener):
         elif epoch.trains or not self._has_trained:
             self._epochs_begun += self._epoch_ended or not self._epochs_begun
             self._batches, self._epoch_ended = epoch.drawn, False
-        wants_census = is_validation and self._is_validation_measured(epoch, is_last)
-        self._step(epoch.length, is_last and self._ends_epoch(epoch), wants_census)
+        wants_scan = is_validation and self._is_validation_measured(epoch, is_last)
+        self._step(epoch.length, is_last and self._ends_epoch(epoch), wants_scan)
 
     def _skip_if_asked(self, epoch: Epoch) -> None:
-        """The kernel asks once it has seen nothing grow. Every rank then leaves out the same number of batches."""
+        """The kernel asks for this if nothing has grown. Every rank then skips the same number of batches."""
         if self._skipper is None or epoch.skipped or not epoch.length:
             return
         if self._skip_after is None:
@@ -189,16 +206,16 @@ class _StepObserver(Listener):
         run()
         self._after_backward()
 
-    @_harmless
+    @_guarded
     def _after_backward(self) -> None:
         self._has_trained = True
         self._backwards_since_batch += 1
         if self._backwards_since_batch > _BACKWARDS_TO_A_BATCH:
             self.recorder.batches_left = None
-            self._step(None, ends_epoch=False, wants_census=False)
+            self._step(None, ends_epoch=False, wants_scan=False)
 
     def _ends_epoch(self, epoch: Epoch) -> bool:
-        """True once for each pass that trains, and for every pass in a job that does not."""
+        """Return True once for each training pass. In a job that does not train, every pass is an epoch."""
         if epoch in self._ended or (self._has_trained and not epoch.trains):
             return False
         self._ended.add(epoch)
@@ -206,7 +223,7 @@ class _StepObserver(Listener):
         return True
 
     def _is_validation_measured(self, epoch: Epoch, is_last: bool) -> bool:
-        """Two censuses inside one validation show what grows there, and not in training."""
+        """Two scans inside one validation show what grows there, and not in training."""
         if epoch.drawn == _EARLY_IN_VALIDATION:
             self._validations += 1
             self._measures_validation = self._validations >= self._next_validation
@@ -214,22 +231,24 @@ class _StepObserver(Listener):
                 self._next_validation = 2 * self._validations
         return self._measures_validation and (is_last or epoch.drawn == _EARLY_IN_VALIDATION)
 
-    def _step(self, epoch_steps: int | None, ends_epoch: bool, wants_census: bool) -> None:
+    def _step(self, epoch_steps: int | None, ends_epoch: bool, wants_scan: bool) -> None:
         recorder = self.recorder
         if not recorder.steps:
             self._announce(None)
             recorder.begin(Start(epoch_steps, self._epochs))
         if recorder.tracer:
             recorder.tracer.pause()
-        recorder.step(ends_epoch, wants_census)
+        recorder.step(ends_epoch, wants_scan)
+        if not (self._plan.is_real or self._plan.steps or self._epochs):
+            recorder.pause_after_scan()
         if end := End("epochs") if recorder.epochs == self._epochs else recorder.reason_to_end():
             self._finish(end)
         elif recorder.tracer and threading.current_thread() is threading.main_thread():
             recorder.tracer.resume(recorder.steps, sys._getframe())
 
     def _finish(self, end: End) -> None:
-        """Only a trial comes here. One of several ranks goes on, since the others may need it for their last step."""
-        self.recorder.census()  # while the workers are still there
+        """End a trial. One of several ranks continues, because the others may need it for their last step."""
+        self.recorder.scan()  # while the workers are still there
         if dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
             return self.recorder.finish(end)
         loaders.end_workers()
@@ -238,7 +257,7 @@ class _StepObserver(Listener):
 
 
 def _own_sampler() -> Callable[[], TreeSample] | None:
-    """A short trial needs more samples than are taken from outside. Only trainkit's own Python surely has psutil."""
+    """A short trial takes its own samples. That needs psutil, which only trainkit's own Python is sure to have."""
     if inside.link.pid != os.getpid():
         return None
     from trainkit.run.host_meter import TreeSampler
@@ -248,7 +267,7 @@ def _own_sampler() -> Callable[[], TreeSample] | None:
 
 
 def _lower(cap: Cap) -> None:
-    """A notebook's objects arrive built, so an edit to the line that builds one would come too late."""
+    """Lower the limit of an existing pool. A notebook's objects are already built, so an edit cannot change them."""
     for cell in [each for each in gc.get_objects() if type(each) is CellType]:
         with suppress(ValueError):  # an empty one
             if type(pool := cell.cell_contents) is deque and pool.maxlen == cap.old:

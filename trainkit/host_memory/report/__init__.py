@@ -1,95 +1,28 @@
-"""The report on one run of a job.
-
-Things that look like a leak in `top` and are not one, explained when they were seen.
-"""
+"""Builds the report on one run of a job."""
 
 from dataclasses import replace
 from typing import Any
 
 from trainkit.exhibits import Note
 from trainkit.host_memory.diagnosis import edits, from_outside
-from trainkit.host_memory.diagnosis.process import MANY_ITEMS, Cause, Process
-from trainkit.host_memory.diagnosis.runway import Runway, runway_of
-from trainkit.host_memory.diagnosis.suspects import Suspect
+from trainkit.host_memory.diagnosis.process import Cause
+from trainkit.host_memory.diagnosis.time_left import TimeLeft, time_left_of
 from trainkit.host_memory.diagnosis.verdict import Diagnosis
 from trainkit.host_memory.following import Watched
 from trainkit.host_memory.records import HeapRecording
-from trainkit.host_memory.report import curves, endings, wording
+from trainkit.host_memory.report import curves, endings, look_alikes, wording
 from trainkit.logs import crashes
 from trainkit.report import Answer, Fix, Question, Report, Verdict
 from trainkit.run.history import Placed, host_curves
-from trainkit.run.samples import TreeSample
-from trainkit.units import GiB, MiB, format_bytes, format_seconds, plural
+from trainkit.units import format_bytes, format_seconds, plural
 
-_NOTICEABLE = 32 * MiB
-
-
-def of_samples(placed: list[Placed]) -> dict[str, Note]:
-    samples = [sample for _, sample in placed if sample.method == "pss"]
-    if not samples:
-        return {}
-    notes = {}
-    peak = max(samples, key=lambda sample: sample.summed_rss_bytes)
-    if len(peak.processes) > 1 and peak.summed_rss_bytes >= 1.5 * peak.total_bytes:
-        text = (
-            f"Adding up RSS, as `top` invites, gives {format_bytes(peak.summed_rss_bytes)} for "
-            f"{format_bytes(peak.total_bytes)} in use: it counts a shared page once for every process."
-        )
-        notes["summed-rss"] = Note(text, "Summed RSS is too high")
-    if (mapped := max(map(_mapped, samples)) - _mapped(samples[0])) >= 2 * _NOTICEABLE:
-        text = (
-            f"RSS includes {format_bytes(mapped)} more of mapped files than at the start. Those pages are the "
-            "disk cache, which the system takes back when it needs them."
-        )
-        notes["mapped-files"] = Note(text, "Mapped files are not a leak")
-    return notes
-
-
-def of_recording(recording: HeapRecording, diagnosis: Diagnosis) -> dict[str, Note]:
-    main = Process(recording.main, recording)
-    notes: dict[str, Note] = {}
-    if diagnosis.growth != "flat" or diagnosis.no_holder or not main.log.gauges:
-        return notes
-    if main.live.fall >= _NOTICEABLE:
-        holder = max(diagnosis.harmless, key=lambda suspect: suspect.grown_bytes, default=None)
-        where = f" in `{holder.holder.label}`" if holder and holder.grown_bytes >= main.live.fall / 2 else ""
-        text = f"{format_bytes(main.live.fall)} builds up{where} and is freed again. The low points do not rise."
-        notes["sawtooth"] = Note(text, "A sawtooth is not a leak")
-    residents = [gauge.resident_bytes for gauge in main.log.gauges]
-    if "sawtooth" not in notes and (gain := min(residents[len(residents) // 2 :]) - residents[0]) >= _NOTICEABLE:
-        text = (
-            f"The main process took {format_bytes(gain)} early on and then no more to speak of. Optimizer state, "
-            "lazy imports and the allocator's own pools all arrive in the first steps."
-        )
-        notes["warm-up"] = Note(text, "Warm-up is not a leak")
-    if slow := [s for s in diagnosis.harmless if s.course == "steady" and s.added >= MANY_ITEMS and s.bytes_each]:
-        notes["slow-growth"] = _slow_growth(max(slow, key=lambda suspect: suspect.rate * suspect.bytes_each))
-    return notes
-
-
-def _slow_growth(suspect: Suspect) -> Note:
-    rate = suspect.rate * suspect.bytes_each
-    text = (
-        f"`{suspect.holder.label}` grows by {format_bytes(rate)} a step, which is "
-        f"1 GiB after {float(f'{GiB / rate:.2g}'):,.0f} steps (modelled)."
-    )
-    return Note(text, "Too small to call a leak")
-
-
-def _mapped(sample: TreeSample) -> int:
-    return max((process.mapped_bytes or 0 for process in sample.processes), default=0)
-
-
-# A plateau of one of these is something the user chose, and a fault only if it will not fit.
-_DELIBERATE = ("growing-cache", "growing-collection", "filling-buffer", "unnamed-growth", "gpu-cache-growth")
-_TOO_LARGE_FOR_A_WORKER = GiB  # each worker of each rank has a copy, which nobody chooses
 _TOPIC = "Host memory"
 _ANSWERS: dict[str, Answer] = {"healthy": "passed", "faulty": "failed", "inconclusive": "not checked"}
 _MOST_FINDINGS = 5
-_FROM_INSIDE = "Give `watch` the command, or the loader and the step, to name the holder."
+_FROM_INSIDE = "To find the variable that holds the memory, give `watch` your script, or your loader and step."
 _NO_PSS = (
-    "This platform has no PSS, so the figures are RSS. A page that processes share is counted once for each, "
-    "and shared memory, copy-on-access and fragmentation cannot be measured."
+    "This system does not report how much memory processes share (PSS). So shared memory is counted once for each "
+    "process, and copy-on-access and fragmentation cannot be measured."
 )
 
 
@@ -106,33 +39,28 @@ def build(watched: Watched, diagnosis: Diagnosis, ranks: int = 1) -> Report:
 
 
 def _questions(report: Report, answer: Answer, watched: Watched) -> list[Question]:
-    """`answer` is that of the memory alone."""
-    recording = watched.recording
-    endings_found = [finding for finding in report.findings if "growth" not in finding.facts]
-    if any(finding.id in endings.CONSEQUENCES for finding in endings_found) and len(endings_found) < len(
-        report.findings
-    ):
-        answer = "failed"
-    if endings_found:
-        is_stuck = endings_found[0].id == "stuck"
-        rows = (
-            [Question(_TOPIC, "not checked", "the job made no progress")]
-            if is_stuck
-            else crashes.questions_after(endings_found[0], _TOPIC)
-        )
-        return [*rows[:-1], Question(_TOPIC, "failed", "it keeps growing")] if answer == "failed" else rows
-    has_ended = watched.record is not None and watched.record.succeeded
-    if answer == "passed" and watched.is_blind:
-        return [Question(_TOPIC, "not checked", "trainkit could not look inside the job")]
-    if answer == "passed" and recording.start and recording.start.epoch_steps and not (recording.epochs or has_ended):
-        return [Question(_TOPIC, "not checked", "it did not grow, but the end of an epoch was not reached")]
-    steps = f" in {plural(recording.main.steps, 'step')}" if recording.main.steps else ""
-    growth = {"leak": "it keeps growing", "bounded": "it grows up to a limit", "flat": f"no growth{steps} (measured)"}
-    return [Question(_TOPIC, answer, growth.get(report.facts["growth"], "the run was too short to tell"))]
+    """`answer` is the answer for memory alone, without the way that the job ended."""
+    recording, growth = watched.recording, report.facts["growth"]
+    if failures := [finding for finding in report.findings if endings.is_failure(finding)]:
+        rows = [Question(_TOPIC, "not checked", "the job made no progress")]
+        rows = rows if failures[0].id == "stuck" else crashes.questions_after(failures[0], _TOPIC)
+        has_run_out = len(failures) < len(report.findings) and any(f.id in endings.CONSEQUENCES for f in failures)
+        has_failed = answer == "failed" or has_run_out
+        return [*rows[:-1], Question(_TOPIC, "failed", wording.GROWTH["leak"])] if has_failed else rows
+    is_complete = watched.succeeded or (recording.end and recording.end.reason == "epochs")
+    if answer == "passed" and watched.observer_failed:
+        return [Question(_TOPIC, "not checked", "trainkit could not measure inside the job")]
+    if answer == "passed" and recording.awaits_epochs and not is_complete:
+        return [Question(_TOPIC, "not checked", "no leak so far, but the second epoch did not end")]
+    if answer == "passed" and watched.unchecked:
+        return [Question(_TOPIC, "not checked", f"no leak so far, but {watched.unchecked} was not checked")]
+    if growth == "flat" and recording.main.steps:
+        return [Question(_TOPIC, answer, f"no growth in {plural(recording.main.steps, 'step')}")]
+    return [Question(_TOPIC, answer, wording.GROWTH[growth])]
 
 
 def so_far(watched: Watched) -> Report:
-    """For the live view, which draws the memory itself."""
+    """A partial report for the live view, which draws the memory curve itself."""
     counts = curves.counts(curves.by_seconds(watched.samples_since_first_step), "seconds", [])
     findings = [endings.stuck(watched.stall)] if watched.stall and watched.stall.is_worth_saying else []
     return Report("watch", "inconclusive", "Still watching.", findings=findings, exhibits=[*counts])
@@ -149,13 +77,14 @@ def _on_memory(watched: Watched, diagnosis: Diagnosis, ranks: int) -> Report:
         judged, unit = curves.by_step(recording, watched.samples, is_whole_job, has_died), "steps"
         marks, seconds = curves.epoch_marks(recording), watched.seconds
     drawn, memory = judged, host_curves(judged, unit, marks)
-    if watched.samples and (watched.is_real or not memory):  # with its start-up, as the live view had it
+    if watched.samples and (watched.is_real or not memory):  # include the start-up, as the live view did
         drawn = curves.by_seconds(watched.samples)
         memory = host_curves(drawn, "seconds", curves.epoch_marks(recording, watched.samples[0].time))
     limits = (recording.start and recording.start.limits) or watched.limits
     ceiling = _ceiling(diagnosis, ranks)
     fits = ceiling is None or ceiling < limits.usable_bytes
-    end = runway_of(diagnosis, judged, seconds, limits, ranks) if growth in ("leak", "undecided") or not fits else None
+    may_run_out = (growth in ("leak", "undecided") or not fits) and not watched.skip_after  # skipping changes the rate
+    end = time_left_of(diagnosis, judged, seconds, limits, ranks) if may_run_out else None
     has_run_out = watched.record is not None and watched.record.ending == "memory-limit"
     summary = [
         _verdict_line(diagnosis, ceiling, None if fits else limits.usable_bytes),
@@ -164,8 +93,8 @@ def _on_memory(watched: Watched, diagnosis: Diagnosis, ranks: int) -> Report:
     ]
     report = Report("watch", _verdict(growth, causes, fits), " ".join(filter(None, summary)))
     report.findings = [wording.finding(cause, diagnosis.code, edits.FirstRun.of(watched), ranks) for cause in causes]
-    notes = of_recording(recording, diagnosis) | of_samples(judged)
-    stepping = [pair for pair in judged if pair[0] >= 1]  # workers come with the first step
+    notes = look_alikes.of_recording(recording, diagnosis) | look_alikes.of_samples(judged)
+    stepping = [pair for pair in judged if pair[0] >= 1]  # workers start with the first step
     report.exhibits = [
         *memory,
         *curves.gpu(recording),
@@ -187,23 +116,20 @@ def _note_unknowns(report: Report, diagnosis: Diagnosis) -> None:
             finding.fixes = [fix for fix in finding.fixes if fix.id != "narrow-it-down"]
             finding.fixes.append(Fix("watch-from-inside", summary=_FROM_INSIDE))
     elif diagnosis.growth == "bounded" and report.facts["ceiling_bytes"] is None:
-        report.unknown["ceiling_bytes"] = "it had not levelled off when the run ended, and its limit is not in bytes"
+        report.unknown["ceiling_bytes"] = (
+            "the growth had not stopped when the run ended, and its limit is not a number of bytes"
+        )
     if report.facts["method"] is None:
         report.unknown["peak_total_bytes"] = "the job ended before its memory was read"
     elif report.facts["method"] != "pss":
         report.unknown["peak_total_bytes"] = "it needs PSS, which only Linux has"
-        report.exhibits.append(Note(_NO_PSS, "Measured by RSS"))
+        report.exhibits.append(Note(_NO_PSS, "The totals are too high"))
 
 
 def _verdict(growth: str, causes: list[Cause], fits: bool) -> Verdict:
-    if growth == "leak" or not fits or any(cause.growth == "bounded" and _is_wasteful(cause) for cause in causes):
+    if growth == "leak" or not fits or any(cause.growth == "bounded" and cause.is_wasteful for cause in causes):
         return "faulty"
     return "inconclusive" if growth == "undecided" else "healthy"
-
-
-def _is_wasteful(cause: Cause) -> bool:
-    is_large = cause.where == "workers" and (cause.ceiling_bytes or 0) >= _TOO_LARGE_FOR_A_WORKER
-    return cause.mechanism not in _DELIBERATE or is_large
 
 
 def _ceiling(diagnosis: Diagnosis, ranks: int) -> float | None:
@@ -214,29 +140,27 @@ def _ceiling(diagnosis: Diagnosis, ranks: int) -> float | None:
 
 
 def _verdict_line(diagnosis: Diagnosis, ceiling: float | None, too_little: int | None) -> str:
+    """`too_little` is the free memory, if the ceiling is above it."""
     growth = diagnosis.growth
     if not diagnosis.causes:
-        return "Flat: memory does not grow." if growth == "flat" else f"Undecided: {diagnosis.doubt}."
+        return "Memory does not grow." if growth == "flat" else f"There is no verdict, because {diagnosis.doubt}."
     root = diagnosis.causes[0]
-    rate = wording.pace(diagnosis.bytes_per_step, root.bytes_per_second)
+    rate = wording.by_rate(diagnosis.bytes_per_step, root.bytes_per_second)
     children = "child processes" if root.mechanism == "abandoned-workers" else "the workers"
     where = ("the main process" if root.where == "main" else children) + wording.of_ranks(root)
-    pace = f"{rate} in {where}" if rate else f"in {where}"
     if growth == "leak":
-        return f"Leak: {pace}." if rate else f"Leak {pace}."
+        return f"Memory grows{rate} in {where}."
     if growth == "undecided":
         longer = "`seconds`" if diagnosis.no_holder else "`epochs` or `seconds`"
-        return f"Undecided: memory is growing, {pace}, and may yet level off. Watch for more {longer}."
-    if ceiling is None:
-        return f"Bounded: memory grows in {where}, up to a limit."
-    line = f"Bounded: memory in {where} grows by up to {format_bytes(ceiling)}"
-    return f"{line}." if too_little is None else f"{line}, and only {format_bytes(too_little)} is free."
+        return f"Memory grows{rate} in {where}, but the growth may stop. To find out, watch for more {longer}."
+    line = f"Memory grows in {where}, up to a limit" + ("" if ceiling is None else f" of {format_bytes(ceiling)}")
+    return f"{line}." if too_little is None else f"{line}. Only {format_bytes(too_little)} is free."
 
 
 def _counts(recording: HeapRecording) -> tuple[int, int]:
-    """Its epochs, and those of its steps that were validation."""
-    censuses = recording.main.censuses
-    return recording.epochs[-1].number if recording.epochs else 0, censuses[-1].validation_steps if censuses else 0
+    """The number of epochs, and the number of validation steps."""
+    scans = recording.main.scans
+    return recording.epochs[-1].number if recording.epochs else 0, scans[-1].validation_steps if scans else 0
 
 
 def _time_watched(placed: list[Placed]) -> str:
@@ -251,17 +175,17 @@ def _steps_watched(watched: Watched) -> str:
     text = f"Watched {plural(recording.main.steps, 'step')}" + (" of training and validation" if validated else "")
     text += f" in {plural(epochs, 'epoch')}" if epochs else ""
     text += f" on {len(watched.ranks)} ranks" if len({rank.rank for rank in watched.ranks}) > 1 else ""
-    text += f", {format_seconds(watched.seconds)}"
-    if watched.was_stopped:
-        return f"{text}, until it was stopped."
-    text += ", skipping the middle of long epochs" if watched.skip_after else ""
-    if watched.time_was_up:
-        text += ", until the time was up"
-    return f"{text}." if epochs else f"{text}. No epoch ended, so what happens between epochs was not seen."
+    text += f" ({format_seconds(watched.seconds)})"
+    text += ", until it was stopped" if watched.was_stopped else ", until the time limit" if watched.time_was_up else ""
+    if watched.ran_rare_code:
+        return f"{text}. To find this, trainkit shortened the epochs and ran periodic code more often."
+    if watched.skip_after:
+        text += ". The middle of each long epoch was skipped"
+    return f"{text}." if epochs or watched.succeeded else f"{text}. No epoch ended."
 
 
 def _facts(
-    watched: Watched, diagnosis: Diagnosis, seconds: float, ceiling: float | None, end: Runway | None
+    watched: Watched, diagnosis: Diagnosis, seconds: float, ceiling: float | None, end: TimeLeft | None
 ) -> dict[str, Any]:
     root = next(iter(diagnosis.causes), None)
     has_steps = bool(watched.recordings)

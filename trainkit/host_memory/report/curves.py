@@ -1,7 +1,4 @@
-"""The pictures of a watch: where its samples lie, and what moved besides host memory.
-
-`compare`: the total memory of several watches in one picture.
-"""
+"""Builds the plots of a `watch` report. `compare` draws several reports in one plot."""
 
 from collections.abc import Callable, Sequence
 
@@ -24,8 +21,8 @@ def by_seconds(samples: Sequence[TreeSample]) -> list[Placed]:
 def by_step(
     recording: HeapRecording, outside: Sequence[TreeSample], is_whole_job: bool, has_died: bool
 ) -> list[Placed]:
-    """Samples from outside, placed by their time. A process that is the whole job adds those of its censuses."""
-    placed: list[Placed] = [(c.step, c.tree) for c in recording.main.censuses if c.tree and is_whole_job]
+    """Convert each sample's time to a step. If one process is the whole job, add the samples of its scans."""
+    placed: list[Placed] = [(c.step, c.tree) for c in recording.main.scans if c.tree and is_whole_job]
     clock = [(gauge.time, float(gauge.step)) for gauge in recording.main.gauges]
     # A job that ended abruptly took no last sample of its own, and the latest ones show how it ended.
     end = clock[-1][0] if clock and (recording.end or not has_died) else float("inf")
@@ -34,7 +31,7 @@ def by_step(
 
 
 def epoch_marks(recording: HeapRecording, origin: float | None = None) -> list[Mark]:
-    """At their steps, or with an `origin` at their seconds since then."""
+    """Mark the ends of epochs by step or, with an `origin`, by the seconds since then."""
     marks = [
         Mark(e.step if origin is None else round(e.time - origin, 2), f"end of epoch {e.number}")
         for e in recording.epochs
@@ -43,7 +40,7 @@ def epoch_marks(recording: HeapRecording, origin: float | None = None) -> list[M
 
 
 def counts(placed: list[Placed], x_label: str, marks: list[Mark]) -> list[Curves]:
-    """Descriptors, threads and child processes, for those that end well above where they began."""
+    """Plot the numbers of open files, threads and child processes, if they have clearly grown."""
     readings: dict[str, tuple[Callable[[TreeSample], int | None], int]] = {
         "open files": (lambda s: s.most_descriptors, 40),
         "threads": (lambda s: max((p.threads for p in s.processes), default=None), 4),
@@ -56,7 +53,7 @@ def counts(placed: list[Placed], x_label: str, marks: list[Mark]) -> list[Curves
         third = len(known) // 3
         if third and max(known[-third:]) >= max(known[: third + 1]) + least:
             lines.append(Line(name, [x for x, _ in placed], list(values)))
-    caption = "Files and threads are those of the process that has most."
+    caption = "Open files and threads are counted in the process that has the most."
     return [Curves("Also growing", lines, "measured", x_label, "count", marks, caption=caption)] if lines else []
 
 
@@ -69,7 +66,11 @@ def gpu(recording: HeapRecording) -> list[Curves]:
         Line("allocated", xs, [gauge.cuda_allocated_bytes for gauge in gauges], "blue"),
         Line("reserved", xs, [gauge.cuda_reserved_bytes for gauge in gauges], "orange"),
     ]
-    return [Curves("GPU memory", lines, "measured", "steps", marks=epoch_marks(recording), caption="Between steps.")]
+    return [
+        Curves(
+            "GPU memory", lines, "measured", "steps", marks=epoch_marks(recording), caption="Measured between steps."
+        )
+    ]
 
 
 _COLORS: list[Color] = ["red", "green", "blue", "orange", "purple", "teal", "pink", "brown"]
@@ -78,7 +79,7 @@ _COMPARED = ("growth", "peak_total_bytes")
 
 
 def compare(before: Report, after: Report, *more: Report, labels: Sequence[str] | None = None) -> Report:
-    """Overlay reports from `watch`, fresh or reopened with `load`. The verdict is the last one's."""
+    """Draw several reports from `watch` in one plot. They may come from `load`. The verdict is that of the last."""
     reports = [before, after, *more]
     for report in reports:
         if not isinstance(report, Report):
@@ -101,7 +102,7 @@ def compare(before: Report, after: Report, *more: Report, labels: Sequence[str] 
         if _memory(report) is None:
             raise BadInput(f"The report for {label!r} has no memory curve: its job ended before it was measured")
     if len({curves.x_label for curves in map(_memory, reports) if curves}) > 1:
-        raise BadInput("One report is by steps and another by seconds. Compare two pipelines, or two processes.")
+        raise BadInput("These reports cannot be compared, because one is measured in steps and another in seconds.")
     summary = "; ".join(f"{label}: {_in_brief(report)}" for label, report in named.items())
     facts = {label: {key: report.facts.get(key) for key in _COMPARED} for label, report in named.items()}
     return Report("compare", reports[-1].verdict, f"{summary}.", facts=facts, exhibits=overlay(named))
@@ -122,7 +123,9 @@ def overlay(named: dict[str, Report]) -> list[Exhibit]:
         return [table]
     first = next(iter(pictures.values()))
     has_pss = all(report.facts.get("method") == "pss" for report in named.values())
-    caption = "All processes and shared memory." if has_pss else "Without PSS a total is summed RSS, which is too high."
+    caption = "The total includes all processes and their shared memory."
+    if not has_pss:
+        caption = "These totals are too high, because this system counts shared memory once for each process."
     return [Curves("Total memory", lines, "measured", first.x_label, marks=first.marks, caption=caption), table]
 
 

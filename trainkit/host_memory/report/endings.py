@@ -1,4 +1,4 @@
-"""How a watched job ended: that it died and why, or that it was stuck and where, and what the observers missed."""
+"""Reports how a watched job ended: why it failed or where it was stuck, and what the observers could not see."""
 
 import os
 import shutil
@@ -19,32 +19,37 @@ from trainkit.run.records import JobRecord, RankRecord
 from trainkit.run.stalls import NoProgress
 from trainkit.units import format_seconds, name_ranks, plural
 
-# Running out of something is the consequence of growth, and any other failure is its own story.
+# Memory growth can cause these failures. Any other failure is reported as a separate problem.
 CONSEQUENCES = ("memory-limit", "shm-exhausted", "fd-exhausted", "host-oom-kill")
 _NOT_ITS_OWN_FAILURES = ("timeout", "memory-limit", "machine-limit", "internal-error")
 _ECHOED_LINES = 3
-_EVEN_BATCHES = "Give every rank as many batches, as `DistributedSampler` does, or run the loop under `model.join()`."
+_EVEN_BATCHES = "Give every rank the same number of batches, or run the loop under `model.join()`."
 _OUTPUT_NOT_READ = (
-    "The job's errors went to a terminal or a pipe, so trainkit did not read them. If they give the cause, "
-    "`trainkit explain` can read a copy. To have them read next time, add `> train.log 2>&1`."
+    "trainkit could not read the job's error messages, because they went to a terminal or a pipe. "
+    "Give a copy of them to `trainkit explain`, or add `> train.log 2>&1` next time."
 )
 _FROM_OUTSIDE = (
-    "The job could only be watched from outside: no Python process that imports torch loaded trainkit's observers. "
-    "They are found through `PYTHONPATH`, so a script that sets it should keep the old value, as in "
-    "`PYTHONPATH=src:$PYTHONPATH`. They also cannot follow `python -I`, a container or another host."
+    "The job could only be watched from outside, because none of its processes loaded both torch and trainkit. "
+    "trainkit is loaded through `PYTHONPATH`. If your script sets that variable, keep the old value, as in "
+    "`PYTHONPATH=src:$PYTHONPATH`. trainkit is also not loaded under `python -I`, in a container or on another host."
 )
+
+
+def is_failure(finding: Finding) -> bool:
+    """Whether the finding is about how the job ended, and not about its growth."""
+    return "growth" not in finding.facts
 
 
 def failures(watched: Watched) -> list[Finding]:
     record, recording = watched.record, watched.recording
     if record is None or record.ending is None or (watched.is_real and record.ending == "timeout"):
-        return []  # its time being up is no failure of a command's
-    if watched.is_real and record.ending == "stopped":  # it may have outlived Ctrl-C, as pdb does, and then raised
+        return []  # reaching `seconds` is not a failure of the command
+    if watched.is_real and record.ending == "stopped":  # it may have continued after Ctrl-C, and then raised
         raised = _raised(watched, record, with_lost_peers=False)
         return [finding for finding in raised if finding.id != "stopped-from-outside"]
     found = _of_command(watched, record) if record.job.command else crashes.diagnose(record)
     if record.ending == "timeout":
-        found[-1].detail = "It may hang, or only need longer: raise `seconds` to tell which."
+        found[-1].detail = "The job may hang, or it may only need more time. Raise `seconds` to find out."
         if recording.start is None:
             found[-1].headline = f"The job had taken no step after {format_seconds(record.job.timeout)}"
         found = exhaustion(record.ranks[0].output) or found
@@ -52,18 +57,18 @@ def failures(watched: Watched) -> list[Finding]:
 
 
 def exhaustion(output: str) -> list[Finding]:
-    """A worker that cannot hand a batch over only prints the error, and the main process waits for ever."""
+    """A worker that cannot send a batch only prints the error, and the main process then waits forever."""
     return [finding for finding in rules.recognise(output) if finding.id in ("fd-exhausted", "shm-exhausted")][:1]
 
 
 def _of_command(watched: Watched, record: JobRecord) -> list[Finding]:
-    """By its output, where that can be read, and otherwise by what its processes wrote in their journals."""
+    """Find the cause in the command's output. If that cannot be read or has none, use the journals."""
     if record.succeeded or record.ending != "exited":
         return crashes.diagnose(record)
     output = watched.output.text() or record.ranks[0].output
     for text in (output, "\n".join(watched.exit_messages.values())):
         found = _as_logged(watched, record, text)
-        if found[0].id != "process-died" or found[0].exhibits:  # it quotes the words that gave the cause
+        if found[0].id != "process-died" or found[0].exhibits:  # an exhibit quotes the line that gave the cause
             return found
         if raised := _raised(watched, record, with_lost_peers=False):
             return raised
@@ -91,7 +96,7 @@ def _raised(watched: Watched, record: JobRecord, with_lost_peers: bool) -> list[
 
 
 def conclude(report: Report, watched: Watched) -> Report:
-    """Adds the ending to a report on memory. A job that died or stands still is headed by that."""
+    """Add the job's ending to a report on its memory. A failure or a hang comes first."""
     if watched.is_real and watched.record and watched.record.ending in ("timeout", "stopped"):
         report.summary += " The command was then ended."
     found = failures(watched)
@@ -107,7 +112,7 @@ def conclude(report: Report, watched: Watched) -> Report:
     if is_unexplained and watched.shares_terminal and not watched.output.has_errors:
         found[0].detail = f"{found[0].detail} {_OUTPUT_NOT_READ}".strip()
     report.exhibits += [Note(text) for text in _notes(watched)]
-    report.exhibits += [Listing(error, "The observer's error", folded=True) for error in watched.errors[:1]]
+    report.exhibits += [Listing(error, "trainkit's error", folded=True) for error in watched.errors[:1]]
     if watched.record:
         output = watched.record.ranks[0].output.strip()
         if watched.shares_terminal and not any(finding.id == "process-died" for finding in found):
@@ -128,20 +133,20 @@ def _put_first(report: Report, found: list[Finding], watched: Watched) -> None:
     causes, first = report.findings, found[0]
     if _is_consequence(first, causes):
         report.findings = causes + found
-        report.summary += " The job then ran out."
+        report.summary += " The job then failed because of this growth."
         return
     is_only_slow = first.id == "stuck" and not (watched.stall and watched.stall.is_idle)
     report.findings = causes + found if is_only_slow else found + causes
     if not causes and not is_only_slow:
         report.facts["growth"] = "undecided"
-        report.exhibits = [each for each in report.exhibits if not isinstance(each, Note)]  # on what is no leak
+        report.exhibits = [each for each in report.exhibits if not isinstance(each, Note)]  # notes on harmless growth
     steps = watched.recording.main.steps
     when = f"after {plural(steps, 'step')}" if steps else "before its first step" if watched.recordings else ""
     if "stuck_seconds" in first.facts:
-        lead = "No progress" if is_only_slow else "Stuck"
+        event = "made no progress" if is_only_slow else "got stuck"
     else:
-        lead = "Ended" if first.id in _NOT_ITS_OWN_FAILURES else "The job failed"
-    opening = f"{lead} {when}".strip() + f": {first.headline.removesuffix('.')}."
+        event = "was ended" if first.id in _NOT_ITS_OWN_FAILURES else "failed"
+    opening = f"The job {event} {when}".strip() + f": {first.headline.removesuffix('.')}."
     report.summary = f"{opening} {report.summary}" if causes else opening
 
 
@@ -153,17 +158,15 @@ def stuck(stall: NoProgress) -> Finding:
     if stall.is_deadlock:
         finding = Finding("ddp-rank-mismatch", f"The ranks have waited for each other for {waited}")
         if crashes.has_left_the_loop([place.position for _, place in stall.places]):
-            finding.detail, finding.fixes = (
-                crashes.LEFT_THE_LOOP[0],
-                [Fix("shared-decision", summary=crashes.LEFT_THE_LOOP[1])],
-            )
+            finding.detail, advice = crashes.LEFT_THE_LOOP
+            finding.fixes = [Fix("shared-decision", summary=advice)]
         elif len({place.position.batches for _, place in stall.places}) > 1:
-            finding.detail = "They have drawn different numbers of batches, so one may be in a step that another skips."
+            finding.detail = "They have read different numbers of batches, so one may be in a step that another skips."
             finding.fixes = [Fix("even-batches", summary=_EVEN_BATCHES)]
     else:
         finding = Finding("stuck", f"The job has {'done nothing' if stall.is_idle else 'taken no step'} for {waited}")
         finding.detail = (
-            "It may wait for something outside it." if stall.is_idle else "It is busy, so it may only be slow."
+            "It may be waiting for input or the network." if stall.is_idle else "It is busy, so it may only be slow."
         )
     for group in alike.values():
         numbers, place = [rank for rank, _ in group if rank is not None], group[0][1]
@@ -186,15 +189,15 @@ def _state(place: Waiting) -> str:
     return ", ".join(parts)
 
 
-def in_passing(stall: NoProgress) -> str:
-    """For the terminal of a job that is left running."""
+def stall_notice(stall: NoProgress) -> str:
+    """The message that is printed while a stuck job is still running."""
     finding = stuck(stall)
     places = (f"\n  {at.file}, line {at.line}: {at.note}\n      {at.code}" for at in finding.locations)
-    return f"{finding.headline}. It is left running; Ctrl-C ends it.{''.join(places)}"
+    return f"{finding.headline}. trainkit does not stop the job. Press Ctrl-C to stop it.{''.join(places)}"
 
 
 def _add_replay(report: Report, failure: Finding, watched: Watched) -> None:
-    """The run's folder is removed, so the snapshot moves to where `trainkit replay` can open it later."""
+    """Move the snapshot out of the run's folder, which will be removed, and add the result of replaying it."""
     if not watched.snapshots or "oom" not in failure.id:
         return
     with suppress(OSError):
@@ -208,8 +211,11 @@ def _add_replay(report: Report, failure: Finding, watched: Watched) -> None:
             return failure.exhibits.append(Note(str(error), "The snapshot could not be replayed"))
         report.facts["replay"] = {"summary": replayed.summary, "findings": [each.id for each in replayed.findings]}
         answers = " ".join(f"{each.headline}." for each in replayed.findings)
-        text = f"{replayed.summary} {answers} `trainkit replay {kept}` shows the rest."
-        failure.exhibits += [Note(text, "Replayed"), *(replace(each, folded=True) for each in replayed.exhibits[:1])]
+        text = f"{replayed.summary} {answers} For the details, run `trainkit replay {kept}`."
+        failure.exhibits += [
+            Note(text, "Replay of the memory snapshot"),
+            *(replace(each, folded=True) for each in replayed.exhibits[:1]),
+        ]
         for each in (each for each in replayed.findings if each.id.startswith("cuda-oom")):
             failure.id, failure.headline = each.id, each.headline
             failure.detail, failure.fixes = each.detail, each.fixes
@@ -218,10 +224,12 @@ def _add_replay(report: Report, failure: Finding, watched: Watched) -> None:
 def _notes(watched: Watched) -> list[str]:
     notes = list(watched.notes)
     if watched.record and watched.record.too_old:
-        notes.append(f"{watched.record.too_old} is too old to look into, so the job was watched from outside.")
+        notes.append(
+            f"{watched.record.too_old} is too old for trainkit to inspect, so the job was watched from outside."
+        )
     elif watched.is_real and watched.record and not (watched.record.torch_version or watched.errors or watched.crashes):
         notes.append(_FROM_OUTSIDE)
     if watched.errors:
         error = watched.errors[0].strip().splitlines()[-1]
-        notes.append(f"One of trainkit's observers failed and stood down ({error}). The job was not affected.")
+        notes.append(f"trainkit stopped measuring inside the job after an error ({error}). The job was not affected.")
     return notes

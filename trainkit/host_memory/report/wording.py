@@ -1,60 +1,66 @@
-"""A cause as a finding: who holds what, where it stops, and what to change."""
+"""The text of each finding: which object holds the memory, where the growth stops, and what to change."""
 
 from trainkit.host_memory.diagnosis import edits
 from trainkit.host_memory.diagnosis.code import Code
 from trainkit.host_memory.diagnosis.process import LEAST_LEAK_PER_STEP, Cause
-from trainkit.host_memory.diagnosis.unheld import NO_KERNEL_CACHE
 from trainkit.host_memory.diagnosis.verdict import Diagnosis
+from trainkit.host_memory.diagnosis.without_holder import NO_KERNEL_CACHE
 from trainkit.report import Finding, Fix
 from trainkit.report.catalog import remedy
 from trainkit.report.patches import with_patch
 from trainkit.units import format_bytes, name_ranks, plural
 
 _EXPAND = remedy("expandable-segments")
-# By finding id: what is going on, then the fix's id and what to do where no edit fits.
+GROWTH = {
+    "leak": "memory keeps growing",
+    "bounded": "memory grows up to a limit",
+    "flat": "memory does not grow",
+    "undecided": "the run was too short to tell",
+}
+# For each finding id: the headline, the id of the fix, and the advice to give if there is no edit.
 _WORDS = {
     "copy-on-access": (
-        "{who} is {items} Python objects, and reading them has copied {held}",
+        "{who} has {items} Python objects, and reading them has copied {held}",
         "pack-into-arrays",
-        "Keep the records in NumPy arrays or tensors, with strings as one byte array and offsets.",
+        "Store the records in NumPy arrays or tensors. Store strings in one byte array, with their offsets.",
     ),
     "growing-cache": (
-        "{who} has cached {items} entries, {held}",
+        "{who} has cached {items} entries, which use {held}",
         "bound-the-cache",
-        "Give the cache a size limit, and key it only by what repeats: cache before the random part.",
+        "Limit the size of the cache, and use only keys that repeat. Apply random changes after the cache.",
     ),
     "growing-collection": (
         "{who} {holds}",
         "keep-less",
-        "Empty it at the end of each epoch, cap it, or keep only what is computed from it.",
+        "Store only the results that you need, such as a running sum. Or write the items to a file.",
     ),
     "pinned-views": (
-        "{who} holds {items} slices, {visible} in all, that pin {held} of whole tensors",
+        "{who} holds {items} slices of {visible} in total, which keep {held} of larger tensors alive",
         "clone-the-slice",
-        "Copy the slice before keeping it: `.clone()` for a tensor, `.copy()` for an array.",
+        "Store a copy of the slice: `.clone()` for a tensor, or `.copy()` for an array.",
     ),
     "kept-graph": (
-        "{who} keeps the autograd graphs of {items} steps, {held}",
+        "{who} keeps the autograd graphs of {items} steps, which use {held}",
         "detach",
-        "Keep the number and not its history: `.item()`, `.detach()`, or update it under `torch.no_grad()`.",
+        "Store `value.item()` or `value.detach()` instead of the tensor, or update it under `torch.no_grad()`.",
     ),
     "kept-worker-batches": (
-        "{who} keeps {batches} from the workers, each with an open file, in {held} of shared memory",
+        "{who} keeps {batches} from the workers, which use {held} of shared memory and one open file each",
         "clone-the-batch",
-        "`.clone()` what you keep from a batch, which frees its shared memory, and empty the collection each epoch.",
+        "Store a copy with `.clone()`, so that the shared memory is freed. Empty the collection after each epoch.",
     ),
     "pinned-memory": (
         "{who} holds {held} of pinned memory, which cannot be swapped out",
         "unpin",
-        "Keep a `.clone()` of a pinned batch and not the batch, and pin only a few sizes: PyTorch keeps each block.",
+        "Store `batch.clone()` instead of a pinned batch. Pin only a few sizes, because PyTorch caches each block.",
     ),
     "piled-up-hooks": (
-        "{who} has piled up {items} entries, all of which still run",
+        "{who} has {items} hooks or handlers, and all of them still run",
         "register-once",
         "Register it once, before the loop, or remove it after each use.",
     ),
     "open-figures": (
-        "{items} matplotlib figures are open, {held}",
+        "{items} matplotlib figures are open, which use {held}",
         "close-the-figure",
         "Call `plt.close(fig)` after saving it, or build a `matplotlib.figure.Figure` without pyplot.",
     ),
@@ -66,50 +72,50 @@ _WORDS = {
     "abandoned-threads": (
         "{items} threads are still running {who}, and keep {held} alive",
         "end-the-thread",
-        "Start one thread and reuse it, or give each a stop event and join it in a `finally`.",
+        "Start one thread and reuse it. Or stop each thread with an event, and call `join()` on it.",
     ),
     "abandoned-workers": (
-        "{who} keeps old worker processes alive, {held}",
+        "{who} keeps old worker processes alive, which use {held}",
         "drop-the-iterator",
-        "Keep one iterator or pool and reuse it, or let go of the old one so that its workers exit.",
+        "Reuse one iterator or pool, or delete the old one so that its workers exit.",
     ),
     "cycled-loader": (
-        "`itertools.cycle` in {who} has saved {items} batches to replay, {held}",
+        "`itertools.cycle` in {who} has saved {items} batches to repeat them, which use {held}",
         "loop-the-loader",
-        "Restart the loader instead, which also reshuffles: `while True: yield from loader`.",
+        "Restart the loader instead, with `while True: yield from loader`. This also shuffles the data again.",
     ),
     "kernel-cache": (
-        "{library} keeps a compiled kernel for each new input shape, {held} so far",
+        "{library} keeps a compiled kernel for each new input shape, and these use {held} so far",
         "limit-kernel-cache",
-        "Round sizes to a few buckets, or set {cache_off}.",
+        "Pad the inputs to a few sizes, or set {cache_off}.",
     ),
     "heap-fragmentation": (
-        "{pins} {held} of freed memory from being reused",
+        "The {items} small items in {who} prevent the reuse of {held} of freed memory",
         "keep-no-small-tensors",
-        "Keep Python numbers (`.item()`) or fill one preallocated tensor. `MALLOC_MMAP_THRESHOLD_=65536` also helps.",
+        "Store Python numbers, or write into one preallocated tensor. Or set `MALLOC_MMAP_THRESHOLD_=65536`.",
     ),
     "filling-buffer": (
         "{who} was allocated empty, and {held} of it has been written so far",
         "size-the-buffer",
-        "Make sure that the whole buffer fits: the system gives it memory only as it is written.",
+        "Make sure that the whole buffer fits. It takes memory only when you write to it.",
     ),
     "native-leak": (
         "{caller} allocates memory that none of your objects owns, {held} so far",
         "free-it",
-        "Free or close what that call returns. If the fault is a library's, upgrade it.",
+        "Free or close the result of that call. If the leak is inside a library, upgrade the library.",
     ),
     "garbage-cycles": (
         "Reference cycles held {held} that was no longer in use",
         "break-the-cycle",
-        "Break the cycle, with `weakref` or by clearing the back reference, or call `gc.collect()` now and then.",
+        "Remove one reference of the cycle, or use `weakref` for it. Or call `gc.collect()` every few hundred steps.",
     ),
     "gpu-cache-growth": (
         "PyTorch's GPU cache grew to {held}, and no tensors are being kept",
         "expandable-segments",
-        f"{_EXPAND.summary} Use `{_EXPAND.edit}`, or round input sizes to a few buckets.",
+        f"{_EXPAND.summary} Use `{_EXPAND.edit}`, or pad the inputs to a few sizes.",
     ),
     "unnamed-growth": (
-        "Memory grew by {held}, and no holder was found",
+        "Memory grew by {held}, and trainkit found no variable that holds it",
         "narrow-it-down",
         "Watch for longer, or without `step`, to see whether the loader or the step is responsible.",
     ),
@@ -119,32 +125,21 @@ _WITHOUT_HOLDER = {
     "copy-on-access": "The workers are copying pages that they inherited: {held} so far",
     "abandoned-workers": "Child processes{origin} are never ended, and hold {held}",
     "kept-worker-batches": "Shared memory grows, as when batches from workers are kept",
-    "open-files": "Open files pile up",
+    "open-files": "The number of open files keeps growing",
+    "heap-fragmentation": "The heap has {held} of freed memory that cannot be reused",
 }
 
 
 def finding(cause: Cause, code: Code, first_run: edits.FirstRun, ranks: int = 1) -> Finding:
-    _, fix_id, advice = _WORDS[cause.mechanism]
     headline = _headline(cause)
     if cause.processes > 1:
         headline += f" in each of {cause.processes} workers"
-    phase = f"It grows during {cause.phase} only." if cause.phase else ""
-    detail = " ".join(filter(None, (phase, _outlook(cause, ranks), cause.evidence, _reached_as(cause))))
-    fixes = [as_fix(change, code) for change in edits.changes(cause, code, first_run)]
-    if cause.holder and cause.holder.metric and cause.mechanism == "growing-collection" and not cause.cap:
-        fix_id, advice = "reset-the-metric", f"Call `{cause.holder.metric}.reset()` after each epoch."
-    elif cause.cap and cause.mechanism in ("growing-collection", "growing-cache"):
-        fix_id, advice = "lower-the-cap", f"Lower the cap of {cause.cap:,}."
-    elif cause.items_swell and cause.mechanism == "growing-collection" and cause.growth == "bounded":
-        fix_id, advice = "copy-the-record", "Unless it is meant as a cache, write into a copy of each record."
-    fixes = fixes or [Fix(fix_id, summary=advice)]
-    first = fixes[0]
-    if cause.mechanism == "kernel-cache":
-        first.summary, first.outcome = advice.format(**_parts(cause)), "works"
-        first.detail = "Run with the cache off. Each step then compiles its kernels again."
-    if first.id == "clone-the-slice" and cause.holder and cause.ceiling_bytes and cause.holder.bytes:
+    phase = f"It grows only during {cause.phase}." if cause.phase else ""
+    detail = " ".join(filter(None, (phase, _outlook(cause, ranks), cause.evidence, _full_name(cause))))
+    fixes = [as_fix(change, code) for change in edits.changes(cause, code, first_run)] or [advice(cause)]
+    if fixes[0].id == "clone-the-slice" and cause.holder and cause.ceiling_bytes and cause.holder.bytes:
         left = format_bytes(cause.ceiling_bytes * cause.holder.visible_bytes / cause.holder.bytes)
-        first.detail = f"The copies will still come to {left}{_in_each(cause)} (modelled)."
+        fixes[0].detail = f"The copies will still need about {left}{_in_each(cause)}."
     facts = {
         "growth": cause.growth,
         "where": cause.where,
@@ -161,23 +156,35 @@ def finding(cause: Cause, code: Code, first_run: edits.FirstRun, ranks: int = 1)
     return Finding(cause.mechanism, headline + of_ranks(cause), detail, cause.names, cause.locations, facts, fixes)
 
 
+def advice(cause: Cause) -> Fix:
+    """The fix in words, for a cause that no edit fixes."""
+    _, fix_id, summary = _WORDS[cause.mechanism]
+    if cause.mechanism == "kernel-cache":
+        detail = "The growth stopped in a run without the cache. Each step then compiles its kernels again."
+        return Fix(fix_id, "works", summary.format(**_parts(cause)), detail)
+    if cause.cap and cause.mechanism in ("growing-collection", "growing-cache"):
+        return Fix("lower-the-cap", summary=f"Lower the limit of {cause.cap:,} items.")
+    if cause.holder and cause.holder.metric and cause.mechanism == "growing-collection":
+        return Fix("reset-the-metric", summary=f"Call `{cause.holder.metric}.reset()` after each epoch.")
+    if cause.items_grow and cause.mechanism == "growing-collection" and cause.growth == "bounded":
+        return Fix("copy-the-record", summary="If this is not meant to be a cache, write into a copy of each record.")
+    return Fix(fix_id, summary=summary)
+
+
 def _headline(cause: Cause) -> str:
     template = _WORDS[cause.mechanism][0]
     return (template if cause.holder else _WITHOUT_HOLDER.get(cause.mechanism, template)).format(**_parts(cause))
-
-
-def _capitalised(text: str) -> str:
-    return text[:1].upper() + text[1:]
 
 
 def _in_each(cause: Cause) -> str:
     return " in each worker" if cause.where == "workers" else ""
 
 
-def pace(bytes_per_step: float | None, bytes_per_second: float | None) -> str:
+def by_rate(bytes_per_step: float | None, bytes_per_second: float | None = None) -> str:
+    """The words that follow "grows". They are empty if no rate is known."""
     if bytes_per_step:
-        return f"{format_bytes(bytes_per_step)} a step"
-    return f"{format_bytes(bytes_per_second)} a second" if bytes_per_second else ""
+        return f" by {format_bytes(bytes_per_step)} per step"
+    return f" by {format_bytes(bytes_per_second)} per second" if bytes_per_second else ""
 
 
 def of_ranks(cause: Cause) -> str:
@@ -186,35 +193,41 @@ def of_ranks(cause: Cause) -> str:
 
 
 def as_fix(change: edits.Change, code: Code) -> Fix:
-    """`code` is the source as the user has it."""
+    """`code` is the user's source without any edit."""
     variables = " ".join(f"{name}={value}" for name, value in change.env.items())
-    summary = change.summary + (f" Start the job as `{variables} python ...`." if variables else "")
-    edit = "\n".join(f"+ {statement}  # after each epoch" for statement in change.after_epoch.splitlines())
-    fix = Fix(change.id, summary=summary, edit=edit, facts={"environment": dict(change.env)} if change.env else {})
+    summary = change.summary + (f" To prevent heap fragmentation, run `{variables} python ...`." if variables else "")
+    if change.after_epoch:  # the source has no loop over epochs, so the patch cannot include this
+        statements = " and ".join(f"`{statement}`" for statement in change.after_epoch.splitlines())
+        summary += f" Add {statements} to your own loop over epochs."
+    fix = Fix(change.id, summary=summary, facts={"environment": dict(change.env)} if change.env else {})
     return with_patch(
         fix, {name: code.sources.get(name, text) for name, text in change.sources.items()}, change.sources
     )
 
 
 def what_is_left(cause: Cause) -> str:
+    """Describe the growth in a trial whose fix was not enough."""
+    who = f"`{cause.names[0]}`" if cause.names else "Memory"
     if cause.growth == "bounded" and cause.ceiling_bytes:
-        basis = "modelled" if cause.projected else "measured"
-        who = f"`{cause.names[0]}`" if cause.names else "memory"
-        return f"{who} still grows to {format_bytes(cause.ceiling_bytes)}{_in_each(cause)} ({basis})."
-    return f"{_headline(cause)}, and gains {format_bytes(cause.bytes_per_step)} a step."
+        return f"{who} still grows to {_ceiling(cause)}{_in_each(cause)}."
+    return f"{_headline(cause)}. It still grows{by_rate(cause.bytes_per_step)}."
 
 
 def what_remains(after: Diagnosis) -> str:
-    """Of a run in which the growth is gone."""
+    """Describe the memory in a trial whose fix works."""
     if after.causes and after.causes[0].mechanism == "garbage-cycles":
-        return f"only {format_bytes(after.causes[0].held_bytes)} was left, for the garbage collector."
+        return f"only {format_bytes(after.causes[0].held_bytes)} was left, which the garbage collector frees."
     if after.causes:
-        return f"it stopped at {format_bytes(after.causes[0].ceiling_bytes)}{_in_each(after.causes[0])}."
-    rates = [(s.rate * s.bytes_each, s.holder.label) for s in after.harmless if s.course == "steady"]
+        return f"the growth has a limit of {_ceiling(after.causes[0])}{_in_each(after.causes[0])}."
+    rates = [(each.rate * each.bytes_each, each.holder.label) for each in after.harmless if each.course == "steady"]
     rate, label = max(rates, default=(0, ""))
     if rate >= LEAST_LEAK_PER_STEP:
-        return f"memory was flat, but for the {format_bytes(rate)} a step that `{label}` is meant to keep."
-    return "memory was flat."
+        return f"`{label}` grew by only {format_bytes(rate)} per step."
+    return "memory did not grow."
+
+
+def _ceiling(cause: Cause) -> str:
+    return "about " * cause.projected + format_bytes(cause.ceiling_bytes)
 
 
 def whole(size: float | None) -> int | None:
@@ -222,7 +235,7 @@ def whole(size: float | None) -> int | None:
 
 
 def _parts(cause: Cause) -> dict[str, str]:
-    holder, held = cause.holder, format_bytes(cause.held_bytes) if cause.held_bytes else "of unknown size"
+    holder, held = cause.holder, format_bytes(cause.held_bytes) if cause.held_bytes else "an unknown amount"
     if holder and "cuda" in holder.traits:
         held += " (on the GPU)"
     if holder is None:
@@ -235,7 +248,6 @@ def _parts(cause: Cause) -> dict[str, str]:
             "who": f"`{cause.names[0]}`" if cause.names else "Something",
             "held": held,
             "origin": f" from `{cause.names[0]}`" if cause.names else "",
-            "pins": "Holes in the heap keep",
             "caller": caller,
         }
     who = f"`{holder.label}`"
@@ -244,19 +256,19 @@ def _parts(cause: Cause) -> dict[str, str]:
         "held": held,
         "items": f"{holder.items:,}",
         "batches": plural(holder.items, "batch", "batches"),
-        "holds": f"has grown to {held}" if holder.kind == "array" else f"holds {plural(holder.items, 'item')}, {held}",
+        "holds": f"has grown to {held}"
+        if holder.kind == "array"
+        else f"holds {held} in {plural(holder.items, 'item')}",
         "visible": format_bytes(holder.visible_bytes),
-        "pins": f"The {holder.items:,} small items in {who} keep",
     }
 
 
 def _outlook(cause: Cause, ranks: int) -> str:
-    rate = f"It grows by {pace(cause.bytes_per_step, cause.bytes_per_second)}".removesuffix(" by ")
-    if cause.growth == "leak":
-        return f"{rate}, and {cause.reason}."
+    rate, reason = by_rate(cause.bytes_per_step, cause.bytes_per_second), cause.reason[:1].upper() + cause.reason[1:]
+    if cause.growth == "leak" and rate:
+        return f"It grows{rate}, and {cause.reason}."
     if cause.growth == "undecided":
-        return f"{rate}. Whether it stops is not known: {cause.reason}."
-    reason = _capitalised(cause.reason)
+        return f"It grows{rate}. It is not known whether this stops, because {cause.reason}."
     if cause.ceiling_bytes is None:
         return f"{reason}."
     ranks *= len(cause.ranks)
@@ -264,10 +276,10 @@ def _outlook(cause: Cause, ranks: int) -> str:
     size = format_bytes(cause.ceiling_bytes)
     if factors:
         size = f"{' × '.join((size, *factors))} = {format_bytes(cause.ceiling_bytes * cause.processes * ranks)}"
-    return f"{reason}. The ceiling is {size} ({'modelled' if cause.projected else 'measured'})."
+    return f"{reason}. The limit is {size} ({'estimated' if cause.projected else 'measured'})."
 
 
-def _reached_as(cause: Cause) -> str:
+def _full_name(cause: Cause) -> str:
     holder = cause.holder
     has_longer_name = holder and holder.kind != "thread" and holder.path != holder.label
-    return f"It is reached as `{holder.path}`." if holder and has_longer_name else ""
+    return f"Its full name is `{holder.path}`." if holder and has_longer_name else ""

@@ -1,11 +1,9 @@
-"""Growth that no growing object accounts for: copied pages, native memory, holes in the heap.
-
-Reads the second pass, which runs with the kernel caches off and a few steps traced line by line.
-"""
+"""Finds growth that no growing object explains, such as copied pages, native memory and heap fragmentation."""
 
 import math
 from dataclasses import replace
 
+from trainkit.host_memory.diagnosis.candidates import Candidate
 from trainkit.host_memory.diagnosis.code import Code
 from trainkit.host_memory.diagnosis.holders import locate, outlook
 from trainkit.host_memory.diagnosis.process import (
@@ -20,13 +18,12 @@ from trainkit.host_memory.diagnosis.process import (
     processes,
     trend,
 )
-from trainkit.host_memory.diagnosis.suspects import Suspect
 from trainkit.host_memory.records import HeapRecording, Holder, ProcessLog, TracedLine
 from trainkit.units import MiB, format_bytes
 
 LEAST_COPIED = 10 * MiB  # any forked worker copies a few MiB of the interpreter
-LEAST_UNNAMED = 32 * MiB  # a plateau lower than this, with no holder, is warm-up
-_LEAST_HOLES = 12 * MiB
+LEAST_UNNAMED = 32 * MiB  # growth that stops below this, and has no holder, is warm-up
+_LEAST_FRAGMENTED = 12 * MiB
 _EXPLAINED_SHARE = 0.2
 _GARBAGE_SHARE = 0.6  # of the growth, that a collection has to free
 _FEWEST_STEPS_WITHOUT_EPOCHS = 200
@@ -34,7 +31,7 @@ _FEWEST_STEPS_WITHOUT_EPOCHS = 200
 
 def copyable(process: Process, code: Code) -> list[Holder]:
     """The large collections of Python objects that a forked worker starts with, the likeliest to be read first."""
-    first = next((census for census in process.log.censuses if census.holders), None)
+    first = next((scan for scan in process.log.scans if scan.holders), None)
     if first is None or process.log.worker is None or not process.log.worker.loader.forks:
         return []
     large = [holder for holder in first.holders.values() if holder.object_bytes >= LEAST_COPIED]
@@ -43,8 +40,8 @@ def copyable(process: Process, code: Code) -> list[Holder]:
 
 
 def copy_on_access(process: Process, code: Code) -> Cause | None:
-    """A page that turns private while the worker's RSS stays the same was inherited, and has been copied."""
-    measured = [(c.step, c.private_bytes, c.gauge.resident_bytes) for c in process.log.censuses if c.private_bytes]
+    """If a worker's private memory grows and its RSS does not, it is copying pages that it inherited."""
+    measured = [(c.step, c.private_bytes, c.gauge.resident_bytes) for c in process.log.scans if c.private_bytes]
     if len(measured) < 2 or not (holders := copyable(process, code)):
         return None
     _, private_at_start, resident_at_start = measured[0]
@@ -66,18 +63,20 @@ def copy_on_access(process: Process, code: Code) -> Cause | None:
     return cause
 
 
-def unexplained(process: Process, found: list[Suspect]) -> Cause | None:
-    """Live memory that the holders leave unaccounted for. A closer look tells a kernel cache from a native leak."""
-    counted = [suspect for suspect in found if suspect.course != "sawtooth"]
+def unexplained(process: Process, found: list[Candidate]) -> Cause | None:
+    """Find live memory that no holder explains. A traced run then tells a kernel cache from a native leak."""
+    counted = [candidate for candidate in found if candidate.course != "sawtooth"]
     gauges = process.log.gauges
+    if gauges[-1].heap_bytes is None:  # only RSS is known, and the allocator may keep what a holder has freed
+        counted += [each.without_falls() for each in found if each.course == "sawtooth"]
     rest = trend(
-        ((gauge.step, gauge.live_bytes - sum(s.bytes_at(gauge.step) for s in counted)) for gauge in gauges),
+        ((gauge.step, gauge.live_bytes - sum(each.bytes_at(gauge.step) for each in counted)) for gauge in gauges),
         LEAST_LEAK / 2,
         process.warm_up,
     )
     steps = process.log.steps - process.warm_up
     if rest.shape == "levelled":
-        is_new = rest.gain >= LEAST_UNNAMED and sum(s.grown_bytes for s in found) < _EXPLAINED_SHARE * rest.gain
+        is_new = rest.gain >= LEAST_UNNAMED and sum(each.grown_bytes for each in found) < _EXPLAINED_SHARE * rest.gain
     else:
         least = LEAST_LEAK if rest.shape == "rising" and gauges[-1].heap_bytes is not None else 2 * LEAST_BOUNDED
         is_large = rest.rate * steps * process.copies >= least and rest.rate >= LEAST_LEAK_PER_STEP
@@ -88,57 +87,61 @@ def unexplained(process: Process, found: list[Suspect]) -> Cause | None:
     if cause.ceiling_bytes is not None and cause.ceiling_bytes * process.copies < 2 * LEAST_BOUNDED:
         return None
     if process.where == "main" and process.recording.collected_bytes >= _GARBAGE_SHARE * (cause.held_bytes or 0):
-        reason = "the garbage collector frees it, but only in its rare full collections"
+        reason = "the garbage collector frees it, but only in a full collection, which is rare"
         return Cause("garbage-cycles", "bounded", "main", reason, process.recording.collected_bytes, rest.rate)
-    cause.wants_closer_look = True
+    cause.needs_tracing = True
     return cause
 
 
-def beyond_the_heap(process: Process, found: list[Suspect], code: Code) -> Cause | None:
+def resident_only(process: Process, found: list[Candidate], code: Code) -> Cause | None:
     """Resident memory that grows while live memory does not."""
     gauges = [gauge for gauge in process.log.gauges if gauge.heap_total_bytes is not None]
     if not gauges:
         return None
-    resident = trend(((gauge.step, gauge.resident_bytes) for gauge in gauges), _LEAST_HOLES, process.warm_up)
+    resident = trend(((gauge.step, gauge.resident_bytes) for gauge in gauges), _LEAST_FRAGMENTED, process.warm_up)
     if resident.shape == "flat" or process.live.gain >= resident.gain / 3:
         return None
-    heap = trend(((gauge.step, gauge.heap_total_bytes) for gauge in gauges), _LEAST_HOLES, process.warm_up)
+    heap = trend(((gauge.step, gauge.heap_total_bytes) for gauge in gauges), _LEAST_FRAGMENTED, process.warm_up)
     if heap.gain < resident.gain / 3:
         return _outside_malloc(process, resident, found, code)
     if resident.shape == "levelled":
         return None
-    # Each small block that is kept can stop the large hole before it from being used again.
-    pins = [
-        s
-        for s in found
-        if s.course in ("steady", "saturating") and s.holder.traits & {"array", "opaque"} and s.added >= MANY_ITEMS
+    # A small block that stays allocated can prevent the reuse of the free space next to it.
+    small = [
+        each
+        for each in found
+        if each.course in ("steady", "saturating")
+        and each.holder.traits & {"array", "opaque"}
+        and each.added >= MANY_ITEMS
     ]
     cause = _from_trend("heap-fragmentation", resident, process)
-    if pins:
-        pin = max(pins, key=lambda suspect: suspect.added)
-        cause.holder = pin.holder
-        growth, reason, limit = outlook(pin, process, code)
+    if small:
+        kept = max(small, key=lambda candidate: candidate.added)
+        cause.holder = kept.holder
+        growth, reason, limit = outlook(kept, process, code)
         if growth != "leak":
             cause.growth, cause.reason = growth, reason
         if limit is not None and cause.held_bytes:
-            cause.ceiling_bytes, cause.projected = cause.held_bytes * limit / pin.peak, limit > pin.peak
-        return locate(cause, pin.holder, code)
+            cause.ceiling_bytes, cause.projected = cause.held_bytes * limit / kept.peak, limit > kept.peak
+        return locate(cause, kept.holder, code)
     if resident.shape != "rising" or resident.rise < max(2 * LEAST_UNNAMED, resident.fall) or process.lifetime:
         return None
-    cause.growth, cause.reason = "undecided", "nothing that is kept pins the holes, so it may level off"
+    cause.growth, cause.reason = "undecided", "no stored object seems to cause it, so it may stop"
     return cause
 
 
-def _outside_malloc(process: Process, resident: Trend, found: list[Suspect], code: Code) -> Cause | None:
+def _outside_malloc(process: Process, resident: Trend, found: list[Candidate], code: Code) -> Cause | None:
     """Pages of an array that are written for the first time, or memory mapped directly."""
-    holders = process.censuses[-1].holders.values() if process.censuses else ()
+    holders = process.scans[-1].holders.values() if process.scans else ()
     arrays = [holder for holder in holders if holder.bytes >= 0.8 * resident.gain and "array" in holder.traits]
     if not arrays:
         if resident.shape != "rising" or resident.rise < LEAST_UNNAMED:
             return None
-        owner = next((s.holder for s in found if s.course == "steady" and "opaque" in s.holder.traits), None)
+        owner = next(
+            (each.holder for each in found if each.course == "steady" and "opaque" in each.holder.traits), None
+        )
         cause = _from_trend("growing-collection" if owner else "native-leak", resident, process)
-        cause.holder, cause.wants_closer_look = owner, owner is None
+        cause.holder, cause.needs_tracing = owner, owner is None
         return locate(cause, owner, code) if owner else cause
     holder = max(arrays, key=lambda holder: (code.writing_into(holder) is not None, holder.bytes))
     cause = _from_trend("filling-buffer", resident, process)
@@ -154,7 +157,7 @@ def descriptors(process: Process) -> Cause | None:
         return None
     growth, reason = _steady_outlook(process)
     cause = Cause("open-files", growth, process.where, reason, processes=process.copies)
-    cause.evidence = f"It opens {counts.rate:.2g} descriptors a step and does not close them."
+    cause.evidence = f"The job opens {counts.rate:.2g} files per step, and does not close them."
     return cause
 
 
@@ -170,7 +173,7 @@ def gpu_cache(process: Process) -> Cause | None:
     allocated = trend(((g.step, g.cuda_allocated_bytes) for g in gauges), LEAST_LEAK, process.warm_up)
     if reserved.shape == "flat" or allocated.gain >= reserved.gain / 4 or allocated.fall >= reserved.gain / 2:
         return None
-    reason = "PyTorch gives cached blocks back before it reports that it is out of memory"
+    reason = "PyTorch releases its cached blocks before it raises an out-of-memory error"
     cause = Cause("gpu-cache-growth", "bounded", "main", reason, gauges[-1].cuda_reserved_bytes, reserved.rate)
     cause.evidence = f"Between steps, tensors hold {format_bytes(gauges[-1].cuda_allocated_bytes)} of it."
     return cause
@@ -181,7 +184,7 @@ def _from_trend(mechanism: str, curve: Trend, process: Process) -> Cause:
     held = curve.gain if curve.shape == "levelled" else max(curve.gain, curve.rate * steps)
     cause = Cause(mechanism, "undecided", process.where, "", held, curve.rate, processes=process.copies)
     if process.lifetime is not None:
-        cause.growth, cause.reason = "bounded", "it is dropped when the workers are replaced, after each epoch"
+        cause.growth, cause.reason = "bounded", "it is freed after each epoch, when the workers are replaced"
         cause.ceiling_bytes = held + curve.rate * (process.lifetime - process.log.steps)
         cause.projected = process.lifetime > process.log.steps
     elif curve.shape == "levelled":
@@ -189,16 +192,16 @@ def _from_trend(mechanism: str, curve: Trend, process: Process) -> Cause:
     elif curve.shape == "rising":
         cause.growth, cause.reason = _steady_outlook(process)
     else:
-        cause.reason = "it is slowing, but has not stopped" if curve.shape == "slowing" else "it began late in the run"
+        cause.reason = "it is slowing down" if curve.shape == "slowing" else "it began late in the run"
     return cause
 
 
 def _steady_outlook(process: Process) -> tuple[Growth, str]:
-    if process.awaits_epochs:
-        return "undecided", "whatever fills up in the first epoch looks the same, and the second has not ended"
+    if process.recording.awaits_epochs:
+        return "undecided", "a cache that fills in the first epoch looks the same, and the second has not ended"
     if len(process.recording.epochs) < 2 and process.log.steps * process.copies < _FEWEST_STEPS_WITHOUT_EPOCHS:
         return "undecided", "the run was too short to tell"
-    return "leak", "it shows no sign of slowing"
+    return "leak", "it is not slowing down"
 
 
 # oneDNN's own cache of compiled kernels, the cache of its descriptors that PyTorch keeps, and that of cuDNN's plans.
@@ -213,15 +216,18 @@ _LEAST_KERNEL_CACHE = 16 * MiB  # any model with a few input shapes has a smalle
 
 
 def explain(cause: Cause, process: Process, second: HeapRecording | None) -> Cause | None:
-    """What unnamed growth turns out to be. None if it is only a small kernel cache warming up."""
+    """Find the cause of growth that has no holder. Return None if it is only a small kernel cache.
+
+    `second` is the traced run, in which the kernel caches are off.
+    """
     alike = (p for p in processes(second or HeapRecording()) if (p.where, p.loader) == (process.where, process.loader))
     again = next(alike, None)
     if second is None and process.log.lines:
-        return _traced_in_passing(cause, process)
+        return _from_real_job(cause, process)
     if second is None or again is None or again.log.steps < 2 * _SKIPPED_STEPS:
         if cause.growth != "leak" or cause.mechanism == "native-leak":
             return cause
-        return replace(cause, growth="undecided", reason="a kernel cache, which has a limit, has not been ruled out")
+        return replace(cause, growth="undecided", reason="it may be a cache of compiled kernels, which has a limit")
     code = Code(second.sources)
     if cause.mechanism == "native-leak":  # mapped directly, so the heap shows nothing
         return _with_lines(cause, {line: line.touched_bytes_per_step for line in again.log.lines}, code)
@@ -234,17 +240,17 @@ def explain(cause: Cause, process: Process, second: HeapRecording | None) -> Cau
     return _with_lines(cause, {line: line.kept_bytes_per_step for line in again.log.lines}, code)
 
 
-def _traced_in_passing(cause: Cause, process: Process) -> Cause:
-    """A kernel cache grows only while new shapes come, and a real job shows that without a second run."""
+def _from_real_job(cause: Cause, process: Process) -> Cause:
+    """Use the steps that were traced in a real job. A kernel cache grows only if tensor shapes vary."""
     lines = process.log.lines
     if any(line.shapes >= _VARIED_SHAPES for line in lines) and cause.growth == "leak":
-        reason = "shapes vary, so it may be a kernel cache, which has a limit. `--prove` tells"
+        reason = "it may be a cache of compiled kernels, which has a limit. Add `--prove` to find out"
         cause = replace(cause, growth="undecided", reason=reason)
     return _with_lines(cause, {line: line.kept_bytes_per_step for line in lines}, Code(process.recording.sources))
 
 
 def _with_lines(cause: Cause, sizes: dict[TracedLine, float], code: Code) -> Cause:
-    """Blames the lines that leave behind about what the process gains in a step."""
+    """Add the lines that allocate about as much as the process gains in each step."""
     rate = cause.bytes_per_step or 1
     lines = [line for line, size in sizes.items() if rate / 3 <= size <= rate * 3]
     lines = sorted(lines, key=lambda line: abs(math.log(sizes[line] / rate)))[:2]
@@ -253,7 +259,7 @@ def _with_lines(cause: Cause, sizes: dict[TracedLine, float], code: Code) -> Cau
         cause,
         mechanism="native-leak" if lines and cause.growth == "leak" else cause.mechanism,
         names=list(dict.fromkeys(names)),
-        locations=[code.location(at.file, at.line, f"leaves {format_bytes(sizes[at])} a step") for at in lines],
+        locations=[code.location(at.file, at.line, f"keeps {format_bytes(sizes[at])} per step") for at in lines],
     )
 
 

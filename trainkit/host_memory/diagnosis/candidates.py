@@ -1,7 +1,7 @@
-"""Compares a process's censuses and picks out the holders that grew."""
+"""Compares the scans of one process, and finds the holders that grew."""
 
-from dataclasses import dataclass
-from itertools import pairwise
+from dataclasses import dataclass, replace
+from itertools import accumulate, pairwise
 from math import sqrt
 from typing import Literal
 
@@ -16,20 +16,20 @@ from trainkit.host_memory.diagnosis.process import (
     interpolate,
     trend,
 )
-from trainkit.host_memory.records import Census, Holder
+from trainkit.host_memory.records import Holder, Scan
 
 Course = Literal["steady", "stopped", "saturating", "sawtooth", "irregular"]
 
-_QUIET_SHARE = 0.2  # of the run without growth, to count as having stopped
+_QUIET_SHARE = 0.2  # a holder has stopped if it did not grow in this last share of the run
 _MUCH, _HARDLY_ANY = 0.4, 0.1  # shares of a holder's growth
-_EMPTIED = 0.9  # a fall to this share is more than turnover
-_SLOWER = 0.93  # the later pace of a cache over its earlier, once new keys get rarer
-_PREFETCH_QUEUE = 64  # a queue capped at this or less holds batches in flight
+_EMPTIED = 0.9  # a holder that falls below this share of its size has been emptied
+_SLOWER = 0.93  # a cache is filling up if its later rate is below this share of its earlier rate
+_PREFETCH_QUEUE = 64  # a queue with this limit or less is taken to be a prefetch queue
 
 
 @dataclass
-class Suspect:
-    """A holder that grew. It is measured in items, or in bytes where it is the items themselves that grow."""
+class Candidate:
+    """A holder that grew. Its amount is the number of items, or the number of bytes if the items themselves grow."""
 
     holder: Holder  # at its largest
     amounts: list[Point]  # by step
@@ -52,81 +52,85 @@ class Suspect:
     def grown_bytes(self) -> float:
         return self.added * self.bytes_each
 
+    def without_falls(self) -> "Candidate":
+        """The same holder, as if it always kept the largest amount that it has had so far."""
+        return replace(self, amounts=list(accumulate(self.amounts, lambda a, b: (b[0], max(a[1], b[1])))))
+
     def bytes_at(self, step: float) -> float:
         return interpolate(self.amounts, step) * self.bytes_each
 
 
-def suspects(process: Process) -> list[Suspect]:
-    censuses = process.censuses
-    if len(censuses) < 2:
+def candidates(process: Process) -> list[Candidate]:
+    scans = process.scans
+    if len(scans) < 2:
         return []
-    paths = dict.fromkeys(path for census in censuses[1:] for path in census.holders)
-    found = [suspect for path in paths if (suspect := _suspect(path, censuses))]
-    # A list that gains items is the cause of what is in it. A dict whose lists gain items is not.
-    found = [s for s in found if not any(_contains(other, s) and not other.in_bytes for other in found)]
-    parts = [suspect for suspect in found if suspect.course != "sawtooth"]
-    whole = [s for s in found if sum(p.grown_bytes for p in parts if _contains(s, p)) < s.grown_bytes / 2]
-    return [s for s in found if not s.in_bytes or s in whole]
+    paths = dict.fromkeys(path for scan in scans[1:] for path in scan.holders)
+    found = [candidate for path in paths if (candidate := _candidate(path, scans))]
+    # If a list gains items, report the list and not its items. If the lists in a dict grow, report the lists.
+    found = [each for each in found if not any(_contains(other, each) and not other.in_bytes for other in found)]
+    parts = [candidate for candidate in found if candidate.course != "sawtooth"]
+    whole = [each for each in found if sum(p.grown_bytes for p in parts if _contains(each, p)) < each.grown_bytes / 2]
+    return [each for each in found if not each.in_bytes or each in whole]
 
 
-def _contains(outer: Suspect, inner: Suspect) -> bool:
+def _contains(outer: Candidate, inner: Candidate) -> bool:
     return inner.holder.path.startswith((outer.holder.path + "[", outer.holder.path + "."))
 
 
-def _suspect(path: str, censuses: list[Census]) -> Suspect | None:
-    holders = [census.holders.get(path) for census in censuses]
+def _candidate(path: str, scans: list[Scan]) -> Candidate | None:
+    holders = [scan.holders.get(path) for scan in scans]
     if holders[0] == holders[-1] == holders[len(holders) // 2] and holders[0] is not None:
         return None
-    sightings = [(census.step, holder) for census, holder in zip(censuses, holders, strict=True) if holder]
+    sightings = [(scan.step, holder) for scan, holder in zip(scans, holders, strict=True) if holder]
     present = [holder for _, holder in sightings]
     largest = max(reversed(present), key=lambda holder: holder.items)
     if largest.kind == "queue" and largest.cap and largest.cap <= _PREFETCH_QUEUE:
         return None
-    in_bytes = largest.kind == "array" or _items_swell(sightings)
+    in_bytes = largest.kind == "array" or _items_grow(sightings)
     if in_bytes:
         largest = max(reversed(present), key=lambda holder: holder.bytes)
     amounts: list[Point] = [
-        (census.step, 0 if holder is None else holder.bytes if in_bytes else holder.items)
-        for census, holder in zip(censuses, holders, strict=True)
+        (scan.step, 0 if holder is None else holder.bytes if in_bytes else holder.items)
+        for scan, holder in zip(scans, holders, strict=True)
     ]
     if max(amount for _, amount in amounts) <= amounts[0][1]:
         return None
-    epoch_ends = [point for point, census in zip(amounts, censuses, strict=True) if census.ends_epoch]
-    phase = _phase(amounts, censuses)
-    # Counted in the steps of its own phase, a holder does not seem to have stopped during the other.
-    own_steps = {census.step: _steps_in(phase, census) for census in censuses}
+    epoch_ends = [point for point, scan in zip(amounts, scans, strict=True) if scan.ends_epoch]
+    phase = _phase(amounts, scans)
+    # Count only the steps of its own phase. Otherwise it would seem to stop during the other phase.
+    own_steps = {scan.step: _steps_in(phase, scan) for scan in scans}
     curve, ends = ([*{own_steps[int(x)]: y for x, y in points[::-1]}.items()][::-1] for points in (amounts, epoch_ends))
     course, rate, limit = _course(curve, ends, largest.kind in ("mapping", "lru_cache") and not in_bytes)
     rate *= (curve[-1][0] - curve[0][0]) / (amounts[-1][0] - amounts[0][0])
     bytes_each = 1 if in_bytes else largest.bytes / largest.items
-    return Suspect(largest, amounts, in_bytes, course, rate, bytes_each, limit, phase)
+    return Candidate(largest, amounts, in_bytes, course, rate, bytes_each, limit, phase)
 
 
-def _steps_in(phase: Phase | None, census: Census) -> float:
+def _steps_in(phase: Phase | None, scan: Scan) -> float:
     if phase == "validation":
-        return census.validation_steps
-    return census.step - census.validation_steps if phase else census.step
+        return scan.validation_steps
+    return scan.step - scan.validation_steps if phase else scan.step
 
 
-def _phase(amounts: list[Point], censuses: list[Census]) -> Phase | None:
-    """By its pace between censuses that lie inside one validation."""
+def _phase(amounts: list[Point], scans: list[Scan]) -> Phase | None:
+    """Find the phase in which a holder grows, from its rate between two scans of the same validation."""
     spans = [
         (b.step - a.step, b.validation_steps - a.validation_steps, max(0, after - before))
-        for (a, b), ((_, before), (_, after)) in zip(pairwise(censuses), pairwise(amounts), strict=True)
+        for (a, b), ((_, before), (_, after)) in zip(pairwise(scans), pairwise(amounts), strict=True)
     ]
     inside = [(steps, growth) for steps, validated, growth in spans if validated == steps]
     if not inside:
         return None
-    pace = sum(growth for _, growth in inside) / sum(steps for steps, _ in inside)
-    share = pace * sum(validated for _, validated, _ in spans) / sum(growth for _, _, growth in spans)
+    rate = sum(growth for _, growth in inside) / sum(steps for steps, _ in inside)
+    share = rate * sum(validated for _, validated, _ in spans) / sum(growth for _, _, growth in spans)
     in_training = sum(growth for _, validated, growth in spans if not validated)
-    training_pace = in_training / max(1, sum(steps for steps, validated, _ in spans if not validated))
+    training_rate = in_training / max(1, sum(steps for steps, validated, _ in spans if not validated))
     if share <= _HARDLY_ANY:
         return "training"
-    return "validation" if share >= _MUCH and training_pace <= _HARDLY_ANY * pace else None
+    return "validation" if share >= _MUCH and training_rate <= _HARDLY_ANY * rate else None
 
 
-def _items_swell(sightings: list[tuple[int, Holder]]) -> bool:
+def _items_grow(sightings: list[tuple[int, Holder]]) -> bool:
     """Whether it is the items that grow, as in a dict with a list for each class."""
     first, (end, last) = sightings[0][1], sightings[-1]
     halfway = min(sightings, key=lambda sighting: abs(sighting[0] - MIDDLE * end))[1]
@@ -156,9 +160,9 @@ def _course(amounts: list[Point], epoch_ends: list[Point], is_keyed: bool) -> tu
     middle = min((p for p in points[:-1] if p[0] > early[0]), key=lambda point: abs(point[0] - MIDDLE * final[0]))
     before, after = (middle[1] - early[1]) / (middle[0] - early[0]), (final[1] - middle[1]) / (final[0] - middle[0])
     opening = (middle[1] - first) / (middle[0] - start)
-    shortfall = (opening - after) * (final[0] - middle[0])  # against chance, which gives about its square root
+    shortfall = (opening - after) * (final[0] - middle[0])  # random variation is about the square root of the count
     if is_keyed and after < _SLOWER * before and shortfall > 3 * sqrt(max(1, final[1] - middle[1])):
-        # New keys come in proportion to those not yet seen, which gives the number that there are.
+        # The rate of new keys is proportional to the number not yet seen. That gives the total number.
         held_before, held_after = (early[1] + middle[1]) / 2, (middle[1] + final[1]) / 2
         return "saturating", after, max(peak, (before * held_after - after * held_before) / (before - after))
     if before > 0 and after >= STEADY * before:

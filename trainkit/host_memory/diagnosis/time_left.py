@@ -1,4 +1,4 @@
-"""How long a growing job has until something runs out."""
+"""Estimates how long a growing job can run before a resource runs out."""
 
 from dataclasses import dataclass
 
@@ -21,24 +21,24 @@ class Rates:
 
 
 @dataclass(frozen=True)
-class Runway:
+class TimeLeft:
     resource: str  # machine, cgroup, shared-memory, descriptors or gpu
     seconds: float
 
     def __str__(self) -> str:
         what = {
             "machine": "this machine's memory runs out",
-            "cgroup": "the cgroup's memory limit is reached",
+            "cgroup": "the job's memory limit (its cgroup) is reached",
             "shared-memory": "shared memory (/dev/shm) runs out",
             "descriptors": "the limit on open files is reached",
             "gpu": "the GPU's memory runs out",
         }
-        return f"At this rate {what[self.resource]} in {format_seconds(self.seconds)} (modelled)."
+        return f"At this rate, {what[self.resource]} in about {format_seconds(self.seconds)}."
 
 
-def runway_of(
+def time_left_of(
     diagnosis: Diagnosis, placed: list[Placed], seconds: float, limits: HostLimits, ranks: int
-) -> Runway | None:
+) -> TimeLeft | None:
     """`placed` spans `seconds`, and `limits` were read at its start."""
     if not (diagnosis.causes and placed and seconds):
         return None
@@ -63,11 +63,13 @@ def runway_of(
         max(sample.most_descriptors or 0 for _, sample in placed),
         (gauge and gauge.cuda_allocated_bytes) or 0,
     )
-    return runway(limits, rates, taken, gauge.cuda_total_bytes if gauge else None)
+    return first_to_run_out(limits, rates, taken, gauge.cuda_total_bytes if gauge else None)
 
 
-def runway(limits: HostLimits, rates: Rates, taken: Rates, gpu_total_bytes: int | None = None) -> Runway | None:
-    """What runs out first. `taken` holds amounts, not rates: what is in use that `limits` does not reflect."""
+def first_to_run_out(
+    limits: HostLimits, rates: Rates, taken: Rates, gpu_total_bytes: int | None = None
+) -> TimeLeft | None:
+    """`taken` holds amounts, not rates. It is what the job has used since `limits` were read."""
     memory = "machine" if limits.usable_bytes == limits.available_bytes else "cgroup"
     budgets = (
         (memory, limits.usable_bytes, taken.memory_bytes, rates.memory_bytes),
@@ -76,7 +78,7 @@ def runway(limits: HostLimits, rates: Rates, taken: Rates, gpu_total_bytes: int 
         ("gpu", gpu_total_bytes, taken.gpu_bytes, rates.gpu_bytes),
     )
     ends = [
-        Runway(resource, max(0, room - used) / rate)
+        TimeLeft(resource, max(0, room - used) / rate)
         for resource, room, used, rate in budgets
         if room is not None and room >= 0 and rate > 0
     ]

@@ -1,8 +1,9 @@
-"""Walks forward from the user's variables and lists what could be holding memory.
+"""Searches from the user's variables for objects that can hold memory.
 
-The walk is breadth first, so each holder gets its shortest path, and it is bounded however large the data is.
+The search is breadth first, so each holder gets its shortest path. It visits a limited number of objects.
 """
 
+import argparse
 import gc
 import itertools
 import queue
@@ -55,18 +56,18 @@ class _HolderPlace(NamedTuple):
 
 
 @dataclass
-class EarlierCensuses:
-    """What a process's earlier censuses leave for its later ones. It refers to none of the job's objects."""
+class ScanHistory:
+    """What each scan needs to know from the earlier ones. It refers to none of the job's objects."""
 
     graph_ages: GraphAges = field(default_factory=GraphAges)
     paths: dict[tuple[int, str], str] = field(default_factory=dict)  # the shortest path can change with the stack
     library_lengths: dict[str, int] = field(default_factory=dict)  # as first seen
 
 
-class Walk:
-    """One census. `files` holds the source files that it came across."""
+class Scanner:
+    """Makes one scan. Afterwards, `files` holds the source files of the code that it found."""
 
-    def __init__(self, step: int, earlier: EarlierCensuses) -> None:
+    def __init__(self, step: int, earlier: ScanHistory) -> None:
         self.numbers: dict[str, int] = {}
         self.files: set[str] = set()
         self._step = step
@@ -107,7 +108,7 @@ class Walk:
 
     def _drain(self) -> None:
         while self._pending:
-            with suppress(Exception):  # an object that resists inspection must not end the user's job
+            with suppress(Exception):  # an object that cannot be inspected must not end the user's job
                 self._visit(*self._pending.popleft())
 
     def _reach(self, value: Any, place: _HolderPlace) -> None:
@@ -136,11 +137,11 @@ class Walk:
             self._libraries[name] = None
 
     def _library_globals(self) -> None:
-        """Libraries have many tables and few of them grow, so only those that have grown are sized."""
+        """Libraries have many global containers and few of them grow, so only those that have grown are measured."""
         found = (
             (module, f"{name}.{path}", value)
             for name, module in roots.library_modules(self._libraries)
-            for path, value in _tables_of(module)
+            for path, value in _containers_of(module)
         )
         for module, path, value in itertools.islice(found, _MOST_LIBRARY_GLOBALS):
             is_cache = objects.is_a(value, _lru_cache_wrapper)
@@ -195,7 +196,7 @@ class Walk:
     def _visit(self, value: Any, place: _HolderPlace) -> None:
         if objects.is_a(value, type):
             self._class(value)
-        elif not objects.is_data(value) or objects.telling_trait(type(value)):
+        elif not objects.is_data(value) or objects.known_trait(type(value)):
             return
         elif buffer := objects.buffer_of(value):
             self._array(value, buffer, place)
@@ -254,6 +255,8 @@ class Walk:
         attributes = dict(objects.attributes(value))
         if objects.is_a(value, torch.utils.data.Dataset):
             place = place._replace(in_dataset=True)
+        if objects.is_a(value, argparse.Namespace):
+            self.numbers |= {f"{place.label}.{name}": part for name, part in attributes.items() if type(part) is int}
         if objects.is_metric(kind):
             place = place._replace(metric=place.name)
         if objects.is_a(value, torch.nn.Module):
@@ -264,7 +267,7 @@ class Walk:
             is_setting = type(part) in _SMALL_ATOMS and not (owner and type(part) is int)
             if not is_setting and (type(part) not in objects.BUILTIN_CONTAINERS or part):
                 inner = place.attribute(str(name), owner)
-                # A library's wrapper, such as a DataLoader or Compose, says nothing of how deep the user's data is.
+                # The user's object inside a library's wrapper, such as a DataLoader, is searched in full.
                 self._reach(part, inner._replace(library_depth=0) if roots.is_user_class(type(part)) else inner)
         if owner:
             self._class(kind)
@@ -304,7 +307,7 @@ class Walk:
         self._namespace(namespace, "" if module in roots.SCRIPT_MODULES else f"{module}.")
 
     def _running(self, frame: FrameType) -> None:
-        """A function on the main thread's stack. A library's leads to its Trainer, which may have no other name."""
+        """Search a function on the main thread's stack. A library's function may be the only path to a Trainer."""
         code = frame.f_code
         if is_user_file(code.co_filename) or frame.f_globals.get("__name__") in roots.SCRIPT_MODULES:
             self._globals(code.co_filename, frame.f_globals)
@@ -325,7 +328,7 @@ class Walk:
         if is_user_file(cached.__wrapped__.__code__.co_filename):
             self._cached_entries(cached, place)
         else:
-            del self._seen[id(cached)]  # it is met again among its library's globals
+            del self._seen[id(cached)]  # it will be found again among its library's globals
 
     def _cached_entries(self, cached: Any, place: _HolderPlace) -> None:
         info = cached.cache_info()
@@ -362,7 +365,7 @@ class Walk:
                 self._locals(frame, threads.function)
 
 
-def _tables_of(module: ModuleType) -> Iterator[tuple[str, Any]]:
+def _containers_of(module: ModuleType) -> Iterator[tuple[str, Any]]:
     """A library module's containers and caches, and those of its own classes and their instances."""
     for name, value in list(vars(module).items()):
         kind = value if objects.is_a(value, type) else type(value)

@@ -1,0 +1,117 @@
+"""What a run covers: the end of a long epoch, periodic code, and the same steps on any machine."""
+
+import time
+
+import pytest
+
+from tests.host_memory.conftest import slow_except
+from tests.host_memory.test_diagnosis import recording
+from tests.host_memory.test_scripts import notes, script
+from trainkit.host_memory import trials
+from trainkit.host_memory.diagnosis.rare_code import RareCode
+from trainkit.host_memory.diagnosis.verdict import diagnose
+from trainkit.host_memory.following import Watched
+from trainkit.host_memory.report import build
+
+PERIODIC = """
+kept, step = [], 0
+for epoch in range(1000):
+    for x in batches(100):
+        update(x)
+        step += 1
+        if step % 1000 == 0:
+            {}
+"""
+LEAKS = {
+    "every 1,000 steps": PERIODIC.format("kept.append(torch.ones(400_000))"),
+    "every 20 epochs": """
+        kept = []
+        for epoch in range(1000):
+            for x in batches(100):
+                update(x)
+            if (epoch + 1) % 20 == 0:
+                kept.append(torch.ones(400_000))
+        """,
+    "after a long epoch": """
+        kept = []
+        for epoch in range(1000):
+            for x in batches(500_000):
+                update(x)
+            for x in batches(100):
+                kept.append(torch.ones(20_000))
+        """,
+    "after a stream": """
+        class Stream(torch.utils.data.IterableDataset):
+            def __iter__(self):
+                return itertools.repeat(torch.ones(8), 10**9)
+        kept = []
+        for epoch in range(1000):
+            for x in DataLoader(Stream()):
+                update(x)
+            for x in batches(100):
+                kept.append(torch.ones(100_000))
+        """,
+}
+
+
+@pytest.mark.parametrize("case", slow_except(LEAKS, "every 1,000 steps", "after a long epoch"))
+def test_a_leak_in_code_that_runs_rarely_is_found(case):
+    report = script(LEAKS[case])
+    assert (report.verdict, report.facts["growth"], report.facts["holder"]) == ("faulty", "leak", "kept"), report
+    assert report.findings[0].locations[0].code.startswith("kept.append")
+    assert (report.facts["bytes_per_step"] is not None) == (case == "after a long epoch")
+
+
+@pytest.mark.slow
+def test_the_patch_for_periodic_code_keeps_its_period():
+    report = script(PERIODIC.format("kept.append(torch.ones(400_000)[:2])"), prove=True)
+    fix = report.findings[0].fixes[0]
+    assert fix.outcome == "works" and "[:2].clone()" in fix.edit, report
+    assert "\n         if step % 1000 == 0:\n" in fix.facts["patch"]
+
+
+def test_periodic_code_that_keeps_little_is_healthy():
+    report = script(PERIODIC.format("kept.append(torch.ones(50_000))"))
+    assert report.verdict == "healthy" and "reach the periodic code in train.py, line 23" in notes(report), report
+
+
+def test_periodic_code_that_cannot_run_early_is_not_checked():
+    report = script(PERIODIC.format("kept.append(1 / (step // 1000))"))
+    assert (report.verdict, report.findings) == ("inconclusive", []), report
+    assert "the periodic code in train.py, line 23 was not checked" in report.questions[0].detail
+
+
+def test_a_run_ends_at_the_same_step_however_slowly_its_records_are_read(monkeypatch):
+    body = "kept = []\nfor x in batches(100_000):\n    update(x)\n    kept.append(torch.ones(10_000))"
+    steps = script(body).facts["steps"]
+    diagnose_ranks = trials.diagnose_ranks
+    monkeypatch.setattr(trials, "diagnose_ranks", lambda *args, **kw: time.sleep(0.3) or diagnose_ranks(*args, **kw))
+    assert script(body).facts["steps"] == steps
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(
+    ("statement", "shortened"),
+    [
+        ("if step % 500 == 0: evaluate()", "if ((step) % 4 == 0): evaluate()"),
+        ("if rank == 0 and i % 2000 == 1999: evaluate()", "if rank == 0 and ((i) % 4 == 0): evaluate()"),
+        ("if not step % args.period: evaluate()", "if not ((step) % 4 != 0): evaluate()"),
+        ("if (epoch + 1) % 5 != 0: continue", "if ((epoch + 1) % 1 != 0): continue"),
+        ("if (step %\n 500 == 0): evaluate()", "if (((step) % 4 == 0\n)): evaluate()"),
+        ("if step % 10 == 0: evaluate()", None),
+        ("if step % 500 == 0: print(loss.item())", None),
+        ("if width % heads != 0: pad()", None),
+    ],
+)
+def test_only_periods_that_the_run_did_not_cover_are_shortened(statement, shortened):
+    record = recording(lambda step: 0, source=f"while True:\n    {statement}\n")
+    rare_code = RareCode(Watched(recordings={1: record}), diagnose(record))
+    assert rare_code.shortened(record.sources) == ({"train.py": f"while True:\n    {shortened}\n"} if shortened else {})
+    assert bool(rare_code.description) == bool(shortened)
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(("epochs", "verdict"), [(1, "inconclusive"), (2, "healthy")])
+def test_a_run_that_was_ended_before_its_first_validation_is_not_healthy(epochs, verdict):
+    record = recording(lambda step: 0, epochs=epochs)
+    assert build(Watched(recordings={1: record}), diagnose(record)).verdict == verdict
