@@ -73,7 +73,7 @@ HEALTHY = {
 }
 
 
-DEFAULT = ("house_prices", "lru_decoder", "mask_metrics", "reid_occlusion", "shuffled_cache", "step_logger")
+DEFAULT = ("lru_decoder", "mask_metrics", "reid_occlusion", "shuffled_cache", "step_logger")
 
 
 @pytest.mark.parametrize("name", slow_except(GROWING, *DEFAULT))
@@ -90,7 +90,7 @@ def test_growth_is_classified_and_its_holder_named(name):
     assert growth != "leak" or (report.verdict == "faulty" and report.facts["seconds_left"] > 0)
 
 
-@pytest.mark.parametrize("name", slow_except(HEALTHY, "healthy_classifier", "healthy_flushes"))
+@pytest.mark.parametrize("name", slow_except(HEALTHY, "healthy_flushes"))
 def test_a_healthy_pipeline_is_flat_and_its_look_alike_explained(name):
     report = watched(name)
     assert (report.verdict, report.facts["growth"], report.findings) == ("healthy", "flat", []), report

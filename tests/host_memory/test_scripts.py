@@ -146,7 +146,7 @@ def test_the_holder_in_a_script_is_named(case):
     body, (growth, name, line, phase) = HOLDERS[case]
     report = script(body, epochs=100)
     root = report.findings[0]
-    assert (report.facts["growth"], root.names[0], report.facts["phase"]) == (growth, name, phase), report
+    assert (report.facts["growth"], root.names[0], report.facts["phase"]) == (growth, name, phase), root.detail
     assert line in root.locations[0].code and len(report.findings) == 1, report
 
 
@@ -328,6 +328,7 @@ open(sys.argv[0] + ".result", "w").write(repr(main()))
 """
 
 
+@pytest.mark.slow
 def test_a_watched_job_computes_and_frees_what_it_would_alone(tmp_path):
     assert command(tmp_path, UNHARMED).facts["steps"] >= 80
     watched = (tmp_path / "train.py.result").read_text()

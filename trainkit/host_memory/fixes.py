@@ -95,8 +95,8 @@ def _judge(fix: Fix, trial: Watched, after: Diagnosis, root: Cause, first: Watch
         fix.detail = f"The result is not clear, because {after.doubt}."
         return None
     was, now = _resident(first, root, taken), _resident(trial, root, taken)
-    expected = LEAST_BOUNDED + 2 * sum(cause.held_bytes or 0 for cause in after.causes)
-    if now.gain > expected and (now.shape == "rising" or now.gain > was.gain / 2 > LEAST_BOUNDED):
+    still_held = [cause.held_bytes or 0 for cause in after.causes] + [each.grown_bytes for each in after.harmless]
+    if now.gain > LEAST_BOUNDED + 2 * sum(still_held) and (now.shape == "rising" or now.gain > was.gain / 2):
         fix.outcome = "fails"
         fix.detail = f"This is not enough. The objects are freed, but the process grew by {format_bytes(now.gain)}."
         return Cause("heap-fragmentation", "leak", root.where, "")

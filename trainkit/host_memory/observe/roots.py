@@ -1,5 +1,6 @@
 """The starting points of a scan: the user's modules, the running threads, and the registries of libraries."""
 
+import builtins
 import logging
 import os
 import sys
@@ -82,7 +83,8 @@ def _small_package(package: str) -> list[str]:
 
 
 def is_user_module(module: object) -> bool:
-    file = vars(module).get("__file__") if type(module) is ModuleType else None
+    """`builtins` is not, although it holds the `__file__` of a pasted cell."""
+    file = vars(module).get("__file__") if type(module) is ModuleType and module is not builtins else None
     return isinstance(file, str) and is_user_file(file)
 
 
