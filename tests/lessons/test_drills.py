@@ -122,3 +122,11 @@ def test_hints_unfold_one_at_a_time_and_last_until_the_job_is_deleted(tmp_path):
     (progress,) = tmp_path.glob(".*.json")
     progress.write_text('{"hints": ')
     assert len(drill.hint()) == 1
+
+
+def test_progress_from_the_first_release_opens_with_the_same_jobs(tmp_path):
+    (tmp_path / "seed0_job11.py").write_text("mine = 1")
+    (tmp_path / ".seed0_job11.json").write_text('{"hints": 2, "solved": true}')
+    drill = tk.drill(11, 0, tmp_path)
+    assert (drill.source.text, len(drill.hints), drill.solved) == ("mine = 1", 2, [11])
+    assert [deal(number, 0).name for number in (1, 6, 11)] == ["kept_scores", "head_in_loss", "running_total"]
