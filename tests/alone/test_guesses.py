@@ -5,6 +5,7 @@ import sys
 import pytest
 
 from tests.alone.models import IMPORTS
+from trainkit.errors import BadInput
 from trainkit.inject import journal
 from trainkit.inject.loop import model_alone
 from trainkit.inject.loop.options import ModelAlone
@@ -48,6 +49,10 @@ INPUTS = {
     "a view that hides a wrong size": (
         net("self.a, self.b = nn.Conv2d(1, 2, 1), nn.Linear(2048, 3)", "return self.b(self.a(x).view(-1, 2048))"),
         "`x` [2, 1, 32, 32] float32",
+    ),
+    "an image that is not square": (
+        net("self.a, self.b = nn.Conv2d(1, 1, 1, 16), nn.Linear(7 * 6, 3)", "return self.b(self.a(x).flatten(1))"),
+        "`x` [2, 1, 97, 96] float32",
     ),
     "video": (net("self.a = nn.Conv3d(3, 2, 3)", "return self.a(x)"), "`x` [2, 3, 16, 64, 64] float32"),
     "audio": (net("self.a = nn.Conv1d(1, 2, 400, 160)", "return self.a(x)"), "`x` [2, 1, 512] float32"),
@@ -119,6 +124,15 @@ ARGUMENTS = {
         + net("self.a = nn.Linear(config.width, config.classes)", LINEAR, arguments="config"),
         "Net(config=NetConfig(width=32))",
     ),
+    "a configuration that reads a file": (
+        "class Config:\n    def __init__(self, path):\n        self.width = len(open(path).read())"
+        + net("self.a = nn.Linear(config.width, 2)", LINEAR, arguments="config"),
+        "Net(config=SimpleNamespace(width=32))",
+    ),
+    "a function and a name": (
+        net("self.a = nn.Linear(2, len(name + '.pt')); self.f = f", "return self.f(self.a(x))", arguments="f, name"),
+        "Net(f=torch.nn.ReLU(), name='name')",
+    ),
     "another module": (
         net("self.a = nn.Linear(width, 2)", LINEAR, arguments="width", name="Encoder")
         + net("self.a = encoder", LINEAR, arguments="encoder"),
@@ -143,6 +157,11 @@ def test_the_first_of_a_demos_sizes_is_chosen(choose):
 def test_the_line_to_add_uses_the_users_variable(choose):
     code = net("self.a = nn.Linear(3, 2)", LINEAR) + "generator = Net()"
     assert choose(IMPORTS + code).lines_to_add == "generator(torch.randn(2, 3))  # with your own shapes"
+
+
+def test_a_model_without_forward_is_refused(choose):
+    with pytest.raises(BadInput, match="`Net` has no `forward`"):
+        choose(IMPORTS + net("self.a = nn.Linear(3, 2)", LINEAR).replace("forward", "encode"))
 
 
 def test_a_docstring_may_come_before_a_future_import(choose):

@@ -28,7 +28,9 @@ _BY_NAME: dict[str, Any] = {
     r"(n_?|num_|in_?|input_|img_|image_)(c|nc|ch|chans?|channels?|colors)|nc|channels": 3,
     r".*(patch|cycle).*": 8,
     r".*kernel.*|k": 3,
-    r".*(stride|dilation)": 1,
+    r".*(stride|dilation)(s|_sizes)?": 1,
+    r"batch_size|.*rates": 2,
+    r"(.*_)?(name|dir|path|file)": "name",
     r"(.*_)?(act|activation|act_fn)": "relu",
 }
 
@@ -116,6 +118,9 @@ class ArgumentSearch:
             is_annotated = annotation in (kind, key) and kind.__module__ == "__main__"
             is_named = kind is class_named(name, self._classes) or (is_settings and re.search("Config$|Args$", key))
             if (is_annotated or (is_named and kind.__module__ == "__main__")) and kind not in inside:
+                self._options.setdefault(f"class {key}", [kind, None])  # a configuration may read the user's files
+                if not values.get(f"class {key}", kind) and is_settings:
+                    break
                 return key if re.search(rf"(?<!\.)\b{name}\(", self._set_up) else self._call(key, kind, values, inside)
         if name == "block" and (blocks := [key for key in self._classes if re.search("Block|neck", key)]):
             return blocks[0]
@@ -124,6 +129,8 @@ class ArgumentSearch:
             if name not in inside and (keys := dict.fromkeys(re.findall(rf"\b{owner}{pattern}", text))):
                 items = (f"{key}={self._written(key, None, values, (*inside, name))}" for key in keys)
                 return f"{form}({', '.join(items)})"
+        if re.search(rf"self\.{name} = {name}\s", self._set_up) and f"self.{name}(" in self._text:
+            return "torch.nn.ReLU()"
         if name not in self._options:
             self._options[name] = self._options_for(name, str(annotation).lower())
         return repr(values.get(name, self._options[name][0]))
@@ -134,11 +141,13 @@ class ArgumentSearch:
             return ["cuda" if torch.cuda.is_available() else "cpu"]
         if words := re.findall(rf"""\b{name} *(?:==|!=|in) *[\[({{]?['"]([^'"]+)""", self._text):
             return list(dict.fromkeys(words))
+        if re.search(rf"\b{name} is (not )?None", self._set_up):
+            return [None, WIDTH, [WIDTH] * 4]
         value = next((value for pattern, value in _BY_NAME.items() if re.fullmatch(pattern, name.lower())), WIDTH)
         is_tested = re.search(rf"\b(if|and|or|not) (\w+\.)*{name}(:| and | or | else )", self._text)
         if "bool" in annotation or value is False or (is_tested and value == WIDTH):
             return [False, True, WIDTH]
         compared = map(int, re.findall(rf"\b{name} *(?:==|in) *[\[({{]?(\d+)", self._text))
-        options = [value, [value] * 4, (value, value), *compared, WIDTH, 2, 1]
+        options = [value, [value] * 4, (value, value), [[value] * 4] * 4, *compared, WIDTH, 2, 1]
         is_list = re.search(rf"(\b(len|sum|enumerate|zip)\(|\bin ){name}\b|(?<!\.)\b{name}\[", self._set_up)
         return [options.pop(1), *options] if is_list or re.search("list|tuple|sequence", annotation) else options

@@ -41,7 +41,9 @@ class Candidate:
 
     def make(self, made_by: str) -> Any:
         """`made_by` is the name of the instance, or a call as the user would write it."""
-        return eval(made_by, {**self.namespace, "SimpleNamespace": SimpleNamespace, self.name: self.value})
+        return eval(
+            made_by, {**self.namespace, "torch": torch, "SimpleNamespace": SimpleNamespace, self.name: self.value}
+        )
 
     def calls(self) -> Iterator[tuple[str, Any]]:
         """Each way to write it, with the model that it gives or the error that it raises."""

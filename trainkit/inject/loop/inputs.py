@@ -8,7 +8,7 @@ import traceback
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import count, permutations
+from itertools import compress, count, permutations
 from typing import Any
 
 import torch
@@ -214,6 +214,10 @@ class InputSearch:
             result = self._results.get(guess, Result(()))
             if result.mismatch == (got, wanted) and abs(size - (low or high)) > size / 2:
                 return  # the size makes no difference
+        if high - low == 1:  # no square fits, but an image that is almost square may
+            tall = (form.dimensions and form.dimensions[-2:] == (SIDE, SIDE) for form in guess.forms)
+            for at in compress(count(), tall):
+                yield guess.with_form(at, Form((*guess.shape_of(guess.forms[at])[:-2], low + 1, low)))
 
 
 def _with_other_features(guess: Guess, got: int, wanted: int, exactly: bool = False) -> Iterator[Guess]:
@@ -224,7 +228,7 @@ def _with_other_features(guess: Guess, got: int, wanted: int, exactly: bool = Fa
             if size == got and sizes[at] < 0:
                 yield replace(guess, side=wanted) if sizes[at] == SIDE else replace(guess, length=wanted)
             for new in (size + wanted - got, size * wanted // max(got, 1)) if size == got or not exactly else ():
-                if new > 0 and (sizes[at] > 0 or size == got):
+                if new > 0 and (sizes[at] != SIDE or size == got):
                     yield guess.with_form(index, replace(form, dimensions=(*sizes[:at], new, *sizes[at + 1 :])))
     if not exactly and len(guess.forms) > 1 and wanted % len(guess.forms) == 0 and got > wanted:
         yield replace(guess, forms=(Form((wanted // len(guess.forms),)),) * len(guess.forms))
