@@ -129,7 +129,8 @@ class ArgumentSearch:
             if name not in inside and (keys := dict.fromkeys(re.findall(rf"\b{owner}{pattern}", text))):
                 items = (f"{key}={self._written(key, None, values, (*inside, name))}" for key in keys)
                 return f"{form}({', '.join(items)})"
-        if re.search(rf"self\.{name} = {name}\s", self._set_up) and f"self.{name}(" in self._text:
+        is_called = re.search(rf"self\.{name} = {name}\s", self._set_up) and f"self.{name}(" in self._text
+        if is_called and not re.search(rf"self\.{name} = [\w.]+\(", self._set_up):  # as in another class's `dropout`
             return "torch.nn.ReLU()"
         if name not in self._options:
             self._options[name] = self._options_for(name, str(annotation).lower())

@@ -134,7 +134,7 @@ class _NoInput(Exception):
 
 def _with_an_input(number: int, candidate: Candidate, made_by: str, model: nn.Module, alone: ModelAlone) -> ChosenModel:
     if getattr(model.forward, "__func__", None) is nn.Module.forward and not hasattr(model, "training_step"):
-        raise BadInput(f"`{type(model).__name__}` has no `forward`. Add one, or give the script that trains it.")
+        raise BadInput(f"`{type(model).__name__}` has no `forward`. Add one, or give the script that trains it")
     dtype = next((p.dtype for p in model.parameters() if p.is_floating_point()), torch.float32)
 
     def typed(batch: Any) -> Any:
