@@ -1,5 +1,6 @@
 """What each lesson's text says, checked on the variables that its cells leave behind."""
 
+import platform
 from functools import partial
 from types import SimpleNamespace
 
@@ -37,9 +38,9 @@ def lesson_1(left):
     assert in_fours["peak_bytes"] < plain["peak_bytes"] / 3 and whole["peak_bytes"] > 0.9 * plain["peak_bytes"]
     assert whole["held_bytes"] < plain["held_bytes"] / 100 and 1.25 < in_fours["flops"] / plain["flops"] < 1.4
     thin = {size: partial(left.thin_stack, size) for size in (1, 4, 16)}
-    peaks = left.compare_costs(thin, lambda: left.torch.randn(1024, 64)).wait().facts
+    peaks = left.compare_costs(thin, partial(left.torch.randn, 1024, 64)).wait().facts
     assert 1.5 * peaks[4]["peak_bytes"] < min(peaks[1]["peak_bytes"], peaks[16]["peak_bytes"])
-    almost = left.exercises.lowest_peak(2, left.Stack, lambda: left.torch.randn(256, 64))
+    almost = left.exercises.lowest_peak(2, left.Stack, partial(left.torch.randn, 256, 64))
     assert almost.verdict == "healthy" and "almost the same" in almost.summary
 
 
@@ -79,6 +80,7 @@ def lesson_4(left):
 
     assert growth(left.pool) == ["bounded"] and left.pool.findings[0].names[0] == "Occlude.patches"
     assert left.pool.findings[0].fixes[0].id == "clone-the-slice"
+    assert ("MALLOC_MMAP_THRESHOLD_=65536" in repr(left.pool)) == (platform.libc_ver()[0] == "glibc")
     assert 9 * GiB < left.pool.facts["ceiling_bytes"] < 10 * GiB
     peak = "peak_total_bytes" if host_meter.has_pss() else "peak_summed_rss_bytes"
     assert left.copies.facts[peak] < left.pool.facts[peak] - 80 * MiB

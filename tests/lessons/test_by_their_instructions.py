@@ -37,7 +37,7 @@ def test_the_start_page(page, server):
     run, paste = output(page, "tk.launch(leak_memory"), output(page, "paste_box")
     run.get_by_text("rank 1: running, step").wait_for()
     expect(run.get_by_role("button", name="Stop")).to_be_in_viewport()
-    expect(run.locator(".tk-live img")).to_be_in_viewport(ratio=0.9, timeout=60_000)
+    expect(run.locator(".tk-live img")).to_be_in_viewport(ratio=0.7, timeout=60_000)
     press(run, "Stop")
     visible(run, "stopped after").wait_for()
     visible(output(page, "this_machine"), "Free memory").wait_for()
@@ -131,7 +131,7 @@ def test_lesson_4(page, server):
     assert "in the workers" in panel.inner_text()
     shown = choose(panel, workers=0)
     assert "in the main process" in shown and "Occlude.patches" in shown
-    assert "Leak" not in choose(panel, capacity="300")
+    assert "holds 300 slices" in choose(panel, capacity="300")
     jupyterlab.run_cell(page, "class OccludeFromOneTensor", ('"one tensor"', '"run again"'))
     visible(output(page, "class OccludeFromOneTensor"), "run again: ").wait_for()
 

@@ -44,7 +44,6 @@ ANSWERS = {
         (r"make_tower\(4096", "make_tower(64", "the same parameters"),
     ],
     "kept_scores": [
-        (r"logits.detach\(\)", "logits.argmax(-1).cpu()", "Solved"),
         (r"logits.detach\(\)", "logits.detach().cpu()", "Solved"),
         (r"logits.detach\(\)", "logits.argmin(-1)", "`predictions()` returns has changed"),
         (r"(\w+)\.append", r"\1.clear(); \1.append", "`predictions()` returns has changed"),

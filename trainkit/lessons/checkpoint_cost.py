@@ -45,7 +45,10 @@ def _drive(session: Session) -> Report:
     exhibits: list[Any] = [
         Curves("Memory used by activations during one step", lines, "measured", x_label="% of the step's operations"),
         Table(
-            "Memory and time", ["Model", "In use after forward", "Peak", "Arithmetic", "Fastest step"], rows, "measured"
+            "Memory and time",
+            ["Model", "In use after forward", "Peak", "Computation", "Fastest step"],
+            rows,
+            "measured",
         ),
     ]
     summary = f"One step of each model on {'CPU' if record.device == 'cpu' else 'CUDA'}."

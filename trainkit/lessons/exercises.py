@@ -43,8 +43,8 @@ def _exercise(check: Callable[Arguments, Report]) -> Callable[Arguments, Report]
 def frozen_stem(guess: str | None, make_model: Function, make_batch: Function) -> Report:
     reasons = {
         "trains": "The backward pass reaches the code inside the checkpoint.",
-        "gets no gradient": "No input of the reentrant checkpoint requires a gradient, so the backward pass skips the "
-        "code inside it. `use_reentrant=False` fixes that.",
+        "gets no gradient": "No input of the reentrant checkpoint has `requires_grad=True`, so the backward pass "
+        "skips the code inside it. `use_reentrant=False` fixes that.",
     }
     return _mark_guess(guess, "The backbone", reasons, "checkpoint-no-grad", make_model, make_batch)
 
@@ -196,7 +196,7 @@ def _problem_with_vectors(loader: Any, step: Function) -> str:
     import torch
 
     names, batches = step.__globals__, list(loader)[:2]
-    names["vectors"].clear()
+    names["vectors"] = []  # it is missing if the step does not use it
     for tokens in batches:
         step(tokens)
     kept = [torch.as_tensor(each) for each in names["vectors"]]

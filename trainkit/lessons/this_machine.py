@@ -28,7 +28,9 @@ def describe(first_run: Report) -> Table | Report:
         [
             "GPU",
             gpus or ("present, but NVML cannot read it" if on_gpu else "none found"),
-            "Lesson 3 measures the real allocator" if on_gpu else "Lesson 3 uses an exact model of the allocator",
+            "Lesson 3 measures PyTorch's GPU memory allocator"
+            if on_gpu
+            else "Lesson 3 simulates PyTorch's GPU memory allocator",
         ],
         [
             "RAM is measured as",
