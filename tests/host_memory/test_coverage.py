@@ -70,6 +70,29 @@ def test_the_patch_for_periodic_code_keeps_its_period():
     assert "\n         if step % 1000 == 0:\n" in fix.facts["patch"]
 
 
+@pytest.mark.slow
+def test_a_leak_in_a_validation_that_lightning_delays_is_found():
+    pytest.importorskip("lightning")
+    report = script(
+        """
+        import lightning as L
+        class Segmenter(L.LightningModule):
+            def __init__(self):
+                super().__init__()
+                self.net, self.masks = nn.Linear(8, 1), []
+            def training_step(self, x):
+                return self.net(x).mean()
+            def validation_step(self, x):
+                self.masks.append(torch.ones(50_000))
+            def configure_optimizers(self):
+                return torch.optim.Adam(self.parameters())
+        trainer = L.Trainer(max_epochs=500, check_val_every_n_epoch=50, logger=False, enable_progress_bar=False)
+        trainer.fit(Segmenter(), batches(100), batches(20))
+        """
+    )
+    assert (report.verdict, report.facts["holder"]) == ("faulty", "Segmenter.masks"), report
+
+
 def test_periodic_code_that_keeps_little_is_healthy():
     report = script(PERIODIC.format("kept.append(torch.ones(50_000))"))
     assert report.verdict == "healthy" and "reach the periodic code in train.py, line 23" in notes(report), report

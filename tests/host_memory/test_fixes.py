@@ -92,7 +92,7 @@ def test_an_edit_that_breaks_the_job_fails_and_the_next_is_tried():
 
 @pytest.mark.slow
 def test_a_notebooks_functions_and_built_objects_are_edited_too():
-    pool = collections.deque(maxlen=50_000)
+    pool = collections.deque(maxlen=10**8)  # even copies of the slices fit on no machine
 
     def step(_):
         pool.append(torch.ones(100_000)[:40_000])

@@ -118,9 +118,10 @@ class _StepObserver(Listener):
             report_waiting(self._position, LOOK_SECONDS)
 
     def _position(self) -> Position:
-        return Position(
-            self.recorder.steps, self._batches, self._epoch_ended, self._last_collective, epochs=self._epochs_begun
-        )
+        batches, has_ended, epochs, latest = self._batches, self._epoch_ended, self._epochs_begun, self._latest
+        if has_ended and latest and latest.trains and latest not in self._ended:  # in the first step of a new loader
+            batches, has_ended, epochs = latest.drawn, False, epochs + 1
+        return Position(self.recorder.steps, batches, has_ended, self._last_collective, epochs=epochs)
 
     def _collective(self, _: Any, what: str) -> None:
         self._last_collective = what

@@ -42,8 +42,9 @@ def _questions(report: Report, answer: Answer, watched: Watched) -> list[Questio
     """`answer` is the answer for memory alone, without the way that the job ended."""
     recording, growth = watched.recording, report.facts["growth"]
     if failures := [finding for finding in report.findings if endings.is_failure(finding)]:
-        rows = [Question(_TOPIC, "not checked", "the job made no progress")]
-        rows = rows if failures[0].id == "stuck" else crashes.questions_after(failures[0], _TOPIC)
+        rows = [] if failures[0].id == "stuck" else crashes.questions_after(failures[0], _TOPIC)
+        if "stuck_seconds" in failures[0].facts:
+            rows[-1:] = [Question(_TOPIC, "not checked", "the job made no progress")]
         has_run_out = len(failures) < len(report.findings) and any(f.id in endings.CONSEQUENCES for f in failures)
         has_failed = answer == "failed" or has_run_out
         return [*rows[:-1], Question(_TOPIC, "failed", wording.GROWTH["leak"])] if has_failed else rows
