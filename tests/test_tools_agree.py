@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -217,3 +218,18 @@ def test_no_verb_lets_a_loop_beside_the_functions_overwrite_a_file():
 def test_fit_and_replay_know_the_same_cards():
     usable = format_bytes(VERBS["fit"](tk.Source(job())).wait().facts["gpu_bytes"])
     assert f"on a card of {usable}," in tk.replay(path_of("streams"), gpu="T4").summary
+
+
+@pytest.mark.parametrize("tool", ["check", "fit", "watch"])
+def test_every_tool_shows_the_gpus_that_the_command_names(tool):
+    text = """\
+import os, torch
+assert torch.cuda.is_available() and torch.cuda.device_count() >= 3
+int(os.environ["CUDA_VISIBLE_DEVICES"].split(",")[int(os.environ.get("LOCAL_RANK", 0))])
+model = torch.nn.Linear(4, 1).cuda()
+optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+for step in range(400):
+    model(torch.randn(8, 4).cuda()).square().mean().backward(); optimizer.step(); optimizer.zero_grad()
+"""
+    report = getattr(tk, tool)(replace(tk.Source(text, "train.py"), arguments=("device=0,2",))).wait()
+    assert report.verdict == "healthy", report

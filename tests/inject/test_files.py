@@ -108,6 +108,12 @@ def test_a_change_to_an_absolute_path_is_seen_by_the_job_alone(guarded, home, fo
     assert guarded(START + code, python=PYTHON).strip() == expected
 
 
+@pytest.mark.parametrize("name", ["runs", "runs/epoch-1", "new"])
+def test_a_path_object_for_a_folder_that_the_job_made_is_removed_in_the_copy(guarded, either_protection, home, name):
+    code = f"out = Path('{home}/outside/{name}'); out.mkdir(exist_ok=True); shutil.rmtree(out); print(out.exists())"
+    assert guarded(START + code, python=PYTHON).strip() == "False"
+
+
 @pytest.fixture
 def linked(project):
     """Too much to copy: a folder with too many files, one level down, and a file that is too large."""

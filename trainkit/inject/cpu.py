@@ -144,7 +144,8 @@ class _Factory(partial[Any]):
 
 def send_cuda_to_cpu(patcher: Patcher, claimed_gpus: int) -> None:
     """The job is told that it has `claimed_gpus`, so that it takes its usual path."""
-    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    # This hides every real GPU, and still has an entry for each rank, which some libraries look up.
+    os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(["-1"] * max(claimed_gpus, 1))
     _move_tensors(patcher)
     _replace_gpu_only_parts(patcher)
     _answer_questions(patcher, claimed_gpus, _answer)

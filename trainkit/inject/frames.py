@@ -23,7 +23,8 @@ _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _LESSONS = os.path.join(_PACKAGE, "lessons", "")
 # Found now, since finding them imports modules, and in a rank each import asks whose file it is.
 _LIBRARIES = tuple(
-    os.path.join(folder, "") for folder in (*map(sysconfig.get_path, ("stdlib", "purelib")), site.getusersitepackages())
+    os.path.join(folder, "")
+    for folder in (*map(sysconfig.get_path, ("stdlib", "purelib", "scripts")), site.getusersitepackages())
 )
 # Paths are judged by their shape too, since those in a log or a snapshot come from another machine.
 # Cython's frames have only a relative path, such as h5py/h5f.pyx, and torch.compile writes code of its own.

@@ -80,6 +80,10 @@ def enter(folder: str) -> None:
     after_import("torch", partial(_observe, config, Patcher()))
 
 
+def gpus_of_the_job() -> int:
+    return max((config.gpus for config in _entered), default=1)
+
+
 def _observe(config: JobConfig, patcher: Patcher, torch: Any) -> None:
     if tuple(map(int, re.findall(r"\d+", torch.__version__)[:2])) < OLDEST_TORCH:
         return journal.tell("too-old", f"torch {torch.__version__}")

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from trainkit.exhibits import Exhibit, Listing
 from trainkit.inject.exits import Position
-from trainkit.inject.frames import Crash, Frame, is_trainkit
+from trainkit.inject.frames import Crash, Frame, is_model_code, is_trainkit
 from trainkit.inject.sandbox import copies, network
 from trainkit.inject.sandbox.redirect import is_under
 from trainkit.logs import rules
@@ -352,7 +352,9 @@ def _alike(ranks: Iterable[RankRecord], key: Callable[[RankRecord], Hashable]) -
 
 
 def _innermost_user_line(frames: list[Frame], note: str) -> list[Location]:
-    return [Location(frame.file, frame.line, frame.code, note) for frame in frames if frame.is_user][-1:]
+    """An installed command, such as `yolo`, has no code of the user's. Its library's line is given instead."""
+    own = [frame for frame in frames if frame.is_user] or [frame for frame in frames if is_model_code(frame.file)]
+    return [Location(frame.file, frame.line, frame.code, note) for frame in own[-1:]]
 
 
 def _who(ranks: list[RankRecord]) -> str:

@@ -4,6 +4,7 @@ import argparse
 import ast
 import inspect
 import os
+import re
 import shutil
 import sys
 from collections.abc import Mapping, Sequence
@@ -108,6 +109,8 @@ class Program:
         """Start a trial in a sandbox. `job` holds its limits, and where the built-in script is to run."""
         if (folder := session.new_folder()) is None:
             return session.start(job, shown=shown)  # a session that has ended refuses it, and says why
+        words = (self.source.filename, *self.source.arguments) if self.source else self.command
+        config = replace(config, gpus=max(config.gpus, _gpus_named_in(words)))
         added = startup.write_config(config, folder, {**os.environ, **self.env})
         if "TORCHELASTIC_RUN_ID" not in os.environ:  # under torchrun, a trial's ranks may be on several hosts
             added |= ON_LOOPBACK
@@ -124,8 +127,13 @@ class Program:
             # In each rank, run/rank.py calls `prepare`, and then `fn`.
             job = replace(job, fn=_run, args=(self.loop,), prepare=partial(startup.enter_with, added))
             job = job if self.loop else replace(job, device="cpu", process_group=False)  # a script does both itself
-        words = (self.source.filename, *self.source.arguments) if self.source else self.command
         return session.start(session.sandboxed(job, words, self.sharing), shown=shown, on_sample=on_sample)
+
+
+def _gpus_named_in(words: tuple[str, ...]) -> int:
+    """How many GPUs a machine needs for a list such as `device=0,1` or `--gpu-ids 2,3`."""
+    lists = re.findall(r"(?i)(?:device|gpu)[\w-]*[= ]\[?(\d(?:, ?\d)+)\b", " ".join(words))
+    return max((int(index) + 1 for indices in lists for index in indices.split(",")), default=1)
 
 
 def _run(code: Source | dict[str, Any], loop: LoopOptions | None) -> None:

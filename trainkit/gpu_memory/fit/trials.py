@@ -230,7 +230,7 @@ class _FitRuns:
         env = {**self._program.env, **(torchrun_variables(ranks) if ranks else {})}
         # Both names are set, so that options in the caller's environment cannot differ from the ones reported.
         conf = dict.fromkeys(("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"), settings.conf)
-        env |= conf if is_measured else {"CUDA_VISIBLE_DEVICES": ""}
+        env |= conf if is_measured else {"CUDA_VISIBLE_DEVICES": "-1"}
         job = Job(
             device="auto" if is_measured else "cpu",
             process_group=False,

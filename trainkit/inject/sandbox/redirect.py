@@ -178,7 +178,9 @@ class Redirect:
         with suspended():
             place = where(located)
         if place == located:
-            return path
+            # A Path in a redirected folder names the copy only while the redirect is on, so keep what it said just now.
+            is_joined = isinstance(path, os.PathLike) and user_paths.STORE in os.fsdecode(path)
+            return located if is_joined else path
         return os.fsencode(place) if isinstance(path, bytes) else place
 
     def _mapping(self, where: Callable[[str], str], position: int = 0, keyword: str = "path") -> Callable[..., Any]:

@@ -14,6 +14,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from trainkit.inject import startup
 from trainkit.inject.patches import Patcher
 from trainkit.inject.tensors import map_tensors
 from trainkit.inject.tracing.pretend import META
@@ -30,7 +31,7 @@ def be_the_only_rank(
     """For every process of a job: launchers start rank 0 alone, and a rank that starts anyway leaves."""
     if os.environ.get("LOCAL_RANK", "0") not in ("0", "-1"):
         os._exit(0)
-    show_gpus(int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+    show_gpus(max(int(os.environ.get("LOCAL_WORLD_SIZE", 1)), startup.gpus_of_the_job()))
 
     def join(backend: Any = None, init_method: Any = None, timeout: Any = None, *args: Any, **kwargs: Any) -> None:
         given = dict(zip(("world_size", "rank"), args, strict=False)) | kwargs
@@ -55,9 +56,14 @@ def be_the_only_rank(
     patcher.wrap(dist, "new_group", new_group)
     for name in ("barrier", "monitored_barrier"):
         patcher.replace_everywhere(dist, name, lambda *_, **__: None)
+    patcher.replace(dist.ProcessGroup, "monitored_barrier", lambda *_, **__: None, optional=True)
     patcher.replace_everywhere(dist, "is_nccl_available", lambda: True)
     patcher.replace_everywhere(torch.multiprocessing, "start_processes", spawn)
     patcher.after_import("torch.distributed.launcher.api", lambda api: patcher.replace(api, "launch_agent", _launch))
+    # mmengine's ranks exchange their validation results through files, and the other ranks' files are never written.
+    patcher.after_import(
+        "mmengine.dist.dist", lambda found: patcher.replace(found, "collect_results_cpu", lambda own, *_, **__: own)
+    )
     _stand_in_for_wrappers(patcher, trace, label_bucket)
     _without_meta(patcher, "_fully_shard._fsdp_param", "FSDPParam", "reset_sharded_param")
     _without_meta(patcher, "fully_sharded_data_parallel", "FullyShardedDataParallel", "__init__")

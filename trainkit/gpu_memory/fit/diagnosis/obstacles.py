@@ -117,7 +117,7 @@ def _is_the_jobs_own(crash: Crash, has_begun: bool) -> bool:
         return True
     if missing_input(crash) and not _GPU_PACKAGES.search(crash.message):
         return True
-    if _GPU_PACKAGES.search(crash.message) or re.search(r"(?i)\bmeta\b|cuda|nccl|nvml", crash.message):
+    if _GPU_PACKAGES.search(crash.message) or re.search(r"(?i)\b(meta|fake)\b|cuda|nccl|nvml", crash.message):
         return False
     if crash.type in _NOT_OF_TRACING or _is_shape_error(crash):
         return True

@@ -66,6 +66,11 @@ def _measure(plan: FitPlan, patcher: Patcher) -> None:
     PhaseObserver(plan, patcher, recorder, pace).on_step = end_if_done
 
 
+def _in_a_metric() -> bool:
+    """A metric may be called inside the model, as in Lightning. Its values never decide what the model allocates."""
+    return any(frame.f_globals.get("__name__", "").startswith("torchmetrics.") for frame in stack())
+
+
 class _Tracing:
     def __init__(self, plan: FitPlan, patcher: Patcher) -> None:
         self._plan, self._pid, self._patcher = plan, os.getpid(), patcher
@@ -83,7 +88,7 @@ class _Tracing:
             pace.visits_every_epoch = plan.visits_every_epoch
             patcher.wrap(Source, "run_as_main", self._run_cell)
             phases.on_set_up = lambda: hand_out(our_range)
-            tracer.may_guess = lambda: not pace.in_model
+            tracer.may_guess = lambda: not pace.in_model or _in_a_metric()
             hurry(patcher, pace, tracer, lambda batches: setattr(self, "_batches_ahead", batches))
         if not plan.has_loader:
             tracer.arriving = phases.feed.uploaded
