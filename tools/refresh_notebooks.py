@@ -18,9 +18,12 @@ ROOT = Path(__file__).resolve().parent.parent
 WIDGET = "application/vnd.jupyter.widget-view+json"
 # nbclient receives only what a running cell sends, so a last cell collects what is still in the background.
 SETTLE = """
-import gc
+import gc, threading
 from trainkit.run.handle import Run
 from trainkit.views.widgets.panel import Panel
+for thread in threading.enumerate():  # `gc.get_objects` can break a tuple that another thread is building
+    if thread.name in ("trainkit-panel", "trainkit-view"):
+        thread.join(240)
 for found in [each for each in gc.get_objects() if issubclass(type(each), (Run, Panel))]:
     found.wait(120)
 """
