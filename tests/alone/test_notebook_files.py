@@ -21,7 +21,8 @@ for batch in torch.utils.data.DataLoader(torch.randn(16, 6), batch_size=2):
 def test_a_notebook_is_tested_without_its_shell_lines_and_its_patch_applies(tmp_path, monkeypatch, last_cell):
     monkeypatch.chdir(tmp_path)
     setup = "!touch ran\n%matplotlib inline\nimport os\nassert not os.path.exists('ran')"
-    codes = [setup, "%%bash\ntouch ran", "%env DEBUG=1" + READY_TWICE, last_cell]
+    magics = "\nfiles = !ls\n!pip install a \\\n    b\nif files:\n    %time print(files)"
+    codes = [setup, "%%bash\ntouch ran", "%env DEBUG=1" + READY_TWICE + magics, last_cell]
     nbformat.write(new_notebook(cells=[new_markdown_cell("# Café"), *map(new_code_cell, codes)]), "experiment.ipynb")
     report = tk.check(tk.Source.from_file("experiment.ipynb")).wait()
     assert report.verdict == "faulty" and not (tmp_path / "ran").exists(), report

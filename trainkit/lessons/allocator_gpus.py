@@ -11,7 +11,7 @@ from trainkit.gpu_memory.gpus import ASSUMED_CONTEXT
 from trainkit.gpu_memory.replay.layout import read_segments
 from trainkit.gpu_memory.segments import Piece, Segment
 from trainkit.gpu_memory.settings import parse_conf
-from trainkit.run import gpu_meter as cuda
+from trainkit.run import gpu_meter
 
 _DIVISORS = (1, 2, 4, 8)  # any smaller, and sizes reach those that the allocator treats differently
 _SHARE_OF_FREE_MEMORY = 0.5  # other people's jobs may be on the GPU
@@ -84,7 +84,7 @@ class Cuda:
         return tensor
 
     def read(self) -> Reading:
-        sample = cuda.sample(self._torch.cuda.current_device())
+        sample = gpu_meter.sample(self._torch.cuda.current_device())
         assert sample is not None
         return Reading(sample.allocated_bytes, sample.reserved_bytes, sample.nvml_process_bytes)
 

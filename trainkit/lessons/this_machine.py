@@ -2,8 +2,7 @@
 
 from trainkit.exhibits import Table
 from trainkit.report import Report
-from trainkit.run import gpu_meter as cuda
-from trainkit.run import host_meter, interpreter, machine
+from trainkit.run import gpu_meter, host_meter, interpreter, machine
 from trainkit.units import format_bytes
 
 
@@ -18,7 +17,7 @@ def describe(first_run: Report) -> Table | Report:
     if not facts.get("backend"):  # it was stopped, or torch did not load
         return first_run
     on_gpu = facts["device"] == "cuda"
-    gpus = ", ".join(f"{gpu.name} ({format_bytes(gpu.total_bytes)})" for gpu in cuda.cards())
+    gpus = ", ".join(f"{gpu.name} ({format_bytes(gpu.total_bytes)})" for gpu in gpu_meter.cards())
     capped = " (limited by a cgroup)" if limits.cgroup_limit_bytes else ""
     rows = [
         ["torch", first_run.environment.get("torch", "unknown"), f"Processes communicate through {facts['backend']}"],

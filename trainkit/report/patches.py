@@ -11,7 +11,7 @@ from pathlib import Path
 
 from trainkit.report import Fix, Report
 
-SKIPPED_LINE = "pass  # skipped: "  # stands for a notebook's `!` or `%` line
+SKIPPED = "# skipped: "  # starts the comment that holds a notebook's `!` or `%` line
 _NOTEBOOK_CELL = re.compile(r"(.+\.ipynb), cell (\d+)")
 
 
@@ -20,7 +20,7 @@ def with_patch(fix: Fix, before: Mapping[str, str], after: Mapping[str, str]) ->
     edited = {name: text for name, text in after.items() if text != before[name]}
     if not edited:
         return fix
-    old, new = ({name: text.replace(SKIPPED_LINE, "") for name, text in each.items()} for each in (before, edited))
+    old, new = ({name: _as_written(name, text) for name, text in each.items()} for each in (before, edited))
     shown = "".join(_diff(name, old[name].splitlines(True), text.splitlines(True), 1) for name, text in new.items())
     patch = "".join(_diff(name, was, now, 3) for name, was, now in _as_stored(old, new))
     cells = {name: text.strip("\n") for name, text in new.items() if name.startswith("Cell In[")}
@@ -31,6 +31,14 @@ def tested_fix(report: Report) -> Fix | None:
     """The first fix that has a patch and was seen to work."""
     fixes = (fix for finding in report.findings for fix in finding.fixes)
     return next((fix for fix in fixes if fix.outcome == "works" and "patch" in fix.facts), None)
+
+
+def _as_written(name: str, text: str) -> str:
+    """A cell's text with its `!` and `%` lines back in place."""
+    if os.path.isfile(name):
+        return text
+    text = re.sub(f"(?m)^( *)(.+)  {SKIPPED}%time$", r"\1%time \2", text)
+    return re.sub(f"(?m)^([ \t]*)(.+?  )?{SKIPPED}", r"\1", text)
 
 
 def _as_stored(old: Mapping[str, str], new: Mapping[str, str]) -> Iterator[tuple[str, list[str], list[str]]]:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from trainkit.errors import BadInput
 from trainkit.inject.edits import parses
-from trainkit.report.patches import SKIPPED_LINE
+from trainkit.report.patches import SKIPPED
 
 _RUN_THEIR_BODY = ("time", "timeit", "capture", "prun", "trainkit")
 _IPYTHON_CALL = "get_ipython()."
@@ -25,8 +25,8 @@ def as_python(cell: str) -> str:
     for index, line in enumerate(lines):
         if magic := re.match(r"\s*%%(\w+)", line):
             if magic[1] not in _RUN_THEIR_BODY:
-                return "\n".join(SKIPPED_LINE + each if each is line else f"# {each}" for each in lines)
-            lines[index] = SKIPPED_LINE + line
+                return "\n".join(f"pass  {SKIPPED}{each}" if each is line else f"# {each}" for each in lines)
+            lines[index] = f"pass  {SKIPPED}{line}"
         elif line.strip():
             break
     text = "\n".join(lines)
@@ -42,7 +42,7 @@ def as_python(cell: str) -> str:
         continues = False
         for index in range(start, end) if tag == "replace" else ():
             line = lines[index]
-            lines[index] = f"# {line}" if continues else _without_ipython(line, next(calls, ""))
+            lines[index] = SKIPPED + line if continues else _without_ipython(line, next(calls, ""))
             continues = line.endswith("\\")
     return "\n".join(lines)
 
@@ -52,15 +52,13 @@ def _without_ipython(line: str, transformed: str) -> str:
     if not call:
         return line
     if timed := re.search(r"%time (.+)", line):
-        return start + timed[1]
-    if start.strip():  # files = !ls
-        return f"{start}[]  # {line.strip()}"
-    return start + SKIPPED_LINE + line.strip()
+        return start + timed[1] + ("" if line.endswith("\\") else f"  {SKIPPED}%time")
+    return f"{start}{'[]' if start.strip() else 'pass'}  {SKIPPED}{line.strip()}"  # `files = !ls` gives a list
 
 
 def skipped_lines(text: str) -> list[str]:
-    found = re.findall(rf"(?m)^\s*{SKIPPED_LINE}(.+)", text)
-    return [line for line in found if not line.lstrip().removeprefix("%%").startswith(_RUN_THEIR_BODY)]
+    found = re.findall(f"  {SKIPPED}(.+)", text)
+    return [line for line in found if not line.lstrip().lstrip("%").startswith(_RUN_THEIR_BODY)]
 
 
 def cells_of(data: bytes, path: str) -> list[Cell]:

@@ -65,7 +65,7 @@ def _pinned_bytes() -> int | None:
 def read(step: int) -> Gauge:
     heap_bytes, heap_total_bytes = heap()
     allocated = reserved = total = pinned = None
-    was_sent_to_cpu = os.environ.get("CUDA_VISIBLE_DEVICES") == ""  # torch may then report simulated GPUs
+    was_sent_to_cpu = os.environ.get("CUDA_VISIBLE_DEVICES", "").startswith("-1")  # its GPUs are then simulated
     if torch.cuda.is_initialized() and not was_sent_to_cpu:  # a forked worker has not initialised it
         stats = [torch.cuda.memory_stats_as_nested_dict(device) for device in range(torch.cuda.device_count())]
         allocated, reserved = (

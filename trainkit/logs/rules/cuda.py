@@ -10,7 +10,7 @@ from trainkit.logs.rules.tracebacks import has_frames
 from trainkit.logs.shortage import Cause, Occupancy, cause_of, finding_id
 from trainkit.report import Finding, Fix
 from trainkit.report.catalog import remedy
-from trainkit.units import format_bytes as size
+from trainkit.units import format_bytes
 
 CAPACITY, OTHER_PROCESS = "cuda-oom-capacity", "cuda-oom-other-process"
 OOM_IDS = (CAPACITY, OTHER_PROCESS, "cuda-oom-fragmentation")
@@ -51,34 +51,39 @@ def allocator_oom(seen: Excerpt, context: Context) -> Judgement | None:
 
 def _explain(gpu: Occupancy, cause: Cause) -> tuple[str, str]:
     """The headline and the reasoning."""
-    asked, tensors, unused, total = size(gpu.requested), size(gpu.allocated), size(gpu.unused), size(gpu.total)
-    usage = f"This job's tensors use {tensors}. It requested {asked} more, and {size(gpu.free)} was free."
+    asked, tensors, unused, total = (
+        format_bytes(gpu.requested),
+        format_bytes(gpu.allocated),
+        format_bytes(gpu.unused),
+        format_bytes(gpu.total),
+    )
+    usage = f"This job's tensors use {tensors}. It requested {asked} more, and {format_bytes(gpu.free)} was free."
     no_settings = "The message may suggest an allocator setting, but none will help here."
-    outside = f"{size(gpu.outside)} of the {total} GPU is in use outside this job's PyTorch allocator"
+    outside = f"{format_bytes(gpu.outside)} of the {total} GPU is in use outside this job's PyTorch allocator"
     if cause == "too-big":
         return f"One request for {asked} is larger than the whole {total} GPU", no_settings
     if cause == "capped":
-        return f"The process reached its own memory limit of {size(gpu.allowed)}", usage
+        return f"The process reached its own memory limit of {format_bytes(gpu.allowed)}", usage
     if cause == "fragmentation":
         detail = f"Tensors use only {tensors} of {total}. The request would fit if the unused memory were one block."
         return f"PyTorch has {unused} of unused memory, but no single block is large enough for {asked}", detail
     if cause == "other-process":
         pids = ", ".join(map(str, gpu.other_pids[:MOST_PIDS]))
-        users = f"Other processes use {size(gpu.others)} (process ids: {pids})." if pids and gpu.others else ""
+        users = f"Other processes use {format_bytes(gpu.others)} (process ids: {pids})." if pids and gpu.others else ""
         unknown = (
             "The message does not say what uses the rest, which is more than a CUDA context needs. "
             "It may be another process, or another library in this process."
         )
         return outside, rule.sentences(usage, users or unknown, no_settings)
     if cause == "not-torch":
-        own = f"This process uses {size(gpu.own_overhead)} for something else."
+        own = f"This process uses {format_bytes(gpu.own_overhead)} for something else."
         return outside, f"{usage} {own} Look for TensorFlow, JAX, a video decoder or NCCL buffers. {no_settings}"
     if cause == "refused":
         detail = (
             "The figures do not explain the failure. Another process may have freed memory a moment later. Or the "
             "driver reached another limit, such as host memory or the page file on Windows and WSL."
         )
-        return f"The driver refused {asked} although {size(gpu.free)} was free", detail
+        return f"The driver refused {asked} although {format_bytes(gpu.free)} was free", detail
     could_fit = gpu.allocated + gpu.requested <= gpu.total
     if gpu.has_much_outside and (could_fit or not _is_one_request(gpu)):
         why = "The CUDA context, a desktop or another process uses the rest."
@@ -87,9 +92,9 @@ def _explain(gpu: Occupancy, cause: Cause) -> tuple[str, str]:
         return f"One request for {asked} is too large for what is left of the {total} GPU", f"{usage} {no_settings}"
     overflows, has_others = gpu.allocated > gpu.total, gpu.others > gpu.requested
     detail = rule.sentences(
-        f"Only {size(gpu.free)} was free.",
+        f"Only {format_bytes(gpu.free)} was free.",
         "More is allocated than the GPU has, so the driver was already using host memory." if overflows else "",
-        f"Other processes use {size(gpu.others)}, which is not the main cause." if has_others else "",
+        f"Other processes use {format_bytes(gpu.others)}, which is not the main cause." if has_others else "",
         f"Only {unused} is reserved but unused, so allocator settings will not help much."
         if gpu.unused and could_fit
         else no_settings,
@@ -174,7 +179,7 @@ def _picture(gpu: Occupancy) -> Lanes:
         ("free", gpu.free, "pale"),
     ]
     spans, legend = stacked(parts)
-    request = Span(sum(span.size for span in spans) - gpu.free, gpu.requested, "request", size(gpu.requested))
+    request = Span(sum(span.size for span in spans) - gpu.free, gpu.requested, "request", format_bytes(gpu.requested))
     legend["request"] = "red"
     marks = [Mark(gpu.total, "capacity")] + ([Mark(gpu.allowed, "limit")] if gpu.allowed else [])
     lanes = [Lane("GPU", spans), Lane("request", [request])]
@@ -197,7 +202,7 @@ def _without_figures(figures: OomFigures, seen: Excerpt) -> Finding:
             OTHER_PROCESS, headline, detail, facts={"cause": "other-process"}, fixes=[remedy("free-the-card")]
         )
     detail = "The message has too few figures. The cause could be a full GPU, fragmentation or another process."
-    asked = f" at a request for {size(figures.requested)}" if figures.requested else ""
+    asked = f" at a request for {format_bytes(figures.requested)}" if figures.requested else ""
     headline = f"The GPU ran out of memory{asked}, and the message does not say why"
     return Finding(CAPACITY, headline, detail, facts={"cause": None}, fixes=_without_cause(seen))
 
