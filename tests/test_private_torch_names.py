@@ -83,7 +83,7 @@ NOT_TORCHS = """_abc_impl _base_executable _winapi _tracking_service _clear _con
     _AcceleratorConnector _batches_ahead _call_children_scripts _Connector _FabricModule _run_stage _save_checkpoint
     _should_check_val_fx _SubprocessScriptLauncher _TrainingEpochLoop _do_sync _pylab_helpers _lru_cache_wrapper
     _bytes _cudnn_enabled _kwargs _like _receive_ _stand_in _trainkit_checkpoint
-    _put_in_ddp _FitLoop _inst _rand _file"""
+    _put_in_ddp _FitLoop _inst _rand _file _milestones_met"""
 TOUCH_TORCH = ("inject", "run", "gradients", "gpu_memory", "host_memory")
 
 

@@ -217,7 +217,7 @@ def test_no_verb_lets_a_loop_beside_the_functions_overwrite_a_file():
 
 def test_fit_and_replay_know_the_same_cards():
     usable = format_bytes(VERBS["fit"](tk.Source(job())).wait().facts["gpu_bytes"])
-    assert f"on a card of {usable}," in tk.replay(path_of("streams"), gpu="T4").summary
+    assert f"on a GPU of {usable}," in tk.replay(path_of("streams"), gpu="T4").summary
 
 
 @pytest.mark.parametrize("tool", ["check", "fit", "watch"])

@@ -148,7 +148,7 @@ def test_output_to_a_file_gives_the_cause(tmp_path):
 
 def test_the_report_says_that_output_to_a_pipe_was_not_read():
     done = subprocess.run([*WATCH, "--", "sh", "-c", "echo no data >&2; exit 2"], capture_output=True, text=True)
-    assert "status 2" in done.stdout and "did not read them" in " ".join(done.stdout.split())
+    assert "status 2" in done.stdout and "could not read the job's error messages" in " ".join(done.stdout.split())
 
 
 @pytest.fixture

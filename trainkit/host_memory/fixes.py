@@ -11,7 +11,7 @@ from trainkit.host_memory.following import Watched
 from trainkit.host_memory.records import LOADER_CHANGES, WatchPlan, applicable
 from trainkit.host_memory.report import build, endings, wording
 from trainkit.host_memory.starting import LONG_SECONDS
-from trainkit.host_memory.trials import Trials
+from trainkit.host_memory.trials import WatchTrials
 from trainkit.report import Fix, Report
 from trainkit.units import format_bytes, plural
 
@@ -22,7 +22,7 @@ _BETTER_THAN = {"leak": ("bounded", "flat"), "undecided": ("flat",)}
 _OUTCOMES = ("works", "untested", "fails")
 
 
-def try_edits(trials: Trials, first: Watched, diagnosis: Diagnosis, report: Report) -> dict[str, Report]:
+def try_edits(trials: WatchTrials, first: Watched, diagnosis: Diagnosis, report: Report) -> dict[str, Report]:
     """Add the tested edits to the fixes of the first cause, and return each trial's report by its label.
 
     If an edit leaves another cause, the edit is kept, and the next one is added for that cause.
@@ -123,7 +123,7 @@ def _resident(watched: Watched, root: Cause, steps: int) -> Trend:
     return max(found, key=lambda each: each.gain)
 
 
-def _judge_ending(fix: Fix, trials: Trials, change: Change) -> None:
+def _judge_ending(fix: Fix, trials: WatchTrials, change: Change) -> None:
     if (edited := trials.run_to_the_end(change)).succeeded:
         return
     failed = endings.failures(edited)
@@ -136,7 +136,7 @@ def _judge_ending(fix: Fix, trials: Trials, change: Change) -> None:
         )
 
 
-def try_loader_changes(trials: Trials, first: Watched, report: Report) -> dict[str, Report]:
+def try_loader_changes(trials: WatchTrials, first: Watched, report: Report) -> dict[str, Report]:
     """Run the same steps with each DataLoader setting in `remedies`, and return each report by its label."""
     session, target = trials.session, trials.target
     names = applicable(target.remedies, first.recording.loaders)

@@ -11,7 +11,7 @@ from trainkit.host_memory.following import Watched
 from trainkit.host_memory.records import WatchPlan
 from trainkit.host_memory.report import build, curves, endings
 from trainkit.host_memory.starting import StartedWatch, Target
-from trainkit.host_memory.trials import Trials, follow
+from trainkit.host_memory.trials import WatchTrials, follow
 from trainkit.report import Report
 from trainkit.run.session import Session
 
@@ -21,7 +21,7 @@ _RARE_CODE_PLAN = WatchPlan(steps=160, skip_after=8)
 
 
 def investigate(target: Target, session: Session, started: StartedWatch) -> Report:
-    watched, trials = follow(session, target, started), Trials(session, target)
+    watched, trials = follow(session, target, started), WatchTrials(session, target)
     may_run_again = (target.prove or not target.is_real) and not session.stopping.is_set()
     diagnosis = diagnose_ranks(watched.ranks, is_final=False)
     traced = _run_traced(trials, watched).recording if diagnosis.needs_tracing and may_run_again else None
@@ -45,14 +45,14 @@ def investigate(target: Target, session: Session, started: StartedWatch) -> Repo
     return report
 
 
-def _run_traced(trials: Trials, first: Watched) -> Watched:
+def _run_traced(trials: WatchTrials, first: Watched) -> Watched:
     trials.session.status("No variable holds the memory. Running again, with line tracing and without kernel caches")
     steps = first.recording.main.steps
     plan = WatchPlan(steps=min(steps, max(_TRACED_RUN_STEPS, steps // 3)), traced=True)
     return trials.run(plan, _TRIAL_SECONDS, Change(env=NO_KERNEL_CACHE))
 
 
-def _run_rare_code(trials: Trials, rare_code: RareCode) -> tuple[Watched, Diagnosis] | None:
+def _run_rare_code(trials: WatchTrials, rare_code: RareCode) -> tuple[Watched, Diagnosis] | None:
     """Return the trial if it shows a fault. If it shows that there is none, mark the first run as checked."""
     first, what = rare_code.first, rare_code.description
     trials.session.status(f"Running again, to check {what}")

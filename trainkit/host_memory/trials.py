@@ -33,7 +33,7 @@ _SETTLED_FOR = 1.3  # a verdict must hold until this many times the step at whic
 
 
 @dataclass(frozen=True)
-class Trials:
+class WatchTrials:
     """Runs the job again, in a temporary copy of its folder."""
 
     session: Session

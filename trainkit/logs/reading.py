@@ -198,7 +198,7 @@ class Writer(NamedTuple):
 _UNKNOWN_WRITER = Writer()
 
 
-class _Line(NamedTuple):
+class _LogLine(NamedTuple):
     region: int  # BEFORE, CORE or AFTER
     number: int
     text: str
@@ -234,13 +234,13 @@ def passages(
             yield part, Passage("\n".join(texts), starts[:-1], places, owned, known, writer.is_certain, source)
 
 
-def _numbered(window: Window) -> Iterator[_Line]:
+def _numbered(window: Window) -> Iterator[_LogLine]:
     number, bars = window.first_line, 0
     for region, text in ((BEFORE, window.before), (CORE, window.core), (AFTER, window.after)):
         for offset, line in enumerate(text.removesuffix("\n").split("\n") if text else ()):
             bars += line.count("%|")
             for clean in clean_lines(line):
-                yield _Line(region, number + offset, clean, bars)
+                yield _LogLine(region, number + offset, clean, bars)
                 bars = 0
         number += text.count("\n")
 

@@ -28,7 +28,7 @@ _PREFETCH_QUEUE = 64  # a queue with this limit or less is taken to be a prefetc
 
 
 @dataclass
-class Candidate:
+class Suspect:
     """A holder that grew. Its amount is the number of items, or the number of bytes if the items themselves grow."""
 
     holder: Holder  # at its largest
@@ -52,7 +52,7 @@ class Candidate:
     def grown_bytes(self) -> float:
         return self.added * self.bytes_each
 
-    def without_falls(self) -> "Candidate":
+    def without_falls(self) -> "Suspect":
         """The same holder, as if it always kept the largest amount that it has had so far."""
         return replace(self, amounts=list(accumulate(self.amounts, lambda a, b: (b[0], max(a[1], b[1])))))
 
@@ -60,7 +60,7 @@ class Candidate:
         return interpolate(self.amounts, step) * self.bytes_each
 
 
-def candidates(process: Process) -> list[Candidate]:
+def candidates(process: Process) -> list[Suspect]:
     scans = process.scans
     if len(scans) < 2:
         return []
@@ -73,11 +73,11 @@ def candidates(process: Process) -> list[Candidate]:
     return [each for each in found if not each.in_bytes or each in whole]
 
 
-def _contains(outer: Candidate, inner: Candidate) -> bool:
+def _contains(outer: Suspect, inner: Suspect) -> bool:
     return inner.holder.path.startswith((outer.holder.path + "[", outer.holder.path + "."))
 
 
-def _candidate(path: str, scans: list[Scan]) -> Candidate | None:
+def _candidate(path: str, scans: list[Scan]) -> Suspect | None:
     holders = [scan.holders.get(path) for scan in scans]
     if holders[0] == holders[-1] == holders[len(holders) // 2] and holders[0] is not None:
         return None
@@ -103,7 +103,7 @@ def _candidate(path: str, scans: list[Scan]) -> Candidate | None:
     course, rate, limit = _course(curve, ends, largest.kind in ("mapping", "lru_cache") and not in_bytes)
     rate *= (curve[-1][0] - curve[0][0]) / (amounts[-1][0] - amounts[0][0])
     bytes_each = 1 if in_bytes else largest.bytes / largest.items
-    return Candidate(largest, amounts, in_bytes, course, rate, bytes_each, limit, phase)
+    return Suspect(largest, amounts, in_bytes, course, rate, bytes_each, limit, phase)
 
 
 def _steps_in(phase: Phase | None, scan: Scan) -> float:

@@ -4,7 +4,7 @@ import re
 from dataclasses import replace
 from itertools import pairwise
 
-from trainkit.host_memory.diagnosis.candidates import Candidate
+from trainkit.host_memory.diagnosis.candidates import Suspect
 from trainkit.host_memory.diagnosis.code import Code, called_name
 from trainkit.host_memory.diagnosis.process import (
     LEAST_BOUNDED,
@@ -49,14 +49,14 @@ _AT_ITS_LIMIT = 1.02  # a limit of no more than this times the peak has been rea
 _PASSES_TO_REPEAT = 1.5  # passes over the data, before it is known whether a cache's keys repeat
 
 
-def without_graph_sources(found: list[Candidate], code: Code) -> list[Candidate]:
+def without_graph_sources(found: list[Suspect], code: Code) -> list[Suspect]:
     """Drop a variable such as `loss`, whose old graphs are alive only because a list or a total keeps them."""
     with_graphs = [candidate for candidate in found if "graph" in candidate.holder.traits]
     sources = [each for each in with_graphs if each.holder.kind == "graph" and not code.builds_on_itself(each.holder)]
     return found if len(sources) == len(with_graphs) else [each for each in found if each not in sources]
 
 
-def with_hidden_bytes(found: list[Candidate], process: Process) -> list[Candidate]:
+def with_hidden_bytes(found: list[Suspect], process: Process) -> list[Suspect]:
     """Assign the growth that no measured holder explains to a holder whose size cannot be measured."""
     opaque = [
         each for each in found if "opaque" in each.holder.traits and each.course != "sawtooth" and not each.in_bytes
@@ -83,7 +83,7 @@ def with_hidden_bytes(found: list[Candidate], process: Process) -> list[Candidat
     return [heavier if candidate is chosen else candidate for candidate in found]
 
 
-def judge(candidate: Candidate, process: Process, code: Code) -> Cause | None:
+def judge(candidate: Suspect, process: Process, code: Code) -> Cause | None:
     """Return None if the holder is harmless, or if the process's counters do not confirm its growth."""
     mechanism = _mechanism(candidate, process)
     resets = process.lifetime is not None
@@ -126,7 +126,7 @@ def judge(candidate: Candidate, process: Process, code: Code) -> Cause | None:
     return locate(cause, candidate.holder, code) if matters else None
 
 
-def is_too_early_for(candidate: Candidate, process: Process) -> bool:
+def is_too_early_for(candidate: Suspect, process: Process) -> bool:
     """Whether a holder that is still small grows fast enough to matter in a longer run."""
     is_fast = candidate.course == "steady" and candidate.rate * candidate.bytes_each >= _FAST_PER_STEP
     return (
@@ -134,7 +134,7 @@ def is_too_early_for(candidate: Candidate, process: Process) -> bool:
     )
 
 
-def _graphs_kept_for_a_while(candidate: Candidate, process: Process, code: Code) -> Cause | None:
+def _graphs_kept_for_a_while(candidate: Suspect, process: Process, code: Code) -> Cause | None:
     """Validation without `no_grad` keeps each batch's activations until it ends. The floor does not show that."""
     live = [scan.gauge.live_bytes for scan in process.scans]
     counts = [amount for _, amount in candidate.amounts]
@@ -170,7 +170,7 @@ def locate(cause: Cause, holder: Holder, code: Code) -> Cause:
     return cause
 
 
-def _mechanism(candidate: Candidate, process: Process) -> str:
+def _mechanism(candidate: Suspect, process: Process) -> str:
     holder = candidate.holder
     if holder.kind in ("thread", "cycle"):
         return "abandoned-threads" if holder.kind == "thread" else "cycled-loader"
@@ -188,7 +188,7 @@ def _plain(holder: Holder) -> str:
     return "growing-cache" if holder.kind in ("mapping", "lru_cache") else "growing-collection"
 
 
-def _is_confirmed(candidate: Candidate, mechanism: str, process: Process) -> bool:
+def _is_confirmed(candidate: Suspect, mechanism: str, process: Process) -> bool:
     """A size from a sample can be wrong, and a list that is full at every scan may be emptied between scans."""
     if mechanism in _OFF_THE_HEAP or "shared" in candidate.holder.traits:
         return (
@@ -203,7 +203,7 @@ def _is_confirmed(candidate: Candidate, mechanism: str, process: Process) -> boo
     return process.live.gain >= candidate.grown_bytes / 8
 
 
-def outlook(candidate: Candidate, process: Process, code: Code) -> tuple[Growth, str, float | None]:
+def outlook(candidate: Suspect, process: Process, code: Code) -> tuple[Growth, str, float | None]:
     """Return the kind of growth, the reason, and the amount at which the holder stops growing."""
     holder, lifetime = candidate.holder, process.lifetime
     limits = _caps(candidate, process, code)
@@ -262,13 +262,13 @@ def outlook(candidate: Candidate, process: Process, code: Code) -> tuple[Growth,
     return "leak", "nothing limits it", None
 
 
-def _has_outlived_an_epoch(candidate: Candidate, process: Process) -> bool:
+def _has_outlived_an_epoch(candidate: Suspect, process: Process) -> bool:
     if candidate.phase == "validation":
         return process.validations >= 2
     return any(epoch.step < process.scans[-1].step for epoch in process.recording.epochs)
 
 
-def _latest_rate(candidate: Candidate) -> float:
+def _latest_rate(candidate: Suspect) -> float:
     (start, before), (end, after) = candidate.amounts[-2:]
     return (after - before) / (end - start)
 
@@ -283,7 +283,7 @@ def _is_in_dataset(holder: Holder, process: Process) -> bool:
     return process.where == "workers" or holder.path.startswith(("loader.", "iter(loader)")) or holder.in_dataset
 
 
-def _caps(candidate: Candidate, process: Process, code: Code) -> list[tuple[float, str]]:
+def _caps(candidate: Suspect, process: Process, code: Code) -> list[tuple[float, str]]:
     holder, loader = candidate.holder, process.loader
     samples = loader.samples if loader else None
     if candidate.in_bytes:

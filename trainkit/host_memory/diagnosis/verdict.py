@@ -4,7 +4,7 @@ import ast
 from dataclasses import dataclass, field, replace
 
 from trainkit.host_memory.diagnosis import holders, without_holder
-from trainkit.host_memory.diagnosis.candidates import Candidate, candidates
+from trainkit.host_memory.diagnosis.candidates import Suspect, candidates
 from trainkit.host_memory.diagnosis.code import Code, called_name
 from trainkit.host_memory.diagnosis.process import LEAST_LEAK_PER_STEP, Cause, Growth, Process, processes, trend
 from trainkit.host_memory.records import HeapRecording
@@ -28,7 +28,7 @@ _OWN_DESCRIPTORS = (
 class Diagnosis:
     growth: Growth
     causes: list[Cause] = field(default_factory=list)  # the worst first
-    harmless: list[Candidate] = field(default_factory=list)  # holders that grew too little to report
+    harmless: list[Suspect] = field(default_factory=list)  # holders that grew too little to report
     doubt: str = ""  # why the verdict is `undecided` when there is no cause to say so
     recording: HeapRecording = field(default_factory=HeapRecording)  # of the rank that has the worst cause
     no_holder: str = ""  # set for a job that was seen only from outside: why no holder can be named

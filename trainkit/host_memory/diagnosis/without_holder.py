@@ -3,7 +3,7 @@
 import math
 from dataclasses import replace
 
-from trainkit.host_memory.diagnosis.candidates import Candidate
+from trainkit.host_memory.diagnosis.candidates import Suspect
 from trainkit.host_memory.diagnosis.code import Code
 from trainkit.host_memory.diagnosis.holders import locate, outlook
 from trainkit.host_memory.diagnosis.process import (
@@ -63,7 +63,7 @@ def copy_on_access(process: Process, code: Code) -> Cause | None:
     return cause
 
 
-def unexplained(process: Process, found: list[Candidate]) -> Cause | None:
+def unexplained(process: Process, found: list[Suspect]) -> Cause | None:
     """Find live memory that no holder explains. A traced run then tells a kernel cache from a native leak."""
     counted = [candidate for candidate in found if candidate.course != "sawtooth"]
     gauges = process.log.gauges
@@ -93,7 +93,7 @@ def unexplained(process: Process, found: list[Candidate]) -> Cause | None:
     return cause
 
 
-def resident_only(process: Process, found: list[Candidate], code: Code) -> Cause | None:
+def resident_only(process: Process, found: list[Suspect], code: Code) -> Cause | None:
     """Resident memory that grows while live memory does not."""
     gauges = [gauge for gauge in process.log.gauges if gauge.heap_total_bytes is not None]
     if not gauges:
@@ -130,7 +130,7 @@ def resident_only(process: Process, found: list[Candidate], code: Code) -> Cause
     return cause
 
 
-def _outside_malloc(process: Process, resident: Trend, found: list[Candidate], code: Code) -> Cause | None:
+def _outside_malloc(process: Process, resident: Trend, found: list[Suspect], code: Code) -> Cause | None:
     """Pages of an array that are written for the first time, or memory mapped directly."""
     holders = process.scans[-1].holders.values() if process.scans else ()
     arrays = [holder for holder in holders if holder.bytes >= 0.8 * resident.gain and "array" in holder.traits]

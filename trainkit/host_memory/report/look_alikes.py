@@ -1,7 +1,7 @@
 """Notes on things that were seen in a run, and that look like a leak but are not one."""
 
 from trainkit.exhibits import Note
-from trainkit.host_memory.diagnosis.candidates import Candidate
+from trainkit.host_memory.diagnosis.candidates import Suspect
 from trainkit.host_memory.diagnosis.process import MANY_ITEMS, Process
 from trainkit.host_memory.diagnosis.verdict import Diagnosis
 from trainkit.host_memory.records import HeapRecording
@@ -55,7 +55,7 @@ def of_recording(recording: HeapRecording, diagnosis: Diagnosis) -> dict[str, No
     return notes
 
 
-def _slow_growth(candidate: Candidate) -> Note:
+def _slow_growth(candidate: Suspect) -> Note:
     rate = candidate.rate * candidate.bytes_each
     text = (
         f"`{candidate.holder.label}` grows by {format_bytes(rate)} per step. "

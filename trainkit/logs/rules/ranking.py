@@ -23,7 +23,7 @@ _EXITED_BY_ITSELF = re.compile(r"failed \(exitcode: [1-9]|Exited with exit code 
 
 
 @dataclass
-class Candidate:
+class RecognisedMessage:
     """One message that a rule recognised. It may become a finding."""
 
     rule: Rule | None  # None for an exception that is known by its frames
@@ -81,7 +81,7 @@ def conclude(matches: Matches, torch_version: str | None = None) -> Conclusion:
         else:
             (result.wrappers if is_wrapper(error.first.message) else result.unexplained).append(error)
 
-    groups: dict[str, list[Candidate]] = {}
+    groups: dict[str, list[RecognisedMessage]] = {}
     for item in sorted(_worth_reporting(candidates), key=lambda item: (item.judgement.severity, item.excerpt.place)):
         groups.setdefault(item.judgement.finding.id, []).append(item)
     root = next((group for group in groups.values() if _can_be_root(group, result)), None)
@@ -99,7 +99,7 @@ def conclude(matches: Matches, torch_version: str | None = None) -> Conclusion:
     return result
 
 
-def _judge(matches: Matches, context: Context) -> list[Candidate]:
+def _judge(matches: Matches, context: Context) -> list[RecognisedMessage]:
     candidates = []
     for rule, kept in matches.excerpts.items():
         messages, found = [excerpt.after for excerpt in kept.items()], []
@@ -108,7 +108,7 @@ def _judge(matches: Matches, context: Context) -> list[Candidate]:
             judgement = rule.judge(excerpt, context)
             if judgement and _weigh(judgement, rule, excerpt, context):
                 judgement.finding.exhibits.append(_quote(excerpt.whole_message, excerpt))
-                found.append(Candidate(rule, excerpt, judgement, _rank(excerpt, judgement.rank)))
+                found.append(RecognisedMessage(rule, excerpt, judgement, _rank(excerpt, judgement.rank)))
         if len(found) == len(messages) and all(item.rank == item.excerpt.rank for item in found):
             for item in found:
                 item.other_ranks = matches.ranks[rule]
@@ -141,7 +141,7 @@ def _weigh(judgement: Judgement, rule: Rule, excerpt: Excerpt, context: Context)
     return True
 
 
-def _in_dataset(error: Raised) -> Candidate | None:
+def _in_dataset(error: Raised) -> RecognisedMessage | None:
     """Any exception under a DataLoader's `fetch` comes from the dataset, a transform or `collate_fn`."""
     excerpt = error.first
     if excerpt.was_survived or not excerpt.traceback.find(r"_utils/?fetch\.py|in _worker_loop"):
@@ -153,7 +153,7 @@ def _in_dataset(error: Raised) -> Candidate | None:
         "dataset-error", headline, locations=user_location(excerpt.traceback), fixes=[remedy("find-the-sample")]
     )
     finding.exhibits.append(_quote(excerpt.message, excerpt))
-    return Candidate(None, excerpt, Judgement(finding), _rank(excerpt), error.ranks)
+    return RecognisedMessage(None, excerpt, Judgement(finding), _rank(excerpt), error.ranks)
 
 
 def _rank(excerpt: Excerpt, stated: int | None = None) -> int | None:
@@ -168,17 +168,17 @@ def _quote(message: str, excerpt: Excerpt) -> Listing:
     return Listing(message, f"The message {excerpt.place}".strip())
 
 
-def _worth_reporting(candidates: list[Candidate]) -> list[Candidate]:
+def _worth_reporting(candidates: list[RecognisedMessage]) -> list[RecognisedMessage]:
     """Drop a vague message if there is a precise one, and drop the errors that a signal from outside caused."""
     precise = {
         (item.judgement.finding.id, item.judgement.severity) for item in candidates if not item.judgement.yields_to
     }
     stop = min((item.excerpt.place for item in candidates if item.judgement.finding.id == STOPPED), default=None)
 
-    def is_vague(item: Candidate) -> bool:
+    def is_vague(item: RecognisedMessage) -> bool:
         return any(id in item.judgement.yields_to and severity <= item.judgement.severity for id, severity in precise)
 
-    def follows_stop(item: Candidate) -> bool:
+    def follows_stop(item: RecognisedMessage) -> bool:
         place, may_follow = item.excerpt.place, item.is_common or item.judgement.severity == Severity.SYMPTOM
         is_later = stop is not None and place.source == stop.source and place > stop
         return is_later and may_follow and item.judgement.finding.id != STOPPED
@@ -186,12 +186,12 @@ def _worth_reporting(candidates: list[Candidate]) -> list[Candidate]:
     return [item for item in candidates if not is_vague(item) and not follows_stop(item)]
 
 
-def _is_consequence(item: Candidate) -> bool:
+def _is_consequence(item: RecognisedMessage) -> bool:
     severity = item.judgement.severity
     return severity == Severity.MENTION or (item.is_common and severity == Severity.SYMPTOM)
 
 
-def _can_be_root(group: list[Candidate], found: Conclusion) -> bool:
+def _can_be_root(group: list[RecognisedMessage], found: Conclusion) -> bool:
     first, severity = group[0], group[0].judgement.severity
     if severity == Severity.MENTION:
         return not found.unexplained
@@ -213,7 +213,7 @@ def _can_be_root(group: list[Candidate], found: Conclusion) -> bool:
     return not any(_may_have_caused(error, first, {item.rank for item in group}) for error in errors)
 
 
-def _outranks(unknown: Raised, known: Candidate) -> bool:
+def _outranks(unknown: Raised, known: RecognisedMessage) -> bool:
     """Whether a known error happened in the clean-up after an unknown exception, or was caught before it."""
     error, excerpt = unknown.first, known.excerpt
     if not error.has_frames or error.place.source != excerpt.place.source:
@@ -225,7 +225,7 @@ def _outranks(unknown: Raised, known: Candidate) -> bool:
     return error.is_uncaught and was_caught and excerpt.has_frames
 
 
-def _may_have_caused(error: Raised, symptom: Candidate, waiting: set[int | None]) -> bool:
+def _may_have_caused(error: Raised, symptom: RecognisedMessage, waiting: set[int | None]) -> bool:
     """Whether a kill or a timeout may be only a consequence of an exception."""
     place, is_stop = symptom.excerpt.place, symptom.judgement.finding.id == STOPPED
     is_peer = bool(error.ranks - waiting)
@@ -238,7 +238,7 @@ def _may_have_caused(error: Raised, symptom: Candidate, waiting: set[int | None]
     return error.first.is_uncaught or error.first.place.is_near(place) or error.last_place.is_near(place)
 
 
-def _merge(group: list[Candidate]) -> Finding:
+def _merge(group: list[RecognisedMessage]) -> Finding:
     """One finding for all who report the same cause: the first of those that say the most."""
     strongest = [item for item in group if item.judgement.severity == group[0].judgement.severity]
     chosen = max(strongest, key=lambda item: (item.judgement.precedence, _substance(item.judgement.finding)))
@@ -258,8 +258,8 @@ def _substance(finding: Finding) -> int:
     return sum(value is not None and value is not False for value in finding.facts.values()) + bool(finding.names)
 
 
-def _differences(group: list[Candidate]) -> list[Table]:
-    by_headline: dict[str, list[Candidate]] = {}
+def _differences(group: list[RecognisedMessage]) -> list[Table]:
+    by_headline: dict[str, list[RecognisedMessage]] = {}
     for item in group:
         by_headline.setdefault(item.judgement.finding.headline, []).append(item)
     if len(by_headline) < 2:
