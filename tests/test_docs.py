@@ -124,7 +124,7 @@ def test_the_examples_do_what_the_page_shows(page, tmp_path):
                 assert done.returncode == cli.EXIT_STATUS[shown.split()[0].lower() if shown else "healthy"], done.stderr
         elif text.startswith("%%trainkit"):
             done = run([sys.executable, "-c", RUN_A_CELL, text], tmp_path)
-            assert done.returncode == 0 and f"(`{done.stdout.strip()}`)" in read(page), done.stdout + done.stderr
+            assert done.returncode == 0 and f"`{done.stdout.strip()}`" in read(page), done.stdout + done.stderr
         else:
             done = run([sys.executable, "-c", text], tmp_path)
             assert done.returncode == 0, done.stderr

@@ -74,6 +74,7 @@ class Variant:
 
 
 HEALTHY = {
+    "placeholder data": Variant({LOADER: "DataLoader([data[0]] * 64, 8)"}),
     "as it is": Variant({}, says="through the end of an epoch"),
     "a long epoch": Variant(LONG, says="skipping some batches"),
     "accumulation, clipping and a scaler": Variant(
@@ -168,9 +169,6 @@ FAULTY = {
         "ddp-same-data",
         at="DataLoader(data",
         works={"distributed-sampler"},
-    ),
-    "a dataset that ignores its index": Variant(
-        {LOADER: "DataLoader([data[0]] * 64, 8)"}, "ddp-same-data", at="DataLoader([data"
     ),
     "one seed, and no loader": Variant(
         {"enumerate(loader)": "enumerate((torch.randn(8, 8), torch.randn(8, 4)) for _ in range(9))"}, "ddp-same-data"

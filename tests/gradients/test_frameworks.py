@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import trainkit as tk
-from tests.gradients.test_scripts import TORCHRUN, apply
+from tests.gradients.test_scripts import TORCHRUN
 
 pytestmark = pytest.mark.slow
 
@@ -18,7 +18,7 @@ def cured_by_the_first_edit(name, cause, **options):
     text = (PROJECTS / f"{name}.py").read_text()
     finding = tk.check(tk.Source(text, "Cell In[1]"), device="cpu", **options).wait().findings[0]
     assert finding.id == cause
-    report = tk.check(tk.Source(apply(finding.fixes[0].edit, text), "Cell In[2]"), device="cpu").wait()
+    report = tk.check(tk.Source(finding.fixes[0].facts["cells"]["Cell In[1]"], "Cell In[2]"), device="cpu").wait()
     assert report.verdict == "healthy", report
     return finding.fixes[0].edit, report
 
@@ -53,6 +53,7 @@ def old_releases(monkeypatch):
     if not (folder := os.environ.get("TRAINKIT_OLD_LIBRARIES")):
         (pytest.fail if os.environ.get("CI") else pytest.skip)("TRAINKIT_OLD_LIBRARIES is not set")
     monkeypatch.setenv("PYTHONPATH", folder)
+    monkeypatch.syspath_prepend(folder)
 
 
 def test_pytorch_lightning_1_9(old_releases):
