@@ -185,3 +185,10 @@ def test_a_name_that_a_failed_statement_would_have_defined_is_not_the_error(choo
 def test_a_layer_behind_an_optional_argument_may_be_used(choose):
     code = net("self.a, self.b = nn.Linear(3, 2), nn.Linear(3, 2)", "return (self.b if aux else self.a)(x)", "x, aux=0")
     assert "b" in choose(IMPORTS + code).maybe_used
+
+
+def test_a_constructors_error_is_a_fault_only_if_no_argument_was_left_as_none(choose):
+    layers = "self.a = nn.Linear(len(names), 2)"
+    assert choose(IMPORTS + net(layers, LINEAR, arguments="names=None"))[1] == "the constructor's arguments"
+    with pytest.raises(TypeError, match="has no len"):
+        choose(IMPORTS + net(layers, LINEAR, arguments="names=3"))

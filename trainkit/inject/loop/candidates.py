@@ -39,6 +39,12 @@ class Candidate:
     def has_guessed_arguments(self) -> bool:
         return not isinstance(self.value, nn.Module) and bool(required(self.value))
 
+    @property
+    def may_lack_arguments(self) -> bool:
+        """A default of None often stands for a value that the caller has to give."""
+        parameters = inspect.signature(self.value).parameters.values()
+        return self.has_guessed_arguments or any(each.default is None for each in parameters)
+
     def make(self, made_by: str) -> Any:
         """`made_by` is the name of the instance, or a call as the user would write it."""
         return eval(

@@ -95,7 +95,7 @@ def _first_that_runs(candidates: list[Candidate], alone: ModelAlone) -> tuple[st
     calls = ((number, each, *call) for number, each in enumerate(candidates) for call in each.calls())
     for number, candidate, made_by, model in calls:
         if isinstance(model, Exception):
-            if _is_undefined(model) or (len(candidates) == 1 and not candidate.has_guessed_arguments):
+            if _is_undefined(model) or (len(candidates) == 1 and not candidate.may_lack_arguments):
                 raise model
             problems.append((candidate, made_by, "the constructor's arguments", model, ""))
         elif isinstance(model, nn.Module):
