@@ -184,7 +184,7 @@ def test_a_name_that_a_failed_statement_would_have_defined_is_not_the_error(choo
 
 def test_a_layer_behind_an_optional_argument_may_be_used(choose):
     code = net("self.a, self.b = nn.Linear(3, 2), nn.Linear(3, 2)", "return (self.b if aux else self.a)(x)", "x, aux=0")
-    assert "b" in choose(IMPORTS + code).maybe_used
+    assert "b.weight" in choose(IMPORTS + code).maybe_used
 
 
 def test_a_constructors_error_is_a_fault_only_if_no_argument_was_left_as_none(choose):
@@ -192,3 +192,12 @@ def test_a_constructors_error_is_a_fault_only_if_no_argument_was_left_as_none(ch
     assert choose(IMPORTS + net(layers, LINEAR, arguments="names=None"))[1] == "the constructor's arguments"
     with pytest.raises(TypeError, match="has no len"):
         choose(IMPORTS + net(layers, LINEAR, arguments="names=3"))
+
+
+@pytest.mark.parametrize(("forward", "may_be_used"), [(LINEAR, False), ("return getattr(self, 'a')(x)", True)])
+def test_a_layer_that_its_block_never_mentions_cannot_be_used(choose, forward, may_be_used):
+    block = net("self.a, self.spare = nn.Linear(3, 3), nn.Linear(3, 3)", forward, name="Block")
+    code = block + net("self.a = nn.Sequential(*(Block() for _ in range(depth)))", LINEAR, arguments="depth")
+    maybe_used = choose(IMPORTS + code).maybe_used
+    assert "a.0.a.weight" in maybe_used
+    assert ("a.0.spare.weight" in maybe_used) == may_be_used

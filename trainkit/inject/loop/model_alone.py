@@ -10,6 +10,7 @@ import os
 import re
 import sys
 import time
+from collections import Counter
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -38,6 +39,7 @@ from trainkit.units import MiB
 _LARGEST_REAL_MODEL = 400 * MiB
 _LONGEST_SECONDS = 25  # of CPU time, after which no other constructor call is tried
 _SETS_UP = re.compile(r"__|init|reset|load|no_weight_decay|repr")  # methods that mention a layer without using it
+_REACHES_ANY_LAYER = re.compile(r"getattr|children\(|_modules|get_submodule|__dict__")
 
 
 def run(code: Source | Mapping[str, Any], options: TrainingOptions) -> None:
@@ -235,8 +237,10 @@ def _ways_to_call(model: Any) -> list[tuple[dict[str, Any], Callable[[list[Any]]
 
 
 def _maybe_used(model: nn.Module, is_partial_call: bool) -> tuple[str, ...]:
-    """The layers and parameters that a method mentions, where the made-up call may not reach that method or line."""
-    found = []
+    """The parameters of the layers that a method mentions, where the made-up call may not reach that method or line."""
+    found: list[str] = []
+    children: dict[str, str] = {}  # of the user's own modules, by path
+    codes: set[Any] = set()
     for path, module in model.named_modules():
         methods = {
             name: f
@@ -250,8 +254,16 @@ def _maybe_used(model: nn.Module, is_partial_call: bool) -> tuple[str, ...]:
             each for name, each in code.items() if not _SETS_UP.search(name) and (is_partial_call or name not in called)
         ]
         own = (*module._modules, *module._parameters)
-        found += [f"{path}.{name}".lstrip(".") for name in own if any(name in each.co_names for each in others)]
-    return tuple(found)
+        found += [f"{path}.{name}.".lstrip(".") for name in own if any(name in each.co_names for each in others)]
+        codes.update(code.values())
+        if "forward" in code and type(module).__base__ is nn.Module:
+            children |= {f"{path}.{name}.".lstrip("."): name for name in module._modules}
+    text = "\n".join(map(text_of, codes))
+    # No call can reach a layer whose name appears only where it is created, even if its parent may be used.
+    mentions = Counter(() if _REACHES_ANY_LAYER.search(text) else re.findall(r"\w+", text))
+    dead, used = tuple(path for path, name in children.items() if mentions[name] == 1), tuple(found)
+    names = (name for name, _ in model.named_parameters(remove_duplicate=False))
+    return tuple(name for name in names if f"{name}.".startswith(used) and not name.startswith(dead))
 
 
 def _lines_to_add(candidate: Candidate, made_by: str, call: str) -> str:
