@@ -193,3 +193,21 @@ def test_the_lines_to_add_work_with_the_users_own_values(code, made_up, own):
     assert changes == 1, lines
     report = tk.check(tk.Source(IMPORTS + code + lines), fixes=False).wait()
     assert report.verdict == "healthy", report
+
+
+STORES_ITS_DEVICE = """
+class Net(nn.Module):
+    def __init__(self, device="cpu"):
+        super().__init__()
+        self.body, self.device = nn.GRU(4, 3, batch_first=True), device
+
+    def forward(self, x):
+        return self.body(x, torch.zeros(1, len(x), 3).to(self.device))[0]
+
+Net()(torch.ones(2, 5, 4))
+"""
+
+
+def test_a_device_argument_follows_the_model():
+    report = tk.fit(tk.Source(IMPORTS + STORES_ITS_DEVICE), gpu="T4", search=False).wait()
+    assert report.verdict == "healthy", report

@@ -51,11 +51,19 @@ def run(code: Source | Mapping[str, Any], options: TrainingOptions) -> None:
     def make_model() -> nn.Module:
         candidate = Survey().candidates(code)[chosen.number]
         job.setdefault("DDP", candidate.ddp or vars(sys.modules["__main__"]).get("DDP"))
-        return candidate.make(chosen.made_by).train()
+        return _told_of_the_device(candidate.make(chosen.made_by)).train()
 
     job = {} if isinstance(code, Source) else dict(code)
     job |= {"make_model": make_model, "make_batch": lambda: _made(chosen.batch)}
     Training(job, options).run()
+
+
+def _told_of_the_device(model: nn.Module) -> nn.Module:
+    """`Net(device="cpu")` stores its argument. Whoever trains it on a GPU passes that GPU."""
+    for part in model.modules():
+        if str(vars(part).get("device")) == "cpu" and "device" in inspect.signature(type(part).__init__).parameters:
+            vars(part)["device"] = inside.device()
+    return model
 
 
 def _made(batch: Any) -> Any:
@@ -101,8 +109,9 @@ def _first_that_runs(candidates: list[Candidate], alone: ModelAlone) -> tuple[st
                 raise model
             problems.append((candidate, made_by, "the constructor's arguments", model, ""))
         elif isinstance(model, nn.Module):
+            model = _told_of_the_device(model).to(inside.device())
             try:
-                return "model", _with_an_input(number, candidate, made_by, model.to(inside.device()), alone)
+                return "model", _with_an_input(number, candidate, made_by, model, alone)
             except _NoInput as problem:
                 problems.append((candidate, made_by, *problem.args))
         elif len(candidates) == 1:
