@@ -211,3 +211,19 @@ Net()(torch.ones(2, 5, 4))
 def test_a_device_argument_follows_the_model():
     report = tk.fit(tk.Source(IMPORTS + STORES_ITS_DEVICE), gpu="T4", search=False).wait()
     assert report.verdict == "healthy", report
+
+
+RETURNS_A_DISTRIBUTION = """
+class Policy(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body = nn.Linear(4, 3)
+
+    def forward(self, x):
+        return [torch.distributions.Categorical(logits=self.body(x)) for _ in range(16)]
+"""
+
+
+def test_a_model_that_returns_distributions_is_traced_on_shapes():
+    report = tk.fit(tk.Source(IMPORTS + RETURNS_A_DISTRIBUTION), gpu="T4", search=False).wait()
+    assert (report.verdict, report.facts["method"]) == ("healthy", "shapes"), report

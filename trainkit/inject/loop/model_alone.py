@@ -45,6 +45,7 @@ _REACHES_ANY_LAYER = re.compile(r"getattr|children\(|_modules|get_submodule|__di
 def run(code: Source | Mapping[str, Any], options: TrainingOptions) -> None:
     assert options.alone is not None
     sys.path.append(os.getcwd())
+    torch.distributions.Distribution.set_default_validate_args(False)  # it reads values, which a trace does not have
     if (chosen := options.alone.chosen) is None:
         return _choose(code, options.alone)
 
