@@ -7,7 +7,7 @@ import pytest
 from tests.alone.models import IMPORTS
 from trainkit.errors import BadInput
 from trainkit.inject import journal
-from trainkit.inject.loop import model_alone
+from trainkit.inject.loop import inputs, model_alone
 from trainkit.inject.loop.options import ModelAlone
 from trainkit.run.source import Source
 
@@ -201,3 +201,10 @@ def test_a_layer_that_its_block_never_mentions_cannot_be_used(choose, forward, m
     maybe_used = choose(IMPORTS + code).maybe_used
     assert "a.0.a.weight" in maybe_used
     assert ("a.0.spare.weight" in maybe_used) == may_be_used
+
+
+@pytest.mark.parametrize(("head", "side"), [("nn.Identity()", 16), ("nn.Linear(64, 2)", 64)])
+def test_a_costly_image_is_made_smaller_if_the_model_allows(choose, monkeypatch, head, side):
+    monkeypatch.setattr(inputs, "_MOST_PRODUCTS", 2 * 16 * 16 * 3 * 4)
+    code = net(f"self.a = nn.Sequential(nn.Conv2d(3, 4, 1), {head})", LINEAR)
+    assert choose(IMPORTS + code).input == f"`x` [2, 3, {side}, {side}] float32"

@@ -20,6 +20,7 @@ from trainkit.inject.tensors import tensors_in
 BATCH = 2
 _MOST_ATTEMPTS = 600
 _MOST_ELEMENTS = 2_000_000  # in one sample
+_MOST_PRODUCTS = 3e9  # multiplications in one call. `check` repeats it many times, and may have only a CPU
 _LONGEST_SECONDS = 10  # of CPU time, for a search that finds nothing
 SIDE, LENGTH = -1, -2  # all inputs share them: an image's side or a signal's samples, and a sequence's length
 _SIDES = (64, 32, 28, 224, 128, 256, 96, 48, 84, 112, 16, 299, 227, 384, 512, 1024, 16000)
@@ -81,6 +82,7 @@ class Result:
     progress: tuple[int, ...]  # the layers that ran, and then how far each function had got
     error: BaseException | None = None
     keeps_batch: bool = True  # `view(-1, 400)` accepts a wrong size by changing the number of samples
+    products: int = 0  # the multiplications of its convolutions
 
     @property
     def mismatch(self) -> tuple[int, int] | None:
@@ -150,7 +152,7 @@ class InputSearch:
             ):
                 result = self._try(guess)
                 if result.error is None and result.keeps_batch:
-                    return self.values(guess)
+                    return self.values(self._cheaper(guess))
                 accepted = sum(each.error is None for each in self._results.values())
                 if accepted > 8:  # its output simply has no batch dimension
                     break
@@ -160,17 +162,32 @@ class InputSearch:
                 heapq.heappush(queue, (priority, next(order), self._changes(guess, result)))
         return next((self.values(guess) for guess, result in self._results.items() if result.error is None), None)
 
+    def _cheaper(self, guess: Guess) -> Guess:
+        """Halves a side that nothing in the model asked for, while the call is costly and the model accepts it."""
+        is_free = guess.side == _SIDES[0] and any(SIDE in (form.dimensions or ()) for form in guess.forms)
+        while is_free and guess.side > 8 and self._results[guess].products > _MOST_PRODUCTS:
+            result = self._try(smaller := replace(guess, side=guess.side // 2))
+            if result.error or not result.keeps_batch:
+                break
+            guess = smaller
+        return guess
+
     def _try(self, guess: Guess) -> Result:
-        ran: set[int] = set()
+        ran: Counter[int] = Counter()
+
+        def note(layer: Any, _: Any, output: Any) -> None:
+            is_counted = isinstance(layer, nn.modules.conv._ConvNd) and torch.is_tensor(output) and not output.is_meta
+            ran[id(layer)] += output.numel() * math.prod(layer.weight.shape[1:]) if is_counted else 0
+
         try:
             if any(math.prod(guess.shape_of(form)) > _MOST_ELEMENTS for form in guess.forms):
                 raise ValueError("the input is too large to try")
-            with nn.modules.module.register_module_forward_hook(lambda layer, *_: ran.add(id(layer))):
+            with nn.modules.module.register_module_forward_hook(note):
                 outputs = [each for each in tensors_in(self._call(self.values(guess))) if each.is_floating_point()]
             if any(not each.is_meta and torch.isnan(each).any() for each in outputs):
                 raise ValueError("the output has NaN")
             has_batch = (BATCH in each.shape[:2] or each.shape[:1] in ((), (BATCH * guess.length,)) for each in outputs)
-            result = Result((len(ran),), None, not outputs or any(has_batch))
+            result = Result((len(ran),), None, not outputs or any(has_batch), ran.total())
         except Exception as error:
             places = [frame.f_lasti for frame, _ in traceback.walk_tb(error.__traceback__)]
             traceback.clear_frames(error.__traceback__)
