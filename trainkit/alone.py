@@ -48,7 +48,8 @@ def answer(session: Session, tool: str, topic: str, program: Program, work: Call
         session.failed = bool(chosen)
         questions = crashes.questions_after(chosen[0], topic) if chosen else [Question(topic, "not checked", "stopped")]
         facts: dict[str, Any] = {"failed_to_load": True}  # so that `diagnose` does not search again for its next tool
-        report = Report(tool, "inconclusive", "The model could not be run.", findings=chosen, facts=facts)
+        reason = "".join(f" {each.headline}." for each in chosen[:1] if each.id == MISSING)
+        report = Report(tool, "inconclusive", f"The model could not be run.{reason}", findings=chosen, facts=facts)
         return report.answering(questions)
     session.chosen = chosen
     report = work(program.with_loop(alone=replace(program.alone, chosen=chosen)))

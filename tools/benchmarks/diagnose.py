@@ -42,7 +42,7 @@ class Refiner(L.LightningModule):
 loader = torch.utils.data.DataLoader(torch.randn(4096, 16), batch_size=16)
 L.Trainer(devices=2, strategy="ddp", max_epochs=3).fit(Refiner(), loader)
 """
-TIMM_OPTIONS = "--model resnet18 --img-size 32 --num-classes 4 -b 8 -j 0 --epochs 3"
+TIMM_OPTIONS = "--model resnet18 --img-size 32 --num-classes 4 -b 8 -j 1 --epochs 3"
 
 
 def lesson_script() -> str:

@@ -65,7 +65,8 @@ class Investigation:
         if not self.try_fixes:
             attempts = switches.likely_fixes(evidence, faults)
         elif not faults and evidence.reference and trial.complete and self.trials.program.loop:
-            attempts = self._try_other_loops(evidence)
+            # Both loops matter only with checkpoints, or with a step or DDP settings of the user's own.
+            attempts = self._try_other_loops(evidence) if any(trial.regions()) or not self._chosen else []
         elif faults and evidence.reference and not diagnosis.is_beyond_switches(evidence, faults[0]):
             self.session.first_answer(build_report(evidence, faults, switches.likely_fixes(evidence, faults), False))
             attempts = self._try_switches(evidence, faults)

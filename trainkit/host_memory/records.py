@@ -111,6 +111,7 @@ class Scan:
     tree: TreeSample | None = None  # main process only
     validation_steps: int = 0  # how many of the steps so far were validation
     batches_left: int | None = None  # in the current pass over a DataLoader
+    first_update: int = 0  # the step in which an optimizer first updated the weights, and so created its state
 
 
 @dataclass(frozen=True)

@@ -37,6 +37,7 @@ from trainkit.units import format_bytes, plural
 _HEADROOM = 1.1  # over the predicted peak, before a GPU that others may be using is tried
 _SAME_ROOM = 1.05
 _CONFIRMING_SECONDS = 60
+_SLOWEST_RETRACE, _LEAST_RETRACE_SECONDS = 10, 30  # a loop over the batch's first dimension grows with the batch
 _LAST_ENTRIES = ("done", "obstacle", "deepspeed", "blind")  # after these, a job waits to be ended
 _DOING = {
     "shapes": "tracing the steps on shapes",
@@ -68,6 +69,7 @@ def drive(program: Program, settings: Settings, effort: Effort, session: Session
 class _FitRuns:
     def __init__(self, program: Program, settings: Settings, effort: Effort, session: Session) -> None:
         self._program, self._effort, self._session = program, effort, session
+        self._longest_run = 0.0
         self._observed, self._plan = (
             Observations(settings, is_input_made_up=bool(program.alone)),
             FitPlan(settings, knows_devices=_knows_devices(program)),
@@ -195,7 +197,8 @@ class _FitRuns:
         return []
 
     def _search(self, trace: Trace) -> None:
-        observed = self._observed
+        observed, limit = self._observed, max(_SLOWEST_RETRACE * self._longest_run, _LEAST_RETRACE_SECONDS)
+        self._effort = replace(self._effort, timeout=min(limit, self._effort.timeout or limit))
         for found in explore(trace, observed.settings, self._retrace):
             if not isinstance(found, Largest):
                 observed.remedies.append(found)
@@ -215,6 +218,8 @@ class _FitRuns:
         """Another trace, or why there is none. The job ran as given, so a failure now is not the user's error."""
         child, first = self._run(settings), self._observed.trace
         trace = child.latest("trace")
+        if child.record.ending == "timeout":
+            return "tracing it took too long"
         if trace and settings.batch_size not in (None, trace.batch_size):
             return "its batches stayed as they were, since they are cut from data that is on the GPU"
         if trace and not (first and "no-validation" in trace.caveats - first.caveats):
@@ -244,6 +249,7 @@ class _FitRuns:
         follower = _ChildFollower(handle, lambda steps: self._session.status(f"{doing}: {plural(steps, 'step')}"))
         if too_old := self._session.follow(handle, follower).too_old:
             follower.child.add("blind", f"The job runs on {too_old}, which is too old to be traced.")
+        self._longest_run = max(self._longest_run, handle.record.seconds)
         return follower.child
 
 

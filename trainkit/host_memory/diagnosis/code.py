@@ -4,7 +4,7 @@ import ast
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from typing import Any
 
 from trainkit.host_memory.diagnosis.syntax import (
@@ -65,9 +65,19 @@ class Code:
     def __init__(self, sources: dict[str, str]) -> None:
         self.sources = sources
 
-    @cached_property
-    def _sites(self) -> list[Site]:
-        return [site for file, text in self.sources.items() for site in _parse(file, text)]
+    def _near(self, *words: str) -> list[Site]:
+        """All sites of the files that have one of these words. A large project has too many files to parse them all."""
+        files = ((file, text) for file, text in self.sources.items() if not _words_in(text).isdisjoint(words))
+        return [site for file, text in files for site in _parse(file, text)]
+
+    def _matching(self, pattern: str) -> list[Site]:
+        return [site for file, text in self.sources.items() if re.search(pattern, text) for site in _parse(file, text)]
+
+    def _about(self, holder: Holder) -> list[Site]:
+        return self._near(holder.name, holder.metric, *holder.aliases, *re.findall(r"\['(\w+)'\]", holder.path))
+
+    def _in_file(self, file: str) -> list[Site]:
+        return _parse(file, self.sources.get(file, ""))
 
     def location(self, file: str, line: int, note: str = "") -> Location:
         lines = self.sources.get(file, "").split("\n")
@@ -79,21 +89,25 @@ class Code:
     def filling(self, holder: Holder) -> Site | None:
         """Where the holder is added to, or else where the loop first mentions it."""
         if holder.kind == "lru_cache":
-            found = [s for s in self._sites if isinstance(s.node, ast.FunctionDef) and s.node.name == holder.name]
+            found = [
+                s for s in self._about(holder) if isinstance(s.node, ast.FunctionDef) and s.node.name == holder.name
+            ]
         else:
             names = (holder.name, *holder.aliases)
-            found = [site for site in self._sites if any(adds_to(site.node, name) for name in names)]
+            found = [site for site in self._about(holder) if any(adds_to(site.node, name) for name in names)]
             found = found or [
-                site for site in self._sites if holder.metric and updates_metric(site.node, holder.metric)
+                site for site in self._about(holder) if holder.metric and updates_metric(site.node, holder.metric)
             ]
             keys = re.findall(r"\[('[^']*')\]", holder.path)[-1:] if holder.kind == "graph" else []
-            in_place = (site for site in self._sites if site.in_loop and updates_in_place(site.node))
+            in_place = (site for site in self._about(holder) if site.in_loop and updates_in_place(site.node))
             # stats.get("loss").add_(loss) names the holder only by its key
             found = [site for site in in_place if any(key in ast.unparse(site.node.func) for key in keys)] or found
         return _nearest([site for site in found if site.in_loop] or found, holder) or self.reading(holder)
 
     def reading(self, holder: Holder) -> Site | None:
-        return _nearest([site for site in self._sites if site.in_loop and refers_to(site.node, holder.name)], holder)
+        return _nearest(
+            [site for site in self._about(holder) if site.in_loop and refers_to(site.node, holder.name)], holder
+        )
 
     def builds_on_itself(self, holder: Holder) -> bool:
         """Whether the new value depends on the old one, as in `total += loss` or `output, state = cell(x, state)`.
@@ -101,7 +115,7 @@ class Code:
         This is not so for `loss = loss / steps`, if each step computes a new `loss` first.
         """
         updates, fresh = False, False
-        for site in self._sites:
+        for site in self._about(holder):
             node = site.node
             is_here = site.in_loop and holder.local_to in ("", site.function.rpartition(".")[2])
             if is_here and isinstance(node, ast.Assign) and any(uses_name(each, holder.name) for each in node.targets):
@@ -115,7 +129,7 @@ class Code:
 
     def subject(self, holder: Holder) -> Site | None:
         """The expression that the loop uses for the holder, or for the metric that owns it."""
-        updates = (site for site in self._sites if holder.metric and updates_metric(site.node, holder.metric))
+        updates = (site for site in self._about(holder) if holder.metric and updates_metric(site.node, holder.metric))
         if site := next(updates, None) if holder.metric else self.filling(holder):
             names = (holder.metric,) if holder.metric else (holder.name, *holder.aliases)
             node = next((node for node in ast.walk(site.node) if last_name(node) in names), None)
@@ -127,7 +141,7 @@ class Code:
         function, in_library = filling.function.rpartition(".")[2], not is_user_file(filling.file)
         parts = set(re.findall(r"\w+", holder.path)) - {holder.name}
         keys = re.findall(r"\['[^']*'\]", holder.path)  # meters['loss'].update(loss)
-        for site in self._sites:
+        for site in self._near(function):
             if isinstance(site.node, ast.Call) and last_name(site.node.func) == function and is_user_file(site.file):
                 called = called_name(site)
                 is_its_own = (set(re.findall(r"\w+", called)[:-1]) - {"self"}) & parts
@@ -165,7 +179,7 @@ class Code:
 
     def record_written_to(self, holder: Holder) -> Site | None:
         """`self.records[i]` in `record = self.records[i]`, where `record[key] = ...` follows."""
-        for site in self._sites:
+        for site in self._about(holder):
             node = site.node
             if (
                 isinstance(node, ast.Assign)
@@ -178,7 +192,7 @@ class Code:
         return None
 
     def creation(self, holder: Holder) -> Site | None:
-        assignments = (site for site in self._sites if isinstance(site.node, ast.Assign))
+        assignments = (site for site in self._about(holder) if isinstance(site.node, ast.Assign))
         return _nearest([site for site in assignments if last_name(site.node.targets[0]) == holder.name], holder)
 
     def lru_decorator(self, holder: Holder) -> Site | None:
@@ -191,12 +205,12 @@ class Code:
         if (subject := self.subject(holder)) is None:
             return None
         name, owner = self.text(subject), subject.function.rpartition(".")[0]
-        for site in self._sites:
+        for site in self._about(holder):
             is_hook = isinstance(site.node, ast.FunctionDef) and _END_OF_EPOCH.search(site.node.name)
             if is_hook and site.function == owner and uses_name(site.node, last_name(subject.node)):
                 last = site.node.body[-1]
                 return None if isinstance(last, ast.Return) else (replace(site, node=last), name)
-        for site in self._sites:
+        for site in self._about(holder):
             is_read = holder.metric and calls_method(site.node, holder.metric, {"compute"})
             if is_read and isinstance(site.statement, ast.Assign | ast.Expr) and site.loops[-1:] != subject.loops[-1:]:
                 return site, ast.unparse(site.node.func.value)
@@ -210,7 +224,9 @@ class Code:
         return None
 
     def _call_in_loop(self, function: str) -> Site | None:
-        calls = (site for site in self._sites if isinstance(site.node, ast.Call) and site.loops)
+        calls = (
+            site for site in self._near(function.rpartition(".")[2]) if isinstance(site.node, ast.Call) and site.loops
+        )
         return next((site for site in calls if last_name(site.node.func) == function.rpartition(".")[2]), None)
 
     def renewed_each_epoch(self, holder: Holder) -> int | None:
@@ -225,7 +241,7 @@ class Code:
         return None
 
     def writing_into(self, holder: Holder) -> Site | None:
-        sites = (site for site in self._sites if site.in_loop and isinstance(site.node, ast.Subscript))
+        sites = (site for site in self._about(holder) if site.in_loop and isinstance(site.node, ast.Subscript))
         return _nearest(
             [s for s in sites if isinstance(s.node.ctx, ast.Store) and refers_to(s.node, holder.name)], holder
         )
@@ -233,17 +249,25 @@ class Code:
     def calling(self, pattern: str) -> Site | None:
         """A call to a function whose name matches, one made in the loop if there is any."""
         calls = [
-            s for s in self._sites if isinstance(s.node, ast.Call) and re.fullmatch(pattern, last_name(s.node.func))
+            s
+            for s in self._matching(rf"({pattern})\(")
+            if isinstance(s.node, ast.Call) and re.fullmatch(pattern, last_name(s.node.func))
         ]
         return min(calls, key=lambda site: not site.in_loop, default=None)
 
     def conditions(self) -> list[Site]:
-        """The `if` statements that may run in every step."""
-        return [site for site in self._sites if site.in_loop and isinstance(site.node, ast.If)]
+        """The `if` statements that may run in every step, in the files where one tests a remainder."""
+        return [
+            site
+            for site in self._matching(r"\b(if|and|or)\b.*%|%.*[=!]= *\d")
+            if site.in_loop and isinstance(site.node, ast.If)
+        ]
 
     def names_on(self, file: str, line: int) -> list[str]:
         """The functions that a line calls, the outermost first."""
-        calls = (s for s in self._sites if (s.file, s.node.lineno) == (file, line) and isinstance(s.node, ast.Call))
+        calls = (
+            s for s in self._in_file(file) if (s.file, s.node.lineno) == (file, line) and isinstance(s.node, ast.Call)
+        )
         return [called_name(site) for site in calls if last_name(site.node.func)][:2]
 
     def emptying(self, holder: Holder) -> Site | None:
@@ -267,11 +291,17 @@ class Code:
 
     def _in_function_of(self, at: Site | None) -> list[Site]:
         """All sites in the same function as `at`."""
-        return [site for site in self._sites if at and (site.file, site.function) == (at.file, at.function)]
+        return [
+            site
+            for site in self._in_file(at.file if at else "")
+            if at and (site.file, site.function) == (at.file, at.function)
+        ]
 
     def may_empty(self, holder: Holder) -> bool:
         """Whether any function that could run in the loop takes things out of the holder."""
-        sites = [site for site in self._sites if site.in_loop and (site.loops or not self._runs_once(site, holder))]
+        sites = [
+            site for site in self._about(holder) if site.in_loop and (site.loops or not self._runs_once(site, holder))
+        ]
         return any(takes_from(site.node, name) for site in sites for name in (holder.name, holder.metric) if name)
 
     def _runs_once(self, site: Site, holder: Holder) -> bool:
@@ -279,7 +309,7 @@ class Code:
 
     def _length_tests(self, holder: Holder) -> list[Site]:
         """The expressions that the holder's length is compared with."""
-        limits = ((site, compared_with_length(site.node, holder.name)) for site in self._sites if site.in_loop)
+        limits = ((site, compared_with_length(site.node, holder.name)) for site in self._about(holder) if site.in_loop)
         return [replace(site, node=limit) for site, limit in limits if limit is not None]
 
     def least_length(self, holder: Holder, numbers: dict[str, int], cap: int) -> int:
@@ -308,7 +338,7 @@ class Code:
         name, owner = last_name(used.node), used.function.partition(".")[0]
         written = [
             replace(site, node=value)
-            for site in self._sites
+            for site in self._near(name, owner)
             for key, value in named_values(site.node, owner)
             if name and key in (name, owner) and isinstance(value, ast.Constant) and value.value == cap
         ]
@@ -316,7 +346,7 @@ class Code:
 
     def cap(self, holder: Holder, numbers: dict[str, int]) -> int | None:
         """N, from code such as `if len(pool) > N: pool.pop(0)` or `if len(pool) < N: pool.append(x)`."""
-        for site in self._sites:
+        for site in self._about(holder):
             if not (site.in_loop and isinstance(site.node, ast.If | ast.While)):
                 continue
             limits = (compared_with_length(node, holder.name) for node in ast.walk(site.node.test))
@@ -324,7 +354,7 @@ class Code:
                 continue
             inside = [node for statement in (*site.node.body, *site.node.orelse) for node in ast.walk(statement)]
             removes = any(takes_from(node, holder.name) for node in inside)
-            adds = [other.node for other in self._sites if other.in_loop and adds_to(other.node, holder.name)]
+            adds = [other.node for other in self._about(holder) if other.in_loop and adds_to(other.node, holder.name)]
             adds = [node for node in adds if not is_item_assignment(node, holder)]
             value = number_of(limit, site.function.partition(".")[0], numbers)
             refills = any(node in inside for node in adds) and self.emptying(
@@ -343,7 +373,12 @@ def called_name(site: Site) -> str:
     return ast.unparse(site.node.func)
 
 
-@lru_cache(maxsize=32)
+@lru_cache(maxsize=4096)
+def _words_in(text: str) -> frozenset[str]:
+    return frozenset(re.findall(r"\w+", text))
+
+
+@lru_cache(maxsize=256)
 def _parse(file: str, text: str) -> list[Site]:
     try:
         return list(_walk(ast.parse(text), file, "<module>", ()))

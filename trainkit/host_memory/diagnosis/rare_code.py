@@ -97,7 +97,7 @@ class RareCode:
         recording = self.diagnosis.recording
         last = recording.main.scans[-1]
         steps = self.first.skip_after or last.step - last.validation_steps
-        for site in Code(dict(sources)).conditions():
+        for site in sorted(Code(dict(sources)).conditions(), key=lambda site: len(PurePath(site.file).parts)):
             if not (is_user_file(site.file) and _may_keep_memory(site.node)):
                 continue
             for test, remainder in _remainders(site.node.test):

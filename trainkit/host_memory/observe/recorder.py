@@ -45,7 +45,7 @@ class Recorder:
     def __init__(
         self, plan: WatchPlan, roots: Callable[[], Roots], tree: Callable[[], TreeSample] | None = None
     ) -> None:
-        self.steps = self.epochs = self.validation_steps = 0
+        self.steps = self.epochs = self.validation_steps = self.first_update = 0
         self.batches_left: int | None = None
         self.is_stopped = False
         self.tracer = LineTracer(_FIRST_TRACED_STEP, is_trial=True) if plan.traced else None
@@ -149,7 +149,8 @@ class Recorder:
         return not self._plan.is_real or self._spent < allowance
 
     def _measure(self) -> Scan:
-        scan = Scan(self.steps, {}, gauges.read(self.steps), validation_steps=self.validation_steps)
+        scan = Scan(self.steps, {}, gauges.read(self.steps), first_update=self.first_update)
+        scan = replace(scan, validation_steps=self.validation_steps)
         tree = self._tree() if self._tree else None
         return replace(scan, private_bytes=gauges.private_bytes(), tree=tree, batches_left=self.batches_left)
 

@@ -207,6 +207,9 @@ class _StepObserver(Listener):
         run()
         self._after_backward()
 
+    def stepped(self, optimizer: torch.optim.Optimizer) -> None:
+        self.recorder.first_update = self.recorder.first_update or self.recorder.steps
+
     @_guarded
     def _after_backward(self) -> None:
         self._has_trained = True

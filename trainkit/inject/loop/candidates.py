@@ -83,6 +83,9 @@ class Survey:
         namespace = self._run(code)
         if callable(namespace.get("make_model")):
             return [Candidate("make_model", namespace["make_model"])]
+        for module in list(filter(inspect.ismodule, namespace.values())):  # `import models`, and then `models.Net(...)`
+            for name in set(re.findall(r"\.(\w+)\(", code.text)) - namespace.keys():
+                namespace |= {name: vars(module)[name]} if _is_model_class(vars(module).get(name)) else {}
         classes = _top_level_classes(namespace, code)
         instances = [each for each in (*namespace.values(), *self._built) if isinstance(each, nn.Module)]
         self._built.clear()

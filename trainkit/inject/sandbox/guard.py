@@ -20,7 +20,7 @@ from typing import Any
 
 from trainkit.inject import journal, user_paths
 from trainkit.inject.patches import Patcher, after_import
-from trainkit.inject.sandbox import arguments, downloads, kernel_rules, network, redirect
+from trainkit.inject.sandbox import arguments, bytecode, downloads, kernel_rules, network, redirect
 from trainkit.inject.sandbox.network import NetworkGuard, keep_stores_on_loopback
 from trainkit.inject.sandbox.redirect import Redirect
 from trainkit.inject.sandbox.settings import VARIABLE, Sandbox, Sharing, TrialEvent, tell
@@ -107,6 +107,7 @@ class _PythonGuard:
         self.sandbox, self._has_trained = sandbox, False
         user_paths.register(sandbox.store)
         own_folders = [os.path.dirname(sandbox.folder), sandbox.store]
+        bytecode.keep_in(Path(sandbox.store, "bytecode"))
         self._redirect = Redirect(sandbox.copy, downloads.caches(sandbox.store), own_folders)
         self._network, patcher = NetworkGuard(sandbox), Patcher()
         journal.keep_in(Path(sandbox.folder))

@@ -12,7 +12,7 @@ from trainkit.inject.tracing.records import Trace
 Retrace = Callable[[Settings], Trace | str]
 LARGEST_TRIED = 1 << 20
 _MOST_TRACES = 8
-_NEAR, _NEAR_IF_PREDICTABLE = 0.03, 3.0  # how far from a traced size an answer may be, as a share of that size
+_NEAR, _NEAR_IF_PREDICTABLE = 0.03, 30.0  # how far from a traced size an answer may be, as a share of that size
 _USABLE = 0.85  # of a GPU, for tensors. Only a first guess depends on it
 _LEAP = 16  # how much larger a batch to try, where the peak has not yet risen with it
 _CLOSE_ENOUGH = 0.01  # the prediction itself is no finer
