@@ -227,6 +227,7 @@ _PRELOADED = [
     "trainkit.inject.loop.loading",
     "trainkit.inject.loop.model_alone",
     "trainkit.inject.cpu",
+    "trainkit.inject.tracing.start",  # it also loads torch._dynamo, which every optimizer imports
 ]
 
 

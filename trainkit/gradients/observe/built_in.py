@@ -32,8 +32,6 @@ from trainkit.inject.patches import Patcher
 from trainkit.inject.seeds import seed_everything
 from trainkit.inject.tensors import bytes_held_by, map_tensors, tensors_in
 from trainkit.inject.tracing.records import Allocation
-from trainkit.inject.tracing.start import start_tracing
-from trainkit.inject.tracing.tracer import Tracer
 from trainkit.units import MiB
 
 _SURELY_FITS = 128 * MiB
@@ -156,6 +154,9 @@ class ShapeObserver(Listener):
     def __init__(self, plan: Plan, patcher: Patcher) -> None:
         gpus = torch.cuda.device_count() if plan.launch.device != "cpu" else 0
         self._machine = gpus, torch.cuda.get_device_properties(0).total_memory if gpus else None
+        from trainkit.inject.tracing.start import start_tracing  # it is slow to import, and few trials need it
+        from trainkit.inject.tracing.tracer import Tracer
+
         self._tracer, self._started = Tracer(Allocation), 0.0
         start_tracing(patcher, self._tracer)
         self._observer = RoundRecorder(patcher, detailed=True)

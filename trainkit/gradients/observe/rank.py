@@ -17,7 +17,7 @@ from torch.distributed.algorithms.join import Join
 from torch.nn.parallel import DistributedDataParallel
 
 from trainkit.gradients.observe import checkpoints, reference, steps
-from trainkit.gradients.observe.built_in import BuiltInScript
+from trainkit.gradients.observe.built_in import BuiltInScript, ShapeObserver
 from trainkit.gradients.observe.epochs import Epochs
 from trainkit.gradients.observe.gathers import Gathers
 from trainkit.gradients.observe.loop import LoopObserver, parameters_of
@@ -49,8 +49,6 @@ def observe(plan: Plan, patcher: Patcher) -> None:
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     refuse_deepspeed(patcher)
     if plan.on_shapes:
-        from trainkit.gradients.observe.built_in import ShapeObserver  # the tracer is slow to import
-
         ShapeObserver(plan, patcher)
     else:
         RankObserver(plan, patcher)

@@ -12,6 +12,7 @@ from trainkit.inject.tensors import tensors_in
 
 _COLUMNS = 31  # prime, so that a weight's rows and columns do not line up with the sketch's
 _PROJECTIONS = 4
+_CPU_ROWS = 8192  # converted to float64 at a time, so that they stay in the cache
 
 
 def sketch(tensor: torch.Tensor) -> Sketch:
@@ -21,15 +22,17 @@ def sketch(tensor: torch.Tensor) -> Sketch:
         tensor = tensor.to_dense()
     if tensor.is_complex():
         tensor = torch.view_as_real(tensor.resolve_conj())
-    flat = tensor.reshape(-1).to(torch.float64)
+    flat = tensor.reshape(-1)
     size = flat.numel()
     if size > _COLUMNS * _PROJECTIONS:
         rows, rest = divmod(size, _COLUMNS)
         weights = _weights(rows + 1).to(flat.device)
-        projected = weights[:, :rows] @ flat[: size - rest].view(rows, _COLUMNS)
-        projected[:, :rest] += weights[:, rows:] * flat[size - rest :]
+        part = _CPU_ROWS if flat.is_cpu else rows
+        parts = zip(weights[:, :rows].split(part, 1), flat[: size - rest].view(rows, _COLUMNS).split(part), strict=True)
+        projected = torch.stack([signs @ values.double() for signs, values in parts]).sum(0)
+        projected[:, :rest] += weights[:, rows:] * flat[size - rest :].double()
         flat = projected.reshape(-1)
-    return Sketch(size, array("d", flat.tolist()))
+    return Sketch(size, array("d", flat.double().tolist()))
 
 
 @lru_cache(maxsize=64)
