@@ -193,3 +193,27 @@ model = DDP(model)"""
     script = tk.Source(HEADER + loop(STEP, before=before) + "\ncleanup_ddp()\n", "train.py")
     added = tk.check(script).wait().findings[0].fixes[0].facts["patch"].split("\n+")[2:]
     assert [line.partition("\n")[0] for line in added] == ["model = DDP(model, find_unused_parameters=True)"]
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_transform_that_is_a_module_does_not_count_as_a_long_validation(workers):
+    code = f"""
+import torch
+from torch import nn
+class Samples(torch.utils.data.Dataset):
+    transform = nn.Tanh()
+    def __len__(self):
+        return 4000
+    def __getitem__(self, index):
+        return self.transform(torch.ones(4))
+model = nn.Sequential(*(nn.Linear(4, 4) for _ in range(200)))
+optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+for epoch in range(2):
+    for batch in torch.utils.data.DataLoader(torch.randn(20, 4), batch_size=2):
+        optimizer.zero_grad(); model(batch).square().mean().backward(); optimizer.step()
+    with torch.no_grad():
+        for batch in torch.utils.data.DataLoader(Samples(), batch_size=4000, num_workers={workers}):
+            model(batch)
+"""
+    report = tk.check(tk.Source(code, "train.py"), device="cpu", timeout=120).wait()
+    assert report.verdict == "healthy", report

@@ -293,7 +293,8 @@ def _doubt(evidence: Evidence) -> str:
     if trial.not_compared:
         return f"gradients were not compared with a reference, since {trial.not_compared}"
     if not comparison.steps and not comparison.doubt:
-        return "no step could be compared with the reference"
+        is_late = trial.record.ending == "timeout"
+        return "it reached trainkit's time limit" if is_late else "no step could be compared with the reference"
     if comparison.differs:
         error = format_error(comparison.largest_error)
         return f"gradients differ from those without DDP by up to {error}, which could be rounding or a fault"

@@ -173,6 +173,11 @@ def user_frames() -> list[Frame]:
     return [site_of(frame) for frame in user_stack()]
 
 
+def model_frames() -> list[Frame]:
+    """The user's lines that are running. An installed command has none, and gets those of its library."""
+    return user_frames() or [site_of(frame) for frame in stack() if is_model_code(frame.f_code.co_filename)]
+
+
 def crash_from(error: BaseException) -> Crash:
     failed_at, caught = time.time(), error.__context__
     if (

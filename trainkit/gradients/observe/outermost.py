@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parameter import is_lazy
+from torch.utils.data import get_worker_info
 from torch.utils.weak import WeakIdKeyDictionary
 
 from trainkit.gradients.observe.passes import RoundRecorder
@@ -69,7 +70,9 @@ class OutermostCalls:
         if self._in_call or self._observer.in_backward:
             return call(module, *args, **kwargs)
         if not torch.is_grad_enabled():
-            self.on_evaluation()
+            # A transform such as `Normalize` is a module too, and is called for each sample.
+            if not get_worker_info() and next(module.parameters(), None) is not None:
+                self.on_evaluation()
         elif module in self._seen or self._is_new_model(module):
             self.on_call(module)
         self._in_call = True

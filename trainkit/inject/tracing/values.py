@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from trainkit.inject.frames import user_frames
+from trainkit.inject.frames import model_frames
 from trainkit.inject.tracing.launch import replace, tensors_in
 from trainkit.inject.tracing.memory import DeviceMemory
 from trainkit.inject.tracing.pretend import META
@@ -26,7 +26,7 @@ class NeedsValues(BaseException):
 
     def __init__(self, reader: str) -> None:
         super().__init__(reader)
-        self.reader, self.frames = reader, user_frames()
+        self.reader, self.frames = reader, model_frames()
 
 
 class UnknownFloat(float):

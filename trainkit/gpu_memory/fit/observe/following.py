@@ -17,7 +17,7 @@ from trainkit.gpu_memory.growth import FEWEST_STEPS
 from trainkit.inject import inside, journal
 from trainkit.inject.clock import Clock, Listener
 from trainkit.inject.exits import refuse_deepspeed
-from trainkit.inject.frames import is_model_code, site_of, stack, user_frames
+from trainkit.inject.frames import model_frames, stack
 from trainkit.inject.patches import Patcher
 from trainkit.inject.skipping import hand_out, range_for
 from trainkit.inject.tracing.memory import DeviceMemory
@@ -113,8 +113,7 @@ class _Tracing:
             self._recorder.trace.caveats.add("host-operands")
         elif not self._has_told_of_a_device:
             self._has_told_of_a_device = True
-            frames = user_frames() or [site_of(frame) for frame in stack() if is_model_code(frame.f_code.co_filename)]
-            journal.tell("wrong_device", WrongDevice(problem, frames))
+            journal.tell("wrong_device", WrongDevice(problem, model_frames()))
 
     def _has_had_enough(self) -> bool:
         self._has_judged_growth = self._has_judged_growth or self._can_judge_growth()
