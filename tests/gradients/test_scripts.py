@@ -199,3 +199,10 @@ def test_under_fsdp2_a_part_that_is_not_sharded_is_not_averaged():
     report = check(PLAIN.replace("DDP(net, device_ids=[rank])", shard))
     assert (report.verdict, report.findings[0].id) == ("faulty", "ddp-unsynced-grads"), report
     assert "fully_shard" in report.findings[0].detail
+
+
+def test_a_script_for_one_process_does_not_see_the_ranks_that_check_gave_it(tmp_path):
+    start = "import os, torch\nif os.getenv('RANK', '-1') != '-1':\n    torch.distributed.get_rank()\n"
+    (tmp_path / "train.py").write_text(start + "dict(os.environ)\n" + NO_DDP)
+    report = tk.check(tk.Source.from_file(tmp_path / "train.py"), device="cpu", fixes=False).wait()
+    assert [finding.id for finding in report.findings] == ["ddp-unused-params"], report

@@ -285,13 +285,14 @@ def _on_several_ranks(trials: Trials, plan: Plan) -> Trial:
     if trial.logs[0].wants_ranks:  # forking them saves each trial the time that Lightning takes to import
         trials.program = program.on_ranks(trial.logs[0].wants_ranks, Sharing.UNTIL_JOINED)
         trial = trials.run(plan)
+    trains_alone = any(log.alone for log in trial.logs)  # torchrun's variables may break such a script
     if _needs_ranks(trial) and (trials.program.ranks or 1) == 1 and not trials.cluster and not _starts_ranks(trials):
         trials.session.status(f"running on {ranks} ranks")
         sharing = Sharing.UNTIL_JOINED if trial.loaded else Sharing.ONE_COPY  # alone, it got as far as its model
         trials.program = program.on_ranks(ranks, sharing)
         trial = trials.run(plan)
     on_ranks = (trials.program.ranks or 1) > 1 or trials.cluster
-    if on_ranks and _needs_ranks(trial) and trial.loaded:
+    if on_ranks and _needs_ranks(trial) and (trial.loaded or trains_alone):
         trials.session.status(f"running on {ranks} ranks, with its models wrapped in DDP")
         trials.program = replace(trials.program, sharing=Sharing.OWN_COPIES)
         trial = trials.run(plan.launched(wraps_models=True, wraps_untrained=trial.logs[0].is_untrained))

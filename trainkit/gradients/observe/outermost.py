@@ -20,10 +20,12 @@ from trainkit.gradients.observe.side_group import SideGroup
 from trainkit.gradients.observe.wrappers import Model
 from trainkit.gradients.records import DdpFlags, Launch
 from trainkit.inject import journal
-from trainkit.inject.frames import is_model_code
+from trainkit.inject.frames import is_model_code, stack
 from trainkit.inject.loop.models import ddp_keywords_for, ddp_keywords_in
 from trainkit.inject.patches import Patcher
 from trainkit.inject.tensors import is_building_a_module
+
+_READS_ONE_VARIABLE = ("get", "getenv", "__contains__")  # a copy of `os.environ` must get every name that it lists
 
 
 class OutermostCalls:
@@ -41,6 +43,7 @@ class OutermostCalls:
         if self._wrap:
             torch.manual_seed(0)  # for parameters that no wrapper copies from rank 0
             patcher.wrap(dist, "is_initialized", _hidden_from_the_script)
+            patcher.wrap(type(os.environ), "__getitem__", _without_torchruns_variables)
 
     def _add_param_group(self, add: Callable[..., None], optimizer: Any, param_group: dict[str, Any]) -> None:
         add(optimizer, param_group)
@@ -111,3 +114,13 @@ class OutermostCalls:
 def _hidden_from_the_script(is_initialized: Callable[[], bool]) -> bool:
     """The group is trainkit's. A library that saw it would save on rank 0 only, and the script expects its file."""
     return is_initialized() and not is_model_code(sys._getframe(2).f_code.co_filename)
+
+
+def _without_torchruns_variables(read: Callable[..., str], variables: Any, name: str) -> str:
+    """The script is for one process. A library that saw its rank would expect a process group of the script's own."""
+    if name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"):
+        reader = sys._getframe(2)
+        caller = next(frame for frame in stack(reader) if frame.f_code.co_name not in _READS_ONE_VARIABLE)
+        if caller is not reader and is_model_code(caller.f_code.co_filename):
+            raise KeyError(name)
+    return read(variables, name)
