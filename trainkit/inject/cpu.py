@@ -150,7 +150,15 @@ def send_cuda_to_cpu(patcher: Patcher, claimed_gpus: int) -> None:
     _replace_gpu_only_parts(patcher)
     _answer_questions(patcher, claimed_gpus, _answer)
     _use_gloo(patcher)
+    patcher.wrap(dist, "init_process_group", _share_the_cores, optional=True)
     run_on_cpu(patcher, claimed_gpus)
+
+
+def _share_the_cores(join: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    """Unlike torchrun, `mp.spawn` gives each rank a thread for every core. The threads then wait for each other."""
+    join(*args, **kwargs)
+    if (share := max(1, (os.cpu_count() or 1) // dist.get_world_size())) < torch.get_num_threads():
+        torch.set_num_threads(share)
 
 
 def send_cuda_to_cpu_when_asked(patcher: Patcher) -> None:
