@@ -15,7 +15,7 @@ from trainkit.run.machine import NEWEST_TESTED_TORCH, untested_torch
 
 # Each owner's private members.
 TORCH = {
-    "torch": "_C _dynamo _log_softmax _prims_common _softmax _subclasses",
+    "torch": "_C _dynamo _log_softmax _prims_common _softmax",
     "torch:Tensor": "_backward_hooks _is_view _make_wrapper_subclass",
     "torch:UntypedStorage": "_cdata",
     "torch:TypedStorage": "_untyped_storage",
@@ -33,7 +33,7 @@ TORCH = {
     "torch.cuda.memory": "_dump_snapshot _record_memory_history _snapshot",
     "torch.distributed:ProcessGroup": "_allgather_base _reduce_scatter_base",
     "torch.distributed.algorithms.join:Join": "_enable _join_config _joinables",
-    "torch.distributed.distributed_c10d": "_get_default_group _get_default_store",
+    "torch.distributed.distributed_c10d": "_get_default_store",
     "torch.distributed.fsdp": "_fully_shard",
     "torch.distributed.fsdp._common_utils": "_fsdp_flattened _fsdp_wrapped_module",
     "torch.distributed.fsdp._fully_shard": "_fsdp_param",

@@ -208,3 +208,16 @@ def test_a_costly_image_is_made_smaller_if_the_model_allows(choose, monkeypatch,
     monkeypatch.setattr(inputs, "_MOST_PRODUCTS", 2 * 16 * 16 * 3 * 4)
     code = net(f"self.a = nn.Sequential(nn.Conv2d(3, 4, 1), {head})", LINEAR)
     assert choose(IMPORTS + code).input == f"`x` [2, 3, {side}, {side}] float32"
+
+
+@pytest.mark.parametrize(
+    ("width", "call"), [("args.width", "Net(args=SimpleNamespace(width=32))"), ("args.width if args else 3", "Net()")]
+)
+def test_settings_that_default_to_none_are_made_up_only_if_they_are_needed(choose, width, call):
+    assert choose(IMPORTS + net(f"self.a = nn.Linear({width}, 2)", LINEAR, arguments="args=None")).made_by == call
+
+
+def test_the_nodes_of_one_graph_have_no_batch(choose):
+    assert (
+        choose(IMPORTS + net("self.a = nn.Linear(32, 2)", "return self.a(x[[0, 31]])")).input == "`x` [32, 32] float32"
+    )

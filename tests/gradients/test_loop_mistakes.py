@@ -146,6 +146,7 @@ def test_an_error_after_a_long_epoch_and_a_long_validation_is_found():
     assert (report.verdict, report.findings[0].facts["exception"]) == ("faulty", "KeyError")
 
 
+@pytest.mark.slow
 def test_an_error_that_skipping_may_have_caused_is_neither_a_fault_nor_a_pass():
     report = checked(LONG_EPOCH + "    assert seen == 400_000")
     assert report.verdict == "inconclusive" and "AssertionError" in report.questions[-1].detail
@@ -195,6 +196,7 @@ model = DDP(model)"""
     assert [line.partition("\n")[0] for line in added] == ["model = DDP(model, find_unused_parameters=True)"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [0, 1])
 def test_a_transform_that_is_a_module_does_not_count_as_a_long_validation(workers):
     code = f"""

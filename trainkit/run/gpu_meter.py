@@ -20,7 +20,7 @@ _ASKING_SECONDS = 120
 _ASK_TORCH = """
 import json, torch
 cards = map(torch.cuda.get_device_properties, range(torch.cuda.device_count() * torch.cuda.is_available()))
-print(json.dumps([[card.name, GPU.total_memory] for GPU in cards]))
+print(json.dumps([[card.name, card.total_memory] for card in cards]))
 """
 
 

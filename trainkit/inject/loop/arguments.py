@@ -36,8 +36,15 @@ _BY_NAME: dict[str, Any] = {
 
 
 def required(function: Any) -> list[inspect.Parameter]:
-    parameters = inspect.signature(function).parameters.values()
-    return [each for each in parameters if each.default is each.empty and "VAR" not in each.kind.name]
+    """`args=None` is required too, if the code reads settings from it and never asks whether it was given."""
+    parameters = [each for each in inspect.signature(function).parameters.values() if "VAR" not in each.kind.name]
+
+    def is_read(name: str) -> bool:
+        text = text_of(function.__init__ if isinstance(function, type) else function)  # type: ignore[misc]
+        return bool(re.search(rf"\b{name}\.\w", text)) and not re.search(rf"(if|not) {name}\b(?!\.)|{name} or ", text)
+
+    optional = [each.name for each in parameters if each.default is None and re.fullmatch(_SETTINGS, each.name)]
+    return [each for each in parameters if each.default is each.empty or each.name in filter(is_read, optional)]
 
 
 def text_of(function: Any) -> str:

@@ -101,6 +101,7 @@ class InputSearch:
         of_layers = list(dict.fromkeys(form for layer in model.modules() for form in _forms_for(layer)))[:14]
         others = [Form((3, SIDE, SIDE)), Form((SIDE,)), _TOKENS, _LABEL, _NUMBER, Form((LENGTH, LENGTH)), _NOTHING]
         others += [Form((LENGTH,), "ones"), Form((LENGTH, LENGTH), "tokens"), Form((LENGTH, 1))]
+        others += [Form((SIDE, SIDE), has_batch=False)]  # the features of one whole graph's nodes
         self._choices = [
             list(dict.fromkeys([*_forms_named(name, annotation, of_layers), *of_layers, *others]))
             for name, annotation in names.items()
