@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
+from unittest import mock
 from unittest.mock import patch
 
 import torch
@@ -168,6 +169,8 @@ def showing_a_card(
         replaced(accelerator, current_accelerator=_outside_torch(torch.device("cuda"), None)),
         replaced(accelerator, is_available=_outside_torch(True, False), device_count=count),
         replaced(accelerator, **{name: _always(answer) for name, answer in shared.items()}),
+        # Lightning calls this, and the CPU build lacks it.
+        mock.patch.object(torch._C, "_cuda_clearCublasWorkspaces", _always(None), create=True),
     ):
         yield
 
