@@ -139,11 +139,17 @@ assert epoch == 0 and model.weight.grad is None and "losses" not in globals()
         kernel.run("assert report.facts['fits'] is True, report")
 
 
-@pytest.mark.xfail(strict=True, reason="the loop's observer knows only the optimizers that it saw being made")
-def test_a_result_that_is_kept_is_still_a_training_run(kernel):
+@pytest.mark.parametrize("tool", ["check", pytest.param("--gpu T4", marks=pytest.mark.slow)])
+def test_an_optimizer_from_an_earlier_cell_is_followed_like_a_new_one(kernel, tool):
     kernel.run(EARLIER_CELL + OPTIMIZER)
-    kernel.run("%%trainkit check --as run\nlosses = train(model, loader)")
+    kernel.run(f"%%trainkit {tool} --as run\nlosses = train(model, loader)")
     kernel.run("assert run.wait().verdict == 'healthy' and 'input' not in run.wait().facts, run")
+
+
+def test_a_missing_zero_grad_is_found_with_an_optimizer_from_an_earlier_cell(kernel):
+    kernel.run(EARLIER_CELL.replace("optimizer.zero_grad()", "pass") + OPTIMIZER)
+    kernel.run("%%trainkit check --as run\nlosses = train(model, loader)")
+    kernel.run("assert [finding.id for finding in run.wait().findings] == ['grads-not-cleared'], run")
 
 
 def test_a_refused_cell_leaves_no_earlier_result(kernel):

@@ -64,6 +64,17 @@ class Listener:
     def stepped(self, optimizer: torch.optim.Optimizer) -> None: ...
 
 
+def on_optimizer(patcher: Patcher, seen: Callable[[Any], None]) -> None:
+    """Reports each new optimizer, and each unpickled one, such as an earlier cell's. `load_state_dict` does too."""
+
+    def report(set_up: Callable[..., None], optimizer: Any, *args: Any, **kwargs: Any) -> None:
+        set_up(optimizer, *args, **kwargs)
+        seen(optimizer)
+
+    for name in ("__init__", "__setstate__"):
+        patcher.wrap(torch.optim.Optimizer, name, report)
+
+
 class Clock:
     def __init__(self, patcher: Patcher, listener: Listener, sees_steps: bool = True) -> None:
         """Without `sees_steps` it patches only loaders, which compiled code never meets."""
@@ -80,7 +91,7 @@ class Clock:
         patcher.wrap(_BaseDataLoaderIter, "__next__", self._draw)
         if sees_steps:
             patcher.wrap(torch.autograd, "backward", self._backward)
-            patcher.wrap(torch.optim.Optimizer, "__init__", self._make_optimizer)
+            on_optimizer(patcher, self._optimizer_seen)
             patcher.enter(register_optimizer_step_pre_hook(self._before_step))
             patcher.enter(register_optimizer_step_post_hook(self._after_step))
 
@@ -126,9 +137,8 @@ class Clock:
         finally:
             self.in_backward = False
 
-    def _make_optimizer(self, init: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    def _optimizer_seen(self, _: Any) -> None:
         self.has_optimizer = True
-        init(*args, **kwargs)
 
     def _before_step(self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self._stepping not in (None, optimizer):  # one optimizer wraps another

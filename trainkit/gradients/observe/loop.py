@@ -12,6 +12,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from trainkit.gradients.records import Mistake
 from trainkit.inject import journal
+from trainkit.inject.clock import on_optimizer
 from trainkit.inject.frames import Frame, is_trainkit, user_site
 from trainkit.inject.patches import Patcher
 
@@ -39,7 +40,7 @@ class LoopObserver:
         self._uncleared: Counter[int] = Counter()  # for how many steps in a row, by the parameter's id
         self._was_cleared: set[int] = set()
         self._steps_that: dict[str, set[int]] = {"discarded": set(), "in eval": set()}
-        patcher.wrap(torch.optim.Optimizer, "__init__", self._make_optimizer)
+        on_optimizer(patcher, lambda optimizer: self._optimizers.setdefault(optimizer, user_site()))
         patcher.wrap(nn.Module, "train", self._set_mode)
         patcher.wrap(torch.optim.Optimizer, "zero_grad", self._clear)
         patcher.wrap(nn.Module, "zero_grad", self._clear)
@@ -52,10 +53,6 @@ class LoopObserver:
             self._told.add(id)
             names = tuple(filter(None, map(self._name_of, list(parameters)[:20])))
             journal.tell("mistakes", Mistake(id, self._step, sites, names, what))
-
-    def _make_optimizer(self, init: Callable[..., None], optimizer: Any, *args: Any, **kwargs: Any) -> None:
-        init(optimizer, *args, **kwargs)
-        self._optimizers[optimizer] = user_site()
 
     def _set_mode(self, train: Callable[..., Any], module: nn.Module, mode: bool = True) -> Any:
         if not mode and sys._getframe(2).f_code.co_name == "eval":
@@ -104,6 +101,7 @@ class LoopObserver:
 
     def before_step(self, optimizer: Any, step: int) -> None:
         self._step, self._is_unused = step, False
+        self._optimizers.setdefault(optimizer, None)  # otherwise its gradients would never count as cleared
         held = [parameter for parameter in parameters_of(optimizer) if parameter.requires_grad]
         stepped = [parameter for parameter in held if _gradient(parameter) is not None]
         bad = [parameter for parameter in stepped if not _is_finite(_gradient(parameter))]

@@ -14,12 +14,14 @@ from torch.nn.parameter import is_lazy
 from torch.utils.data import get_worker_info
 from torch.utils.weak import WeakIdKeyDictionary
 
+from trainkit.gradients.observe.loop import parameters_of
 from trainkit.gradients.observe.passes import RoundRecorder
 from trainkit.gradients.observe.reference import average_gradients
 from trainkit.gradients.observe.side_group import SideGroup
 from trainkit.gradients.observe.wrappers import Model
 from trainkit.gradients.records import DdpFlags, Launch
 from trainkit.inject import journal
+from trainkit.inject.clock import on_optimizer
 from trainkit.inject.frames import is_model_code, stack
 from trainkit.inject.loop.models import ddp_keywords_for, ddp_keywords_in
 from trainkit.inject.patches import Patcher
@@ -37,9 +39,10 @@ class OutermostCalls:
         self._seen = WeakIdKeyDictionary()
         self._wrappers: dict[int, DistributedDataParallel] = {}
         self._in_call = False
-        self._trained: list[Any] = []
+        self._trained: dict[int, Any] = {}  # the parameters that optimizers hold, by id
         patcher.wrap(nn.Module, "__call__", self._call)
         patcher.wrap(torch.optim.Optimizer, "add_param_group", self._add_param_group)
+        on_optimizer(patcher, lambda optimizer: self._add_trained(parameters_of(optimizer)))
         if self._wrap:
             torch.manual_seed(0)  # for parameters that no wrapper copies from rank 0
             patcher.wrap(dist, "is_initialized", _hidden_from_the_script)
@@ -47,14 +50,18 @@ class OutermostCalls:
 
     def _add_param_group(self, add: Callable[..., None], optimizer: Any, param_group: dict[str, Any]) -> None:
         add(optimizer, param_group)
-        self._trained += optimizer.param_groups[-1]["params"]
+        self._add_trained(optimizer.param_groups[-1]["params"])
+
+    def _add_trained(self, parameters: Iterable[Any]) -> None:
+        self._trained |= {id(parameter): parameter for parameter in parameters}
 
     def is_trained(self, parameters: Iterable[Any]) -> bool:
-        return not set(map(id, self._trained)).isdisjoint(map(id, parameters))
+        return any(id(parameter) in self._trained for parameter in parameters)
 
     def average_the_rest(self, side_group: SideGroup) -> None:
         """Gradients outside the wrappers, as a script's own DDP would have. Clipping would spread their differences."""
-        rest = {str(i): p for i, p in enumerate(self._trained) if id(p) not in self._observer.names and p.is_leaf}
+        trained = enumerate(self._trained.values())
+        rest = {str(i): p for i, p in trained if id(p) not in self._observer.names and p.is_leaf}
         if rest := {name: p for name, p in rest.items() if isinstance(p, nn.Parameter) and not is_lazy(p)}:
             used = {name for name, parameter in rest.items() if parameter.grad is not None}
             average_gradients(Model(nn.Module(), "", DdpFlags(), rest, used=used), True, side_group)

@@ -3,9 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import torch
-
-from trainkit.inject.clock import Clock, Epoch, Listener
+from trainkit.inject.clock import Clock, Epoch, Listener, on_optimizer
 from trainkit.inject.patches import Patcher
 from trainkit.inject.skipping import Count, Counters, Skipper, hand_out, range_for
 
@@ -19,10 +17,6 @@ class QuickEnding(Listener):
         self._clock, self._counters = Clock(patcher, self), Counters()
         self._skipper, our_range = Skipper(patcher, self._clock), range_for(self._run_range, lambda: False)
 
-        def make_optimizer(init: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-            init(*args, **kwargs)
-            hand_out(our_range)
-
         def fit(run: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
             trainer.fit_loop.max_epochs = min(trainer.max_epochs or _MOST_EPOCHS, _MOST_EPOCHS)
             return run(trainer, *args, **kwargs)
@@ -32,7 +26,7 @@ class QuickEnding(Listener):
             control.should_training_stop |= self._clock.steps >= _ITERATIONS
             return control
 
-        patcher.wrap(torch.optim.Optimizer, "__init__", make_optimizer)
+        on_optimizer(patcher, lambda _: hand_out(our_range))
         patcher.wrap_method("transformers.trainer_callback", "DefaultFlowCallback", "on_step_end", step_ended)
         for package in ("lightning.pytorch", "pytorch_lightning"):
             patcher.wrap_method(f"{package}.trainer.trainer", "Trainer", "fit", fit)

@@ -14,7 +14,7 @@ from trainkit.gpu_memory.fit.observe.pace import Loop, Pace
 from trainkit.gpu_memory.fit.observe.recorder import DeviceRecorder, follow_modules
 from trainkit.gpu_memory.fit.records import FitPlan
 from trainkit.inject import journal
-from trainkit.inject.clock import Clock, Epoch, Listener
+from trainkit.inject.clock import Clock, Epoch, Listener, on_optimizer
 from trainkit.inject.frames import user_stack
 from trainkit.inject.patches import Patcher
 from trainkit.inject.tensors import is_building_a_module, tensors_in
@@ -86,13 +86,11 @@ class PhaseObserver(Listener):
         follow_modules(patcher, self._paths, recorder.running, self._called, self._returned)
         self.feed = Feed(plan, patcher, recorder, pace, lambda: pace.in_model or self._is_moving)
         self._clock = Clock(patcher, self)
-        for name in ("__init__", "__setstate__"):
-            patcher.wrap(torch.optim.Optimizer, name, self._optimizer_made)
+        on_optimizer(patcher, self._optimizer_seen)
         patcher.wrap(nn.Module, "_apply", self._moved)
         patcher.wrap(torch.autocast, "__enter__", self._autocasting)
 
-    def _optimizer_made(self, make: Callable[..., None], optimizer: Any, *args: Any, **kwargs: Any) -> None:
-        make(optimizer, *args, **kwargs)
+    def _optimizer_seen(self, optimizer: Any) -> None:
         self.optimizers.setdefault(optimizer, 0)
         self.on_set_up()
 
