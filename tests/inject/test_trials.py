@@ -9,6 +9,7 @@ import trainkit as tk
 from tests.inject.conftest import LOOP, needs_kernel_rules
 from trainkit.inject import user_paths
 from trainkit.inject.sandbox import kernel_rules
+from trainkit.run.program import Program
 
 TRAINER = """
 import tokenizers, torch
@@ -27,6 +28,33 @@ tokenizer.save_pretrained(OUT)
 def test_a_trainer_saves_its_tokenizer_and_checkpoints(unharmed, home, out):
     report = unharmed(lambda: tk.check(tk.Source(f"OUT = {out.format(home=home)!r}{TRAINER}"), device="cpu"))
     assert report.verdict == "healthy", report
+
+
+ABORT = f"""{LOOP}
+import atexit, os, sys
+def abort():
+    os.write(2, b"terminate called without an active exception\\n")
+    os.abort()
+atexit.register(abort)
+"""
+
+
+@pytest.mark.parametrize(
+    ("tool", "ending", "found"),
+    [
+        ("check", "", []),
+        pytest.param("watch", "", [], marks=pytest.mark.slow),
+        ("check", "abort()", ["process-died"]),
+        pytest.param("check", "sys.exit(3)", ["process-died"], marks=pytest.mark.slow),
+        pytest.param("watch", "1 / 0", ["user-error"], marks=pytest.mark.slow),
+    ],
+)
+def test_an_abort_is_a_finding_unless_the_script_has_ended_normally(project, tool, ending, found):
+    (project / "train.py").write_text(f"{ABORT}train()\n{ending}")
+    job = Program(command=(sys.executable, "train.py"))
+    report = getattr(tk, tool)(job).wait()
+    assert [finding.id for finding in report.findings][:1] == found, report
+    assert "Fixes that were tested" not in repr(report)
 
 
 def test_the_report_states_the_protection_that_applied(unharmed, either_protection):

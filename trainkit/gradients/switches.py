@@ -94,7 +94,7 @@ def likely_fixes(evidence: Evidence, faults: list[Finding]) -> list[Attempt]:
 def candidates(evidence: Evidence, fault: Finding) -> list[Switch]:
     """The switches that would change something, least invasive first."""
     flags, setup = evidence.flags, evidence.trial.setup
-    if setup is None:
+    if setup is None or fault.id == "process-died":  # with no known cause, a run that survives proves no fix
         return []
     if fault.id == "ddp-same-data":
         loader = evidence.trial.logs[0].loader

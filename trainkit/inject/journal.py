@@ -56,6 +56,11 @@ def tell(kind: str, payload: object = None) -> None:
             _own[os.getpid()].write(kind, payload)
 
 
+def tell_normal_end() -> None:
+    """Registered with `atexit` in a trial's processes that train."""
+    tell("normal-end")
+
+
 def wait_to_be_ended(kind: str, payload: object = True) -> NoReturn:
     """Tell why, and wait. An exception would run the script's own clean-up, and an exit a shell's next command."""
     for stream in (sys.stdout, sys.stderr):

@@ -1,5 +1,6 @@
 """Passes a tool's configuration to every Python process of a job, and applies it before the job's first line."""
 
+import atexit
 import os
 import pickle
 import re
@@ -133,6 +134,8 @@ def _record_uncaught(show: Callable[..., None], kind: type, error: BaseException
 def _record_exit(leave: Callable[..., None], status: object = None, /) -> None:
     """Hydra, for example, catches the job's exception, prints it and calls `sys.exit(1)`."""
     with suppress(Exception):
+        if status:
+            atexit.unregister(journal.tell_normal_end)
         if status and isinstance(error := sys.exc_info()[1], Exception) and type(error).__module__ != "argparse":
             _record(error)
         elif isinstance(status, str):

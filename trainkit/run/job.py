@@ -28,6 +28,7 @@ from trainkit.run.records import (
 from trainkit.run.samples import TreeSample
 
 OnSample = Callable[[TreeSample], TreeSample]  # it returns the sample as it is to be drawn
+_ABORT_AT_EXIT = "terminate called without an active exception"
 _ESCAPE_POLL_SECONDS = 0.1  # importing torch takes ten times as long
 
 
@@ -49,6 +50,7 @@ class JobHandle:
         self._definitions, self._history, self._on_sample = definitions, history, on_sample
         self._outputs = [b""] * job.ranks
         self._next_escape_check = 0.0
+        self._kinds_told: set[str] = set()
         self._end: Ended | None = None
         self._has_ended = threading.Event()
 
@@ -91,6 +93,9 @@ class JobHandle:
         return False
 
     def take(self, pid: int, kind: str, payload: Any) -> bool:
+        self._kinds_told.add(kind)
+        if kind == "normal-end":
+            return True
         if kind == "sandbox":
             known = self.record.protection
             self.record.protection = known.updated(payload) if known else Protection(**payload)
@@ -131,6 +136,10 @@ class JobHandle:
             problem = BadInput(f"The function finished, but its result cannot be loaded here: {error!r}")
             rank.crash, rank.state = frames.crash_from(problem), "failed"
 
+    def _aborted_after_its_end(self, rank: RankRecord) -> bool:
+        """Now and then, a thread of gloo frees a tensor while Python shuts down, and that aborts the process."""
+        return _ABORT_AT_EXIT in rank.output and "normal-end" in self._kinds_told and "crash" not in self._kinds_told
+
     def conclude(self) -> None:
         end, record = self._end, self.record
         assert end is not None
@@ -140,7 +149,8 @@ class JobHandle:
                 continue
             rank.exit_code, rank.stack = exit_code, frames.parse_dump(user_paths.in_text(dump))
             if exit_code is not None:  # a function that returns always reports; a command only exits
-                rank.state = "finished" if record.job.command and exit_code == 0 else "failed"
+                is_finished = record.job.command and (exit_code == 0 or self._aborted_after_its_end(rank))
+                rank.state = "finished" if is_finished else "failed"
         for rank in record.ranks:
             rank.state = "stopped" if rank.state in ("starting", "running") else rank.state
         record.memory_limit = end.memory_limit or record.memory_limit

@@ -6,6 +6,7 @@ Every Python process calls `guard_python`, which redirects absolute paths and cl
 
 from __future__ import annotations
 
+import atexit
 import os
 import re
 import signal
@@ -134,6 +135,7 @@ class _PythonGuard:
         self._network.attempts = 0
         if not self._has_trained:
             self._has_trained = True
+            atexit.register(journal.tell_normal_end)
             with redirect.suspended(), suppress(OSError):
                 self.sandbox.record(TrialEvent.TRAINING)
                 if downloads.keep(self.sandbox):
