@@ -139,6 +139,7 @@ def test_only_a_later_minor_release_counts_as_untested():
     assert f"torch=={major}.{minor}." in (ROOT / ".ci" / "run").read_text()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("verb", ["check", "fit", "watch"])
 def test_a_report_says_that_the_jobs_torch_is_newer_than_any_tested(verb, tmp_path, monkeypatch):
     monkeypatch.setattr("trainkit.run.machine.NEWEST_TESTED_TORCH", (2, 1))

@@ -24,6 +24,7 @@ class Huge(nn.Module):
         return hidden
 
 
+@pytest.mark.slow
 def test_a_7b_llama_is_diagnosed_within_2_gb_and_no_fix_is_claimed():
     pytest.importorskip("peft")
     report = tk.check(Source.from_file(Path(__file__).with_name("large_llama.py")), memory_limit="2GiB").wait()

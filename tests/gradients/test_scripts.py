@@ -43,6 +43,7 @@ def apply(edit, text):
     return text.replace("\n".join(old), "\n".join(new), 1) if old else "\n".join([*new, text])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", HEALTHY)
 def test_a_healthy_script_raises_no_alarm(name):
     report = check(HEALTHY[name].text)
@@ -87,6 +88,7 @@ def test_the_edit_to_the_users_own_call_works():
     assert check(apply(check(text).findings[0].fixes[0].edit, text)).verdict == "healthy"
 
 
+@pytest.mark.slow
 def test_the_edit_for_a_gather_works():
     text = FAULTY["a local loss over gathered features"].text
     text = apply(check(text).findings[0].fixes[0].edit, text)
@@ -194,6 +196,7 @@ def test_bad_arguments_are_refused_at_once(arguments, words):
         tk.check(**arguments)
 
 
+@pytest.mark.slow
 def test_under_fsdp2_a_part_that_is_not_sharded_is_not_averaged():
     shard = "net; __import__('torch.distributed.fsdp').distributed.fsdp.fully_shard(next(net.children()))"
     report = check(PLAIN.replace("DDP(net, device_ids=[rank])", shard))

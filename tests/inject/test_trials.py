@@ -24,6 +24,7 @@ tokenizer.save_pretrained(OUT)
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("out", ["runs", "{home}/outside/runs"])
 def test_a_trainer_saves_its_tokenizer_and_checkpoints(unharmed, home, out):
     report = unharmed(lambda: tk.check(tk.Source(f"OUT = {out.format(home=home)!r}{TRAINER}"), device="cpu"))
@@ -39,14 +40,15 @@ atexit.register(abort)
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("tool", "ending", "found"),
     [
         ("check", "", []),
-        pytest.param("watch", "", [], marks=pytest.mark.slow),
+        ("watch", "", []),
         ("check", "abort()", ["process-died"]),
-        pytest.param("check", "sys.exit(3)", ["process-died"], marks=pytest.mark.slow),
-        pytest.param("watch", "1 / 0", ["user-error"], marks=pytest.mark.slow),
+        ("check", "sys.exit(3)", ["process-died"]),
+        ("watch", "1 / 0", ["user-error"]),
     ],
 )
 def test_an_abort_is_a_finding_unless_the_script_has_ended_normally(project, tool, ending, found):
@@ -134,6 +136,7 @@ train()
     assert (report.verdict, report.facts["ranks"]) == ("healthy", 2), report
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shell", [False, True])
 def test_a_report_shows_the_users_own_paths(unharmed, project, shell):
     (project / "parts.py").write_text("def fail():\n    print(__file__)\n    raise ValueError(__file__)\n")

@@ -117,6 +117,7 @@ def test_one_rank_of_two(shard, weights, state):
     assert ledger["optimizer state"] == pytest.approx(state * WEIGHT_BYTES, rel=0.01)
 
 
+@pytest.mark.slow
 def test_sharding_is_among_the_remedies_on_several_cards():
     report = fit(lambda: nn.Sequential(*(make_model() for _ in range(20))), torch.zeros(8, WIDTH), gpu="2GiB", cards=8)
     assert {fix.id: fix.facts.get("fits") for fix in report.findings[0].fixes}["shard-full"] is True

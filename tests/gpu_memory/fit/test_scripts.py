@@ -169,6 +169,7 @@ def test_one_rank_of_four(how, gradients, state):
     assert 0 < facts["ledger"]["gradients"] <= gradients * RANKS_WEIGHTS
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform == "win32", reason="needs a POSIX shell")
 def test_a_shell_script_gives_one_rank_of_several_nodes_and_goes_no_further(project):
     launch = f"{' '.join(TORCHRUN)} --nnodes 2 --nproc-per-node 4 --master-addr 127.0.0.1 ranks.py zero 9999"
@@ -187,6 +188,7 @@ def test_trainer_evaluates_and_from_pretrained_needs_no_weights(project):
     assert facts["settings"].items() >= {"model": "LlamaForCausalLM", "ddp": True, "autocast": "bfloat16"}.items()
 
 
+@pytest.mark.slow
 def test_lightning_validates_on_the_cards_that_it_asks_for():
     pytest.importorskip("lightning")
     facts = run("-B", "lightning_module.py").facts  # with a flag it is not forked, so Lightning imports torch
