@@ -1,9 +1,15 @@
 """Errors that only a GPU would raise, and memory over all of a run's batches and epochs."""
 
+import random
+from itertools import groupby
+
 import pytest
 import torch
 
 import trainkit as tk
+from tests.gpu_memory.fit import jobs
+from trainkit.gpu_memory.fit.diagnosis.exploring import largest_batch
+from trainkit.gpu_memory.fit.records import Settings
 from trainkit.units import GiB, MiB
 
 SCRIPT = """\
@@ -124,3 +130,23 @@ def test_a_cpu_tensor_of_a_given_model_is_not_checked():
     model.shift = torch.ones(8)
     report = tk.fit(model, torch.ones(4, 8), gpu="T4", search=False).wait()
     assert (report.verdict, report.questions[-1].topic) == ("inconclusive", "Devices")
+
+
+def test_the_largest_batch_does_not_depend_on_the_order_of_consecutive_frees():
+    settings, shuffler = Settings(capacity=2 * GiB), random.Random(0)
+
+    def retrace(changed):
+        return jobs.trace(batch_size=changed.batch_size)
+
+    def shuffled(changed):
+        found = retrace(changed)
+        runs = [(is_free, list(run)) for is_free, run in groupby(found.events, key=lambda event: (event or 0) < 0)]
+        found.events = [
+            event for is_free, run in runs for event in (shuffler.sample(run, len(run)) if is_free else run)
+        ]
+        return found
+
+    first = jobs.trace()
+    expected = largest_batch(first, settings, retrace)
+    assert expected.size > jobs.ROWS
+    assert largest_batch(first, settings, shuffled) == expected

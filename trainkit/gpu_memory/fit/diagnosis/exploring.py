@@ -3,6 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from itertools import groupby
 
 from trainkit.gpu_memory.fit.diagnosis.accounting import fixed_bytes, replay
 from trainkit.gpu_memory.fit.diagnosis.safety import budget_for, fits
@@ -15,6 +16,7 @@ _MOST_TRACES = 8
 _NEAR, _NEAR_IF_PREDICTABLE = 0.03, 30.0  # how far from a traced size an answer may be, as a share of that size
 _USABLE = 0.85  # of a GPU, for tensors. Only a first guess depends on it
 _LEAP = 16  # how much larger a batch to try, where the peak has not yet risen with it
+_WIDEST_GAP = 1.5  # between a size that fits and the next that does not, for the first to be the answer
 _CLOSE_ENOUGH = 0.01  # the prediction itself is no finer
 EXPANDABLE = "expandable_segments:True"
 
@@ -27,7 +29,7 @@ def explore(trace: Trace, settings: Settings, retrace: Retrace) -> Iterator[Larg
     if not fits(trace, settings):
         for name, changed in _remedies(trace, settings, is_state_too_large).items():
             retraced = trace if name == "expandable-segments" else retrace(changed)
-            if isinstance(retraced, Trace) and (retraced is trace or retraced.events != trace.events):
+            if isinstance(retraced, Trace) and (retraced is trace or _sequence(retraced) != _sequence(trace)):
                 budget, on_card = budget_for(retraced, changed), replay(retraced, changed)
                 needed = replay(retraced, replace(changed, capacity=None)) if on_card.failure else on_card
                 peaks = needed.peak_allocated, needed.peak_reserved
@@ -69,7 +71,7 @@ def largest_batch(trace: Trace, settings: Settings, retrace: Retrace) -> Largest
         retraced = retrace(replace(settings, batch_size=size))
         if isinstance(retraced, str):
             return Largest(None, f"with the batch resized to {size:,}, {retraced}")
-        alike = [other for other in traces if traces[other].events == retraced.events]
+        alike = [other for other in traces if _sequence(traces[other]) == _sequence(retraced)]
         traces[size] = retraced
         if not alike:  # other kernels run at this size
             guess = _along_the_peaks(traces, settings)
@@ -85,7 +87,18 @@ def largest_batch(trace: Trace, settings: Settings, retrace: Retrace) -> Largest
         size = found
     # Every size has events of its own, as in a loop over samples. The largest that was seen to fit is safe.
     fitting = [size for size, each in traces.items() if fits(each, settings)]
-    return Largest(max(fitting)) if fitting else Largest(None, "no batch size that was tried fits")
+    if not fitting:
+        return Largest(None, "no batch size that was tried fits")
+    too_large = min((size for size in traces if size > max(fitting)), default=0)
+    if too_large > _WIDEST_GAP * max(fitting) + 1:
+        return Largest(None, f"a batch of {max(fitting):,} fits, {too_large:,} does not, and the search ended there")
+    return Largest(max(fitting))
+
+
+def _sequence(trace: Trace) -> list[frozenset[int | None]]:
+    """The events without the order of consecutive frees. Autocast frees its cache in an order that varies by run."""
+    runs = groupby(trace.events, key=lambda event: "free" if event is not None and event < 0 else event)
+    return [frozenset(events) for _, events in runs]
 
 
 def _is_predictable(first: Trace, second: Trace, factor: float) -> bool:
