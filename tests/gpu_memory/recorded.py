@@ -6,7 +6,7 @@ import pickle
 from pathlib import Path
 
 from trainkit.gpu_memory.replay import report
-from trainkit.gpu_memory.replay.rewinding import read_snapshot
+from trainkit.gpu_memory.replay.snapshot import read_snapshot
 from trainkit.gpu_memory.replay.tool import choose_device
 
 SNAPSHOTS = Path(__file__).parent / "snapshots"

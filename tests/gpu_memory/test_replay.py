@@ -9,7 +9,7 @@ from tests.gpu_memory.recorded import TRUTH, contents, path_of, report_on
 from trainkit.exhibits import Curves, Note
 from trainkit.gpu_memory.replay import replays
 from trainkit.gpu_memory.replay.layout import read_segments, segments_at
-from trainkit.gpu_memory.replay.rewinding import read_snapshot
+from trainkit.gpu_memory.replay.snapshot import read_snapshot
 from trainkit.gpu_memory.segments import bytes_in
 from trainkit.run.history import MOST_POINTS
 from trainkit.units import GiB, MiB

@@ -11,7 +11,8 @@ import pytest
 
 import trainkit as tk
 from tests.gpu_memory.recorded import TRUTH, contents, path_of, report_on
-from trainkit.gpu_memory.replay import rewinding, unpickling
+from trainkit.gpu_memory.replay import snapshot as snapshot_reader
+from trainkit.gpu_memory.replay import unpickling
 
 WHOLE = pickle.dumps(contents("streams"))
 DAMAGED_KEYS = {"action", "addr", "address", "size", "total_size", "stream", "state", "frames", "device_free"}
@@ -96,7 +97,7 @@ def test_size_limits_are_stated(tmp_path, monkeypatch):
     monkeypatch.setattr(unpickling, "LARGEST_FILE", 1024)
     with pytest.raises(tk.BadInput, match="unpacks to more than the limit of 1.00 KiB"):
         unpickling.read_file(path_of("streams"))
-    monkeypatch.setattr(rewinding, "MOST_EVENTS", 10)
+    monkeypatch.setattr(snapshot_reader, "MOST_EVENTS", 10)
     with pytest.raises(tk.BadInput, match="the limit is 10"):
         report_on("streams")
 

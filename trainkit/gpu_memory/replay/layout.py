@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from trainkit.gpu_memory.replay.recording import BEFORE, Extent, Recording, site
-from trainkit.gpu_memory.replay.rewinding import read_snapshot
+from trainkit.gpu_memory.replay.snapshot import read_snapshot
 from trainkit.gpu_memory.segments import Piece, Segment, lay_out
 from trainkit.gpu_memory.settings import parse_conf
 

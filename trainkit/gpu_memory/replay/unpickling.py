@@ -14,7 +14,7 @@ from typing import IO, Any, NoReturn
 
 from trainkit.errors import BadInput
 from trainkit.gpu_memory.replay.recording import Recording
-from trainkit.gpu_memory.replay.rewinding import read_snapshot
+from trainkit.gpu_memory.replay.snapshot import read_snapshot
 from trainkit.units import GiB, format_bytes
 
 LARGEST_FILE = 4 * GiB
