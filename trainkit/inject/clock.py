@@ -64,6 +64,10 @@ class Listener:
     def stepped(self, optimizer: torch.optim.Optimizer) -> None: ...
 
 
+def parameters_of(optimizer: Any) -> list[Any]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
 def on_optimizer(patcher: Patcher, seen: Callable[[Any], None]) -> None:
     """Reports each new optimizer, and each unpickled one, such as an earlier cell's. `load_state_dict` does too."""
 

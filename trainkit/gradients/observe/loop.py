@@ -12,7 +12,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from trainkit.gradients.records import Mistake
 from trainkit.inject import journal
-from trainkit.inject.clock import on_optimizer
+from trainkit.inject.clock import on_optimizer, parameters_of
 from trainkit.inject.frames import Frame, is_trainkit, user_site
 from trainkit.inject.patches import Patcher
 
@@ -20,10 +20,6 @@ _NATIVE_GRADIENT: Any = inspect.getattr_static(torch.Tensor, "grad")
 _STEPS_TO_BE_SURE = 3
 _STEPS_FOLLOWED = 16  # for the checks that read every gradient
 _gradient = _NATIVE_GRADIENT.__get__
-
-
-def parameters_of(optimizer: Any) -> list[Any]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
 class LoopObserver:

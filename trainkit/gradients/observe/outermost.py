@@ -14,14 +14,13 @@ from torch.nn.parameter import is_lazy
 from torch.utils.data import get_worker_info
 from torch.utils.weak import WeakIdKeyDictionary
 
-from trainkit.gradients.observe.loop import parameters_of
 from trainkit.gradients.observe.passes import RoundRecorder
 from trainkit.gradients.observe.reference import average_gradients
 from trainkit.gradients.observe.side_group import SideGroup
 from trainkit.gradients.observe.wrappers import Model
 from trainkit.gradients.records import DdpFlags, Launch
 from trainkit.inject import journal
-from trainkit.inject.clock import on_optimizer
+from trainkit.inject.clock import on_optimizer, parameters_of
 from trainkit.inject.frames import is_model_code, stack
 from trainkit.inject.loop.models import ddp_keywords_for, ddp_keywords_in
 from trainkit.inject.patches import Patcher

@@ -20,7 +20,7 @@ from trainkit.gradients.observe import checkpoints, reference, steps
 from trainkit.gradients.observe.built_in import BuiltInScript, ShapeObserver
 from trainkit.gradients.observe.epochs import Epochs
 from trainkit.gradients.observe.gathers import Gathers
-from trainkit.gradients.observe.loop import LoopObserver, parameters_of
+from trainkit.gradients.observe.loop import LoopObserver
 from trainkit.gradients.observe.not_finite import OriginTracer
 from trainkit.gradients.observe.outermost import OutermostCalls
 from trainkit.gradients.observe.passes import LOW_PRECISION, RoundRecorder, keep_functions_observable
@@ -30,7 +30,7 @@ from trainkit.gradients.observe.workers import follow_workers
 from trainkit.gradients.observe.wrappers import BUFFER_KEYWORD, Model, Models
 from trainkit.gradients.records import Plan, Round, Step
 from trainkit.inject import collectives, inside, journal
-from trainkit.inject.clock import Clock, Epoch, Listener
+from trainkit.inject.clock import Clock, Epoch, Listener, parameters_of
 from trainkit.inject.exits import Position, refuse_deepspeed, report_waiting
 from trainkit.inject.frames import crash_from, frame_at, is_trainkit, user_site
 from trainkit.inject.loop.models import DDP_SIGNATURE

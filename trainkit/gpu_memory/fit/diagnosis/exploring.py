@@ -63,6 +63,7 @@ def largest_batch(trace: Trace, settings: Settings, retrace: Retrace) -> Largest
     if (given := trace.batch_size) is None:
         return Largest(None, f"the batch has no tensor with a dimension {settings.batch_dim} to resize")
     traces, is_fitting = {given: trace}, fits(trace, settings)
+    sequences = {given: _sequence(trace)}
     size = _along_the_peaks(traces, settings)
     for _ in range(_MOST_TRACES):
         size = min(max(size, 1), LARGEST_TRIED)
@@ -71,8 +72,8 @@ def largest_batch(trace: Trace, settings: Settings, retrace: Retrace) -> Largest
         retraced = retrace(replace(settings, batch_size=size))
         if isinstance(retraced, str):
             return Largest(None, f"with the batch resized to {size:,}, {retraced}")
-        alike = [other for other in traces if _sequence(traces[other]) == _sequence(retraced)]
-        traces[size] = retraced
+        traces[size], sequences[size] = retraced, _sequence(retraced)
+        alike = [other for other in traces if other != size and sequences[other] == sequences[size]]
         if not alike:  # other kernels run at this size
             guess = _along_the_peaks(traces, settings)
             size = guess if len(traces) < 3 or abs(guess - size) > 0.3 * size else round(size * 0.97)

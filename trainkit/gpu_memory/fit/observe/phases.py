@@ -14,7 +14,7 @@ from trainkit.gpu_memory.fit.observe.pace import Loop, Pace
 from trainkit.gpu_memory.fit.observe.recorder import DeviceRecorder, follow_modules
 from trainkit.gpu_memory.fit.records import FitPlan
 from trainkit.inject import journal
-from trainkit.inject.clock import Clock, Epoch, Listener, on_optimizer
+from trainkit.inject.clock import Clock, Epoch, Listener, on_optimizer, parameters_of
 from trainkit.inject.frames import user_stack
 from trainkit.inject.patches import Patcher
 from trainkit.inject.tensors import is_building_a_module, tensors_in
@@ -162,7 +162,7 @@ class PhaseObserver(Listener):
         self._pace.in_model = False
 
     def _is_trained(self, module: nn.Module) -> bool:
-        trained = {id(p) for optimizer in self.optimizers for group in optimizer.param_groups for p in group["params"]}
+        trained = {id(parameter) for optimizer in self.optimizers for parameter in parameters_of(optimizer)}
         return any(id(parameter) in trained and parameter.requires_grad for parameter in module.parameters())
 
     def epoch_began(self, epoch: Epoch) -> None:
@@ -254,7 +254,7 @@ class PhaseObserver(Listener):
             self._trace.caveats |= caveats_of(model, bool(self.feed.dim or self._has_batch_size))
             if any(hasattr(part, "unshard") or hasattr(part, "_fsdp_wrapped_module") for part in model.modules()):
                 self._trace.settings["shard"] = "full"
-        weights = [p for optimizer in self.optimizers for group in optimizer.param_groups for p in group["params"]]
+        weights = [parameter for optimizer in self.optimizers for parameter in parameters_of(optimizer)]
         self._trace.settings["on_card"] = any(p.is_cuda for p in weights) if weights else bool(self._trace.events)
 
 
