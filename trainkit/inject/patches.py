@@ -126,32 +126,38 @@ def after_import(name: str, then: Callable[[Any], object]) -> None:
     elif name in sys.modules:
         then(sys.modules[name])
     else:
-        sys.meta_path.insert(0, _ImportListener(name, then))
+        _LISTENER.waiting.setdefault(name, []).append(then)
+        sys.meta_path[:] = [_LISTENER, *(finder for finder in sys.meta_path if finder is not _LISTENER)]
 
 
 class _ImportListener:
-    def __init__(self, name: str, then: Callable[[Any], object]) -> None:
-        self._name, self._then = name, then
-        self._asking = False
+    """There is only one. It asks every other finder, so several listeners would each ask all the others."""
+
+    def __init__(self) -> None:
+        self.waiting: dict[str, list[Callable[[Any], object]]] = {}
+        self._asking: set[str] = set()
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
-        if name != self._name or self._asking:
+        if name not in self.waiting or name in self._asking:
             return None
-        self._asking = True
+        self._asking.add(name)
         try:
             finders = (finder for finder in list(sys.meta_path) if hasattr(finder, "find_spec"))
             spec = next(filter(None, (finder.find_spec(name, path, target) for finder in finders)), None)
         finally:
-            self._asking = False
+            self._asking.discard(name)
         if spec is not None and spec.loader is not None:
             loader: Any = spec.loader
             execute = loader.exec_module
 
             def exec_module(module: Any) -> None:
                 execute(module)
-                if module.__name__ == name and self in sys.meta_path:
-                    sys.meta_path.remove(self)
-                    self._then(module)
+                if module.__name__ == name:
+                    for then in self.waiting.pop(name, ()):
+                        then(module)
 
             loader.exec_module = exec_module
         return spec
+
+
+_LISTENER = _ImportListener()
