@@ -5,6 +5,7 @@ import textwrap
 import pytest
 
 import trainkit as tk
+from trainkit.views.text import render_short
 
 HEADER = """\
 import random
@@ -128,6 +129,16 @@ def test_a_mistake_is_named_at_its_line(name):
 def test_a_look_alike_is_healthy(name):
     report = checked(LOOK_ALIKES[name])
     assert (report.verdict, report.findings) == ("healthy", [])
+
+
+def test_a_healthy_report_names_what_it_says_nothing_about(tmp_path):
+    plain = render_short(checked(loop(STEP)))
+    assert "Not checked: numerical errors on a GPU, such as a float16 overflow." in plain
+    before = "optimizer = torch.optim.SGD(model[3].parameters(), lr=0.01); model = torch.compile(model)"
+    checked(loop(STEP, before=before).replace("range(12)", "range(10**6)")).save(tmp_path / "report.json")
+    shown = " ".join(render_short(tk.load(tmp_path / "report.json")).split())
+    assert shown.startswith("HEALTHY") and "Not checked: later steps, and the code after the training loop;" in shown
+    assert "; `torch.compile`; whether `" in shown and "0.weight` should be trained" in shown
 
 
 LONG_EPOCH = f"""

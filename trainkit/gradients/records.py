@@ -286,6 +286,7 @@ class RankLog:
     setup: Setup | None = None
     steps: list[Step] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    left_out: list[str] = field(default_factory=list)  # what the job does, and a trial cannot judge
     rank: tuple[int, int] | None = None  # and the size of its group
     loaded: bool = False  # a model has been called, so an error is no longer one of start-up
     done: bool = False
@@ -324,7 +325,7 @@ class RankLog:
             self._add_trace(payload)
         elif kind == "step":
             self._close_step(payload)
-        elif kind in ("mistakes", "draws"):
+        elif kind in ("mistakes", "draws", "left_out"):
             getattr(self, kind).append(payload)
         elif kind == "sources":
             self.sources |= payload

@@ -157,7 +157,13 @@ def _loop_row(trial: Trial) -> Question:
         )
     has_epochs = any(log.epoch_ended for log in trial.logs)
     reached = ", to the end of the script" if trial.record.succeeded else ", through the end of an epoch" * has_epochs
-    return Question(LOOP, "passed", plural(trial.steps_done, "step") + reached)
+    left_out = ["later steps, and the code after the training loop"] * (not trial.record.succeeded)
+    left_out += ["the batches that were skipped"] * (trial.record.succeeded and trial.has_skipped)
+    left_out += ["numerical errors on a GPU, such as a float16 overflow"] * bool(
+        trial.setup and trial.setup.device == "cpu"
+    )
+    left_out += dict.fromkeys(part for log in trial.logs for part in log.left_out)
+    return Question(LOOP, "passed", plural(trial.steps_done, "step") + reached, left_out)
 
 
 def has_failed(report: Report) -> bool:

@@ -55,6 +55,7 @@ class Question:
     topic: str
     answer: Answer
     detail: str = ""
+    left_out: list[str] = field(default_factory=list)  # parts of the job that a passed check says nothing about
 
 
 def verdict_of(questions: Sequence[Question]) -> Verdict:

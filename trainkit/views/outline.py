@@ -122,7 +122,11 @@ def verdict(report: Report) -> Badged:
 
 def questions(report: Report) -> list[Block]:
     rows = [[question.topic, question.answer, question.detail] for question in report.questions]
-    return [Table("", [], rows, None, [ANSWER_TONES[row[1]] for row in rows])] if rows else []
+    blocks: list[Block] = [Table("", [], rows, None, [ANSWER_TONES[row[1]] for row in rows])] if rows else []
+    left_out = dict.fromkeys(part for question in report.questions for part in question.left_out)
+    if left_out and report.verdict == "healthy":
+        blocks.append(Note(f"Not checked: {'; '.join(left_out)}."))
+    return blocks
 
 
 def exhibits(found: list[Exhibit]) -> list[Block]:

@@ -200,7 +200,9 @@ def test_lightning_validates_on_the_cards_that_it_asks_for():
 
 
 def test_what_is_left_out_comes_right_after_the_answer():
-    summary = pasted("model = torch.compile(model)\n" + LOOP).summary
+    report = pasted("model = torch.compile(model)\n" + LOOP)
+    assert report.questions[0].left_out == ["`torch.compile`", "GPU memory during validation"]
+    summary = report.summary
     assert (
         summary.startswith("Fits the T4")
         and "GiB. `torch.compile` is not modelled" in summary

@@ -28,6 +28,7 @@ FIRST_WARNINGS = {
     "data-parallel": "DataParallel is not modelled: the whole batch is counted on one GPU.",
     "no-validation": "No validation pass ran, so the estimate covers only training.",
 }
+_LEFT_OUT = {"compile": "`torch.compile`", "no-validation": "GPU memory during validation"}
 # These change what the figures mean, so they are shown unfolded.
 _WARNINGS: dict[str, str] = {
     "sequence-first": "Some layers take the sequence first. If your batches do too, pass `batch_dim=1`.",
@@ -200,7 +201,7 @@ def _question(observed: Observations, trace: Trace, findings: list[Finding], fac
         return Question(topic, "failed", "it keeps growing" if findings[0].id == "cuda-memory-growth" else needs)
     if observed.cut_short:
         return Question(topic, "not checked", "the trace ended early")
-    return Question(topic, "passed", needs)
+    return Question(topic, "passed", needs, [part for caveat, part in _LEFT_OUT.items() if caveat in trace.caveats])
 
 
 def _needed(facts: dict[str, Any]) -> int:

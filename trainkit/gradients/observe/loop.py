@@ -122,7 +122,8 @@ class LoopObserver:
 
     def _check_parameters(self, optimizer: Any, held: list[Any], stepped: list[Any]) -> None:
         """A parameter that is only frozen or unused is still part of a model that runs."""
-        if len(stepped) == len(held) or self._step < _STEPS_TO_BE_SURE - 1:
+        is_first_look = self._step == _STEPS_TO_BE_SURE - 1
+        if (len(stepped) == len(held) and not is_first_look) or self._step < _STEPS_TO_BE_SURE - 1:
             return
         in_models = {id(parameter) for model in self._models for parameter in model.parameters()}
         in_optimizers = {id(parameter) for each in self._optimizers for parameter in parameters_of(each)}
@@ -134,6 +135,9 @@ class LoopObserver:
             self._tell(
                 "optimizer-misses-params", (self._optimizers.get(optimizer), "makes the optimizer"), parameters=missed
             )
+        elif missed and is_first_look:  # fine-tuning may do this on purpose
+            name = f"`{name}`" if (name := self._name_of(missed[0])) else "a parameter"
+            journal.tell("left_out", f"whether {name} should be trained, since it has a gradient but no optimizer")
 
     def _check_mode(self, stepped: list[Any]) -> None:
         trained = set(map(id, stepped))

@@ -68,6 +68,7 @@ def _ask_for_ranks(_: Any, launcher: Any) -> None:
 
 def _compiling_is_off(compile: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     journal.note("`torch.compile` was switched off, so this says nothing about the compiled graph.")
+    journal.tell("left_out", "`torch.compile`")
     if hasattr(torch.compiler, "set_stance"):
         torch.compiler.set_stance("force_eager")
     else:
