@@ -233,3 +233,21 @@ for step in range(400):
 """
     report = getattr(tk, tool)(replace(tk.Source(text, "train.py"), arguments=("device=0,2",))).wait()
     assert report.verdict == "healthy", report
+
+
+@pytest.mark.slow
+def test_every_tool_treats_an_endless_sampler_as_a_stream():
+    script = """
+import torch
+from torch.utils.data import DataLoader, RandomSampler
+data = torch.randn(100, 8)
+loader = DataLoader(data, 32, sampler=RandomSampler(data, replacement=True, num_samples=10**10))
+model = torch.nn.Linear(8, 1).cuda()
+optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+for x in loader:
+    optimizer.zero_grad()
+    model(x.cuda()).square().mean().backward()
+    optimizer.step()
+"""
+    report = tk.diagnose(tk.Source(script, "train.py")).wait()
+    assert [question.answer for question in report.questions] == ["passed"] * 4, report

@@ -147,7 +147,7 @@ class Rank:
 class Start:
     """A main process is about to take its first step."""
 
-    epoch_steps: int | None  # the length that the loader claims
+    epoch_steps: int | None  # None for a stream
     epochs: int | None = None
     limits: HostLimits | None = None
 

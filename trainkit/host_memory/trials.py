@@ -198,7 +198,7 @@ class _RunFollower(Follower):
         watched, recording = self._watched, self._watched.recording
         left = recording.main.scans[-1].batches_left or 0
         may_differ = len(watched.ranks) > 1 and recording.epochs  # one rank may be validating while others train
-        if left >= 2 * _SKIP_MARGIN and not (watched.skip_after or may_differ):
+        if left >= 2 * _SKIP_MARGIN and recording.has_epochs and not (watched.skip_after or may_differ):
             watched.skip_after = min(recording.main.steps, _STEPS_BEFORE_SKIPPING) // 2
             (folder / "draft").write_text(f"{left - _SKIP_MARGIN} {watched.skip_after}")
             (folder / "draft").replace(folder / SKIP)

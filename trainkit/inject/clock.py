@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from trainkit.inject.frames import Frame, user_site
 from trainkit.inject.patches import Patcher
 
 _GENERATOR = torch.Generator()
+_MOST_INDICES = 20_000_000  # the sampler still has to give the indices of the batches that are skipped
 
 
 class AnyLoader(DataLoader[Any]):
@@ -43,6 +44,12 @@ class Epoch:
     limit: int | None = None  # set it to end the pass early, after this many batches
     skip: int = 0  # set it to leave out that many of the next batches, which are then never loaded
     skipped: int = 0  # in all
+    is_stream: bool = field(init=False)  # its end cannot be reached by skipping
+
+    def __post_init__(self) -> None:
+        batch_size = getattr(self.loader.batch_sampler, "batch_size", None) or 1
+        # Some scripts make an endless loader from a very long sampler.
+        self.is_stream = self.length is None or self.length * batch_size > _MOST_INDICES
 
 
 class Listener:

@@ -120,7 +120,6 @@ def _variables_of(frame: FrameType) -> Iterator[Any]:
 
 LAST_BATCHES = 3  # of a pass, which are not left out
 _ROUNDING = 8
-_LONGEST_SKIP = 10**7  # batches, since the sampler still has to give their indices
 
 
 class Skipper:
@@ -137,7 +136,7 @@ class Skipper:
         """The most that can be left out now. Workers have already been asked for some."""
         prefetched = epoch.loader.num_workers * (epoch.loader.prefetch_factor or 0)
         left = (epoch.length or 0) - epoch.drawn - epoch.skipped
-        return max(0, left - LAST_BATCHES - prefetched) if left <= _LONGEST_SKIP else 0
+        return 0 if epoch.is_stream else max(0, left - LAST_BATCHES - prefetched)
 
     def skip(self, epoch: Epoch, batches: int) -> None:
         epoch.skip += batches

@@ -105,7 +105,7 @@ class Epochs:
     def barrier(self, doing: str, steps: int) -> None:
         """The ranks meet before each averaged backward anyway, and settle here how to go on."""
         epoch, is_far_enough = self.current, self._is_far_enough(steps)
-        length = _UNKNOWN if epoch is None or epoch.length is None else epoch.length
+        length = _UNKNOWN if epoch is None or epoch.length is None or epoch.is_stream else epoch.length
         is_endless = length == _UNKNOWN and (steps >= MOST_STREAM_STEPS or self._work > 2 * _ONWARD_WORK)
         can_end_it = epoch and epoch.site and "next(" not in epoch.site.code and self._plan.onward.skips_batches
         has_seen_an_end = epoch is None or self.count > 2 or (self.count > 1 and steps > self._first_step)

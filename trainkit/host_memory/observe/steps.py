@@ -157,7 +157,7 @@ class _StepObserver(Listener):
                 _lower(self._plan.cap)
         if earlier := self._passes.get(epoch.loader):  # Trainer draws several batches before its first backward pass
             epoch.trains = earlier.trains
-        if self._plan.runs_rare_code and epoch.length is None and not (epoch.site and "iter(" in epoch.site.code):
+        if self._plan.runs_rare_code and epoch.is_stream and not (epoch.site and "iter(" in epoch.site.code):
             epoch.limit = _SHORT_STREAM  # code that calls `iter` itself may not expect the stream to end
         self._passes[epoch.loader] = epoch
         # The clock must not keep the loader and its workers alive. Skipping needs only these two settings.
@@ -190,11 +190,11 @@ class _StepObserver(Listener):
             self._epochs_begun += self._epoch_ended or not self._epochs_begun
             self._batches, self._epoch_ended = epoch.drawn, False
         wants_scan = is_validation and self._is_validation_measured(epoch, is_last)
-        self._step(epoch.length, is_last and self._ends_epoch(epoch), wants_scan)
+        self._step(None if epoch.is_stream else epoch.length, is_last and self._ends_epoch(epoch), wants_scan)
 
     def _skip_if_asked(self, epoch: Epoch) -> None:
         """The kernel asks for this if nothing has grown. Every rank then skips the same number of batches."""
-        if self._skipper is None or epoch.skipped or not epoch.length:
+        if self._skipper is None or epoch.skipped or epoch.is_stream:
             return
         if self._skip_after is None:
             with suppress(OSError, ValueError):

@@ -120,7 +120,7 @@ def _sample(draw: Callable[..., Any], iterator: Any, seen: dict[Any, int]) -> li
     """Batches from all over the rest of a pass, in order. Of a stream, only the next ones can be had."""
     epoch, shapes, size = iterator.trainkit_epoch, set(seen), max(seen.values())
     sampled: list[Any] = []
-    left = (epoch.length or 0) - epoch.drawn
+    left = 0 if epoch.is_stream else epoch.length - epoch.drawn
     with suppress(StopIteration):
         while True:
             most = min(
