@@ -219,3 +219,14 @@ def test_without_heap_counters_memory_that_the_allocator_keeps_after_a_flush_is_
     record = recording(lambda step: step % 130, each=MiB, live=lambda step: min(step, 130) * MiB)
     record.main.gauges = [replace(gauge, heap_bytes=None, heap_total_bytes=None) for gauge in record.main.gauges]
     assert diagnose(record).growth == "flat"
+
+
+@pytest.mark.parametrize("traits", [frozenset(), frozenset({"shared"})])
+def test_a_batch_that_first_appears_in_the_last_scan_has_not_grown(traits):
+    record = recording(lambda step: 3 * MiB * (step == 100), kind="array", each=1, epochs=1, traits=traits)
+    assert [cause.holder for cause in diagnose(record).causes if cause.holder] == []
+
+
+def test_the_current_batch_from_a_worker_is_not_a_collection_of_batches():
+    record = recording(lambda step: step * 64 * KiB, kind="array", each=1, traits=frozenset({"shared"}))
+    assert "kept-worker-batches" not in [cause.mechanism for cause in diagnose(record).causes]

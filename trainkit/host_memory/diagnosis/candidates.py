@@ -86,6 +86,8 @@ def _candidate(path: str, scans: list[Scan]) -> Suspect | None:
     largest = max(reversed(present), key=lambda holder: holder.items)
     if largest.kind == "queue" and largest.cap and largest.cap <= _PREFETCH_QUEUE:
         return None
+    if largest.kind == "array" and "shared" in largest.traits:  # one batch from a worker, which the next replaces
+        return None
     in_bytes = largest.kind == "array" or _items_grow(sightings)
     if in_bytes:
         largest = max(reversed(present), key=lambda holder: holder.bytes)
@@ -101,6 +103,8 @@ def _candidate(path: str, scans: list[Scan]) -> Suspect | None:
     own_steps = {scan.step: _steps_in(phase, scan) for scan in scans}
     curve, ends = ([*{own_steps[int(x)]: y for x, y in points[::-1]}.items()][::-1] for points in (amounts, epoch_ends))
     course, rate, limit = _course(curve, ends, largest.kind in ("mapping", "lru_cache") and not in_bytes)
+    if largest.kind == "array" and course == "irregular" and len({holder.bytes for holder in present}) == 1:
+        return None  # it was assigned late in the run, and has had only one size
     rate *= (curve[-1][0] - curve[0][0]) / (amounts[-1][0] - amounts[0][0])
     bytes_each = 1 if in_bytes else largest.bytes / largest.items
     return Suspect(largest, amounts, in_bytes, course, rate, bytes_each, limit, phase)
