@@ -176,3 +176,17 @@ def test_a_library_that_acts_as_it_is_imported_does_so_in_the_sandbox(unharmed, 
     monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")
     report = unharmed(lambda: tk.watch(tk.Source("import eager\ndef make_loader(): return range(9)"), epochs=1))
     assert (report.facts["steps"], server.seen) == (9, [])
+
+
+def test_another_program_writes_into_a_temporary_folder_of_the_job(unharmed):
+    """The compiler that `torch.compile` starts does this."""
+    script = f"""{LOOP.replace("torch.randn(4, 8)", "torch.randn(4, 8).cuda()")}
+import subprocess, tempfile
+with tempfile.TemporaryDirectory() as folder:
+    subprocess.run(["touch", folder + "/made"], check=True)
+    open(folder + "/made").close()
+model.cuda()
+train(40)
+"""
+    report = unharmed(lambda: tk.diagnose(tk.Source(script)))
+    assert (report.verdict, report.findings) == ("healthy", []), report

@@ -161,9 +161,9 @@ class _PythonGuard:
         words = [os.fsdecode(word) for word in ([args] if isinstance(args, (str, bytes, os.PathLike)) else args)]
         with redirect.suspended():
             if options.get("shell"):
-                moved = [arguments.moved_in_text(words[0], self._for_program), *words[1:]]
+                moved = [arguments.moved_in_text(words[0], self._redirect.for_program), *words[1:]]
             else:
-                moved = arguments.moved(words, self._for_program)
+                moved = arguments.moved(words, self._redirect.for_program)
         if options.get("cwd") is not None:
             options["cwd"] = self._redirect.mapped(self._redirect.readable, options["cwd"])
         is_python = words and os.path.basename(words[0]).startswith("python")  # it has a guard of its own
@@ -173,10 +173,6 @@ class _PythonGuard:
         elif os.name == "posix" and not is_python:
             options["preexec_fn"] = partial(_without_tcp, options.get("preexec_fn"))
         init(process, moved[0] if isinstance(args, (str, bytes, os.PathLike)) else moved, *more, **options)
-
-    def _for_program(self, path: str) -> str:
-        """A path that does not exist yet is one that the program is going to write."""
-        return self._redirect.readable(path) if os.path.lexists(path) else self._redirect.writable(path)
 
 
 def _system(command: Any) -> int:

@@ -147,6 +147,12 @@ class Redirect:
                     tell(redirected_files=(name,))
         return place + os.sep if path.endswith(os.sep) else place
 
+    def for_program(self, path: str) -> str:
+        """For another program's argument. A path that does not exist yet is one that the program is going to write."""
+        if self._is_own(path):
+            return path
+        return self.readable(path) if os.path.lexists(path) else self.writable(path)
+
     def folder(self, path: str) -> str:
         """For a folder that the job will work in. Its files are copied, so that native code can change them too."""
         copy = self._copy_of(path)
@@ -168,8 +174,10 @@ class Redirect:
         if not os.path.isabs(name):
             with suspended():
                 name = os.path.join(os.getcwd() if dir_fd is None else os.path.realpath(f"/dev/fd/{dir_fd}"), name)
-        is_own = is_under(name, self._own) and user_paths.in_text(name) == name
-        return None if is_own or copies.is_system(name) else name
+        return None if self._is_own(name) or copies.is_system(name) else name
+
+    def _is_own(self, path: str) -> bool:
+        return is_under(path, self._own) and user_paths.in_text(path) == path
 
     def mapped(self, where: Callable[[str], str], path: Any, dir_fd: int | None = None) -> Any:
         located = self._locate(path, dir_fd)
