@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from trainkit.gradients.diagnosis.comparison import compare, compare_despite, noise_between
+from trainkit.gradients.diagnosis.comparison import compare, compare_despite, needs_another_run, noise_between
 from trainkit.gradients.observe.sketches import sketch
 from trainkit.gradients.records import Plan, RankLog, Round, Step
 from trainkit.gradients.trial import Trial
@@ -72,5 +72,14 @@ def test_the_tolerance_follows_the_precision():
 def test_noise_hides_only_the_differences_that_are_not_far_above_it():
     noise = noise_between(REFERENCE, trial({"w": FIRST * 1.01}, {"w": SECOND}))
     mean = (FIRST + SECOND) / 2
-    slight, large = (compare_despite(noise, trial(*[{"w": mean * factor}] * 2), REFERENCE) for factor in (1.01, 2))
+    slight, large = (compare_despite([noise], trial(*[{"w": mean * factor}] * 2), REFERENCE) for factor in (1.01, 2))
     assert slight.doubt and not slight.wrong and large.wrong
+
+
+def test_a_difference_from_a_noisy_reference_has_to_stand_out_from_several_runs():
+    doubled = trial(*[{"w": MEAN * 2}] * 2)
+    none, close, far = (noise_between(REFERENCE, trial({"w": FIRST * by}, {"w": SECOND})) for by in (1, 1.01, 3))
+    assert needs_another_run([], doubled, REFERENCE) and needs_another_run([close], doubled, REFERENCE)
+    for noises, is_wrong in (([none], True), ([close] * 6, True), ([close, far], False)):
+        assert not needs_another_run(noises, doubled, REFERENCE)
+        assert bool(compare_despite(noises, doubled, REFERENCE).wrong) == is_wrong

@@ -9,7 +9,13 @@ from trainkit import alone
 from trainkit.errors import BadInput, require_choice, require_count, require_flag, require_seconds
 from trainkit.exhibits import Note
 from trainkit.gradients import diagnosis, switches, torchrun
-from trainkit.gradients.diagnosis.comparison import Comparison, compare, compare_despite, noise_between
+from trainkit.gradients.diagnosis.comparison import (
+    Comparison,
+    compare,
+    compare_despite,
+    needs_another_run,
+    noise_between,
+)
 from trainkit.gradients.diagnosis.evidence import Evidence
 from trainkit.gradients.edits import edit_for
 from trainkit.gradients.records import Changes, Launch, Plan
@@ -36,7 +42,7 @@ class Investigation:
         self.trials, self.session = trials, trials.session
         self.plan, self.try_fixes, self.fake = plan, try_fixes, fake
         self._finished: dict[Plan, Trial] = {}
-        self._noise: list[float] | None = None
+        self._noises: list[list[float]] = []  # one for each time that the reference was run again
         self._chosen = trials.program.alone.chosen if trials.program.alone else None
 
     def run(self) -> Report:
@@ -123,9 +129,9 @@ class Investigation:
         """Before a difference counts against a trial, the reference has to agree with itself."""
         comparison = compare(trial, reference)
         if (comparison.missing or comparison.wrong) and not comparison.drifting and trial.complete:
-            if self._noise is None:
-                self._noise = noise_between(reference, self.trials.run(reference.plan))
-            comparison = compare_despite(self._noise, trial, reference)
+            while needs_another_run(self._noises, trial, reference):
+                self._noises.append(noise_between(reference, self.trials.run(reference.plan)))
+            comparison = compare_despite(self._noises, trial, reference)
             if self.session.stopping.is_set() and not comparison.differs:
                 comparison.doubt = "the check was stopped before a difference could be confirmed"
         return comparison

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
-from itertools import chain
+from itertools import chain, zip_longest
 from statistics import median
 
 from trainkit.gradients.records import Fingerprint, Sketch
@@ -13,6 +13,7 @@ FULL_PRECISION, GPU_PRECISION, HALF_PRECISION = 1e-3, 1e-2, 5e-2
 _RANKS_AGREE = 1e-9  # an all-reduce leaves every rank with the same bits
 _NEIGHBOURS_SHARE = 0.2
 _MARGIN = 4
+_RUNS_FOR_NOISE = 6  # two runs of a noisy job can be close by chance
 _SAME_STATE = 1e-6  # other hardware may round an optimizer's update differently
 _SUDDEN = 30  # times the error of the step before; an optimizer magnifies rounding more slowly than that
 _PARALLEL = 0.999  # the cosine between two gradients that differ only in scale
@@ -151,9 +152,22 @@ def noise_between(reference: Trial, again: Trial) -> list[float]:
     return noise
 
 
-def compare_despite(noise: list[float], trial: Trial, reference: Trial) -> Comparison:
+def needs_another_run(noises: list[list[float]], trial: Trial, reference: Trial) -> bool:
+    """One run shows that the reference repeats itself. If it does not, a difference must stand out from several."""
+    if not 0 < len(noises) < _RUNS_FOR_NOISE:
+        return not noises
+    result = compare_despite(noises, trial, reference)
+    step = result.first_bad_step or 0
+    return result.differs and step < len(noises[-1]) and _largest(noises)[step] >= result.tolerance / 3
+
+
+def _largest(noises: list[list[float]]) -> list[float]:
+    return [max(at_step) for at_step in zip_longest(*noises, fillvalue=0.0)]
+
+
+def compare_despite(noises: list[list[float]], trial: Trial, reference: Trial) -> Comparison:
     """A difference counts if it is far above the reference's own noise. Otherwise the noisy steps are left out."""
-    result = compare(trial, reference)
+    result, noise = compare(trial, reference), _largest(noises)
     step = result.first_bad_step or 0
     if step < len(noise):
         errors = (
