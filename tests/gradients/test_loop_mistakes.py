@@ -230,3 +230,9 @@ for epoch in range(2):
 """
     report = tk.check(tk.Source(code, "train.py"), device="cpu", timeout=120).wait()
     assert report.verdict == "healthy", report
+
+
+def test_a_container_that_is_built_for_each_step_is_not_called_a_bypass_of_ddp():
+    """ODE solvers put the model into a new module at each call."""
+    report = checked(loop(STEP.replace("model(x)", "nn.Sequential(model)(x)")))
+    assert (report.verdict, report.findings) == ("healthy", [])

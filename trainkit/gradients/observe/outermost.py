@@ -35,8 +35,8 @@ class OutermostCalls:
         self.on_first_call: Callable[[nn.Module], None] = lambda model: None
         self.on_evaluation: Callable[[], None] = lambda: None
         self._observer, self._wrap, self._wraps_untrained = observer, launch.wraps_models, launch.wraps_untrained
-        self._seen = WeakIdKeyDictionary()
-        self._wrappers: dict[int, DistributedDataParallel] = {}
+        self._seen = WeakIdKeyDictionary()  # each model that was called, with its wrapper or None
+        self._wrappers: dict[frozenset[int], DistributedDataParallel] = {}  # by the ids of their parameters
         self._in_call = False
         self._trained: dict[int, Any] = {}  # the parameters that optimizers hold, by id
         patcher.wrap(nn.Module, "__call__", self._call)
@@ -84,9 +84,12 @@ class OutermostCalls:
                 self.on_evaluation()
         elif module in self._seen or self._is_new_model(module):
             self.on_call(module)
+        wrapper = self._seen.get(module) if torch.is_grad_enabled() else None
+        if wrapper is not None and wrapper.module is not module:
+            wrapper.module = module  # another container of the same parameters, as an ODE solver builds for each call
         self._in_call = True
         try:
-            return call(self._wrappers.get(id(module), module) if torch.is_grad_enabled() else module, *args, **kwargs)
+            return call(module if wrapper is None else wrapper, *args, **kwargs)
         finally:
             self._in_call = False
 
@@ -96,7 +99,7 @@ class OutermostCalls:
             return False
         if self._wrap and not (self._wraps_untrained or self.is_trained(module.parameters())):
             return True
-        self._seen[module] = True
+        self._seen[module] = None
         journal.tell("loaded", True)
         self._put_in_ddp(module) if self._wrap else self.on_first_call(module)
         return True
@@ -106,7 +109,9 @@ class OutermostCalls:
         if any(is_lazy(parameter) for parameter in parameters):
             del self._seen[module]  # this call gives them their shapes
             return
-        if any(id(parameter) in self._observer.names for parameter in parameters):
+        ids = frozenset(map(id, parameters))
+        if any(each in self._observer.names for each in ids):
+            self._seen[module] = self._wrappers.get(ids)
             return
         if not dist.is_initialized():
             dist.init_process_group("gloo")
@@ -114,7 +119,7 @@ class OutermostCalls:
             # Or every rank would have the same dropout and the same shuffle.
             torch.manual_seed(torch.initial_seed() // 2 + int(os.environ["RANK"]))
         keywords = ddp_keywords_for(parameters[0].device, ddp_keywords_in(vars(sys.modules["__main__"])))
-        self._wrappers[id(module)] = DistributedDataParallel(module, **keywords)
+        self._seen[module] = self._wrappers[ids] = DistributedDataParallel(module, **keywords)
 
 
 def _hidden_from_the_script(is_initialized: Callable[[], bool]) -> bool:
