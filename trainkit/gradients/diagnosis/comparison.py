@@ -40,6 +40,11 @@ class Comparison:
         return bool(self.drifting or self.missing or self.wrong or self.weights_apart)
 
     @property
+    def least_noise(self) -> float:
+        """A reference whose runs differ by less than this repeats itself."""
+        return self.tolerance / 3
+
+    @property
     def could_be_rounding(self) -> bool:
         """Rounding has no hard bound, so a difference needs a margin or a known cause to count as a fault."""
         return (
@@ -158,7 +163,7 @@ def needs_another_run(noises: list[list[float]], trial: Trial, reference: Trial)
         return not noises
     result = compare_despite(noises, trial, reference)
     step = result.first_bad_step or 0
-    return result.differs and step < len(noises[-1]) and _largest(noises)[step] >= result.tolerance / 3
+    return result.differs and step < len(noises[-1]) and _largest(noises)[step] >= result.least_noise
 
 
 def _largest(noises: list[list[float]]) -> list[float]:
@@ -173,7 +178,7 @@ def compare_despite(noises: list[list[float]], trial: Trial, reference: Trial) -
         errors = (
             _error(_gradients(trial, step)[0].get(name), want) for name, want in _expected(reference, step).items()
         )
-        if noise[step] < result.tolerance / 3 or max(errors, default=0.0) > _MARGIN * noise[step]:
+        if noise[step] < result.least_noise or max(errors, default=0.0) > _MARGIN * noise[step]:
             return result
     result = compare(trial, reference, most_steps=step)
     if not step:
