@@ -75,11 +75,8 @@ def build_report(conclusion: Conclusion, reader: LogReader, notes: list[str]) ->
         report.summary = "The job was interrupted. This does not show a fault in its code."
     elif conclusion.causes:
         report.verdict = "faulty"
-        report.summary = (
-            f"The log shows {len(findings)} problems. The root cause is first."
-            if findings[1:]
-            else ("The log shows a known failure.")
-        )
+        several = f"The log shows {len(findings)} problems. The root cause is first."
+        report.summary = several if findings[1:] else "The log shows a known failure."
     elif error:
         _describe_unknown(error, conclusion, report)
     elif conclusion.severity is not None:
@@ -199,7 +196,7 @@ def _other_errors(conclusion: Conclusion, shown: list[Excerpt]) -> list[Exhibit]
     for excerpt in shown:
         others.pop(excerpt.message[:LONGEST_LINE], None)
     titles = {
-        True: ("Printed by native code or the launcher, and may show the cause"),
+        True: "Printed by native code or the launcher, and may show the cause",
         False: "Other exceptions in the log",
     }
     groups = {title: [text for text in others if others[text].is_native == native] for native, title in titles.items()}

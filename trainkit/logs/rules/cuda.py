@@ -194,10 +194,8 @@ def _without_figures(figures: OomFigures, seen: Excerpt) -> Finding:
         fixes = [remedy("raise-cap"), remedy("need-less")]
         return Finding(CAPACITY, "The process reached its own memory limit", facts={"cause": "capped"}, fixes=fixes)
     if is_crowded(figures):
-        headline, detail = (
-            ("Other processes use much of the GPU's memory"),
-            "The message is cut short, but it lists them.",
-        )
+        headline = "Other processes use much of the GPU's memory"
+        detail = "The message is cut short, but it lists them."
         return Finding(
             OTHER_PROCESS, headline, detail, facts={"cause": "other-process"}, fixes=[remedy("free-the-card")]
         )

@@ -254,7 +254,7 @@ def different_collectives(seen: Excerpt, context: Context) -> Judgement:
         f"rank {side[1]} ran `{seen.after.name(side, 2)}`" + (f" on `{side[3]}`" if side[3] else "") for side in sides
     ]
     detail = (
-        f"At that point {' and '.join(told)}." if told else ("Either the operation or the size of its tensor differs.")
+        f"At that point {' and '.join(told)}." if told else "Either the operation or the size of its tensor differs."
     )
     finding = Finding(
         "ddp-rank-mismatch", "The ranks ran different collectives", detail, fixes=[remedy("same-collectives")]
