@@ -94,6 +94,17 @@ def test_steady_and_growing_batches_are_no_leak(name, steps):
         assert (report.verdict, report.facts["steps"]) == ("healthy", steps)
 
 
+def test_a_healthy_snapshot_says_what_it_cannot_show():
+    assert report_on("steady").questions[0].left_out == ["the job after the recorded part"]
+    assert report_on("late_start", gpu=8 * GiB).questions[0].left_out == [
+        "the job before and after the recorded part",
+        "other programs on that GPU",
+    ]
+    snapshot = contents("steady")
+    snapshot["device_traces"] = [(trace := snapshot["device_traces"][0])[-len(trace) // 4 :]]
+    assert "growth, which takes 7 steps to see" in report_on(snapshot).questions[0].left_out
+
+
 def test_holders_cover_the_peak_and_name_the_users_lines():
     facts = report_on("steady").facts
     assert sum(holder["bytes"] for holder in facts["holders"]) == facts["peak_allocated_bytes"]

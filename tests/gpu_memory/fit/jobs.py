@@ -79,3 +79,9 @@ def trace(make_model=make_model, make_batch=make_batch, step=step, real_values=F
 
 def fit(make_model=make_model, make_batch=make_batch, step=step, **options):
     return tk.fit(make_model, make_batch, step, **{"measure": False} | options).wait()
+
+
+def left_out(report):
+    """What a healthy report did not check, except for the kernels of the installed torch."""
+    assert report.verdict == "healthy"
+    return [part for part in report.questions[0].left_out if "those of torch" not in part]

@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import trainkit as tk
-from tests.gpu_memory.fit.jobs import ROWS, WEIGHT_BYTES, WIDTH, fit, make_batch, make_model, step, trace
+from tests.gpu_memory.fit.jobs import ROWS, WEIGHT_BYTES, WIDTH, fit, left_out, make_batch, make_model, step, trace
 from trainkit.gpu_memory.fit.diagnosis.accounting import replay
 from trainkit.gpu_memory.fit.diagnosis.safety import budget_for
 from trainkit.gpu_memory.fit.records import Largest, Measurement, Observations, Settings
@@ -94,6 +94,44 @@ def test_cudnn_benchmark_gets_a_warning(is_on, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "benchmark", is_on)
     traced = trace(lambda: nn.Conv2d(4, 4, 1), lambda: torch.zeros(2, 4, 8, 8))
     assert ("`cudnn.benchmark` is on" in repr(report_on(Observations(settings_for(), trace=traced)))) is is_on
+
+
+def left_out_of(traced, gpu="T4", **observed):
+    settings = settings_for(capacity=GPUS[gpu].memory, chip=GPUS[gpu].chip)
+    return left_out(report_on(Observations(settings, trace=traced, **observed)))
+
+
+def test_a_fit_names_only_the_limits_that_apply():
+    plain, rows = trace(), iter(range(8, 99))
+    assert left_out_of(plain) == []
+    assert left_out_of(plain, "RTX3060") == ["other programs on the GPU, such as a desktop"]
+    assert left_out_of(plain, is_input_made_up=True) == ["your real input"]
+    assert left_out_of(plain, depends_on_values=True) == ["shapes that depend on trained weights"]
+    assert left_out_of(trace(cards=2)) == ["ranks that need more than rank 0", "the exact temporary memory of NCCL"]
+    varying = trace(make_batch=lambda: torch.zeros(next(rows), WIDTH))
+    assert left_out_of(varying) == ["a rare batch that is larger than those seen"]
+
+
+@pytest.mark.parametrize(
+    ("operator", "name"),
+    [
+        (lambda y: y.topk(2).values, "`topk`"),
+        (lambda y: y.sort().values, "`sort`"),
+        (lambda y: torch.fft.rfft(y).abs(), "`fft`"),
+        (lambda y: torch.linalg.inv(y[:, :512]), "`linalg.inv`"),
+        (lambda y: torch.conv1d(y[None], y[:2, :512, None]), "cuDNN"),
+        (lambda y: nn.functional.scaled_dot_product_attention(*[y.half().view(1, 1, -1, 64)] * 3), "flash attention"),
+    ],
+)
+def test_an_operator_whose_temporary_memory_is_not_modelled_is_named(operator, name):
+    traced = trace(make_batch=torch.zeros(512, WIDTH), step=lambda model, x: operator(model(x)).norm())
+    assert left_out_of(traced) == [f"the exact temporary memory of {name}"]
+
+
+def test_another_release_of_torch_is_named(monkeypatch):
+    monkeypatch.setattr(torch, "__version__", type(torch.__version__)("2.99.0"))
+    report = report_on(Observations(settings_for(), trace=trace()))
+    assert "Not checked: kernels that differ from those of torch 2.14." in repr(report)
 
 
 def test_where_only_the_plain_peak_fits_it_is_close():

@@ -10,6 +10,7 @@ import pytest
 
 import trainkit as tk
 from tests.conftest import MOCK
+from tests.gpu_memory.fit.jobs import left_out
 from trainkit.cli import main
 from trainkit.units import GiB, MiB
 
@@ -201,13 +202,28 @@ def test_lightning_validates_on_the_cards_that_it_asks_for():
 
 def test_what_is_left_out_comes_right_after_the_answer():
     report = pasted("model = torch.compile(model)\n" + LOOP)
-    assert report.questions[0].left_out == ["`torch.compile`", "GPU memory during validation"]
+    assert left_out(report) == ["`torch.compile`", "GPU memory during validation"]
     summary = report.summary
     assert (
         summary.startswith("Fits the T4")
         and "GiB. `torch.compile` is not modelled" in summary
         and "No validation pass" in summary
     )
+
+
+VALIDATE = "with torch.no_grad():\n    model.eval()(torch.zeros(1, 256).cuda())\n"
+
+
+@pytest.mark.parametrize(("batches", "parts"), [(300, []), (30_000, ["a rare batch that is larger than those seen"])])
+def test_batches_of_many_shapes_are_left_out_unless_all_were_seen(batches, parts):
+    loader = f"torch.utils.data.DataLoader(range({batches}), collate_fn=lambda n: torch.zeros(8 + n[0] % 5, 256))"
+    assert left_out(pasted(f"for x in {loader}:\n    train(x)\n{VALIDATE}")) == parts
+
+
+def test_a_script_that_was_ended_early_says_so(monkeypatch):
+    monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", "backend:cudaMallocAsync")
+    report = pasted("while True:\n    train(torch.zeros(64, 256))\n" + textwrap.indent(VALIDATE, "    "))
+    assert left_out(report) == ["GPU memory in later stages of the script", "the job's allocator options"]
 
 
 def test_deepspeed_is_trainkits_limit(tmp_path, monkeypatch):

@@ -12,6 +12,7 @@ from trainkit.inject.tracing.records import Chip, Trace
 from trainkit.report import Finding
 from trainkit.run.records import JobRecord
 
+MODELLED_TORCH = "2.14"  # the release whose CUDA kernels the tracer follows
 MOST_STEPS_TO_JUDGE = 48  # for telling a leak from a queue that is filling
 FIGURES = ("peak_allocated_bytes", "peak_reserved_bytes", "safe_reserved_bytes", "largest_batch")
 
@@ -150,6 +151,8 @@ class Observations:
     cut_short: str = ""  # why a script's trace ends before it should
     failures: list[Finding] = field(default_factory=list)  # errors of the job's own that the trace met
     is_input_made_up: bool = False
+    depends_on_values: bool = False  # the step reads values that come from its weights
+    is_gpu_shared: bool = False  # the answer is about this machine's GPU, and other programs hold memory on it
     notes: list[str] = field(default_factory=list)
     largest: Largest | None = None
     remedies: list[TriedRemedy] = field(default_factory=list)

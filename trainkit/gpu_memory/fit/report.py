@@ -15,7 +15,7 @@ from trainkit.gpu_memory.fit.diagnosis.findings import (
     ran_out,
     shortage_finding,
 )
-from trainkit.gpu_memory.fit.records import FIGURES, Largest, Observations, Settings, file_and_line
+from trainkit.gpu_memory.fit.records import FIGURES, MODELLED_TORCH, Largest, Observations, Settings, file_and_line
 from trainkit.inject.loop.options import SHARDINGS
 from trainkit.inject.tracing.records import Chip, Trace
 from trainkit.logs import crashes
@@ -28,7 +28,20 @@ FIRST_WARNINGS = {
     "data-parallel": "DataParallel is not modelled: the whole batch is counted on one GPU.",
     "no-validation": "No validation pass ran, so the estimate covers only training.",
 }
-_LEFT_OUT = {"compile": "`torch.compile`", "no-validation": "GPU memory during validation"}
+# What a passed check says nothing about. Each is named only where it applies.
+_LEFT_OUT = {
+    "compile": "`torch.compile`",
+    "no-validation": "GPU memory during validation",
+    "later-stages": "GPU memory in later stages of the script",
+    "made-up": "your real input",
+    "unseen-batches": "a rare batch that is larger than those seen",
+    "values": "shapes that depend on trained weights",
+    "other-ranks": "ranks that need more than rank 0",
+    "data-parallel": "DataParallel's copies",
+    "other-programs": "other programs on the GPU, such as a desktop",
+    "conf": "the job's allocator options",
+    "other-torch": f"kernels that differ from those of torch {MODELLED_TORCH}",
+}
 # These change what the figures mean, so they are shown unfolded.
 _WARNINGS: dict[str, str] = {
     "sequence-first": "Some layers take the sequence first. If your batches do too, pass `batch_dim=1`.",
@@ -116,7 +129,7 @@ def assumptions(observed: Observations, trace: Trace) -> list[Note]:
         capability = ".".join(map(str, (settings.chip or Chip()).capability))
         method.append(
             f"Nothing was measured, because {observed.not_measured or 'the measurement ran out of memory'}. "
-            f"Allocations follow torch 2.14's kernels at compute capability {capability}. "
+            f"Allocations follow torch {MODELLED_TORCH}'s kernels at compute capability {capability}. "
             "Left out: cuFFT's and cuSOLVER's workspaces, and other processes, such as a desktop."
         )
         if settings.chip is None:
@@ -201,7 +214,22 @@ def _question(observed: Observations, trace: Trace, findings: list[Finding], fac
         return Question(topic, "failed", "it keeps growing" if findings[0].id == "cuda-memory-growth" else needs)
     if observed.cut_short:
         return Question(topic, "not checked", "the trace ended early")
-    return Question(topic, "passed", needs, [part for caveat, part in _LEFT_OUT.items() if caveat in trace.caveats])
+    return Question(topic, "passed", needs, _left_out(observed, trace))
+
+
+def _left_out(observed: Observations, trace: Trace) -> list[str]:
+    chip, is_traced = observed.settings.chip, trace is observed.trace
+    applies = {
+        "made-up": observed.is_input_made_up,
+        "unseen-batches": (trace.shapes_change or "looked-ahead" in trace.caveats) and not trace.saw_every_batch,
+        "values": observed.depends_on_values,
+        "other-ranks": trace.settings.get("cards", 1) > 1,
+        "other-programs": observed.is_gpu_shared or (chip is not None and "RTX" in chip.name),
+    }
+    parts = [part for caveat, part in _LEFT_OUT.items() if caveat in trace.caveats or applies.get(caveat)]
+    unmodelled = trace.unmodelled | ({"NCCL"} if "nccl" in trace.caveats else set())
+    unmodelled |= {"cuDNN"} if is_traced and "cudnn-rnn" in trace.caveats else set()
+    return parts + ([f"the exact temporary memory of {', '.join(sorted(unmodelled))}"] if unmodelled else [])
 
 
 def _needed(facts: dict[str, Any]) -> int:

@@ -81,6 +81,7 @@ class _FitRuns:
         child = self._run(observed.settings if self._program.loop else replace(observed.settings, batch_size=None))
         if "deepspeed" in child.told:
             return obstacles.deepspeed()
+        observed.depends_on_values = "obstacle" in child.told
         if not (device and child.latest("obstacle")):
             child = self._with_real_values(child)
         if (trace := child.latest("trace")) and "larger-later" in trace.caveats and not child.crash:
@@ -105,6 +106,8 @@ class _FitRuns:
         observed.not_measured = self._why_not_measured(device)
         if device and (settings.capacity is None or not observed.not_measured):
             observed.settings = _on_device(settings, device)
+            others = device.total - device.free - observed.settings.context
+            observed.is_gpu_shared = settings.capacity is None and others > ASSUMED_CONTEXT
         return None if observed.not_measured else device
 
     def _why_not_measured(self, device: Device | None) -> str:

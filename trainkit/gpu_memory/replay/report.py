@@ -2,6 +2,7 @@
 
 from trainkit.exhibits import Curves, Exhibit, Mark, Note, Table, Tone
 from trainkit.gpu_memory.gpus import ASSUMED_CONTEXT
+from trainkit.gpu_memory.growth import FEWEST_STEPS
 from trainkit.gpu_memory.replay.failures import imbalance, modelled_failure, recorded_failure
 from trainkit.gpu_memory.replay.growth import (
     MOST_HOLDERS,
@@ -17,7 +18,7 @@ from trainkit.gpu_memory.replay.layout import segments_at
 from trainkit.gpu_memory.replay.recording import BEFORE, NEVER, Recording
 from trainkit.gpu_memory.replay.replays import Alternative, ReplayResult, Replays
 from trainkit.gpu_memory.segments import bytes_in, segment_map
-from trainkit.report import Report
+from trainkit.report import Question, Report
 from trainkit.run.history import memory_lines
 from trainkit.units import format_bytes, plural
 
@@ -51,6 +52,9 @@ def report_on(recordings: list[Recording], shown: Recording, conf: str | None, g
         _add_peak(report, shown)
         _add_growth(report, shown)
         _add_replays(report, shown, conf, gpu)
+        if report.verdict == "healthy":
+            covered = plural(shown.events, "recorded event")
+            report.questions = [Question("GPU memory", "passed", covered, _left_out(report, shown, gpu))]
     else:
         _describe_moment(report, shown)
         _add_peak(report, shown)
@@ -60,6 +64,19 @@ def report_on(recordings: list[Recording], shown: Recording, conf: str | None, g
             for finding in report.findings:
                 finding.fixes[:0] = [uneven] if finding.id == "cuda-oom-capacity" else []
     return report
+
+
+def _left_out(report: Report, recording: Recording, gpu: int | None) -> list[str]:
+    convolves = any("conv" in frame.function.lower() for stack in recording.stacks for frame in stack)
+    applies = {
+        f"the job {'before and ' * recording.starts_mid_run}after the recorded part": True,
+        f"growth, which takes {FEWEST_STEPS} steps to see": report.facts["growth_bytes_per_step"] is None,
+        "other programs on that GPU": gpu,
+        "the workspaces that cuDNN would choose there": gpu and convolves,
+        "the allocator's exact choices, because the replay differs from the recording": gpu
+        and report.facts["replay_match"] < 1,
+    }
+    return [part for part, does in applies.items() if does]
 
 
 def _describe_moment(report: Report, recording: Recording) -> None:

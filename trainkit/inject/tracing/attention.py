@@ -105,6 +105,12 @@ def _flash_outputs(query: Tensor, key: Tensor, *_: Any, **__: Any) -> tuple[Any,
     )
 
 
+def flash_splits_keys(query: Tensor, key: Tensor) -> bool:
+    """With too few queries to occupy the GPU, the kernel divides the keys, and keeps a result for each part."""
+    batch, heads, length, _ = query.shape
+    return key.shape[2] > 256 and batch * heads * ceil_div(length, 64) < 1.6 * chip().multiprocessors
+
+
 def _flash_head(head: int) -> int:
     return round_up(head, 32 if head <= 128 else 64)
 

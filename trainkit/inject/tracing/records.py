@@ -74,6 +74,8 @@ class Trace:
     shapes: list[tuple[tuple[int, ...], ...]] = field(default_factory=list)  # of each step's batch
     batch_size: int | None = None
     caveats: set[str] = field(default_factory=set)  # the keys of the warnings in fit's report
+    unmodelled: set[str] = field(default_factory=set)  # the operators and libraries whose own memory is not traced
+    saw_every_batch: bool = False  # of the training epoch
     settings: dict[str, Any] = field(default_factory=dict)  # the model, and how it was seen to be trained
     # What memory would still gain after the trace: in loops that were cut short, and in queues that are filling.
     still_to_come: dict[str, int] = field(default_factory=dict)

@@ -1,5 +1,6 @@
 """An operator's outputs and allocations for given shapes. Meta kernels are slow, so each answer is remembered."""
 
+import re
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, NamedTuple
@@ -33,6 +34,8 @@ _SEE_THROUGH = {
     "soft_margin_loss_backward",
 }
 _READING = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
+# cuFFT and cuSOLVER choose their own workspaces, and sorting takes spare keys and values.
+_UNMODELLED = re.compile(r"_?(fft|linalg_(?!vector_norm|cross|check)[a-z]+|sort$|topk$)")
 _ALIASING_UNDECLARED = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "lift_fresh", "wait_tensor"}
 
 
@@ -44,6 +47,7 @@ class Traits:
     writes: tuple[tuple[int, str], ...]  # the position and name of each argument that it writes to
     is_collective: bool
     reads_values: bool  # its result, or the shape of it, may depend on values
+    unmodelled_as: str  # the name under which the report says that its temporary memory is missing
     parts: DispatchKey | None  # the key of a kernel that only calls other operators
 
 
@@ -72,6 +76,7 @@ def traits(operator: Any) -> Traits:
         is_collective=operator.namespace == "c10d",
         # Other libraries' operators, such as torchvision's `nms`, do not say.
         reads_values=operator.namespace != "aten" or bool(_READING & {*tags}),
+        unmodelled_as=f"`{found[1].replace('_', '.')}`" if (found := _UNMODELLED.match(name)) else "",
         parts=parts,
     )
 

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from trainkit.inject.tracing import composites
+from trainkit.inject.tracing.attention import flash_splits_keys
 from trainkit.inject.tracing.launch import Action, model_kernels_of, replace, size_of, tensors_in
 from trainkit.inject.tracing.memory import DeviceMemory, counting_streams
 from trainkit.inject.tracing.pretend import (
@@ -294,6 +295,10 @@ class Tracer(TorchDispatchMode):
         if to_host or about.name in ("_local_scalar_dense", "equal", "allclose"):
             return self._read(operator, args, kwargs, known, to_host)
         self._account_for_operands(about.name, args, operands)
+        if about.unmodelled_as:
+            self.memory.trace.unmodelled.add(about.unmodelled_as)
+        if about.name == "_scaled_dot_product_flash_attention" and flash_splits_keys(*args[:2]):
+            self.memory.trace.unmodelled.add("flash attention")
         try:
             result, actions = launch(operator, replace(args, _on_device), kwargs)
         except RuntimeError as error:
@@ -393,6 +398,7 @@ class Tracer(TorchDispatchMode):
         if made and (allocation := self.memory.allocation_of(made[0])):
             involved = operands[:3] if isinstance(result, tuple) else [*operands[:2], result]
             allocation.workspace = sum(map(size_of, involved))
+        self.memory.trace.unmodelled.add("cuDNN")
         if torch.backends.cudnn.benchmark:
             self.memory.trace.caveats.add("cudnn-benchmark")
 

@@ -29,7 +29,6 @@ class Feed:
     def __init__(
         self, plan: FitPlan, patcher: Patcher, recorder: DeviceRecorder, pace: Pace, in_model: Callable[[], bool]
     ) -> None:
-        self.caveats: set[str] = set()
         self.dim = plan.settings.batch_dim  # the one that counts samples
         self._recorder, self._pace, self._is_models_own, self._looks_ahead = recorder, pace, in_model, plan.skips_ahead
         self._written, self._wanted = plan.written_batch, plan.settings.batch_size
@@ -44,14 +43,17 @@ class Feed:
         """The first call looks through the rest of the epoch, and queues the batches that can change the peaks."""
         if self._still_to_serve is None:
             self._still_to_serve = 0
-            if self._looks_ahead and self._training and not self._training[1].trainkit_epoch.ended:
+            if self._training and self._training[1].trainkit_epoch.ended:
+                self._recorder.trace.saw_every_batch = True
+            elif self._training and self._looks_ahead:
                 self._queue_rest_of_epoch(*self._training)
             self._training = None
         return self._still_to_serve > 0
 
     def _queue_rest_of_epoch(self, draw: Callable[..., Any], iterator: Any) -> None:
         seen, queue = iterator.trainkit_feed
-        sampled = [*queue, *_sample(draw, iterator, seen)]
+        rest, self._recorder.trace.saw_every_batch = _sample(draw, iterator, seen)
+        sampled = [*queue, *rest]
         affordable = MOST_EVENTS * self._pace.passes // max(self._pace.tally().events, 1)
         largest, known, larger, new = max(seen.values()), set(seen), [], []
         for index, batch in enumerate(sampled):
@@ -64,7 +66,7 @@ class Feed:
             larger = larger[:: -max(1, len(larger) // max(affordable, _FEWEST_LARGER))]
             queue.extend(sampled[index] for index in sorted({*larger, *new[: affordable // 5]}))
             self._still_to_serve = len(queue) + 1
-            self.caveats.add("looked-ahead")
+            self._recorder.trace.caveats.add("looked-ahead")
         queue.extend(sampled[-1:] * _SPARE if queue else sampled)
 
     def _draw(self, draw: Callable[..., Any], iterator: Any) -> Any:
@@ -73,7 +75,10 @@ class Feed:
             return draw(iterator)
         seen, queue = vars(iterator).setdefault("trainkit_feed", ({}, deque()))
         if self._looks_ahead and epoch.drawn == len(seen) == 2 and self._pace.calls and not epoch.trains:
-            queue.extend(sorted(_sample(draw, iterator, seen), key=_bytes, reverse=True)[:_FEW_SAMPLED])  # validation
+            validation, is_all = _sample(draw, iterator, seen)
+            queue.extend(sorted(validation, key=_bytes, reverse=True)[:_FEW_SAMPLED])
+            if not is_all and len({*seen, *map(shapes_of, validation)}) > 2:
+                self._recorder.trace.caveats.add("unseen-batches")
         if epoch.trains and self._still_to_serve is None:
             self._training = draw, iterator
         if epoch.trains and self._still_to_serve:
@@ -116,8 +121,8 @@ def _dimension_of_samples(batch: Any, epoch: Epoch) -> int:
     return int(size is not None and size_of(batch, 0) != size and size_of(batch, 1) == size)
 
 
-def _sample(draw: Callable[..., Any], iterator: Any, seen: dict[Any, int]) -> list[Any]:
-    """Batches from all over the rest of a pass, in order. Of a stream, only the next ones can be had."""
+def _sample(draw: Callable[..., Any], iterator: Any, seen: dict[Any, int]) -> tuple[list[Any], bool]:
+    """Batches from all over the rest of a pass, in order, and whether they are all. A stream gives only its next."""
     epoch, shapes, size = iterator.trainkit_epoch, set(seen), max(seen.values())
     sampled: list[Any] = []
     left = 0 if epoch.is_stream else epoch.length - epoch.drawn
@@ -133,4 +138,4 @@ def _sample(draw: Callable[..., Any], iterator: Any, seen: dict[Any, int]) -> li
             sampled.append(draw(iterator))
             left, size = left - stride, max(size, _bytes(sampled[-1]))
             shapes.add(shapes_of(sampled[-1]))
-    return sampled
+    return sampled, not epoch.is_stream and len(sampled) >= epoch.length - epoch.drawn

@@ -12,7 +12,7 @@ from trainkit.gpu_memory.fit.diagnosis.accounting import growth_in, may_grow
 from trainkit.gpu_memory.fit.observe.pace import MOST_EVENTS, Pace, hurry
 from trainkit.gpu_memory.fit.observe.phases import STEPS_THAT_SHOW_THE_LOOP, PhaseObserver
 from trainkit.gpu_memory.fit.observe.recorder import CudaRecorder, TraceRecorder
-from trainkit.gpu_memory.fit.records import MOST_STEPS_TO_JUDGE, FitPlan, Obstacle
+from trainkit.gpu_memory.fit.records import MODELLED_TORCH, MOST_STEPS_TO_JUDGE, FitPlan, Obstacle
 from trainkit.gpu_memory.growth import FEWEST_STEPS
 from trainkit.inject import inside, journal
 from trainkit.inject.clock import Clock, Listener
@@ -94,7 +94,7 @@ class _Tracing:
             tracer.arriving = phases.feed.uploaded
         patcher.wrap(NeedsValues, "__init__", self._needs_values)
         tracer.on_wrong_device = self._wrong_device
-        self._has_judged_growth = self._has_told_of_a_device = False
+        self._has_judged_growth = self._has_told_of_a_device = self._has_ended = False
         atexit.register(self._at_exit)
 
     def _stepped(self) -> None:
@@ -141,7 +141,9 @@ class _Tracing:
         trace, pace = self._recorder.close(), self._pace
         trace.settings["conf"] = os.environ.get("PYTORCH_ALLOC_CONF") or os.environ.get("PYTORCH_CUDA_ALLOC_CONF", "")
         lacks_validation = self._plan.skips_ahead and not pace.has_validated
-        trace.caveats = trace.caveats | self._phases.feed.caveats | ({"no-validation"} if lacks_validation else set())
+        trace.caveats = trace.caveats | ({"no-validation"} if lacks_validation else set())
+        trace.caveats |= {"later-stages"} if self._plan.skips_ahead and not self._has_ended else set()
+        trace.caveats |= {"other-torch"} if not torch.__version__.startswith(f"{MODELLED_TORCH}.") else set()
         trace.still_to_come = trace.still_to_come | {
             "epoch": self._kept_per_step * pace.steps_skipped,
             "prefetch": self._batches_ahead * self._phases.batch_bytes,
@@ -151,6 +153,7 @@ class _Tracing:
         journal.tell("trace", trace)
 
     def _at_exit(self) -> None:
+        self._has_ended = True
         if self._pace.passes and os.getpid() == self._pid and self._plan.skips_ahead:
             if inside.link.pid != self._pid:
                 self._finish()
