@@ -5,6 +5,7 @@ import json
 import pytest
 
 from tests.gpu_memory.fit.operators import OPERATORS, SMALLEST_COMPARED, forward_and_backward
+from trainkit.inject.patches import Patcher
 from trainkit.inject.tracing.records import Allocation
 from trainkit.inject.tracing.tracer import Tracer
 
@@ -12,7 +13,8 @@ from trainkit.inject.tracing.tracer import Tracer
 def traced(name):
     tracer = Tracer(Allocation)
     trace = tracer.memory.trace
-    with tracer.tracing():
+    with Patcher() as patcher:
+        tracer.install(patcher)
         forward_and_backward(name)
         warmed_up = len(trace.events)
         forward_and_backward(name)

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from trainkit.inject.tracing.launch import KernelCall, ceil_div, chip, kernel, shape_rule, size_of
+from trainkit.inject.tracing.operators import KernelCall, ceil_div, chip, kernel, shape_rule
 from trainkit.units import round_up
 
 aten = torch.ops.aten
@@ -39,9 +39,8 @@ def choose_attention(
         head = query.shape[-1]
         if _flash_takes(query, key, value, mask, is_causal):
             padded = [F.pad(tensor, (0, -head % 8)) if head % 8 else tensor for tensor in (query, key, value)]
-            mixed = aten._scaled_dot_product_flash_attention(*padded, dropout_p, is_causal, scale=scale or head**-0.5)[
-                0
-            ]
+            flash = aten._scaled_dot_product_flash_attention
+            mixed = flash(*padded, dropout_p, is_causal, scale=scale or head**-0.5)[0]
             return mixed[..., :head] if head % 8 else mixed
         if _efficient_takes(query, key, value, mask):
             if mask is not None:
@@ -92,27 +91,14 @@ def _heads_inside(like: Tensor, head: int | None = None) -> Tensor:
 def _flash_outputs(query: Tensor, key: Tensor, *_: Any, **__: Any) -> tuple[Any, ...]:
     logsumexp = query.new_empty(query.shape[:3], dtype=torch.float32)
     seed, offset = query.new_empty(2, dtype=torch.int64), query.new_empty((), dtype=torch.int64)
-    return (
-        torch.empty_like(query),
-        logsumexp,
-        None,
-        None,
-        query.shape[2],
-        key.shape[2],
-        seed,
-        offset,
-        query.new_empty(0),
-    )
+    lengths = query.shape[2], key.shape[2]
+    return torch.empty_like(query), logsumexp, None, None, *lengths, seed, offset, query.new_empty(0)
 
 
 def flash_splits_keys(query: Tensor, key: Tensor) -> bool:
     """With too few queries to occupy the GPU, the kernel divides the keys, and keeps a result for each part."""
     batch, heads, length, _ = query.shape
     return key.shape[2] > 256 and batch * heads * ceil_div(length, 64) < 1.6 * chip().multiprocessors
-
-
-def _flash_head(head: int) -> int:
-    return round_up(head, 32 if head <= 128 else 64)
 
 
 @shape_rule("_scaled_dot_product_flash_attention_backward")
@@ -128,14 +114,14 @@ def _flash_backward(call: KernelCall) -> None:
     batch, heads, length, head = call.query.shape
     rows = 4 * batch * heads * round_up(length, 128)
     call.take(rows)
-    call.take(rows * _flash_head(head))
+    call.take(rows * round_up(head, 32 if head <= 128 else 64))
     _gradients_per_query_head(call)
 
 
 def _gradients_per_query_head(call: KernelCall) -> None:
     if (group := call.query.shape[1] // call.key.shape[1]) > 1:
-        call.take(group * size_of(call.key))
-        call.take(group * size_of(call.value))
+        call.take(group * call.key.nbytes)
+        call.take(group * call.value.nbytes)
 
 
 @shape_rule("_scaled_dot_product_efficient_attention")

@@ -15,9 +15,8 @@ from torch import Tensor
 from torch._C import DispatchKey
 
 from trainkit.inject.tracing.attention import choose_attention
-from trainkit.inject.tracing.launch import replace, tensors_in
+from trainkit.inject.tracing.operators import is_composite, replace, tensors_in
 from trainkit.inject.tracing.pretend import CUDA, META, is_gpu
-from trainkit.inject.tracing.shapes import is_composite
 
 aten = torch.ops.aten
 _C: Any = torch._C

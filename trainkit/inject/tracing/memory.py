@@ -1,16 +1,13 @@
 """Records which storages hold GPU memory, on which stream, and the order of their allocations and frees."""
 
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import count
-from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
 
-from trainkit.inject.tracing.pretend import CUDA, replaced
+from trainkit.inject.tracing.pretend import CUDA
 from trainkit.inject.tracing.records import Allocation, Trace
 
 
@@ -35,7 +32,7 @@ def _storage(tensor: Tensor) -> UntypedStorage:
 class DeviceMemory:
     def __init__(self, describe: Callable[[int], Allocation]) -> None:
         self.trace = Trace()
-        self.stream = 0
+        self.stream: Callable[[], int] = lambda: 0  # the current one
         # The meta storages that are not on the GPU: weights that are still on the host, and truly meta ones.
         self.elsewhere: dict[int, tuple[torch.device, object]] = {}
         self._describe = describe
@@ -53,7 +50,7 @@ class DeviceMemory:
 
     def take(self, size: int) -> int:
         self.trace.allocations.append(allocation := self._describe(size))
-        allocation.stream = self.stream
+        allocation.stream = self.stream()
         self.trace.events.append(index := len(self.trace.allocations) - 1)
         return index
 
@@ -117,48 +114,3 @@ class DeviceMemory:
         elif holding.allocation is not None:
             self._offer = None if self._offer and self._offer[1] is holding else self._offer
             self.give_back(holding.allocation)
-
-
-class Event:
-    def __init__(self, *_: Any, **__: Any) -> None:
-        self.device = CUDA
-
-    def query(self) -> bool:
-        return True
-
-    def elapsed_time(self, _: Any) -> float:
-        return 1.0  # scripts divide by it
-
-    def wait(self, *_: Any, **__: Any) -> None:
-        return None
-
-    record = synchronize = wait_event = wait_stream = wait
-
-
-@contextmanager
-def counting_streams(memory: DeviceMemory) -> Iterator[None]:
-    numbers = count()
-
-    class Stream(Event):
-        def __init__(self, *_: Any, **__: Any) -> None:
-            self.device, self.cuda_stream = CUDA, next(numbers)
-
-        def record_event(self, event: Event | None = None) -> Event:
-            return event or Event()
-
-        def __enter__(self) -> "Stream":
-            entered.append(self)
-            memory.stream = self.cuda_stream
-            return self
-
-        def __exit__(self, *_: object) -> None:
-            entered.pop()
-            memory.stream = entered[-1].cuda_stream
-
-    entered = [Stream()]
-    with (
-        replaced(torch.cuda, Stream=Stream, Event=Event, stream=lambda stream: stream or entered[-1]),
-        replaced(torch.cuda, current_stream=lambda *_, **__: entered[-1], default_stream=lambda *_, **__: entered[0]),
-        replaced(torch.Tensor, record_stream=lambda *_: None),
-    ):
-        yield

@@ -17,7 +17,7 @@ from torch.nn.parallel import DistributedDataParallel
 from trainkit.inject import startup
 from trainkit.inject.patches import Patcher
 from trainkit.inject.tensors import map_tensors
-from trainkit.inject.tracing.pretend import META
+from trainkit.inject.tracing.pretend import META, always
 from trainkit.inject.tracing.records import Trace, torchrun_variables
 from trainkit.units import MiB
 
@@ -46,7 +46,7 @@ def be_the_only_rank(
     def spawn(fn: Any, args: Any = (), nprocs: int = 1, *_: Any, **__: Any) -> Any:
         show_gpus(nprocs)
         fn(0, *args)
-        return SimpleNamespace(join=lambda *_, **__: True, processes=[], pids=list)
+        return SimpleNamespace(join=always(True), processes=[], pids=list)
 
     def new_group(make: Callable[..., Any], ranks: Any = None, *_: Any, **__: Any) -> Any:
         return make(ranks)
@@ -55,8 +55,8 @@ def be_the_only_rank(
     patcher.replace(torch._C, "_get_accelerator", lambda *_: torch.device("cuda"), optional=True)  # FSDP2's default
     patcher.wrap(dist, "new_group", new_group)
     for name in ("barrier", "monitored_barrier"):
-        patcher.replace_everywhere(dist, name, lambda *_, **__: None)
-    patcher.replace(dist.ProcessGroup, "monitored_barrier", lambda *_, **__: None, optional=True)
+        patcher.replace_everywhere(dist, name, always(None))
+    patcher.replace(dist.ProcessGroup, "monitored_barrier", always(None), optional=True)
     patcher.replace_everywhere(dist, "is_nccl_available", lambda: True)
     patcher.replace_everywhere(torch.multiprocessing, "start_processes", spawn)
     patcher.after_import("torch.distributed.launcher.api", lambda api: patcher.replace(api, "launch_agent", _launch))

@@ -2,10 +2,10 @@
 
 import os
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from functools import partial
+from itertools import count
 from typing import Any
-from unittest import mock
 from unittest.mock import patch
 
 import torch
@@ -31,12 +31,14 @@ def is_gpu(device: Any) -> bool:
     return type(device) is int
 
 
-def replaced(owner: Any, **attributes: Any) -> Patcher:
-    """For `with`: replaces those of the attributes that this release of torch has."""
-    patcher = Patcher()
+def always(answer: Any) -> Callable[..., Any]:
+    return lambda *_, **__: answer
+
+
+def replace_all(patcher: Patcher, owner: Any, **attributes: Any) -> None:
+    """Replaces those of the attributes that this release of torch has."""
     for name, value in attributes.items():
         patcher.replace(owner, name, value, optional=True)
-    return patcher
 
 
 def native_to(tensor: Tensor, device: torch.device | None, **options: Any) -> Tensor:
@@ -63,8 +65,7 @@ def move_by_new_parameters(patcher: Patcher, has_optimizer: Callable[[], bool]) 
     patcher.wrap(torch.nn.Module, "_apply", apply)
 
 
-@contextmanager
-def moving(move: Move) -> Iterator[None]:
+def redirect_moves(patcher: Patcher, move: Move) -> None:
     """Have `move` carry out whatever sends a tensor to a device."""
     default_device._device_constructors()  # it remembers the functions that it first finds
 
@@ -117,77 +118,83 @@ def moving(move: Move) -> Iterator[None]:
             raise NotImplementedError("trainkit needs torch 2.3 or later to trace this move between devices")
 
     move_module: Any = torch.nn.Module.to
-    with (
-        replaced(Tensor, to=to, new_tensor=new_tensor, pin_memory=lambda self, *_, **__: self),
-        replaced(Tensor, cuda=lambda self, *_, **__: to(self, CUDA), data=property(_native.data.__get__, set_data)),
-        replaced(torch.nn.Module, to=module_to),
-        replaced(torch, _has_compatible_shallow_copy_type=_always(True)),
-        replaced(torch, **{name: by_way_of_host(getattr(torch, name)) for name in ("tensor", "as_tensor", "asarray")}),
-        replaced(torch.cuda, _lazy_init=_always(None)),
-        replaced(torch.jit._state._enabled, enabled=False),  # TorchScript would try to compile the patches
-        torch._dynamo.config.patch(disable=True),
-        patch.dict(os.environ, USE_HUB_KERNELS="0"),  # or transformers downloads kernels, which cannot be traced
-    ):
-        yield
+    replace = partial(replace_all, patcher)
+    replace(Tensor, to=to, new_tensor=new_tensor, pin_memory=lambda self, *_, **__: self)
+    replace(Tensor, cuda=lambda self, *_, **__: to(self, CUDA), data=property(_native.data.__get__, set_data))
+    replace(torch.nn.Module, to=module_to)
+    replace(torch, _has_compatible_shallow_copy_type=always(True))
+    replace(torch, **{name: by_way_of_host(getattr(torch, name)) for name in ("tensor", "as_tensor", "asarray")})
+    replace(torch.cuda, _lazy_init=always(None))
+    replace(torch.jit._state._enabled, enabled=False)  # TorchScript would try to compile the patches
+    patcher.enter(torch._dynamo.config.patch(disable=True))
+    patcher.enter(patch.dict(os.environ, USE_HUB_KERNELS="0"))  # the kernels that transformers gets cannot be traced
 
 
-@contextmanager
-def showing_a_card(
-    chip: Chip, memory: int, count: Callable[[], int], place: Callable[[Tensor], torch.device]
-) -> Iterator[None]:
-    """Report `count` CUDA GPUs, and have each meta tensor say that it is where `place` puts it."""
-    accelerator = getattr(torch, "accelerator", None)
-    shared = shown_gpu.answers(f"NVIDIA {chip.name} (modelled)", chip, memory)
-    answers = shared | {"is_initialized": True, "is_current_stream_capturing": False}
-    answers |= dict.fromkeys(("_exchange_device", "_maybe_exchange_device"), 0)
+def show_a_gpu(
+    patcher: Patcher, chip: Chip, memory: int, gpus: Callable[[], int], place: Callable[[Tensor], torch.device]
+) -> None:
+    """Report that many CUDA `gpus`, and have each meta tensor say that it is where `place` puts it."""
 
     def typed(name: str) -> Any:
         return lambda *args: getattr(torch, name)(*args).cuda()
 
-    def type_as(self: Tensor, other: Tensor) -> Tensor:
-        return self.to(other)
+    def is_bf16_supported(including_emulation: bool = True) -> bool:
+        return including_emulation or chip.capability[0] >= 8
 
+    shared = shown_gpu.answers(f"NVIDIA {chip.name} (modelled)", chip, memory)
+    answers = {name: always(answer) for name, answer in shared.items()}
+    accelerator = getattr(torch, "accelerator", None)
     grad_scaler = getattr(torch.amp, "grad_scaler", None) or torch.cuda.amp.grad_scaler  # it moved in torch 2.3
-    with (
-        replaced(
-            Tensor,
-            device=property(lambda self: place(self) if self.is_meta else _device(self)),
-            is_cuda=property(lambda self: self.is_meta and place(self) == CUDA),
-            get_device=lambda self: 0 if self.is_cuda else -1,
-            type_as=type_as,
-        ),
-        replaced(torch.cuda, **{name: _always(answer) for name, answer in answers.items()}),
-        replaced(torch.cuda, device_count=count, is_available=_is_available),
-        replaced(
-            torch.cuda,
-            is_bf16_supported=lambda including_emulation=True: including_emulation or chip.capability[0] >= 8,
-        ),
-        replaced(torch.cuda, **{name: typed(name) for name in shown_gpu.TYPED_TENSORS}),
-        replaced(torch.cuda.amp.common, amp_definitely_not_available=_always(False)),
-        replaced(grad_scaler, amp_definitely_not_available=_always(False)),
-        replaced(torch.backends.cudnn, is_acceptable=_always(False)),  # RNNs ask before flattening their weights
-        replaced(accelerator, current_accelerator=_outside_torch(torch.device("cuda"), None)),
-        replaced(accelerator, is_available=_outside_torch(True, False), device_count=count),
-        replaced(accelerator, **{name: _always(answer) for name, answer in shared.items()}),
-        # Lightning calls this, and the CPU build lacks it.
-        mock.patch.object(torch._C, "_cuda_clearCublasWorkspaces", _always(None), create=True),
-    ):
-        yield
+    replace = partial(replace_all, patcher)
+    replace(Tensor, device=property(lambda self: place(self) if self.is_meta else _device(self)))
+    replace(Tensor, is_cuda=property(lambda self: self.is_meta and place(self) == CUDA))
+    replace(Tensor, get_device=lambda self: 0 if self.is_cuda else -1, type_as=lambda self, other: self.to(other))
+    replace(torch.cuda, **answers, device_count=gpus, is_available=_is_available, is_bf16_supported=is_bf16_supported)
+    replace(torch.cuda, is_initialized=always(True), is_current_stream_capturing=always(False))
+    replace(torch.cuda, **dict.fromkeys(("_exchange_device", "_maybe_exchange_device"), always(0)))
+    replace(torch.cuda, **{name: typed(name) for name in shown_gpu.TYPED_TENSORS})
+    replace(torch.cuda.amp.common, amp_definitely_not_available=always(False))
+    replace(grad_scaler, amp_definitely_not_available=always(False))
+    replace(torch.backends.cudnn, is_acceptable=always(False))  # RNNs ask before flattening their weights
+    replace(accelerator, current_accelerator=_outside_torch(torch.device("cuda"), None))
+    replace(accelerator, **answers, is_available=_outside_torch(True, False), device_count=gpus)
+    # Lightning calls this, and the CPU build lacks it.
+    patcher.enter(patch.object(torch._C, "_cuda_clearCublasWorkspaces", always(None), create=True))
 
 
-@contextmanager
-def cpu_autocast_as_cudas(noted: Callable[[], None]) -> Iterator[None]:
-    """For a `device` variable that was set on a machine without a GPU."""
-    start = torch.autocast.__init__
+class Event:
+    def __init__(self, *_: Any, **__: Any) -> None:
+        self.device = CUDA
 
-    def autocast(self: Any, device_type: str, dtype: Any = None, enabled: bool = True, *args: Any, **kw: Any) -> None:
-        if device_type == "cpu" and enabled:
-            noted()
-            device_type, dtype = "cuda", dtype or torch.bfloat16
-        start(self, device_type, dtype, enabled, *args, **kw)
+    query = always(True)
+    elapsed_time = always(1.0)  # scripts divide by it
+    wait = record = synchronize = wait_event = wait_stream = always(None)
 
-    with replaced(torch.autocast, __init__=autocast):
-        yield
+
+def show_streams(patcher: Patcher) -> Callable[[], int]:
+    """Returns a function that gives the number of the current stream."""
+    numbers = count()
+
+    class Stream(Event):
+        def __init__(self, *_: Any, **__: Any) -> None:
+            self.device, self.cuda_stream = CUDA, next(numbers)
+
+        def record_event(self, event: Event | None = None) -> Event:
+            return event or Event()
+
+        def __enter__(self) -> "Stream":
+            entered.append(self)
+            return self
+
+        def __exit__(self, *_: object) -> None:
+            entered.pop()
+
+    entered = [Stream()]
+    replace = partial(replace_all, patcher)
+    replace(torch.cuda, Stream=Stream, Event=Event, stream=lambda stream: stream or entered[-1])
+    replace(torch.cuda, current_stream=lambda *_, **__: entered[-1], default_stream=always(entered[0]))
+    replace(Tensor, record_stream=always(None))
+    return lambda: entered[-1].cuda_stream
 
 
 def _is_available() -> bool:
@@ -197,7 +204,3 @@ def _is_available() -> bool:
 def _outside_torch(answer: Any, to_torch: Any) -> Callable[..., Any]:
     """torch itself would go on to call the accelerator's C++."""
     return lambda *_, **__: to_torch if sys._getframe(1).f_globals.get("__name__", "").startswith("torch.") else answer
-
-
-def _always(answer: Any) -> Callable[..., Any]:
-    return lambda *_, **__: answer

@@ -3,8 +3,7 @@
 import re
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -12,32 +11,15 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from trainkit.inject.tracing import composites
+from trainkit.inject.patches import Patcher
+from trainkit.inject.tracing import composites, kernels, pretend  # noqa: F401 (`kernels` registers its rules)
 from trainkit.inject.tracing.attention import flash_splits_keys
-from trainkit.inject.tracing.launch import Action, model_kernels_of, replace, size_of, tensors_in
-from trainkit.inject.tracing.memory import DeviceMemory, counting_streams
-from trainkit.inject.tracing.pretend import (
-    CUDA,
-    HOST,
-    META,
-    cpu_autocast_as_cudas,
-    is_gpu,
-    moving,
-    native_to,
-    replaced,
-    showing_a_card,
-)
+from trainkit.inject.tracing.memory import DeviceMemory
+from trainkit.inject.tracing.operators import Action, Blueprint, launch, model_kernels_of, replace, tensors_in, traits
+from trainkit.inject.tracing.pretend import CUDA, HOST, META, is_gpu, native_to
 from trainkit.inject.tracing.records import Allocation, Chip
-from trainkit.inject.tracing.shapes import Blueprint, launch, traits
-from trainkit.inject.tracing.values import (
-    KeepingIndices,
-    NeedsValues,
-    UnknownFloat,
-    Values,
-    without_memory,
-    without_values,
-)
-from trainkit.units import GiB
+from trainkit.inject.tracing.values import KeepingIndices, NeedsValues, UnknownFloat, Values
+from trainkit.units import GiB, KiB
 
 
 def communicate(operator: Any, args: Any, values: Values) -> Any:
@@ -61,6 +43,8 @@ _TAKES_HOST_INDICES = {"index", "index_put", "index_put_", "_index_put_impl_"}
 _TAKES_ANY_DEVICE = re.compile(
     r"copy|^new_|_like$|ctc_loss|pack_padded|^set_|^is_|resize_as|bernoulli|^_foreach|^_fused|^_amp"
 )
+_FACTORIES = {"empty", "zeros", "ones", "full", "rand", "randn", "normal"}
+_LARGEST_REAL = 256 * KiB  # smaller tensors stay real, as constructors read their schedules and tables
 _RANDOM_FILLS = {"uniform_", "normal_"}
 _FUSED_ATTENTION = {"_scaled_dot_product_flash_attention", "_scaled_dot_product_efficient_attention"}
 _FAKE_MODE = torch._C._TorchDispatchModeKey.FAKE
@@ -70,29 +54,19 @@ def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
-@dataclass(frozen=True)
-class ShownMachine:
-    """The machine that the traced code is shown."""
-
-    chip: Chip = Chip()
-    memory: int = 80 * GiB
-    cards: int = 1
-    # A script was told of the GPU from its first line. Functions may hold a `device` that was chosen without one.
-    cpu_means_gpu: bool = False
-
-
 class Tracer(TorchDispatchMode):
-    """While `tracing()`, tensors sent to CUDA become meta tensors, and `memory.trace` gets their allocations.
+    """Once it is installed, tensors sent to CUDA become meta tensors, and `memory.trace` gets their allocations.
 
     With `real_values`, forward passes are also computed on the CPU. Gradients and updates never are.
     """
 
-    def __init__(
-        self, describe: Callable[[int], Allocation], real_values: bool = False, machine: ShownMachine | None = None
-    ) -> None:
+    def __init__(self, describe: Callable[[int], Allocation], real_values: bool = False) -> None:
         super().__init__()
         self.memory = DeviceMemory(describe)
         self.values = Values(self.memory, everything=real_values)
+        self.chip, self.gpu_bytes, self.cards = Chip(), 80 * GiB, 1  # the machine that the job is shown
+        # A script was told of the GPU from its first line. Functions may hold a `device` that was chosen without one.
+        self.cpu_means_gpu = False
         self.updating = False  # set during the optimizer's step
         self.setting_up = False  # then `device="meta"` is the job's own wish, and not torch copying a tensor's device
         self.may_guess: Callable[[], bool] = lambda: False  # whether an unknown value may be made up now
@@ -100,8 +74,6 @@ class Tracer(TorchDispatchMode):
         self.arriving: Callable[[Tensor], Tensor] = lambda tensor: tensor  # may swap what is being uploaded
         self.has_loaded = False  # `torch.load` has put tensors on the GPU
         self.on_wrong_device: Callable[[str], None] = lambda problem: None
-        self._machine = machine or ShownMachine()
-        self.cards = self._machine.cards
         self._thread = threading.get_ident()
         self._hidden = False
         self._destination: torch.device | None = None
@@ -111,10 +83,9 @@ class Tracer(TorchDispatchMode):
     def _should_skip_dynamo(cls) -> bool:
         return False  # nothing is compiled here, and the guard is slow
 
-    @contextmanager
-    def tracing(self) -> Iterator[None]:
+    def install(self, patcher: Patcher) -> None:
         native_item, native_tolist, native_resize = Tensor.item, Tensor.tolist, torch.UntypedStorage.resize_
-        machine, native_numpy = self._machine, Tensor.numpy
+        native_numpy, native_autocast = Tensor.numpy, torch.autocast.__init__
 
         def item(tensor: Tensor) -> Any:
             if tensor.is_floating_point() and tensor.numel() == 1 and not self.values.known(tensor):
@@ -137,24 +108,28 @@ class Tracer(TorchDispatchMode):
         def empty_cache() -> None:
             self.memory.trace.events.append(None)
 
-        model_kernels_of(machine.chip)
-        with (
-            moving(self._move),
-            showing_a_card(machine.chip, machine.memory, lambda: self.cards, self._shown_place),
-            cpu_autocast_as_cudas(self._note_cpu_read_as_cuda) if machine.cpu_means_gpu else nullcontext(),
-            counting_streams(self.memory),
-            replaced(
-                Tensor, item=item, numpy=numpy, __format__=formatted, tolist=lambda tensor: native_tolist(tensor.cpu())
-            ),
-            replaced(Tensor, cpu=lambda tensor, **_: self._move(tensor, HOST, partial(native_to, tensor), True)),
-            replaced(torch.UntypedStorage, resize_=resize),
-            replaced(torch.cuda, empty_cache=empty_cache),
-            replaced(getattr(torch, "accelerator", None), empty_cache=empty_cache),
-            composites.cuda_decisions(),
-            KeepingIndices() if self.values.everything else nullcontext(),
-            self,
-        ):
-            yield
+        def autocast(mode: Any, device_type: str, dtype: Any = None, enabled: bool = True, *a: Any, **kw: Any) -> None:
+            if device_type == "cpu" and enabled:
+                self.memory.trace.caveats.add("to-cpu")
+                device_type, dtype = "cuda", dtype or torch.bfloat16
+            native_autocast(mode, device_type, dtype, enabled, *a, **kw)
+
+        model_kernels_of(self.chip)
+        pretend.redirect_moves(patcher, self._move)
+        pretend.show_a_gpu(patcher, self.chip, self.gpu_bytes, lambda: self.cards, self._shown_place)
+        self.memory.stream = pretend.show_streams(patcher)
+        patch = partial(pretend.replace_all, patcher)
+        patch(Tensor, item=item, numpy=numpy, __format__=formatted, tolist=lambda tensor: native_tolist(tensor.cpu()))
+        patch(Tensor, cpu=lambda tensor, **_: self._move(tensor, HOST, partial(native_to, tensor), True))
+        patch(torch.UntypedStorage, resize_=resize)
+        patch(torch.cuda, empty_cache=empty_cache)
+        patch(getattr(torch, "accelerator", None), empty_cache=empty_cache)
+        if self.cpu_means_gpu:
+            patch(torch.autocast, __init__=autocast)
+        patcher.enter(composites.cuda_decisions())
+        if self.values.everything:
+            patcher.enter(KeepingIndices())
+        patcher.enter(self)
 
     @contextmanager
     def hidden(self) -> Iterator[None]:
@@ -175,9 +150,6 @@ class Tracer(TorchDispatchMode):
     def _shown_place(self, tensor: Tensor) -> torch.device:
         return META if self._hidden else self.memory.place_of(tensor)
 
-    def _note_cpu_read_as_cuda(self) -> None:
-        self.memory.trace.caveats.add("to-cpu")
-
     def _move(self, tensor: Tensor, device: torch.device, call: Callable[..., Tensor], meant: bool = False) -> Tensor:
         place = self.memory.place_of(tensor) if tensor.is_meta else HOST
         is_elsewhere = threading.get_ident() != self._thread  # a prefetcher's tensors are counted once they are used
@@ -186,8 +158,8 @@ class Tracer(TorchDispatchMode):
         if (place, device) == (HOST, CUDA):
             call = partial(call, tensor=self.arriving(tensor))
         if place == CUDA and device == HOST:
-            if self._machine.cpu_means_gpu and not meant:
-                self._note_cpu_read_as_cuda()
+            if self.cpu_means_gpu and not meant:
+                self.memory.trace.caveats.add("to-cpu")
                 return call(META)
             if not isinstance(tensor, torch.nn.Parameter) or self.values.known(tensor):
                 return call(HOST)
@@ -213,6 +185,7 @@ class Tracer(TorchDispatchMode):
         return CUDA if CUDA in places else HOST if device == HOST else places[0]
 
     def _off_card(self, operator: Any, args: Any, kwargs: dict[str, Any], place: torch.device) -> Any:
+        """An operator on weights that were given a shape and no memory."""
         about = traits(operator)
         if about.name == "_local_scalar_dense":
             return 1
@@ -220,7 +193,13 @@ class Tracer(TorchDispatchMode):
             return args[0]
         given = {id(operand) for operand in tensors_in(args)}
         with self.hidden():
-            result = without_values(operator, args, kwargs | {"device": META} if "device" in kwargs else kwargs)
+            if not about.name.endswith("_"):
+                args = replace(args, lambda tensor: tensor if tensor.is_meta else aten._to_copy(tensor, device=META))
+            elif not tensors_in(args[0])[0].is_meta:
+                raise RuntimeError(f"{about.name} reads a meta tensor")
+            elif torch.Tag.inplace_view not in operator.tags and about.name != "set_":
+                return args[0] if operator._schema.returns else None
+            result = operator(*args, **kwargs | {"device": META} if "device" in kwargs else kwargs)
         for tensor in tensors_in(result):
             if tensor.is_meta and not about.is_view and id(tensor) not in given:
                 self.memory.put(tensor, place)
@@ -241,10 +220,10 @@ class Tracer(TorchDispatchMode):
             return communicate(operator, args, self.values)
         place = self._place_for(about.name, kwargs.get("device"), operands)
         if place is None:
-            if not operands and self.makes_weights():
+            if not operands and about.name in _FACTORIES and self.makes_weights():
                 with self.hidden():
-                    blank = without_memory(operator, args, kwargs)
-                if blank is not None:
+                    blank = operator(*args, **kwargs | {"device": META, "pin_memory": None})
+                if blank.is_floating_point() and blank.nbytes > _LARGEST_REAL:  # a weight needs no memory
                     self.memory.put(blank, HOST)
                     return blank
             return operator(*args, **kwargs | {"pin_memory": False} if kwargs.get("pin_memory") else kwargs)
@@ -387,9 +366,9 @@ class Tracer(TorchDispatchMode):
                 scratch[position] = self.memory.take(number)
             elif verb == "free":
                 self.memory.give_back(scratch[number])
-            elif (user := (in_backward(), self.memory.stream)) not in self._with_workspace:
+            elif (user := (in_backward(), self.memory.stream())) not in self._with_workspace:
                 self._with_workspace.add(user)  # on CUDA, backward has a thread of its own
-                workspace = self.memory.take(self._machine.chip.cublas_workspace)
+                workspace = self.memory.take(self.chip.cublas_workspace)
                 self.memory.trace.allocations[workspace].kind = "temporaries"
 
     def _allow_for_cudnn(self, operands: list[Tensor], result: Any) -> None:
@@ -397,7 +376,7 @@ class Tracer(TorchDispatchMode):
         made = tensors_in(result)
         if made and (allocation := self.memory.allocation_of(made[0])):
             involved = operands[:3] if isinstance(result, tuple) else [*operands[:2], result]
-            allocation.workspace = sum(map(size_of, involved))
+            allocation.workspace = sum(tensor.nbytes for tensor in involved)
         self.memory.trace.unmodelled.add("cuDNN")
         if torch.backends.cudnn.benchmark:
             self.memory.trace.caveats.add("cudnn-benchmark")

@@ -11,13 +11,10 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from trainkit.inject.frames import model_frames
-from trainkit.inject.tracing.launch import replace, tensors_in
 from trainkit.inject.tracing.memory import DeviceMemory
-from trainkit.inject.tracing.pretend import META
-from trainkit.units import KiB, MiB
+from trainkit.inject.tracing.operators import replace, tensors_in
+from trainkit.units import MiB
 
-_FACTORIES = {"empty", "zeros", "ones", "full", "rand", "randn", "normal"}
-_LARGEST_REAL = 256 * KiB  # smaller tensors stay real, as constructors read their schedules and tables
 _MOST_BYTES = {True: 8 * MiB, False: 128 * MiB}  # per tensor, by whether it is floating-point
 
 
@@ -134,48 +131,15 @@ def _assigned(value: Any, target: Tensor) -> Any:
     return torch.tensor(value, dtype=target.dtype, device="cpu") if isinstance(value, int | float) else value
 
 
-def without_memory(operator: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
-    """A meta tensor, if the operator makes one that is large enough to be a weight."""
-    if operator.overloadpacket.__name__ not in _FACTORIES or tensors_in(args):
-        return None
-    blank = operator(*args, **kwargs | {"device": META, "pin_memory": None})
-    return blank if blank.is_floating_point() and blank.nbytes > _LARGEST_REAL else None
+def _flash(query: Tensor, key: Tensor, value: Tensor, *rest: Any, **options: Any) -> Tensor:
+    return _efficient(query, key, value, None, False, *rest, **options)
 
 
-def without_values(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """Run an operator on weights that were given a shape and no memory."""
-    name = operator.overloadpacket.__name__
-    if not name.endswith("_"):
-        args = replace(
-            args, lambda operand: torch.ops.aten._to_copy(operand, device=META) if not operand.is_meta else operand
-        )
-    elif not tensors_in(args[0])[0].is_meta:
-        raise RuntimeError(f"{name} reads a meta tensor")
-    elif torch.Tag.inplace_view not in operator.tags and name != "set_":
-        return args[0] if operator._schema.returns else None
-    return operator(*args, **kwargs)
-
-
-def _attend(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, causal: bool, scale: Any) -> Tensor:
+def _efficient(query: Tensor, key: Tensor, value: Tensor, bias: Any, *rest: Any, scale: Any = None) -> Tensor:
+    """`rest` is whether to compute the logsumexp, the dropout and `is_causal`, without trailing defaults."""
     key, value = (tensor.repeat_interleave(query.shape[1] // tensor.shape[1], 1) for tensor in (key, value))
-    return F.scaled_dot_product_attention(query, key, value, bias, is_causal=causal and bias is None, scale=scale)
-
-
-def _flash(query: Tensor, key: Tensor, value: Tensor, _p: float = 0, causal: bool = False, scale: Any = None) -> Tensor:
-    return _attend(query, key, value, None, causal, scale)
-
-
-def _efficient(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    bias: Any,
-    _: bool,
-    _p: float = 0,
-    causal: bool = False,
-    scale: Any = None,
-) -> Tensor:
-    return _attend(query, key, value, bias, causal, scale)
+    is_causal = any(rest[2:3]) and bias is None
+    return F.scaled_dot_product_attention(query, key, value, bias, is_causal=is_causal, scale=scale)
 
 
 def _lstm_cell(inputs: Tensor, hidden: Tensor, cell: Tensor, *biases: Tensor | None) -> tuple[Tensor, Tensor]:

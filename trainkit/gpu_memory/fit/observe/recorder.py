@@ -20,7 +20,7 @@ from trainkit.inject.patches import Patcher
 from trainkit.inject.tensors import tensors_in
 from trainkit.inject.tracing.pretend import HOST
 from trainkit.inject.tracing.records import Allocation, Chip, Kind, Phase, Stage, Trace
-from trainkit.inject.tracing.tracer import ShownMachine, Tracer, in_backward
+from trainkit.inject.tracing.tracer import Tracer, in_backward
 from trainkit.inject.tracing.values import worth_keeping
 from trainkit.run import gpu_meter
 
@@ -43,9 +43,9 @@ class DeviceRecorder(Protocol):
 
 class TraceRecorder:
     def __init__(self, settings: Settings, real_values: bool) -> None:
-        machine = ShownMachine(settings.chip or Chip(), cards=settings.cards, cpu_means_gpu=bool(settings.loop))
-        machine = replace(machine, memory=settings.capacity or machine.memory)
-        self.tracer = Tracer(self._describe, real_values, machine)
+        self.tracer = tracer = Tracer(self._describe, real_values)
+        tracer.chip, tracer.gpu_bytes = settings.chip or tracer.chip, settings.capacity or tracer.gpu_bytes
+        tracer.cards, tracer.cpu_means_gpu = settings.cards, bool(settings.loop)
         self.trace = self.tracer.memory.trace
         self.module: str | None = None
         self.begin(0, "set-up")
