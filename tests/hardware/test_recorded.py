@@ -14,8 +14,7 @@ import trainkit as tk
 from tests.conftest import ROOT
 from tests.gpu_memory.fit import jobs
 from tests.gpu_memory.recorded import report_on
-from trainkit.gpu_memory.fit.diagnosis.accounting import replay
-from trainkit.gpu_memory.fit.diagnosis.safety import budget_for
+from trainkit.gpu_memory.fit.diagnosis.accounting import Usage, budget_for
 from trainkit.gpu_memory.fit.records import Settings
 from trainkit.gpu_memory.gpus import GPUS
 from trainkit.inject.loop.options import TrainingOptions
@@ -59,7 +58,7 @@ def test_explain_finds_the_limit_in_its_log():
 
 @pytest.mark.parametrize("name", PEAKS["fit"])
 def test_peaks_without_convolutions(name):
-    usage = replay(*traced(f"gpu_memory/fit/cases/{name}"))
+    usage = Usage(*traced(f"gpu_memory/fit/cases/{name}"))
     measured = [PEAKS["fit"][name][key] for key in KEYS]
     assert [usage.peak_allocated, usage.peak_reserved] == pytest.approx(measured, rel=0.01)
 

@@ -8,7 +8,7 @@ import torch
 
 from tests.conftest import ROOT
 from tests.gpu_memory.fit.jobs import CASES, TRUTH, trace_case
-from trainkit.gpu_memory.fit.diagnosis.accounting import replay
+from trainkit.gpu_memory.fit.diagnosis.accounting import Usage
 from trainkit.gpu_memory.fit.records import Settings
 
 # Before these releases the model cannot be written, or torch's own code for it allocates differently.
@@ -26,7 +26,7 @@ def test_prediction_matches_the_recording(name):
         pytest.skip(f"recorded with code that needs torch {NEEDS_TORCH[name]}")
     if name.startswith("hf_") and not pytest.importorskip("transformers").is_torch_available():
         pytest.skip("transformers does not support this torch")
-    outcome = replay(trace_case(name), Settings())
+    outcome = Usage(trace_case(name), Settings())
     assert_close(outcome.peak_allocated, outcome.peak_reserved, TRUTH[name])
 
 

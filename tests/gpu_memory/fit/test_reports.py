@@ -11,8 +11,8 @@ from torch import nn
 import trainkit as tk
 from tests.gpu_memory.fit.jobs import CASES, ROWS, TRUTH, WEIGHT_BYTES, WIDTH, fit, make_batch, make_model, step
 from trainkit.exhibits import Curves, Lanes, Table
+from trainkit.gpu_memory.fit.diagnosis.accounting import fits
 from trainkit.gpu_memory.fit.diagnosis.exploring import largest_batch
-from trainkit.gpu_memory.fit.diagnosis.safety import fits
 from trainkit.gpu_memory.fit.records import Settings
 from trainkit.inject.tracing.records import Allocation, Trace
 from trainkit.report.catalog import entries

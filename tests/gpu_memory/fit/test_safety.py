@@ -10,8 +10,7 @@ from torch.utils.data import DataLoader
 
 import trainkit as tk
 from tests.gpu_memory.fit.jobs import ROWS, WEIGHT_BYTES, WIDTH, fit, left_out, make_batch, make_model, step, trace
-from trainkit.gpu_memory.fit.diagnosis.accounting import replay
-from trainkit.gpu_memory.fit.diagnosis.safety import budget_for
+from trainkit.gpu_memory.fit.diagnosis.accounting import Usage, budget_for
 from trainkit.gpu_memory.fit.records import Largest, Measurement, Observations, Settings
 from trainkit.gpu_memory.fit.report import report_on
 from trainkit.gpu_memory.gpus import GPUS, parse_gpu
@@ -48,7 +47,7 @@ def test_the_capability_decides_attention_and_cublas():
     def peak(card, autocast):
         layer = lambda: nn.TransformerEncoderLayer(256, 8, 256, dropout=0, batch_first=True)  # noqa: E731
         traced = trace(layer, lambda: torch.zeros(2, 2048, 256), autocast=autocast, chip=GPUS[card].chip)
-        return replay(traced, settings_for()).peak_allocated
+        return Usage(traced, settings_for()).peak_allocated
 
     assert peak("T4", "bfloat16") > 5 * peak("T4", "float16")
     assert peak("A100-80GB", "bfloat16") == pytest.approx(peak("T4", "float16"), rel=0.2)
@@ -162,14 +161,14 @@ def test_sharding_is_among_the_remedies_on_several_cards():
 
 
 def test_accumulation_keeps_the_gradients_through_forward():
-    plain, accumulating = (replay(trace(accumulate=passes), settings_for()).peak_allocated for passes in (1, 64))
+    plain, accumulating = (Usage(trace(accumulate=passes), settings_for()).peak_allocated for passes in (1, 64))
     assert accumulating - plain == pytest.approx(WEIGHT_BYTES, rel=0.2)
 
 
 def measured(times, context, capacity):
     traced = trace()
     real = replace(traced, allocations=[replace(made, size=times * made.size) for made in traced.allocations])
-    peaks = replay(real, settings_for())
+    peaks = Usage(real, settings_for())
     measurement = Measurement("a card", real, peaks.peak_allocated, peaks.peak_reserved, context)
     settings = settings_for(capacity=capacity, context=context)
     return report_on(Observations(settings, trace=traced, measurement=measurement, largest=Largest(77 * ROWS)))

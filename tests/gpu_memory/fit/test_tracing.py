@@ -10,13 +10,13 @@ from torch import nn
 
 from tests.gpu_memory.fit.jobs import ROWS, WEIGHT_BYTES, WIDTH, Ended, fit, make_model, step, trace
 from trainkit.errors import BadInput
-from trainkit.gpu_memory.fit.diagnosis.accounting import replay
-from trainkit.gpu_memory.fit.observe.batches import resized, shapes_of, size_of
+from trainkit.gpu_memory.fit.diagnosis.accounting import Usage
+from trainkit.gpu_memory.fit.observe.feeding import resized, shapes_of, size_of
 from trainkit.gpu_memory.fit.records import Settings
 
 
 def peak(**options):
-    return replay(trace(**options), Settings()).peak_allocated
+    return Usage(trace(**options), Settings()).peak_allocated
 
 
 def test_the_step_sees_cuda_and_its_autocast():
@@ -50,7 +50,7 @@ def test_moving_what_is_already_on_the_card_costs_nothing():
 
 def test_a_device_variable_that_says_cpu_is_read_as_the_card():
     moved = trace(make_model=lambda: make_model().to("cpu"), step=lambda m, x: step(m, x.to(torch.device("cpu"))))
-    assert replay(moved, Settings()).peak_allocated == peak()
+    assert Usage(moved, Settings()).peak_allocated == peak()
     assert "to-cpu" in moved.caveats
 
 
@@ -209,7 +209,7 @@ def test_options_change_the_peak_as_they_should():
 
 def test_empty_cache_in_the_step_is_replayed():
     emptied = trace(step=lambda model, batch: torch.cuda.empty_cache() or step(model, batch))
-    reserved = replay(emptied, Settings()).reserved
+    reserved = Usage(emptied, Settings()).reserved
     assert any(after < before for before, after in zip(reserved, reserved[1:], strict=False))
 
 

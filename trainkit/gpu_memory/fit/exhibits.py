@@ -2,41 +2,32 @@
 
 from bisect import bisect_right
 from dataclasses import replace
+from typing import get_args
 
 from trainkit.exhibits import Color, Curves, Lane, Lanes, Line, Mark, Span, Table, Tone
-from trainkit.gpu_memory.fit.diagnosis.accounting import Breakdown
-from trainkit.gpu_memory.fit.diagnosis.safety import CAUSES, Budget
+from trainkit.gpu_memory.fit.diagnosis.accounting import CAUSES, Breakdown, Budget
 from trainkit.gpu_memory.fit.records import file_and_line
 from trainkit.gpu_memory.segments import segment_map
+from trainkit.inject.tracing.records import Kind
 from trainkit.run.history import memory_lines
 from trainkit.units import format_bytes
 
 TOP = 8
 _CARD_IN_VIEW = 3  # a GPU is drawn if it is less than this many times the peak
 _MOST_STEP_MARKS = 20
-_IN_USE: dict[str, Color] = {
-    "parameters": "blue",
-    "gradients": "teal",
-    "optimizer state": "purple",
-    "activations": "green",
-    "temporaries": "yellow",
+# Each line of the breakdown: its colour, and what it is.
+_LINES: dict[str, tuple[Color, str]] = {
+    "parameters": ("blue", "weights, buffers, and what else is there before the first pass"),
+    "gradients": ("teal", "including DDP's communication buffers"),
+    "optimizer state": ("purple", "such as Adam's two moments"),
+    "activations": ("green", "the batch, and what is kept for backward"),
+    "temporaries": ("yellow", "short-lived results, and cuBLAS workspaces"),
+    "cached": ("pale", "free and reusable; `empty_cache` returns it"),
+    "stranded": ("orange", "free, but in segments that are partly in use"),
+    "further cache": ("brown", "the extra cache when reserved memory has its own peak, at another moment"),
+    "context": ("grey", "CUDA itself and its libraries' code"),
 }
-_COLORS: dict[str, Color] = _IN_USE | {
-    "cached": "pale",
-    "stranded": "orange",
-    "further cache": "brown",
-    "context": "grey",
-}
-_MEANINGS = {
-    "parameters": "weights, buffers, and what else is there before the first pass",
-    "gradients": "including DDP's communication buffers",
-    "optimizer state": "such as Adam's two moments",
-    "activations": "the batch, and what is kept for backward",
-    "temporaries": "short-lived results, and cuBLAS workspaces",
-    "cached": "free and reusable; `empty_cache` returns it",
-    "stranded": "free, but in segments that are partly in use",
-    "further cache": "the extra cache when reserved memory has its own peak, at another moment",
-}
+_IN_USE = {kind: _LINES[kind][0] for kind in get_args(Kind)}
 
 
 def ledger_bar(breakdown: Breakdown) -> Lanes:
@@ -46,7 +37,7 @@ def ledger_bar(breakdown: Breakdown) -> Lanes:
             spans.append(Span(position, size, name, format_bytes(size)))
             position += size
     marks = _card_mark(breakdown, position)
-    legend = {span.kind: _COLORS[span.kind] for span in spans}
+    legend = {span.kind: _LINES[span.kind][0] for span in spans}
     return Lanes("Where the memory goes", [Lane("", spans)], legend, breakdown.basis, marks=marks)
 
 
@@ -55,18 +46,17 @@ def _card_mark(breakdown: Breakdown, peak: int) -> list[Mark]:
     return [Mark(capacity, f"{format_bytes(capacity)} GPU")] if capacity and capacity < _CARD_IN_VIEW * peak else []
 
 
-def ledger_table(breakdown: Breakdown) -> Table:
+def ledger_table(breakdown: Breakdown, is_context_measured: bool) -> Table:
     ledger, total = breakdown.ledger, sum(breakdown.ledger.values())
-    context = "measured by NVML" if breakdown.context_is_measured else "assumed. The option `context` changes it"
-    meanings = _MEANINGS | {"context": f"CUDA itself and its libraries' code: {context}"}
-    rows = [[name, format_bytes(size), f"{size / total:.0%}", meanings[name]] for name, size in ledger.items()]
+    rows = [[name, format_bytes(size), f"{size / total:.0%}", _LINES[name][1]] for name, size in ledger.items()]
+    rows[-1][-1] += ": measured by NVML" if is_context_measured else ": assumed. The option `context` changes it"
     rows.append(["total", format_bytes(total), "100%", "the most that nvidia-smi shows for the process"])
     allocated = sum(ledger[name] for name in _IN_USE)
     caption = (
         f"The first five lines are `max_memory_allocated()`, {format_bytes(allocated)}. "
         f"All but the context are `max_memory_reserved()`, {format_bytes(total - ledger['context'])}."
     )
-    title = f"Memory at the peak, {breakdown.when(breakdown.peak.event)}"
+    title = f"Memory at the peak, {breakdown.when(breakdown.peak.last_event)}"
     if breakdown.on_card.failure:
         title += ", on a GPU that is large enough"
     tones: list[Tone] = ["quiet" if not size else "" for size in (*ledger.values(), total)]
@@ -92,8 +82,8 @@ def curve(breakdown: Breakdown) -> Curves:
 
 
 def peak_map(breakdown: Breakdown) -> Lanes:
-    lanes = segment_map(breakdown.peak.segments, "The allocator's segments at the peak", breakdown.basis, _IN_USE)
-    return replace(lanes, folded=True)
+    segments = breakdown.peak.allocator.segments()
+    return replace(segment_map(segments, "The allocator's segments at the peak", breakdown.basis, _IN_USE), folded=True)
 
 
 def budget_table(budget: Budget) -> Table:
@@ -107,14 +97,9 @@ def budget_table(budget: Budget) -> Table:
 
 
 def holders(breakdown: Breakdown) -> list[Table]:
-    when = f"These are the sizes when the passes use the most memory, {breakdown.when(breakdown.busiest.event)}."
+    when = f"These are the sizes when the passes use the most memory, {breakdown.when(breakdown.busiest.last_event)}."
     lines = [
-        [
-            file_and_line(site),
-            f"`{site.code:.90}`" if site.code else "",
-            format_bytes(size),
-            f"{count:,}",
-        ]
+        [file_and_line(site), f"`{site.code:.90}`" if site.code else "", format_bytes(size), f"{count:,}"]
         for site, size, count in breakdown.by_line()[:TOP]
     ]
     modules = [
@@ -123,12 +108,9 @@ def holders(breakdown: Breakdown) -> list[Table]:
     ]
     columns = ["module", "activations and temporaries", "weights, gradients and state"]
     starred = when + " A `*` stands for every numbered layer."
+    basis = breakdown.basis
     tables = [
-        Table(
-            "The lines that hold the most", ["line", "code", "size", "tensors"], lines, breakdown.basis, caption=when
-        ),
-        Table(
-            "The modules that hold the most", columns, modules, breakdown.basis, caption=starred, folded=len(lines) > 3
-        ),
+        Table("The lines that hold the most", ["line", "code", "size", "tensors"], lines, basis, caption=when),
+        Table("The modules that hold the most", columns, modules, basis, caption=starred, folded=len(lines) > 3),
     ]
     return [table for table in tables if table.rows]

@@ -9,7 +9,7 @@ from trainkit.inject.frames import Crash, Frame
 from trainkit.inject.loop.options import TrainingOptions
 from trainkit.inject.patches import Patcher
 from trainkit.inject.tracing.records import Chip, Trace
-from trainkit.report import Finding
+from trainkit.report import Finding, Fix, Location
 from trainkit.run.records import JobRecord
 
 MODELLED_TORCH = "2.14"  # the release whose CUDA kernels the tracer follows
@@ -19,6 +19,10 @@ FIGURES = ("peak_allocated_bytes", "peak_reserved_bytes", "safe_reserved_bytes",
 
 def file_and_line(frame: Frame) -> str:
     return f"{PureWindowsPath(frame.file).name}:{frame.line}"  # it takes either kind of slash
+
+
+def location_of(frame: Frame, note: str = "") -> Location:
+    return Location(frame.file, frame.line, frame.code, note)
 
 
 @dataclass(frozen=True)
@@ -84,18 +88,6 @@ class Largest:
 
 
 @dataclass(frozen=True)
-class TriedRemedy:
-    """The outcome of tracing again with one change."""
-
-    id: str
-    fits: bool
-    runs: bool  # the steps as traced fit, before any allowance
-    peak_allocated: int
-    peak_reserved: int
-    safe_reserved: int
-
-
-@dataclass(frozen=True)
 class Device:
     chip: Chip
     total: int
@@ -155,4 +147,8 @@ class Observations:
     is_gpu_shared: bool = False  # the answer is about this machine's GPU, and other programs hold memory on it
     notes: list[str] = field(default_factory=list)
     largest: Largest | None = None
-    remedies: list[TriedRemedy] = field(default_factory=list)
+    remedies: list[Fix] = field(default_factory=list)  # each was traced, or replayed
+
+    @property
+    def is_context_measured(self) -> bool:
+        return self.measurement is not None and self.measurement.context is not None

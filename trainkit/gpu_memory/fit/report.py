@@ -4,8 +4,7 @@ from typing import Any
 
 from trainkit.exhibits import Exhibit, Note
 from trainkit.gpu_memory.fit import exhibits
-from trainkit.gpu_memory.fit.diagnosis import safety
-from trainkit.gpu_memory.fit.diagnosis.accounting import Breakdown, fixed_bytes, phase_at, replay
+from trainkit.gpu_memory.fit.diagnosis.accounting import Breakdown, Usage, budget_for, is_state_too_large, phase_at
 from trainkit.gpu_memory.fit.diagnosis.exploring import EXPANDABLE, with_expandable_segments
 from trainkit.gpu_memory.fit.diagnosis.findings import (
     epoch_growth_finding,
@@ -69,18 +68,12 @@ def settings_of(trace: Trace, settings: Settings) -> dict[str, Any]:
     if loop := settings.loop:
         found |= {name: getattr(loop, name) for name in ("weights", "checkpoint", "shard", "accumulate")}
         found |= {"accumulates": False} | ({"optimizer": loop.optimizer} if isinstance(loop.optimizer, str) else {})
-    capability = ".".join(map(str, (settings.chip or Chip()).capability))
-    seen = {
-        name: value
-        for name, value in trace.settings.items()
-        if name not in ("loader", "on_card", "batch_dim", "trainer")
-    }
-    return (
-        {"autocast": None, "ddp": False}
-        | seen
-        | found
-        | {"gpu": settings.chip and settings.chip.name, "compute_capability": capability}
-    )
+    found |= {"gpu": settings.chip and settings.chip.name, "compute_capability": _capability(settings)}
+    return {"autocast": None, "ddp": False} | trace.settings | found
+
+
+def _capability(settings: Settings) -> str:
+    return ".".join(map(str, (settings.chip or Chip()).capability))
 
 
 def in_words(found: dict[str, Any]) -> str:
@@ -126,10 +119,9 @@ def assumptions(observed: Observations, trace: Trace) -> list[Note]:
             "Every loss and metric had the value 1, which decided the branches that depend on them.",
         ]
     if traced:
-        capability = ".".join(map(str, (settings.chip or Chip()).capability))
         method.append(
             f"Nothing was measured, because {observed.not_measured or 'the measurement ran out of memory'}. "
-            f"Allocations follow torch {MODELLED_TORCH}'s kernels at compute capability {capability}. "
+            f"Allocations follow torch {MODELLED_TORCH}'s kernels at compute capability {_capability(settings)}. "
             "Left out: cuFFT's and cuSOLVER's workspaces, and other processes, such as a desktop."
         )
         if settings.chip is None:
@@ -140,7 +132,7 @@ def assumptions(observed: Observations, trace: Trace) -> list[Note]:
     if trace.settings.get("ddp"):
         method.append("DDP is represented by its gradient buckets.")
     if settings.batch_size or (observed.largest and observed.largest.size):
-        method += ["Every loader's batches were scaled in proportion."] if trace.settings.get("loader") else []
+        method += ["Every loader's batches were scaled in proportion."] if trace.has_loader else []
         method.append(f"To try other batch sizes, trainkit resizes dimension {settings.batch_dim} (`batch_dim`).")
     notes = [Note(" ".join(warnings), "Keep in mind")] if warnings else []
     return [*notes, Note(" ".join(method), "How this was calculated", folded=True)]
@@ -161,14 +153,14 @@ def report_on(observed: Observations) -> Report:
     if trace is None:
         assert measurement is not None
         return _ran_out(observed, measurement.error)
-    breakdown = Breakdown(trace, settings, "modelled", bool(measurement and measurement.context is not None))
+    breakdown = Breakdown(trace, settings)
     peaks = breakdown.shown.peak_allocated, breakdown.shown.peak_reserved
     if measured:
         # The ledger is rebuilt from the recorded events, and counts as measured only if it comes out the same.
         breakdown.basis = "measured" if peaks == (measured.peak_allocated, measured.peak_reserved) else "modelled"
         peaks = measured.peak_allocated, measured.peak_reserved
 
-    growth, budget = growth_finding(trace), safety.budget_for(trace, settings)
+    growth, budget = growth_finding(trace), budget_for(trace, settings)
     shortage = shortage_finding(observed, breakdown, budget, peaks[1])
     fits = None if settings.capacity is None else shortage is None
     findings = [finding for finding in (epoch_growth_finding(breakdown, budget), shortage, growth) if finding]
@@ -180,7 +172,7 @@ def report_on(observed: Observations) -> Report:
     largest = _largest(observed, facts, fits)
     facts |= {"fits": fits, "largest_batch": largest.size, "safe_reserved_bytes": max(budget.safe_reserved, peaks[1])}
     report.basis_of = {"largest_batch": "modelled", "safe_reserved_bytes": "modelled", "ledger": breakdown.basis}
-    report.basis_of["context_bytes"] = "measured" if breakdown.context_is_measured else "modelled"
+    report.basis_of["context_bytes"] = "measured" if observed.is_context_measured else "modelled"
     if measured:
         report.basis_of |= {"predicted": "modelled", "peak_smi_bytes": report.basis_of["context_bytes"]}
     reasons = {"fits": largest.reason, "gpu_bytes": largest.reason, "largest_batch": largest.reason}
@@ -205,7 +197,7 @@ def _question(observed: Observations, trace: Trace, findings: list[Finding], fac
     )
     needs += " for the made-up input" * observed.is_input_made_up
     needs += " (estimated from a sample of the batches)" if "looked-ahead" in trace.caveats else " (estimated)"
-    depends_on_input = fixed_bytes(trace) + settings.context < (settings.capacity or 0)
+    depends_on_input = settings.capacity and not is_state_too_large(trace, settings)
     if findings and (
         findings[0].id == "fit-close" or (observed.is_input_made_up and depends_on_input and not facts["fits"])
     ):
@@ -261,12 +253,12 @@ def _facts(observed: Observations, breakdown: Breakdown, peaks: tuple[int, int])
         "batch_size": breakdown.trace.batch_size,
         "steps": len(breakdown.trace.step_ends()),
         "settings": settings_of(breakdown.trace, settings),
-        "peak_phase": phase_at(breakdown.trace, breakdown.peak.event).stage,
+        "peak_phase": phase_at(breakdown.trace, breakdown.peak.last_event).stage,
         "shapes_change": breakdown.trace.shapes_change,
         "method": "cuda" if breakdown.trace is not observed.trace else "cpu" if observed.obstacle else "shapes",
     }
     if facts["method"] == "cuda" and observed.trace:
-        predicted = Breakdown(observed.trace, settings, "modelled").shown
+        predicted = Breakdown(observed.trace, settings).shown
         facts["predicted"] = {
             "peak_allocated_bytes": predicted.peak_allocated,
             "peak_reserved_bytes": predicted.peak_reserved,
@@ -296,7 +288,7 @@ def _three_figures(observed: Observations, breakdown: Breakdown, facts: dict[str
         else "Modelled"
     )
     text = (
-        f"Tensors take {allocated} at the peak, {breakdown.when(breakdown.peak.event)}. That is what a log of "
+        f"Tensors take {allocated} at the peak, {breakdown.when(breakdown.peak.last_event)}. That is what a log of "
         f"`max_memory_allocated()` shows. PyTorch also keeps freed memory as a cache, so it reserves {reserved}. "
         f"nvidia-smi adds CUDA's own memory, and shows {shown}. ({where}.)"
     )
@@ -332,12 +324,12 @@ def _ran_out(observed: Observations, message: str) -> Report:
 def _exhibits(observed: Observations, breakdown: Breakdown) -> list[Exhibit]:
     pictures: list[Exhibit] = [
         exhibits.ledger_bar(breakdown),
-        exhibits.ledger_table(breakdown),
+        exhibits.ledger_table(breakdown, observed.is_context_measured),
         exhibits.curve(breakdown),
     ]
     shown, expanding = breakdown.shown, with_expandable_segments(observed.settings)
     if expanding and not breakdown.on_card.failure and shown.peak_reserved > _RUNAWAY * shown.peak_allocated:
-        reserved = replay(breakdown.trace, expanding).peak_reserved
+        reserved = Usage(breakdown.trace, expanding).peak_reserved
         if _RUNAWAY * reserved < shown.peak_reserved:
             cause = "When shapes change, " if breakdown.trace.shapes_change else "Here "
             pictures.append(

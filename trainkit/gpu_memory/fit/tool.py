@@ -9,7 +9,7 @@ from typing import Any
 from trainkit import alone
 from trainkit.errors import BadInput, require_callable, require_choice, require_count, require_dtype, require_seconds
 from trainkit.gpu_memory.fit.records import Settings
-from trainkit.gpu_memory.fit.trials import Effort, drive
+from trainkit.gpu_memory.fit.trials import FitRuns
 from trainkit.gpu_memory.gpus import ASSUMED_CONTEXT, parse_gpu
 from trainkit.gpu_memory.settings import parse_conf
 from trainkit.inject.loop.options import SHARDINGS, TrainingOptions
@@ -109,7 +109,6 @@ def fit(
     settings = Settings(
         steps=require_count("steps", steps, most=MOST_STEPS),
         cards=cards,
-        loop=program.loop if isinstance(program.loop, TrainingOptions) else None,
         batch_size=None if batch_size is None else require_count("batch_size", batch_size),
         batch_dim=require_count("batch_dim", batch_dim, least=0),
         conf=conf,
@@ -122,12 +121,19 @@ def fit(
             f"gpu={gpu!r} is {format_bytes(settings.capacity)}, no more than the {format_bytes(settings.context)} "
             'that the CUDA context takes. Give a size such as "24GiB".'
         )
-    effort = Effort(bool(measure), bool(search), None if timeout is None else require_seconds("timeout", timeout))
+    seconds = None if timeout is None else require_seconds("timeout", timeout)
 
     def work(session: Session) -> Report:
+        def trace(ready: Program) -> Report:
+            loop = ready.loop if isinstance(ready.loop, TrainingOptions) else None
+            return FitRuns(ready, replace(settings, loop=loop), session, seconds).work(measure, search)
+
+        report = alone.answer(session, "fit", "GPU memory", program, trace)
+        has_no_answer = report.facts.get("peak_allocated_bytes") is None and report.facts.get("fits") is None
+        session.failed = bool(report.findings) and has_no_answer
         kept: dict[str, Any] = {"batch_size": batch_size, "context": context, "conf": conf, "timeout": timeout}
         again = partial(fit, gpu=gpu, search=False, measure=False, **kept)
-        return alone.or_its_model(session, program, drive(program, settings, effort, session), again)
+        return alone.or_its_model(session, program, report, again)
 
     return Run(work, verb="fit", preload_modules=_PRELOADED, allow_network=allow_network, **program.run_options)
 

@@ -1,13 +1,12 @@
 """The runs that `fit` makes, in order: trace, fall back on real values, measure, and search."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
-from trainkit import alone
 from trainkit.errors import BadInput
 from trainkit.gpu_memory.fit.diagnosis import obstacles
-from trainkit.gpu_memory.fit.diagnosis.accounting import replay
+from trainkit.gpu_memory.fit.diagnosis.accounting import Usage
 from trainkit.gpu_memory.fit.diagnosis.exploring import explore
 from trainkit.gpu_memory.fit.records import (
     ChildRun,
@@ -23,7 +22,6 @@ from trainkit.gpu_memory.fit.report import report_on
 from trainkit.gpu_memory.gpus import ASSUMED_CONTEXT
 from trainkit.gpu_memory.settings import parse_conf
 from trainkit.inject import startup
-from trainkit.inject.loop.options import TrainingOptions
 from trainkit.inject.tracing.records import Trace, torchrun_variables
 from trainkit.report import Finding, Report
 from trainkit.run import gpu_meter, gpu_probe, host_meter
@@ -47,38 +45,20 @@ _DOING = {
 }
 
 
-@dataclass(frozen=True)
-class Effort:
-    measure: bool
-    search: bool
-    timeout: float | None  # for each run
-
-
-def drive(program: Program, settings: Settings, effort: Effort, session: Session) -> Report:
-    def work(ready: Program) -> Report:
-        loop = ready.loop if isinstance(ready.loop, TrainingOptions) else None
-        return _FitRuns(ready, replace(settings, loop=loop), effort, session).work()
-
-    report = alone.answer(session, "fit", "GPU memory", program, work)
-    session.failed = (
-        bool(report.findings) and report.facts.get("peak_allocated_bytes") is report.facts.get("fits") is None
-    )
-    return report
-
-
-class _FitRuns:
-    def __init__(self, program: Program, settings: Settings, effort: Effort, session: Session) -> None:
-        self._program, self._effort, self._session = program, effort, session
+class FitRuns:
+    def __init__(self, program: Program, settings: Settings, session: Session, timeout: float | None) -> None:
+        """`timeout` is for each run."""
+        self._program, self._session, self._timeout = program, session, timeout
         self._longest_run = 0.0
-        self._observed, self._plan = (
-            Observations(settings, is_input_made_up=bool(program.alone)),
-            FitPlan(settings, knows_devices=_knows_devices(program)),
-        )
+        self._observed = Observations(settings, is_input_made_up=bool(program.alone))
+        self._plan = FitPlan(settings, knows_devices=_knows_devices(program))
 
-    def work(self) -> Report:
-        observed, device = self._observed, self._find_gpu()
+    def work(self, measure: bool, search: bool) -> Report:
+        observed, device = self._observed, self._find_gpu(measure)
         # Where a script's batches come from is known only once it has run as it is written.
-        child = self._run(observed.settings if self._program.loop else replace(observed.settings, batch_size=None))
+        first = observed.settings if self._program.loop else replace(observed.settings, batch_size=None)
+        self._plan = replace(self._plan, settings=first)
+        child = self._run()
         if "deepspeed" in child.told:
             return obstacles.deepspeed()
         observed.depends_on_values = "obstacle" in child.told
@@ -86,45 +66,28 @@ class _FitRuns:
             child = self._with_real_values(child)
         if (trace := child.latest("trace")) and "larger-later" in trace.caveats and not child.crash:
             self._plan = replace(self._plan, visits_every_epoch=True)
-            child = self._run(self._plan.settings)
+            child = self._run()
         self._take_trace(child)
         if device and self._has_room(device) and (findings := self._measure(device)):
             return obstacles.without_figures(findings)
         if not (observed.trace or observed.measurement):
             return obstacles.without_trace(observed, child, self._on_real_tensors(child))
-        if self._effort.search and observed.trace and not observed.obstacle:
+        if search and observed.trace and not observed.obstacle:
             self._session.first_answer(report_on(observed))
             self._search(observed.trace)
-        observed.largest = observed.largest or Largest(None, self._why_no_largest())
+        observed.largest = observed.largest or Largest(None, self._why_no_largest(search))
         return report_on(observed)
 
-    def _find_gpu(self) -> Device | None:
+    def _find_gpu(self, measure: bool) -> Device | None:
         """Takes what the caller left open from this machine's GPU, and returns the GPU if it can be measured on."""
         observed, settings = self._observed, self._observed.settings
-        may_measure = self._effort.measure and settings.loop
-        device = _survey(self._session) if may_measure or settings.capacity is None else None
-        observed.not_measured = self._why_not_measured(device)
+        device = _survey(self._session) if (measure and settings.loop) or settings.capacity is None else None
+        observed.not_measured = _why_not_measured(settings, device, measure)
         if device and (settings.capacity is None or not observed.not_measured):
             observed.settings = _on_device(settings, device)
             others = device.total - device.free - observed.settings.context
             observed.is_gpu_shared = settings.capacity is None and others > ASSUMED_CONTEXT
         return None if observed.not_measured else device
-
-    def _why_not_measured(self, device: Device | None) -> str:
-        settings = self._observed.settings
-        if settings.loop is None:
-            return "for a script, trainkit calculates only the shapes of the tensors"
-        if not self._effort.measure:
-            return "`measure` is off"
-        if device is None:
-            return "there is no CUDA device"
-        if (backend := device.allocator) != "native":
-            return f"trainkit measures and models only PyTorch's native allocator, and `backend:{backend}` is set"
-        if settings.loop.shard:
-            return "sharding takes several ranks"
-        if settings.chip and settings.chip.capability[0] != device.chip.capability[0]:
-            return f"{device.chip.name} runs other kernels than {settings.card}"
-        return ""
 
     def _with_real_values(self, first: ChildRun) -> ChildRun:
         """Again, with weights, if the job turns out to read them."""
@@ -133,7 +96,7 @@ class _FitRuns:
         if not (_has_host_room(obstacle.host_bytes) if obstacle else reads_weights):
             return first
         observed.tried_on_host = True
-        second = self._run(self._plan.settings, method="values")
+        second = self._run(method="values")
         if second.latest("trace") is None:
             return first if obstacle is None or second.crash is None or obstacles.needs_confirming(second) else second
         self._plan = replace(self._plan, method="values")
@@ -142,20 +105,15 @@ class _FitRuns:
 
     def _take_trace(self, child: ChildRun) -> None:
         observed, trace = self._observed, child.latest("trace")
-        if trace is None or not trace.step_ends() or not trace.settings.get("on_card"):
+        if trace is None or not trace.step_ends() or not trace.trains_on_gpu:
             return
         observed.notes = list(dict.fromkeys(child.told.get("note", ())))
         observed.cut_short, observed.failures = obstacles.cut_short(child), obstacles.failures_in(child)
-        observed.settings = replace(observed.settings, batch_dim=trace.settings["batch_dim"])
-        observed.settings = _with_its_conf(observed.settings, trace)
+        observed.settings = _with_its_conf(replace(observed.settings, batch_dim=trace.batch_dim), trace)
         if self._plan.settings.batch_size is None:
-            self._plan = replace(self._plan, written_batch=trace.batch_size or 0, has_loader=trace.settings["loader"])
-        if (
-            (size := observed.settings.batch_size)
-            and self._plan.settings.batch_size is None
-            and size != trace.batch_size
-        ):
-            trace = self._retrace(observed.settings) if trace.batch_size else "no batch was seen"
+            self._plan = replace(self._plan, written_batch=trace.batch_size or 0, has_loader=trace.has_loader)
+            if (size := observed.settings.batch_size) and size != trace.batch_size:
+                trace = self._retrace(observed.settings) if trace.batch_size else "no batch was seen"
             if isinstance(trace, str):
                 raise BadInput(f"batch_size={size:,} cannot be tried on this script: {trace}. Change the script's.")
         observed.trace = trace
@@ -164,13 +122,13 @@ class _FitRuns:
         if not obstacles.needs_confirming(child) or not _has_host_room(child.latest("weights") or 0):
             return None
         plain = self._plan.settings.with_loop(ddp=False, shard=None, optimizer="SGD")
-        return self._run(replace(plain, batch_size=None), method="host")
+        return self._run(settings=replace(plain, batch_size=None), method="host")
 
     def _has_room(self, device: Device) -> bool:
         observed = self._observed
         if observed.trace is None:
             return not self._session.stopping.is_set()  # only trying can tell
-        predicted = replay(observed.trace, observed.settings)
+        predicted = Usage(observed.trace, observed.settings)
         whole_card = observed.settings.capacity == device.total
         needed = predicted.peak_allocated if whole_card else predicted.peak_reserved
         if predicted.failure:
@@ -183,12 +141,10 @@ class _FitRuns:
         """Adds the measurement to the observations, or returns what went wrong."""
         observed, settings = self._observed, self._observed.settings
         steps = len(observed.trace.step_ends()) if observed.trace else settings.steps
-        child = self._run(replace(settings, steps=steps), method="cuda")
+        child = self._run(settings=replace(settings, steps=steps), method="cuda")
         if child.crash and child.crash.type == "OutOfMemoryError":
             if (device.free + settings.context) * _SAME_ROOM < (settings.capacity or 0):  # another GPU may have room
-                observed.not_measured = (
-                    f"it ran out of the {format_bytes(device.free)} that {device.chip.name} had free"
-                )
+                observed.not_measured = f"it ran out of the {format_bytes(device.free)} free on {device.chip.name}"
             else:
                 observed.measurement = Measurement(device.chip.name, Trace(), 0, 0, None, child.crash.message)
         elif measurement := child.latest("measurement"):
@@ -201,17 +157,17 @@ class _FitRuns:
 
     def _search(self, trace: Trace) -> None:
         observed, limit = self._observed, max(_SLOWEST_RETRACE * self._longest_run, _LEAST_RETRACE_SECONDS)
-        self._effort = replace(self._effort, timeout=min(limit, self._effort.timeout or limit))
+        self._timeout = min(limit, self._timeout or limit)
         for found in explore(trace, observed.settings, self._retrace):
             if not isinstance(found, Largest):
                 observed.remedies.append(found)
             elif not self._session.stopping.is_set():
                 observed.largest = found
 
-    def _why_no_largest(self) -> str:
+    def _why_no_largest(self, search: bool) -> str:
         if self._observed.settings.capacity is None:
             return 'no GPU was named: pass `gpu="T4"` or `gpu="24GiB"`'
-        if not self._effort.search:
+        if not search:
             return "`search` is off"
         if self._observed.obstacle or not self._observed.trace:
             return "the step cannot be traced on shapes alone: try sizes with `batch_size`"
@@ -219,7 +175,7 @@ class _FitRuns:
 
     def _retrace(self, settings: Settings) -> Trace | str:
         """Another trace, or why there is none. The job ran as given, so a failure now is not the user's error."""
-        child, first = self._run(settings), self._observed.trace
+        child, first = self._run(settings=settings), self._observed.trace
         trace = child.latest("trace")
         if child.record.ending == "timeout":
             return "tracing it took too long"
@@ -229,9 +185,9 @@ class _FitRuns:
             return trace
         return obstacles.cut_short(child) or "it took another path"
 
-    def _run(self, settings: Settings, **how: Any) -> ChildRun:
-        plan = replace(self._plan, settings=settings, **how)
-        self._plan = self._plan if self._observed.trace or how else plan
+    def _run(self, **changes: Any) -> ChildRun:
+        plan = replace(self._plan, **changes)
+        settings = plan.settings
         doing = f"trying batch {settings.batch_size:,}" if settings.batch_size else _DOING[plan.method]
         self._session.status(doing)
         is_measured, ranks = plan.method == "cuda", self._program.ranks
@@ -242,7 +198,7 @@ class _FitRuns:
         job = Job(
             device="auto" if is_measured else "cpu",
             process_group=False,
-            timeout=_CONFIRMING_SECONDS if plan.method == "host" else self._effort.timeout,
+            timeout=_CONFIRMING_SECONDS if plan.method == "host" else self._timeout,
             sample_seconds=0.1 if is_measured else None,
             exits_as_script=True,
         )
@@ -289,6 +245,22 @@ def _look_at_gpu(_: object) -> Device | None:
     from trainkit.gpu_memory.fit.observe.recorder import survey
 
     return survey()
+
+
+def _why_not_measured(settings: Settings, device: Device | None, measure: bool) -> str:
+    if settings.loop is None:
+        return "for a script, trainkit calculates only the shapes of the tensors"
+    if not measure:
+        return "`measure` is off"
+    if device is None:
+        return "there is no CUDA device"
+    if (backend := device.allocator) != "native":
+        return f"trainkit measures and models only PyTorch's native allocator, and `backend:{backend}` is set"
+    if settings.loop.shard:
+        return "sharding takes several ranks"
+    if settings.chip and settings.chip.capability[0] != device.chip.capability[0]:
+        return f"{device.chip.name} runs other kernels than {settings.card}"
+    return ""
 
 
 def _on_device(settings: Settings, device: Device) -> Settings:

@@ -73,10 +73,14 @@ class Trace:
     phases: list[Phase] = field(default_factory=list)
     shapes: list[tuple[tuple[int, ...], ...]] = field(default_factory=list)  # of each step's batch
     batch_size: int | None = None
+    batch_dim: int = 0  # the one that counts samples
+    has_loader: bool = False
+    trains_on_gpu: bool = False
+    uses_trainer: bool = False  # transformers'
     caveats: set[str] = field(default_factory=set)  # the keys of the warnings in fit's report
     unmodelled: set[str] = field(default_factory=set)  # the operators and libraries whose own memory is not traced
     saw_every_batch: bool = False  # of the training epoch
-    settings: dict[str, Any] = field(default_factory=dict)  # the model, and how it was seen to be trained
+    settings: dict[str, Any] = field(default_factory=dict)  # the model and how it was trained, for the report's facts
     # What memory would still gain after the trace: in loops that were cut short, and in queues that are filling.
     still_to_come: dict[str, int] = field(default_factory=dict)
     kept_each_epoch: KeptEachEpoch | None = None

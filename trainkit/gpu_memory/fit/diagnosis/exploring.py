@@ -5,10 +5,19 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from itertools import groupby
 
-from trainkit.gpu_memory.fit.diagnosis.accounting import fixed_bytes, replay
-from trainkit.gpu_memory.fit.diagnosis.safety import budget_for, fits
-from trainkit.gpu_memory.fit.records import Largest, Settings, TriedRemedy
+from trainkit.gpu_memory.fit.diagnosis.accounting import (
+    Breakdown,
+    Usage,
+    budget_for,
+    fits,
+    fixed_bytes,
+    is_state_too_large,
+)
+from trainkit.gpu_memory.fit.records import Largest, Settings
 from trainkit.inject.tracing.records import Trace
+from trainkit.report import Fix
+from trainkit.report.catalog import remedy
+from trainkit.units import format_bytes
 
 Retrace = Callable[[Settings], Trace | str]
 LARGEST_TRIED = 1 << 20
@@ -21,19 +30,25 @@ _CLOSE_ENOUGH = 0.01  # the prediction itself is no finer
 EXPANDABLE = "expandable_segments:True"
 
 
-def explore(trace: Trace, settings: Settings, retrace: Retrace) -> Iterator[Largest | TriedRemedy]:
+def explore(trace: Trace, settings: Settings, retrace: Retrace) -> Iterator[Largest | Fix]:
     if settings.capacity is None:
         return
-    is_state_too_large = fixed_bytes(trace) + settings.context > settings.capacity
-    yield Largest(0) if is_state_too_large else largest_batch(trace, settings, retrace)
+    yield Largest(0) if is_state_too_large(trace, settings) else largest_batch(trace, settings, retrace)
     if not fits(trace, settings):
-        for name, changed in _remedies(trace, settings, is_state_too_large).items():
+        for name, changed in _remedies(trace, settings).items():
             retraced = trace if name == "expandable-segments" else retrace(changed)
             if isinstance(retraced, Trace) and (retraced is trace or _sequence(retraced) != _sequence(trace)):
-                budget, on_card = budget_for(retraced, changed), replay(retraced, changed)
-                needed = replay(retraced, replace(changed, capacity=None)) if on_card.failure else on_card
-                peaks = needed.peak_allocated, needed.peak_reserved
-                yield TriedRemedy(name, bool(budget.fits), not on_card.failure, *peaks, budget.safe_reserved)
+                yield _modelled_fix(name, retraced, changed)
+
+
+def _modelled_fix(name: str, trace: Trace, settings: Settings) -> Fix:
+    budget, breakdown = budget_for(trace, settings), Breakdown(trace, settings)
+    allocated, reserved = breakdown.shown.peak_allocated, breakdown.shown.peak_reserved
+    outcome = "this alone is not enough" if breakdown.on_card.failure else "it then may not fit"
+    peaks = f"{format_bytes(allocated)} allocated and {format_bytes(reserved)} reserved"
+    detail = f"{'it then fits' if budget.fits else outcome}, at {peaks}; plan for {format_bytes(budget.safe_reserved)}"
+    fix = remedy(name, detail=f"Modelled: {detail}.")
+    return replace(fix, facts={"fits": bool(budget.fits), "peak_allocated_bytes": allocated})
 
 
 def with_expandable_segments(settings: Settings) -> Settings | None:
@@ -43,10 +58,11 @@ def with_expandable_segments(settings: Settings) -> Settings | None:
     return replace(settings, conf=",".join(filter(None, (settings.conf.strip(" ,"), EXPANDABLE))))
 
 
-def _remedies(trace: Trace, settings: Settings, is_state_too_large: bool) -> dict[str, Settings]:
+def _remedies(trace: Trace, settings: Settings) -> dict[str, Settings]:
     """The least intrusive first. A script is not changed."""
-    changes = {} if is_state_too_large else {"expandable-segments": with_expandable_segments(settings)}
-    if (loop := settings.loop) and not is_state_too_large:
+    only_sharding_helps = is_state_too_large(trace, settings)
+    changes = {} if only_sharding_helps else {"expandable-segments": with_expandable_segments(settings)}
+    if (loop := settings.loop) and not only_sharding_helps:
         changes |= {
             "fused-optimizer": settings.with_loop(optimizer="AdamW-fused") if loop.optimizer == "AdamW" else None,
             "checkpoint": None if loop.checkpoint else settings.with_loop(checkpoint=True),
@@ -134,7 +150,7 @@ def _search_between(traces: dict[int, Trace], first: int, second: int, settings:
 def _along_the_peaks(traces: dict[int, Trace], settings: Settings) -> int:
     """Where the line through the last two traces' peaks meets the GPU's size."""
     unlimited = replace(settings, capacity=None)
-    points = [(size, replay(trace, unlimited).peak_allocated) for size, trace in list(traces.items())[-2:]]
+    points = [(size, Usage(trace, unlimited).peak_allocated) for size, trace in list(traces.items())[-2:]]
     (first, low), (size, peak) = [(0, fixed_bytes(traces[points[0][0]])), *points][-2:]
     slope, room = (peak - low) / (size - first), _USABLE * ((settings.capacity or 0) - settings.context)
     return int(size + (room - peak) / slope) if slope > 0 else _LEAP * size

@@ -4,14 +4,21 @@ from dataclasses import replace
 
 from trainkit.exhibits import Listing
 from trainkit.gpu_memory.allocator import cause_alone
-from trainkit.gpu_memory.fit.diagnosis.accounting import Breakdown, fixed_bytes, growth_in
-from trainkit.gpu_memory.fit.diagnosis.safety import CAUSES, Budget, fits
-from trainkit.gpu_memory.fit.records import Observations
+from trainkit.gpu_memory.fit.diagnosis.accounting import (
+    CAUSES,
+    Breakdown,
+    Budget,
+    fits,
+    fixed_bytes,
+    growth_in,
+    is_state_too_large,
+)
+from trainkit.gpu_memory.fit.records import Observations, location_of
 from trainkit.inject.frames import Frame
-from trainkit.inject.tracing.records import Trace, WrongDevice
+from trainkit.inject.tracing.records import Trace
 from trainkit.logs import rules
 from trainkit.logs.shortage import finding_id
-from trainkit.report import Finding, Fix, Location
+from trainkit.report import Finding, Fix
 from trainkit.report.catalog import remedy
 from trainkit.units import format_bytes, plural
 
@@ -46,16 +53,16 @@ def shortage_finding(observed: Observations, breakdown: Breakdown, budget: Budge
         if is_decisive or holder != "validation":
             finding.detail = f"{cause} {finding.detail}"
             finding.fixes.insert(0 if is_decisive else len(finding.fixes), fix)
-            finding.locations[:0] = [_location(site, "this memory is kept")] if site else []
+            finding.locations[:0] = [location_of(site, "this memory is kept")] if site else []
     return finding
 
 
 def holders_at_peak(breakdown: Breakdown) -> dict[str, tuple[int, Frame | None]]:
     """The memory that training does not need, by what keeps it."""
     found: dict[str, tuple[int, Frame | None]] = {}
-    for number, size in breakdown.peak.blocks.items():
+    for number, block in breakdown.peak.blocks.items():
         if holder := (allocation := breakdown.trace.allocations[number]).holder:
-            found[holder] = found.get(holder, (0,))[0] + size, allocation.site
+            found[holder] = found.get(holder, (0,))[0] + block.size, allocation.site
     return found
 
 
@@ -70,7 +77,7 @@ def holder_in_words(holder: str, size: int, trace: Trace) -> tuple[str, Fix]:
         )
         return cause, Fix("map-location", summary='Pass `map_location="cpu"` to `torch.load`.')
     advice = "Validate under `torch.no_grad()`, and store `.item()` or `.cpu()` of each result instead of the tensor."
-    if trace.settings.get("trainer"):
+    if trace.uses_trainer:
         advice = (
             "Pass `preprocess_logits_for_metrics=lambda logits, labels: logits.argmax(-1)` to Trainer, and adapt "
             "`compute_metrics`. Or set `eval_accumulation_steps`, which moves the logits to host memory."
@@ -100,28 +107,9 @@ def epoch_growth_finding(breakdown: Breakdown, budget: Budget) -> Finding | None
         "cuda-memory-growth",
         f"Each epoch leaves {format_bytes(kept.size)} on the GPU",
         f"After all {kept.epochs:,} epochs that is {format_bytes(total)} (modelled).",
-        locations=[_location(kept.site, "this tensor is never released")] if kept.site else [],
+        locations=[location_of(kept.site, "this tensor is never released")] if kept.site else [],
         facts={"bytes_per_epoch": kept.size, "epochs": kept.epochs},
         fixes=[remedy("release-tensors")],
-    )
-
-
-def device_finding(wrong: WrongDevice) -> Finding:
-    is_numpy = "NumPy" in wrong.problem
-    advice = (
-        "Call `.cpu()` before `.numpy()`."
-        if is_numpy
-        else (
-            "Move the CPU tensor with `.to(device)`. In a module, create it on the input's device, or store it with "
-            "`register_buffer`. A loss with `weight=` needs `.to(device)` too."
-        )
-    )
-    return Finding(
-        "device-mismatch",
-        wrong.problem,
-        "This works on a CPU, and raises an error on every GPU.",
-        locations=[_location(frame, "") for frame in wrong.frames[:2]],
-        fixes=[Fix("move-to-cpu" if is_numpy else "move-to-device", summary=advice)],
     )
 
 
@@ -136,17 +124,14 @@ def _too_large(breakdown: Breakdown) -> Finding:
     detail = f"A request for {format_bytes(failure.requested)} fails {breakdown.when(event)}"
     if breakdown.shown.peak_allocated <= failure.limit:
         detail += f", while {format_bytes(failure.reserved - failure.allocated)} is free in smaller pieces"
-        headline += (
-            ", but its free memory is fragmented"
-            if cause == "fragmentation"
-            else ", which leaves too little free memory"
-        )
+        is_fragmented = cause == "fragmentation"
+        headline += ", but its free memory is fragmented" if is_fragmented else ", which leaves too little free memory"
     elif needed <= settings.capacity:
         headline = f"Tensors need more than the {format_bytes(failure.limit)} that the allocator options allow"
     finding = Finding(finding_id(cause), f"{headline} (modelled)", detail + ".")
-    if (fixed := fixed_bytes(trace)) + settings.context > settings.capacity:
-        finding.detail += f" Parameters, gradients and optimizer state alone take {format_bytes(fixed)}."
-    finding.locations = [_location(request.site, "the request that fails")] if request.site else []
+    if is_state_too_large(trace, settings):
+        finding.detail += f" Parameters, gradients and optimizer state alone take {format_bytes(fixed_bytes(trace))}."
+    finding.locations = [location_of(request.site, "the request that fails")] if request.site else []
     finding.facts = {"requested_bytes": failure.requested, "total_bytes": settings.capacity, "needed_bytes": needed}
     finding.facts |= {"allocated_bytes": failure.allocated, "reserved_bytes": failure.reserved}
     return finding
@@ -170,7 +155,7 @@ def growth_finding(trace: Trace) -> Finding | None:
         f"Each step leaves {format_bytes(growth.per_step)} on the GPU",
         f"Memory was still growing after {plural(len(trace.step_ends()), 'step')}. If nothing releases these tensors, "
         "a longer run needs more than the peak in this report.",
-        locations=[_location(site, "made here, and still held after the step") for site in list(sites)[:3]],
+        locations=[location_of(site, "made here, and still held after the step") for site in list(sites)[:3]],
         facts={"bytes_per_step": growth.per_step},
         fixes=[remedy("release-tensors")],
     )
@@ -179,23 +164,17 @@ def growth_finding(trace: Trace) -> Finding | None:
 def _fixes(observed: Observations, trace: Trace) -> list[Fix]:
     """Changes that the model says would fit come first. None was run on a GPU, so all are untested."""
     settings = observed.settings
-    helpful: list[Fix] = []
-    unhelpful: list[Fix] = []
-    for tried in observed.remedies:
-        peaks = f"{format_bytes(tried.peak_allocated)} allocated and {format_bytes(tried.peak_reserved)} reserved"
-        outcome = "it then fits" if tried.fits else "it then may not fit" if tried.runs else "this alone is not enough"
-        fix = remedy(tried.id, detail=f"Modelled: {outcome}, at {peaks}; plan for {format_bytes(tried.safe_reserved)}.")
-        fix.facts = {"fits": tried.fits, "peak_allocated_bytes": tried.peak_allocated}
-        (helpful if tried.fits else unhelpful).append(fix)
+    helpful = [fix for fix in observed.remedies if fix.facts["fits"]]
+    unhelpful = [fix for fix in observed.remedies if not fix.facts["fits"]]
     if size := observed.largest and observed.largest.size:
         summary = f"Use batches of {size:,} at most, and accumulate gradients to keep the same effective batch size."
         detail = "Modelled: it then fits."
-        if trace.settings.get("loader") and "no-validation" not in trace.caveats:
+        if trace.has_loader and "no-validation" not in trace.caveats:
             detail += " The validation batches were reduced in the same proportion."
         if not settings.loop and not trace.settings.get("accumulates"):
             detail += " Accumulation keeps the gradients during each forward pass, so run `fit` again after you add it."
         helpful.append(Fix("smaller-batch", "untested", summary, detail, facts={"fits": True, "batch_size": size}))
-    if settings.capacity and fixed_bytes(trace) + settings.context > settings.capacity:
+    if is_state_too_large(trace, settings):
         summary = "Use less memory for each parameter: LoRA, 16-bit weights, an 8-bit optimizer, or sharding."
         detail = "A smaller batch or checkpointing cannot help."
         if settings.loop:
@@ -206,7 +185,3 @@ def _fixes(observed: Observations, trace: Trace) -> list[Fix]:
 
 def _cause_in_words(cause: str, budget: Budget) -> str:
     return f"{CAUSES[cause][0]} ({format_bytes(budget.parts[cause])}: {CAUSES[cause][1]})"
-
-
-def _location(frame: Frame, note: str) -> Location:
-    return Location(frame.file, frame.line, frame.code, note)

@@ -5,13 +5,12 @@ from dataclasses import replace
 
 from trainkit.errors import first_line
 from trainkit.exhibits import Listing
-from trainkit.gpu_memory.fit.diagnosis.findings import device_finding
-from trainkit.gpu_memory.fit.records import FIGURES, ChildRun, Observations, file_and_line
+from trainkit.gpu_memory.fit.records import FIGURES, ChildRun, Observations, Obstacle, file_and_line, location_of
 from trainkit.inject.frames import Crash, Frame
-from trainkit.inject.tracing.records import Trace
+from trainkit.inject.tracing.records import Trace, WrongDevice
 from trainkit.logs import crashes
 from trainkit.logs.missing import missing_input
-from trainkit.report import Finding, Location, Question, Report
+from trainkit.report import Finding, Fix, Question, Report
 from trainkit.units import format_bytes
 
 # "a and b must have same reduction dim", "shape '[2, 3]' is invalid for input of size 8", "to have 3 channels"
@@ -41,16 +40,14 @@ def without_trace(observed: Observations, traced: ChildRun, real: ChildRun | Non
         headline = "trainkit could not start tracing in the job's Python"
         return without_figures([Finding("fit-untraceable", headline, exhibits=[Listing(why, "Why")])], True)
     if obstacle := traced.latest("obstacle"):
-        return _needs_values(replace(observed, obstacle=obstacle))
+        return _needs_values(obstacle, observed.tried_on_host)
     findings = findings_of(traced)
     if not (findings or traced.record.ending == "stopped" and not traced.latest("trace")):
         return _no_training(bool(traced.record.torch_version), traced.latest("trace"))
     if traced.crash is None or not needs_confirming(traced):
         return without_figures(findings)
     if real is None:
-        return _untraceable(
-            findings[0], "It was not run on real tensors, since they may not fit in this machine's RAM."
-        )
+        return _untraceable(findings[0], "It was not run on real tensors, which may not fit in this machine's RAM.")
     again = findings_of(real)
     if _fails_alike(traced.crash, real.crash) and again[0].locations == findings[0].locations:
         return without_figures(again)
@@ -68,11 +65,23 @@ def findings_of(child: ChildRun) -> list[Finding]:
 
 def failures_in(child: ChildRun) -> list[Finding]:
     """The errors of the job's own that a trace met. One that the tracing may have caused is not among them."""
-    found = [device_finding(wrong) for wrong in child.told.get("wrong_device", ())[:1]]
+    found = [_device_finding(wrong) for wrong in child.told.get("wrong_device", ())[:1]]
     if (crash := child.crash) and child.latest("trace") and crash.frames and "done" not in child.told:
         is_own = crash.frames[-1].is_user and crashes.is_sure_despite_skipping(crash)
         found += [each for each in findings_of(child)[:1] if is_own and crashes.verdict_for([each]) == "faulty"]
     return found
+
+
+def _device_finding(wrong: WrongDevice) -> Finding:
+    advice = (
+        "Move the CPU tensor with `.to(device)`. In a module, create it on the input's device, or store it with "
+        "`register_buffer`. A loss with `weight=` needs `.to(device)` too."
+    )
+    fix = Fix("move-to-device", summary=advice)
+    if "NumPy" in wrong.problem:
+        fix = Fix("move-to-cpu", summary="Call `.cpu()` before `.numpy()`.")
+    detail, locations = "This works on a CPU, and raises an error on every GPU.", [*map(location_of, wrong.frames[:2])]
+    return Finding("device-mismatch", wrong.problem, detail, locations=locations, fixes=[fix])
 
 
 def cut_short(child: ChildRun) -> str:
@@ -129,9 +138,8 @@ def deepspeed() -> Report:
         "Its ZeRO stages 1 and 3 divide memory much as ZeroRedundancyOptimizer and FSDP2 do. For an estimate, give "
         '`fit` the model and a batch, with `cards` and `shard="optimizer"` or `shard="full"`.'
     )
-    return without_figures(
-        [Finding("fit-untraceable", "DeepSpeed is not supported: trainkit cannot model its memory", detail)], True
-    )
+    headline = "DeepSpeed is not supported: trainkit cannot model its memory"
+    return without_figures([Finding("fit-untraceable", headline, detail)], True)
 
 
 def _no_training(has_torch: bool, trace: Trace | None) -> Report:
@@ -148,16 +156,10 @@ def without_figures(findings: list[Finding], is_ours: bool = False) -> Report:
     questions = [Question("GPU memory", "not checked", "the job could not be traced" if findings else "stopped")]
     if findings and not is_ours:
         questions = crashes.questions_after(findings[0], "GPU memory")
-    keys = (*FIGURES, "fits")
-    return Report(
-        "fit",
-        "inconclusive",
-        "" if findings else "Stopped before the steps had run.",
-        "modelled",
-        findings=findings,
-        facts=dict.fromkeys(keys),
-        unknown=dict.fromkeys(keys, "the steps did not run to their end"),
-    ).answering(questions)
+    unknown = dict.fromkeys((*FIGURES, "fits"), "the steps did not run to their end")
+    summary = "" if findings else "Stopped before the steps had run."
+    report = Report("fit", "inconclusive", summary, "modelled", findings, dict.fromkeys(unknown), unknown=unknown)
+    return report.answering(questions)
 
 
 def _untraceable(cause: Finding, on_real_tensors: str) -> Report:
@@ -168,14 +170,12 @@ def _untraceable(cause: Finding, on_real_tensors: str) -> Report:
     return without_figures([replace(cause, id="fit-untraceable", headline=headline, detail=detail, fixes=[])], True)
 
 
-def _needs_values(observed: Observations) -> Report:
-    obstacle = observed.obstacle
-    assert obstacle is not None
+def _needs_values(obstacle: Obstacle, tried_on_host: bool) -> Report:
     detail = f"The trace reached {obstacle.reader}. Computing the forward passes on the CPU instead "
-    if observed.tried_on_host:
+    if tried_on_host:
         detail += "did not get to the end."
     else:
         detail += f"would take {format_bytes(2 * obstacle.host_bytes)} or more of this machine's memory."
-    locations = [Location(frame.file, frame.line, frame.code) for frame in obstacle.frames[:2]]
+    locations = [location_of(frame) for frame in obstacle.frames[:2]]
     headline = "The step needs tensors' values, not only their shapes"
     return without_figures([Finding("fit-needs-values", headline, detail, locations=locations)], True)

@@ -75,21 +75,21 @@ class _Tracing:
     def __init__(self, plan: FitPlan, patcher: Patcher) -> None:
         self._plan, self._pid, self._patcher = plan, os.getpid(), patcher
         self._recorder = TraceRecorder(plan.settings, plan.method == "values")
-        self._kept_per_step = self._batches_ahead = 0
+        self._kept_per_step = 0
         tracer = self._recorder.tracer
         self._pace = pace = Pace(tracer.memory, self._has_had_enough, self._finish)
         start_tracing(patcher, tracer)
         if not can_swap_tensors():
             move_by_new_parameters(patcher, lambda: bool(self._phases.optimizers))
         self._phases = phases = PhaseObserver(plan, patcher, self._recorder, pace)
-        phases.on_step = self._stepped
+        phases.on_step, phases.feed.tracer = self._stepped, tracer
         if plan.skips_ahead:
             our_range = range_for(pace.run_range, lambda: pace.in_model)
             pace.visits_every_epoch = plan.visits_every_epoch
             patcher.wrap(Source, "run_as_main", self._run_cell)
             phases.on_set_up = lambda: hand_out(our_range)
             tracer.may_guess = lambda: not pace.in_model or _in_a_metric()
-            hurry(patcher, pace, tracer, lambda batches: setattr(self, "_batches_ahead", batches))
+            hurry(patcher, pace, tracer)
         if not plan.has_loader:
             tracer.arriving = phases.feed.uploaded
         patcher.wrap(NeedsValues, "__init__", self._needs_values)
@@ -146,7 +146,7 @@ class _Tracing:
         trace.caveats |= {"other-torch"} if not torch.__version__.startswith(f"{MODELLED_TORCH}.") else set()
         trace.still_to_come = trace.still_to_come | {
             "epoch": self._kept_per_step * pace.steps_skipped,
-            "prefetch": self._batches_ahead * self._phases.batch_bytes,
+            "prefetch": pace.batches_ahead * self._phases.batch_bytes,
         }
         if "validation-graphs" in trace.caveats:  # graphs are not joined
             trace.still_to_come.pop("joining", None)

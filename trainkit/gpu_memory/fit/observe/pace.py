@@ -12,6 +12,7 @@ from trainkit.inject.loop.options import PASSES_THAT_DIFFER
 from trainkit.inject.patches import Patcher
 from trainkit.inject.skipping import Count, Counters, loop_at, make_validation_due
 from trainkit.inject.tracing.memory import DeviceMemory
+from trainkit.inject.tracing.pretend import always
 from trainkit.inject.tracing.records import KeptEachEpoch
 from trainkit.inject.tracing.tracer import Tracer
 from trainkit.units import MiB
@@ -52,7 +53,8 @@ class Pace:
     def __init__(self, memory: DeviceMemory, enough: Callable[[], bool], stop: Callable[[], None]) -> None:
         self.steps = self.passes = self.calls = self.validations = 0
         self.passes_in_step = 0
-        self.in_model = False
+        self.in_model = self.is_moving_model = False
+        self.batches_ahead = 0  # how many more would be on the GPU, had the accumulation not been cut
         self.has_validated = False  # since the optimizer has had its state
         self.leaving: Tally | None = None  # how far it had come then
         self.is_over = False
@@ -68,12 +70,16 @@ class Pace:
         self._open_ranges: list[Loop] = []
         self._first_end: tuple[Tally, dict[int, int], int] | None = None  # with what was held, and the epochs left
         self._first_allocation = 0  # of training
-        Count.is_due = staticmethod(lambda *_: not self.in_model and (bool(self.leaving) or self.should_step))
+        Count.is_due = staticmethod(self._is_due)
         Count.is_over = staticmethod(lambda: not self.in_model and self.is_over)
 
+    def _is_due(self, *_: object) -> bool:
+        return not self.in_model and (bool(self.leaving) or self.passes_in_step >= PASSES_THAT_DIFFER)
+
     @property
-    def should_step(self) -> bool:
-        return self.passes_in_step >= PASSES_THAT_DIFFER
+    def is_models_own(self) -> bool:
+        """Whether a tensor that is made now belongs to the model, and is not a batch."""
+        return self.in_model or self.is_moving_model
 
     @property
     def wants_validation(self) -> bool:
@@ -216,14 +222,14 @@ def _only_accumulates(file: str, line: int) -> bool:
     return "backward" in calls and not re.search(r"(step|update|zero_grad|zero_|sub_|add_)\b", calls)
 
 
-def hurry(patcher: Patcher, pace: Pace, tracer: Tracer, prefetches: Callable[[int], None]) -> None:
-    """`prefetches` is told how many more batches would be on the GPU, had the accumulation not been cut."""
+def hurry(patcher: Patcher, pace: Pace, tracer: Tracer) -> None:
+    """Shortens the loops of Trainer, Accelerate and Lightning."""
 
     def train(run: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
         passes = trainer.args.gradient_accumulation_steps
         trainer.args.gradient_accumulation_steps = min(passes, PASSES_THAT_DIFFER)
-        tracer.memory.trace.settings["trainer"] = True
-        prefetches(max(0, passes - PASSES_THAT_DIFFER))
+        tracer.memory.trace.uses_trainer = True
+        pace.batches_ahead = max(0, passes - PASSES_THAT_DIFFER)
         return run(trainer, *args, **kwargs)
 
     def epoch_ended(end: Callable[..., None], loop: Any) -> None:
@@ -236,8 +242,8 @@ def hurry(patcher: Patcher, pace: Pace, tracer: Tracer, prefetches: Callable[[in
         decide(accelerator, *args, **kwargs)
 
     patcher.wrap_method("transformers.trainer", "Trainer", "train", train)
-    patcher.wrap_method("transformers.trainer", "Trainer", "_save_checkpoint", _nothing)
-    patcher.wrap_method("transformers.trainer", "Trainer", "save_model", _nothing)
+    patcher.wrap_method("transformers.trainer", "Trainer", "_save_checkpoint", always(None))
+    patcher.wrap_method("transformers.trainer", "Trainer", "save_model", always(None))
     make_validation_due(patcher, lambda: pace.wants_validation, or_stop=True)
     patcher.wrap_method("accelerate.accelerator", "Accelerator", "_do_sync", synchronise)
     for package in ("lightning.pytorch", "pytorch_lightning"):
@@ -249,10 +255,6 @@ def hurry(patcher: Patcher, pace: Pace, tracer: Tracer, prefetches: Callable[[in
     for package in ("lightning.pytorch", "pytorch_lightning", "lightning.fabric", "lightning_fabric"):
         launchers = f"{package}.strategies.launchers.subprocess_script"
         patcher.wrap_method(launchers, "_SubprocessScriptLauncher", "_call_children_scripts", _start_no_ranks)
-
-
-def _nothing(*_: Any, **__: Any) -> None:
-    return None
 
 
 def _fit(fit: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:

@@ -1,17 +1,16 @@
 """Follows a job's own loop, and tells the recorder its phases, its models and what each tensor is for."""
 
+import threading
 import weakref
-from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from trainkit.gpu_memory.fit.observe.batches import shapes_of, size_of
-from trainkit.gpu_memory.fit.observe.feeding import Feed
+from trainkit.gpu_memory.fit.observe.feeding import Feed, bytes_of, shapes_of, size_of
 from trainkit.gpu_memory.fit.observe.pace import Loop, Pace
-from trainkit.gpu_memory.fit.observe.recorder import DeviceRecorder, follow_modules
+from trainkit.gpu_memory.fit.observe.recorder import DeviceRecorder
 from trainkit.gpu_memory.fit.records import FitPlan
 from trainkit.inject import journal
 from trainkit.inject.clock import Clock, Epoch, Listener, on_optimizer, parameters_of
@@ -19,49 +18,7 @@ from trainkit.inject.frames import user_stack
 from trainkit.inject.patches import Patcher
 from trainkit.inject.tensors import is_building_a_module, tensors_in
 from trainkit.inject.tracing.records import Phase, Stage
-
-
-def describe(model: nn.Module) -> dict[str, object]:
-    counts = [(_weights_in(p), p.requires_grad) for p in model.parameters() if not nn.parameter.is_lazy(p)]
-    return {
-        "model": type(getattr(model, "_orig_mod", model)).__name__,
-        "parameters": sum(count for count, _ in counts),
-        "trainable_parameters": sum(count for count, trains in counts if trains),
-    }
-
-
-def _weights_in(parameter: Any) -> int:
-    """bitsandbytes packs two into each byte."""
-    return parameter.quant_state.shape.numel() if getattr(parameter, "quant_state", None) else parameter.numel()
-
-
-def caveats_of(model: nn.Module, knows_batch_dim: bool) -> set[str]:
-    modules = list(model.modules())
-    holding = {
-        "sequence-first": not knows_batch_dim and any(getattr(m, "batch_first", None) is False for m in modules),
-        "cudnn-rnn": torch.backends.cudnn.enabled and any(isinstance(module, nn.RNNBase) for module in modules),
-        "compile": any(hasattr(module, "_orig_mod") or module._compiled_call_impl for module in modules),
-    }
-    return {name for name, holds in holding.items() if holds}
-
-
-def owners_in(model: nn.Module) -> dict[Tensor, str]:
-    return {parameter: name.rpartition(".")[0] for name, parameter in model.named_parameters()}
-
-
-def weights_of(model: nn.Module) -> Iterable[tuple[Tensor, str]]:
-    return [(tensor, name.rpartition(".")[0]) for name, tensor in (*model.named_parameters(), *model.named_buffers())]
-
-
-def gradients_of(owners: dict[Tensor, str]) -> Iterable[tuple[Tensor, str]]:
-    return [(parameter.grad, owner) for parameter, owner in owners.items() if parameter.grad is not None]
-
-
-def state_of(optimizer: Any, owners: dict[Tensor, str]) -> Iterable[tuple[Tensor, str | None]]:
-    local = getattr(optimizer, "optim", optimizer)  # a ZeroRedundancyOptimizer's part for this rank
-    for parameter, state in getattr(local, "state", {}).items():
-        yield from ((item, owners.get(parameter)) for item in state.values() if isinstance(item, Tensor))
-
+from trainkit.inject.tracing.tracer import in_backward
 
 STEPS_THAT_SHOW_THE_LOOP = 2
 _WRAPPERS = {"DistributedDataParallel": "module", "DataParallel": "module", "OptimizedModule": "_orig_mod"}
@@ -74,17 +31,19 @@ class PhaseObserver(Listener):
         self.batch_bytes = 0
         self.on_set_up: Callable[[], None] = lambda: None  # a model has been moved, or an optimizer made
         self.on_step: Callable[[], None] = lambda: None
-        self._settings, self._recorder, self._trace, self._pace = plan.settings, recorder, recorder.trace, pace
+        self._recorder, self._trace, self._pace = recorder, recorder.trace, pace
         self._phase: tuple[Stage, int] = "set-up", 0
-        self._paths: dict[int, str] = {}
+        self._paths: dict[int, str] = {}  # by the modules' ids
+        self._running: list[str | None] = []  # the paths of the modules that are being called
+        self._thread = threading.get_ident()
         self._models: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._loops: dict[Epoch, Loop] = {}
         self._training_calls: dict[object, None] = {}  # the user's stack at each, in order
-        self._is_moving = self._has_batch_size = False
+        self._has_batch_size = False
         self._largest_input = 0
         self._batch_size: int | None = None
-        follow_modules(patcher, self._paths, recorder.running, self._called, self._returned)
-        self.feed = Feed(plan, patcher, recorder, pace, lambda: pace.in_model or self._is_moving)
+        patcher.wrap(nn.Module, "_call_impl", self._call)
+        self.feed = Feed(plan, patcher, recorder.trace, pace)
         self._clock = Clock(patcher, self)
         on_optimizer(patcher, self._optimizer_seen)
         patcher.wrap(nn.Module, "_apply", self._moved)
@@ -100,13 +59,13 @@ class PhaseObserver(Listener):
         return enter(autocast)
 
     def _moved(self, apply: Callable[..., Any], module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        if self._is_moving:
+        if self._pace.is_moving_model:
             return apply(module, *args, **kwargs)
-        self._is_moving = True
+        self._pace.is_moving_model = True
         try:
             return apply(module, *args, **kwargs)
         finally:
-            self._is_moving = False
+            self._pace.is_moving_model = False
             if not is_building_a_module() and self._adopt(module):
                 self.on_set_up()
 
@@ -128,6 +87,25 @@ class PhaseObserver(Listener):
         if self._phase != (stage, step):
             self._phase = stage, step
             self._recorder.begin(step, stage)
+
+    def _call(self, run: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if threading.get_ident() != self._thread and not in_backward():
+            return run(module, *args, **kwargs)
+        is_outermost, output = not self._running and not in_backward(), None
+        if is_outermost:
+            self._called(module, (args, kwargs))
+        outer = self._running[-1] if self._running else None
+        self._running.append(self._paths.get(id(module), outer))
+        self._recorder.running(self._running[-1])
+        try:
+            output = run(module, *args, **kwargs)
+            return output
+        finally:  # a checkpoint ends its recomputation with an exception
+            self._running.pop()
+            self._recorder.running(outer)
+            if is_outermost:
+                self._recorder.returned(tensors_in(output))
+                self._pace.in_model = False
 
     def _called(self, module: nn.Module, inputs: Any) -> None:
         pace = self._pace
@@ -153,13 +131,9 @@ class PhaseObserver(Listener):
                 self._trace.caveats.add("larger-later")
             self._largest_input = max(self._largest_input, size)
             self._begin("forward")
-            self._batch_size = self._batch_size or size_of(inputs, self.feed.dim)
+            self._batch_size = self._batch_size or size_of(inputs, self._trace.batch_dim)
             pace.trains()
         pace.in_model = True
-
-    def _returned(self, output: Any) -> None:
-        self._recorder.returned(tensors_in(output))
-        self._pace.in_model = False
 
     def _is_trained(self, module: nn.Module) -> bool:
         trained = {id(parameter) for optimizer in self.optimizers for parameter in parameters_of(optimizer)}
@@ -171,8 +145,8 @@ class PhaseObserver(Listener):
     def batch_drawn(self, epoch: Epoch, batch: Any) -> None:
         if not self._pace.passes:
             self._has_batch_size = epoch.loader.batch_size is not None
-            self.batch_bytes = sum(tensor.nbytes for tensor in tensors_in(batch))
-            self._batch_size = size_of(batch, self.feed.dim)
+            self.batch_bytes = bytes_of(batch)
+            self._batch_size = size_of(batch, self._trace.batch_dim)
         trains = epoch.trains or (self.optimizers and not self._pace.calls)
         if trains and self._phase[0] in ("set-up", "optimizer"):  # moving the batch is part of the forward pass
             self._begin("forward")
@@ -181,9 +155,7 @@ class PhaseObserver(Listener):
 
     def backward(self, run: Callable[[], None], roots: list[Any]) -> None:
         pace, trace = self._pace, self._trace
-        if (
-            self._phase[0] == "validation" == trace.phases[-1].stage
-        ):  # it was a part of training that does not run in every step
+        if self._phase[0] == "validation" == trace.phases[-1].stage:  # it was training that runs only in some steps
             trace.phases[-1] = Phase(trace.phases[-1].start, pace.steps, "forward")
             trace.caveats.discard("validation-graphs")
             pace.has_validated = any(phase.stage == "validation" and phase.step for phase in trace.phases)
@@ -193,8 +165,8 @@ class PhaseObserver(Listener):
             run()
         finally:
             pace.in_model = was_in_model
-        for model in self._models:
-            self._recorder.label(gradients_of(self._owners(model)), "gradients")
+        owners = self._owners().items()
+        self._recorder.label(((p.grad, owner) for p, owner in owners if p.grad is not None), "gradients")
         trace.settings |= {"accumulates": True} if pace.passes_in_step else {}
         self._passed()
         if not self.optimizers:  # it updates the weights by hand
@@ -203,8 +175,7 @@ class PhaseObserver(Listener):
 
     def _passed(self) -> None:
         if not self._pace.passes:
-            self._trace.batch_size = self._batch_size
-            self._trace.settings |= {"loader": self._clock.epoch is not None, "batch_dim": self.feed.dim}
+            self._trace.batch_size, self._trace.has_loader = self._batch_size, self._clock.epoch is not None
         self._pace.passed()
 
     def gradients_ready(self, optimizer: torch.optim.Optimizer) -> None:
@@ -212,30 +183,33 @@ class PhaseObserver(Listener):
             self._passed()
         if self._pace.passes:  # before that, a step only makes the state that a checkpoint is loaded into
             self._begin("optimizer")
-        self._recorder.begin_update()
+        self._recorder.updating(True)
 
     def stepped(self, optimizer: torch.optim.Optimizer) -> None:
-        self._recorder.end_update()
+        self._recorder.updating(False)
         self.optimizers[optimizer] = self.optimizers.get(optimizer, 0) + bool(self._pace.passes)
         if (part := getattr(optimizer, "optim", None)) is not None:
             self.optimizers.pop(part, None)
             self._trace.settings["shard"] = "optimizer"
         self._trace.settings["optimizer"] = type(part or optimizer).__name__
-        owners = {parameter: owner for model in self._models for parameter, owner in self._owners(model).items()}
-        self._recorder.label(state_of(optimizer, owners), "optimizer state")
+        owners, states = self._owners(), getattr(part or optimizer, "state", {}).items()
+        kept = ((item, owners.get(p)) for p, state in states for item in state.values() if isinstance(item, Tensor))
+        self._recorder.label(kept, "optimizer state")
         if self._pace.passes:
             self._end_step(max(self._pace.steps, self.optimizers[optimizer]))
 
-    def _owners(self, model: nn.Module) -> dict[Tensor, str]:
-        return {parameter: self._path(model, owner) for parameter, owner in owners_in(model).items()}
-
-    def _path(self, model: nn.Module, owner: str) -> str:
-        return self._paths.get(id(model.get_submodule(owner)), owner)
+    def _owners(self, with_buffers: bool = False) -> dict[Tensor, str]:
+        """For each parameter of the models, the path of its module."""
+        owners: dict[Tensor, str] = {}
+        for model in self._models:
+            for name, tensor in (*model.named_parameters(), *(model.named_buffers() if with_buffers else ())):
+                path = name.rpartition(".")[0]
+                owners[tensor] = self._paths.get(id(model.get_submodule(path)), path)
+        return owners
 
     def _end_step(self, steps: int) -> None:
-        self._recorder.end_update()
-        for model in self._models:
-            self._recorder.label(((t, self._path(model, owner)) for t, owner in weights_of(model)), "parameters")
+        self._recorder.updating(False)
+        self._recorder.label(self._owners(with_buffers=True).items(), "parameters")
         self._describe()
         self._pace.stepped(steps)
         journal.tell("steps", steps)
@@ -245,17 +219,27 @@ class PhaseObserver(Listener):
         models = [_unwrapped(model) for model in self._models if self._is_trained(model) or not self.optimizers]
         parts = {id(part) for model in models for part in model.modules() if part is not model}
         whole = sorted({model for model in models if id(model) not in parts}, key=lambda model: type(model).__name__)
-        found, totals = [describe(model) for model in whole], Counter[str]()
-        for each in found:
-            totals.update({key: count for key, count in each.items() if isinstance(count, int)})
-        names = dict.fromkeys(str(each["model"]).removeprefix("FSDP") for each in found)
-        self._trace.settings |= {"model": ", ".join(names) or None, **totals}
-        for model in whole:
-            self._trace.caveats |= caveats_of(model, bool(self.feed.dim or self._has_batch_size))
-            if any(hasattr(part, "unshard") or hasattr(part, "_fsdp_wrapped_module") for part in model.modules()):
-                self._trace.settings["shard"] = "full"
+        names = dict.fromkeys(type(model).__name__.removeprefix("FSDP") for model in whole)
+        built = [p for model in whole for p in model.parameters() if not nn.parameter.is_lazy(p)]
+        trace, modules = self._trace, [module for model in whole for module in model.modules()]
+        trace.settings |= {"model": ", ".join(names) or None, "parameters": sum(map(_weights_in, built))}
+        trace.settings["trainable_parameters"] = sum(_weights_in(p) for p in built if p.requires_grad)
+        if any(hasattr(module, "unshard") or hasattr(module, "_fsdp_wrapped_module") for module in modules):
+            trace.settings["shard"] = "full"
+        knows_batch_dim = trace.batch_dim or self._has_batch_size
+        holding = {
+            "sequence-first": not knows_batch_dim and any(getattr(m, "batch_first", None) is False for m in modules),
+            "cudnn-rnn": torch.backends.cudnn.enabled and any(isinstance(module, nn.RNNBase) for module in modules),
+            "compile": any(hasattr(module, "_orig_mod") or module._compiled_call_impl for module in modules),
+        }
+        trace.caveats |= {name for name, holds in holding.items() if holds}
         weights = [parameter for optimizer in self.optimizers for parameter in parameters_of(optimizer)]
-        self._trace.settings["on_card"] = any(p.is_cuda for p in weights) if weights else bool(self._trace.events)
+        trace.trains_on_gpu = any(p.is_cuda for p in weights) if weights else bool(trace.events)
+
+
+def _weights_in(parameter: Any) -> int:
+    """bitsandbytes packs two into each byte."""
+    return parameter.quant_state.shape.numel() if getattr(parameter, "quant_state", None) else parameter.numel()
 
 
 def _unwrapped(model: nn.Module) -> nn.Module:
