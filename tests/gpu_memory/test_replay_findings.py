@@ -166,9 +166,9 @@ def test_a_trace_of_one_event_says_nothing():
     assert report_on(snapshot).verdict == "inconclusive"
 
 
-def segment(used, unused=0, device=0):
-    blocks = [{"size": used, "state": "active_allocated"}, {"size": unused, "state": "inactive"}][: 1 + bool(unused)]
-    return {"device": device, "address": 1 << 40, "total_size": used + unused, "blocks": blocks}
+def segment(used, unused):
+    blocks = [{"size": used, "state": "active_allocated"}, {"size": unused, "state": "inactive"}]
+    return {"address": 1 << 40, "total_size": used + unused, "blocks": blocks}
 
 
 OOM = {"action": "oom", "size": 512 * MiB, "device_free": 100 * MiB}
@@ -185,9 +185,3 @@ def test_replay_and_explain_agree_on_why_it_ran_out(unused):
     replayed = report_on({"segments": [segment(used * MiB, unused * MiB)], "device_traces": [[OOM]]})
     assert replayed.findings[0].id == tk.explain(message).findings[0].id
     assert (replayed.findings[0].id == "cuda-oom-fragmentation") == (unused >= 2000)
-
-
-@pytest.mark.parametrize("sizes, first_fix", [((8, 78, 20), "balance-devices"), ((70, 78, 75), "use-less-memory")])
-def test_devices_that_are_far_from_even_are_the_first_thing_to_mend(sizes, first_fix):
-    segments = [segment(size * GiB, device=device) for device, size in enumerate(sizes)]
-    assert report_on({"segments": segments, "device_traces": [[], [OOM], []]}).findings[0].fixes[0].id == first_fix

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from trainkit.errors import BadInput
-from trainkit.gpu_memory.fit.diagnosis import obstacles
+from trainkit.gpu_memory.fit.diagnosis import findings
 from trainkit.gpu_memory.fit.diagnosis.accounting import Usage
 from trainkit.gpu_memory.fit.diagnosis.exploring import explore
 from trainkit.gpu_memory.fit.records import (
@@ -60,7 +60,7 @@ class FitRuns:
         self._plan = replace(self._plan, settings=first)
         child = self._run()
         if "deepspeed" in child.told:
-            return obstacles.deepspeed()
+            return findings.deepspeed()
         observed.depends_on_values = "obstacle" in child.told
         if not (device and child.latest("obstacle")):
             child = self._with_real_values(child)
@@ -68,10 +68,10 @@ class FitRuns:
             self._plan = replace(self._plan, visits_every_epoch=True)
             child = self._run()
         self._take_trace(child)
-        if device and self._has_room(device) and (findings := self._measure(device)):
-            return obstacles.without_figures(findings)
+        if device and self._has_room(device) and (failures := self._measure(device)):
+            return findings.without_figures(failures)
         if not (observed.trace or observed.measurement):
-            return obstacles.without_trace(observed, child, self._on_real_tensors(child))
+            return findings.without_trace(observed, child, self._on_real_tensors(child))
         if search and observed.trace and not observed.obstacle:
             self._session.first_answer(report_on(observed))
             self._search(observed.trace)
@@ -92,15 +92,15 @@ class FitRuns:
     def _with_real_values(self, first: ChildRun) -> ChildRun:
         """Again, with weights, if the job turns out to read them."""
         observed, obstacle, crash = self._observed, first.latest("obstacle"), first.crash
-        reads_weights = crash and not first.latest("trace") and obstacles.is_about_meta(crash)
+        reads_weights = crash and not first.latest("trace") and findings.is_about_meta(crash)
         if not (_has_host_room(obstacle.host_bytes) if obstacle else reads_weights):
             return first
         observed.tried_on_host = True
         second = self._run(method="values")
         if second.latest("trace") is None:
-            return first if obstacle is None or second.crash is None or obstacles.needs_confirming(second) else second
+            return first if obstacle is None or second.crash is None or findings.needs_confirming(second) else second
         self._plan = replace(self._plan, method="values")
-        observed.obstacle = obstacle or Obstacle("the values of its weights", obstacles.user_frames_of(crash), 0)
+        observed.obstacle = obstacle or Obstacle("the values of its weights", findings.user_frames_of(crash), 0)
         return second
 
     def _take_trace(self, child: ChildRun) -> None:
@@ -108,7 +108,7 @@ class FitRuns:
         if trace is None or not trace.step_ends() or not trace.trains_on_gpu:
             return
         observed.notes = list(dict.fromkeys(child.told.get("note", ())))
-        observed.cut_short, observed.failures = obstacles.cut_short(child), obstacles.failures_in(child)
+        observed.cut_short, observed.failures = findings.cut_short(child), findings.failures_in(child)
         observed.settings = _with_its_conf(replace(observed.settings, batch_dim=trace.batch_dim), trace)
         if self._plan.settings.batch_size is None:
             self._plan = replace(self._plan, written_batch=trace.batch_size or 0, has_loader=trace.has_loader)
@@ -119,7 +119,7 @@ class FitRuns:
         observed.trace = trace
 
     def _on_real_tensors(self, child: ChildRun) -> ChildRun | None:
-        if not obstacles.needs_confirming(child) or not _has_host_room(child.latest("weights") or 0):
+        if not findings.needs_confirming(child) or not _has_host_room(child.latest("weights") or 0):
             return None
         plain = self._plan.settings.with_loop(ddp=False, shard=None, optimizer="SGD")
         return self._run(settings=replace(plain, batch_size=None), method="host")
@@ -152,7 +152,7 @@ class FitRuns:
             observed.settings = replace(settings, context=measurement.context or settings.context)
         else:
             observed.not_measured = "the measuring process did not finish"
-            return obstacles.findings_of(child)
+            return findings.findings_of(child)
         return []
 
     def _search(self, trace: Trace) -> None:
@@ -183,7 +183,7 @@ class FitRuns:
             return "its batches stayed as they were, since they are cut from data that is on the GPU"
         if trace and not (first and "no-validation" in trace.caveats - first.caveats):
             return trace
-        return obstacles.cut_short(child) or "it took another path"
+        return findings.cut_short(child) or "it took another path"
 
     def _run(self, **changes: Any) -> ChildRun:
         plan = replace(self._plan, **changes)

@@ -181,13 +181,8 @@ class Replayer(Allocator):
         return self._run(demanded, stop_there=stop_there)
 
     def _run(self, demanded: Failure | None, give_up: bool = False, stop_there: bool = False) -> ReplayResult:
-        recording, held, rounded, claim, give_back = (
-            self._recording,
-            self._held,
-            self._rounded,
-            self._claim,
-            self._give_back,
-        )
+        recording, held, rounded = self._recording, self._held, self._rounded
+        claim, give_back = self._claim, self._give_back  # local names are faster, over a million calls
         blocks, reserved, failures = recording.blocks, recording.reserved, iter(recording.failures)
         requested, lanes, sizes, born = blocks.requested, blocks.lane, blocks.size, blocks.born
         allocations = agreeing = 0

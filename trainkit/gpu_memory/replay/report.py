@@ -3,14 +3,15 @@
 from trainkit.exhibits import Curves, Exhibit, Mark, Note, Table, Tone
 from trainkit.gpu_memory.gpus import ASSUMED_CONTEXT
 from trainkit.gpu_memory.growth import FEWEST_STEPS
-from trainkit.gpu_memory.replay.failures import imbalance, modelled_failure, recorded_failure
-from trainkit.gpu_memory.replay.growth import (
+from trainkit.gpu_memory.replay.findings import (
     MOST_HOLDERS,
     find_steps,
     growth_finding,
     holder_table,
     holders,
     in_use_at,
+    modelled_failure,
+    recorded_failure,
     stack_listing,
     step_table,
 )
@@ -58,23 +59,18 @@ def report_on(recordings: list[Recording], shown: Recording, conf: str | None, g
     else:
         _describe_moment(report, shown)
         _add_peak(report, shown)
-    if uneven := imbalance(recordings):
-        report.summary += f" {uneven.summary}"
-        if shown.peak_allocated == max(recording.peak_allocated for recording in recordings):
-            for finding in report.findings:
-                finding.fixes[:0] = [uneven] if finding.id == "cuda-oom-capacity" else []
     return report
 
 
 def _left_out(report: Report, recording: Recording, gpu: int | None) -> list[str]:
     convolves = any("conv" in frame.function.lower() for stack in recording.stacks for frame in stack)
+    is_inexact = report.facts["replay_match"] < 1
     applies = {
         f"the job {'before and ' * recording.starts_mid_run}after the recorded part": True,
         f"growth, which takes {FEWEST_STEPS} steps to see": report.facts["growth_bytes_per_step"] is None,
         "other programs on that GPU": gpu,
         "the workspaces that cuDNN would choose there": gpu and convolves,
-        "the allocator's exact choices, because the replay differs from the recording": gpu
-        and report.facts["replay_match"] < 1,
+        "the allocator's exact choices, because the replay differs from the recording": gpu and is_inexact,
     }
     return [part for part, does in applies.items() if does]
 
@@ -152,10 +148,7 @@ def _add_growth(report: Report, recording: Recording) -> None:
 def _add_replays(report: Report, recording: Recording, conf: str | None, gpu: int | None) -> None:
     replays = Replays(recording)
     alternatives = replays.alternatives(conf, gpu)
-    report.exhibits += [
-        _match_note(replays),
-        _alternatives_table(replays, alternatives, gpu),
-    ]
+    report.exhibits += [_match_note(replays), _alternatives_table(replays, alternatives, gpu)]
     unchanged = replays.unchanged
     modelled = {
         "replay_match": unchanged.agreeing / unchanged.allocations if unchanged.allocations else 1.0,
@@ -253,14 +246,9 @@ def _alternatives_table(replays: Replays, alternatives: list[Alternative], gpu: 
     for other in alternatives:
         saved = baseline - other.unlimited.peak_reserved
         name = f"`{other.conf}`" if other.conf else "defaults"
-        row = [
-            name if rows else f"{name} (the job's)",
-            format_bytes(other.unlimited.peak_reserved),
-            (format_bytes(saved) if saved > 0 else f"costs {format_bytes(-saved)}" if saved else "nothing")
-            if rows
-            else "",
-            f"{other.smallest_gpu >> 30} GiB" if other.smallest_gpu else "none of them",
-        ]
+        saves = format_bytes(saved) if saved > 0 else f"costs {format_bytes(-saved)}" if saved else "nothing"
+        row = [name if rows else f"{name} (the job's)", format_bytes(other.unlimited.peak_reserved)]
+        row += [saves if rows else "", f"{other.smallest_gpu >> 30} GiB" if other.smallest_gpu else "none of them"]
         if replays.failure:
             row.append("succeeds" if other.gets_past_failure else "fails")
         if other.on_gpu:

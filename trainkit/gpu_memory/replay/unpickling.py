@@ -78,12 +78,6 @@ def _unpacked(file: io.BufferedReader) -> io.BufferedReader:
     for magic, decompress in _DECOMPRESSORS.items():
         if head.startswith(magic):
             return io.BufferedReader(_Capped(decompress(file)))
-    if head.startswith(pickle.PROTO):
-        # Looking at the end first avoids reading a gigabyte only to find that it stops early.
-        file.seek(max(file.seek(0, os.SEEK_END) - 16, 0))
-        if not file.read().rstrip().endswith(pickle.STOP):
-            raise BadInput(_CUT_SHORT)
-        file.seek(0)
     return file
 
 

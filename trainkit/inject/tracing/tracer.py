@@ -14,11 +14,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from trainkit.inject.patches import Patcher
 from trainkit.inject.tracing import composites, kernels, pretend  # noqa: F401 (`kernels` registers its rules)
 from trainkit.inject.tracing.attention import flash_splits_keys
-from trainkit.inject.tracing.memory import DeviceMemory
+from trainkit.inject.tracing.memory import DeviceMemory, KeepingIndices, NeedsValues, UnknownFloat, Values
 from trainkit.inject.tracing.operators import Action, Blueprint, launch, model_kernels_of, replace, tensors_in, traits
 from trainkit.inject.tracing.pretend import CUDA, HOST, META, is_gpu, native_to
 from trainkit.inject.tracing.records import Allocation, Chip
-from trainkit.inject.tracing.values import KeepingIndices, NeedsValues, UnknownFloat, Values
 from trainkit.units import GiB, KiB
 
 
@@ -85,7 +84,7 @@ class Tracer(TorchDispatchMode):
 
     def install(self, patcher: Patcher) -> None:
         native_item, native_tolist, native_resize = Tensor.item, Tensor.tolist, torch.UntypedStorage.resize_
-        native_numpy, native_autocast = Tensor.numpy, torch.autocast.__init__
+        native_numpy = Tensor.numpy
 
         def item(tensor: Tensor) -> Any:
             if tensor.is_floating_point() and tensor.numel() == 1 and not self.values.known(tensor):
@@ -108,11 +107,11 @@ class Tracer(TorchDispatchMode):
         def empty_cache() -> None:
             self.memory.trace.events.append(None)
 
-        def autocast(mode: Any, device_type: str, dtype: Any = None, enabled: bool = True, *a: Any, **kw: Any) -> None:
-            if device_type == "cpu" and enabled:
+        def autocast(start: Any, mode: Any, device_type: str, dtype: Any = None, *args: Any, **kwargs: Any) -> None:
+            if device_type == "cpu" and (args[0] if args else kwargs.get("enabled", True)):
                 self.memory.trace.caveats.add("to-cpu")
                 device_type, dtype = "cuda", dtype or torch.bfloat16
-            native_autocast(mode, device_type, dtype, enabled, *a, **kw)
+            start(mode, device_type, dtype, *args, **kwargs)
 
         model_kernels_of(self.chip)
         pretend.redirect_moves(patcher, self._move)
@@ -125,7 +124,7 @@ class Tracer(TorchDispatchMode):
         patch(torch.cuda, empty_cache=empty_cache)
         patch(getattr(torch, "accelerator", None), empty_cache=empty_cache)
         if self.cpu_means_gpu:
-            patch(torch.autocast, __init__=autocast)
+            patcher.wrap(torch.autocast, "__init__", autocast)
         patcher.enter(composites.cuda_decisions())
         if self.values.everything:
             patcher.enter(KeepingIndices())

@@ -1,7 +1,9 @@
-"""The findings for a job that does not fit or whose memory grows, with their fixes."""
+"""`fit`'s findings: a job that does not fit or that grows, and why a job could not be traced."""
 
+import re
 from dataclasses import replace
 
+from trainkit.errors import first_line
 from trainkit.exhibits import Listing
 from trainkit.gpu_memory.allocator import cause_alone
 from trainkit.gpu_memory.fit.diagnosis.accounting import (
@@ -13,14 +15,28 @@ from trainkit.gpu_memory.fit.diagnosis.accounting import (
     growth_in,
     is_state_too_large,
 )
-from trainkit.gpu_memory.fit.records import Observations, location_of
-from trainkit.inject.frames import Frame
-from trainkit.inject.tracing.records import Trace
-from trainkit.logs import rules
+from trainkit.gpu_memory.fit.records import FIGURES, ChildRun, Observations, Obstacle, file_and_line, location_of
+from trainkit.inject.frames import Crash, Frame
+from trainkit.inject.tracing.records import Trace, WrongDevice
+from trainkit.logs import crashes, rules
+from trainkit.logs.missing import missing_input
 from trainkit.logs.shortage import finding_id
-from trainkit.report import Finding, Fix
+from trainkit.report import Finding, Fix, Question, Report
 from trainkit.report.catalog import remedy
 from trainkit.units import format_bytes, plural
+
+# "a and b must have same reduction dim", "shape '[2, 3]' is invalid for input of size 8", "to have 3 channels"
+_SHAPES_DISAGREE = re.compile(
+    r"same reduction dim|cannot be multiplied|is invalid for input of size|must match|to match target|broadcast"
+    r"|to have \d+ channels|[Dd]imension out of range|normalized_shape|[Ss]ize mismatch|same number of dimensions"
+    r"|[Ee]xpected .{0,60}(size|shape|\dD)|[Ii]nvalid channel dimensions|too many indices|too small"
+)
+_GPU_PACKAGES = re.compile(
+    r"(?i)\b(apex|deepspeed|flash.attn|xformers|triton|transformer.engine|unsloth|liger.kernel)\b"
+)
+# ".../trainkit/inject/tracing/tracer.py", ".../torch/distributed/utils.py"
+_IN_TRACING = re.compile(r"trainkit.(inject.tracing|gpu_memory)|torch.distributed")
+_NOT_OF_TRACING = ("NameError", "ImportError", "ModuleNotFoundError", "SyntaxError", "FileNotFoundError")
 
 
 def shortage_finding(observed: Observations, breakdown: Breakdown, budget: Budget, reserved: int) -> Finding | None:
@@ -185,3 +201,157 @@ def _fixes(observed: Observations, trace: Trace) -> list[Fix]:
 
 def _cause_in_words(cause: str, budget: Budget) -> str:
     return f"{CAUSES[cause][0]} ({format_bytes(budget.parts[cause])}: {CAUSES[cause][1]})"
+
+
+def needs_confirming(child: ChildRun) -> bool:
+    """Whether the job raised something that may be the tracing's fault."""
+    return bool(child.crash and not child.latest("blind") and not _is_the_jobs_own(child.crash, "begun" in child.told))
+
+
+def without_trace(observed: Observations, traced: ChildRun, real: ChildRun | None) -> Report:
+    """`real` is the same job on real tensors, if it needed confirming and the host had room."""
+    if traced.told.get("wrong_device"):
+        return without_figures(failures_in(traced))
+    if why := traced.latest("blind"):
+        headline = "trainkit could not start tracing in the job's Python"
+        return without_figures([Finding("fit-untraceable", headline, exhibits=[Listing(why, "Why")])], True)
+    if obstacle := traced.latest("obstacle"):
+        return _needs_values(obstacle, observed.tried_on_host)
+    findings = findings_of(traced)
+    if not (findings or traced.record.ending == "stopped" and not traced.latest("trace")):
+        return _no_training(bool(traced.record.torch_version), traced.latest("trace"))
+    if traced.crash is None or not needs_confirming(traced):
+        return without_figures(findings)
+    if real is None:
+        return _untraceable(findings[0], "It was not run on real tensors, which may not fit in this machine's RAM.")
+    again = findings_of(real)
+    if _fails_alike(traced.crash, real.crash) and again[0].locations == findings[0].locations:
+        return without_figures(again)
+    if "done" in real.told or real.record.succeeded:
+        return _untraceable(findings[0], "That was not seen again on real tensors on the CPU.")
+    return _untraceable(findings[0], "A run on real tensors on the CPU did not get that far.")
+
+
+def findings_of(child: ChildRun) -> list[Finding]:
+    record = child.record
+    if child.crash:  # it may be that of a process which the job started
+        record = replace(record, ranks=[replace(record.ranks[0], crash=child.crash, state="failed")], device="cpu")
+    return crashes.diagnose(record)
+
+
+def failures_in(child: ChildRun) -> list[Finding]:
+    """The errors of the job's own that a trace met. One that the tracing may have caused is not among them."""
+    found = [_device_finding(wrong) for wrong in child.told.get("wrong_device", ())[:1]]
+    if (crash := child.crash) and child.latest("trace") and crash.frames and "done" not in child.told:
+        is_own = crash.frames[-1].is_user and crashes.is_sure_despite_skipping(crash)
+        found += [each for each in findings_of(child)[:1] if is_own and crashes.verdict_for([each]) == "faulty"]
+    return found
+
+
+def _device_finding(wrong: WrongDevice) -> Finding:
+    advice = (
+        "Move the CPU tensor with `.to(device)`. In a module, create it on the input's device, or store it with "
+        "`register_buffer`. A loss with `weight=` needs `.to(device)` too."
+    )
+    fix = Fix("move-to-device", summary=advice)
+    if "NumPy" in wrong.problem:
+        fix = Fix("move-to-cpu", summary="Call `.cpu()` before `.numpy()`.")
+    detail, locations = "This works on a CPU, and raises an error on every GPU.", [*map(location_of, wrong.frames[:2])]
+    return Finding("device-mismatch", wrong.problem, detail, locations=locations, fixes=[fix])
+
+
+def cut_short(child: ChildRun) -> str:
+    """Why a script that gave a trace did not go as far as it should have."""
+    if obstacle := child.latest("obstacle"):
+        what, frames = f"it reached {obstacle.reader}", obstacle.frames
+    elif crash := child.crash:
+        what, frames = f"it raised {crash.type}: {first_line(crash.message)}", user_frames_of(crash)
+    elif "done" in child.told or child.record.succeeded:
+        return ""
+    else:
+        findings = crashes.diagnose(child.record)
+        return f"it ended early: {findings[0].headline}" if findings else "it was stopped"
+    return what.removesuffix(".") + "".join(f" ({file_and_line(frame)})" for frame in frames[:1])
+
+
+def user_frames_of(crash: Crash | None) -> list[Frame]:
+    """Innermost first."""
+    return [frame for frame in reversed(crash.frames) if frame.is_user] if crash else []
+
+
+def _fails_alike(traced: Crash, real: Crash | None) -> bool:
+    """Code that only a GPU can run fails on the CPU too, for a reason of its own."""
+    if _GPU_PACKAGES.search(traced.message):
+        return False
+    return real is not None and (real.message == traced.message or _is_shape_error(real) or real.frames[-1].is_user)
+
+
+def is_about_meta(crash: Crash) -> bool:
+    """Such as "Cannot copy out of meta tensor": the job read something that the trace had left without values."""
+    return re.search(r"\b[Mm]eta\b", crash.message) is not None
+
+
+def _is_shape_error(crash: Crash) -> bool:
+    """Shapes are traced exactly, so a mismatch between them is the same on any device."""
+    return bool(_SHAPES_DISAGREE.search(crash.message[:500])) and not is_about_meta(crash)
+
+
+def _is_the_jobs_own(crash: Crash, has_begun: bool) -> bool:
+    """Whether it would fail in the same way on a GPU. `has_begun` once a model has been called."""
+    if crash.bad_input:
+        return True
+    if missing_input(crash) and not _GPU_PACKAGES.search(crash.message):
+        return True
+    if _GPU_PACKAGES.search(crash.message) or re.search(r"(?i)\b(meta|fake)\b|cuda|nccl|nvml", crash.message):
+        return False
+    if crash.type in _NOT_OF_TRACING or _is_shape_error(crash):
+        return True
+    return not has_begun and not any(_IN_TRACING.search(frame.file) for frame in crash.frames[-8:])
+
+
+def deepspeed() -> Report:
+    detail = (
+        "Its ZeRO stages 1 and 3 divide memory much as ZeroRedundancyOptimizer and FSDP2 do. For an estimate, give "
+        '`fit` the model and a batch, with `cards` and `shard="optimizer"` or `shard="full"`.'
+    )
+    headline = "DeepSpeed is not supported: trainkit cannot model its memory"
+    return without_figures([Finding("fit-untraceable", headline, detail)], True)
+
+
+def _no_training(has_torch: bool, trace: Trace | None) -> Report:
+    if not has_torch:
+        headline = "No process of the job imported torch where trainkit could see it"
+    elif trace and trace.step_ends():
+        headline = "The model was never moved to the GPU, so there is no GPU memory to estimate"
+    else:
+        headline = f"The job ended before its first {'optimizer step' if trace else 'backward pass'}"
+    return without_figures([Finding("fit-no-training", headline)], True)
+
+
+def without_figures(findings: list[Finding], is_ours: bool = False) -> Report:
+    questions = [Question("GPU memory", "not checked", "the job could not be traced" if findings else "stopped")]
+    if findings and not is_ours:
+        questions = crashes.questions_after(findings[0], "GPU memory")
+    unknown = dict.fromkeys((*FIGURES, "fits"), "the steps did not run to their end")
+    summary = "" if findings else "Stopped before the steps had run."
+    report = Report("fit", "inconclusive", summary, "modelled", findings, dict.fromkeys(unknown), unknown=unknown)
+    return report.answering(questions)
+
+
+def _untraceable(cause: Finding, on_real_tensors: str) -> Report:
+    if cause.id in crashes.IDS:
+        return without_figures([cause])
+    detail = f"Under the trace it raised: {cause.headline.removesuffix('.')}. {on_real_tensors}"
+    headline = "The job could not be traced, and the cause may be trainkit's tracing"
+    return without_figures([replace(cause, id="fit-untraceable", headline=headline, detail=detail, fixes=[])], True)
+
+
+def _needs_values(obstacle: Obstacle, tried_on_host: bool) -> Report:
+    detail = f"The trace reached {obstacle.reader}. Computing the forward passes on the CPU instead "
+    if tried_on_host:
+        detail += "did not get to the end."
+    else:
+        detail += f"would take {format_bytes(2 * obstacle.host_bytes)} or more of this machine's memory."
+    locations = [location_of(frame) for frame in obstacle.frames[:2]]
+    headline = "The step needs tensors' values, not only their shapes"
+    return without_figures([Finding("fit-needs-values", headline, detail, locations=locations)], True)

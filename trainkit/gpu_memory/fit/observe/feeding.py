@@ -17,10 +17,10 @@ from trainkit.gpu_memory.fit.records import FitPlan
 from trainkit.inject.clock import Epoch, leave_out
 from trainkit.inject.patches import Patcher
 from trainkit.inject.tensors import map_tensors, tensors_in
+from trainkit.inject.tracing.memory import worth_keeping
 from trainkit.inject.tracing.pretend import HOST, is_gpu
 from trainkit.inject.tracing.records import Trace
 from trainkit.inject.tracing.tracer import Tracer
-from trainkit.inject.tracing.values import worth_keeping
 from trainkit.units import MiB
 
 # How many batches are loaded from the rest of a pass, evenly spread: while all have one shape, and once they differ.
