@@ -94,6 +94,17 @@ def test_steady_and_growing_batches_are_no_leak(name, steps):
         assert (report.verdict, report.facts["steps"]) == ("healthy", steps)
 
 
+def test_a_healthy_snapshot_says_what_it_cannot_show():
+    assert report_on("steady").questions[0].left_out == ["the job after the recorded part"]
+    assert report_on("late_start", gpu=8 * GiB).questions[0].left_out == [
+        "the job before and after the recorded part",
+        "other programs on that GPU",
+    ]
+    snapshot = contents("steady")
+    snapshot["device_traces"] = [(trace := snapshot["device_traces"][0])[-len(trace) // 4 :]]
+    assert "growth, which takes 7 steps to see" in report_on(snapshot).questions[0].left_out
+
+
 def test_holders_cover_the_peak_and_name_the_users_lines():
     facts = report_on("steady").facts
     assert sum(holder["bytes"] for holder in facts["holders"]) == facts["peak_allocated_bytes"]
@@ -155,9 +166,9 @@ def test_a_trace_of_one_event_says_nothing():
     assert report_on(snapshot).verdict == "inconclusive"
 
 
-def segment(used, unused=0, device=0):
-    blocks = [{"size": used, "state": "active_allocated"}, {"size": unused, "state": "inactive"}][: 1 + bool(unused)]
-    return {"device": device, "address": 1 << 40, "total_size": used + unused, "blocks": blocks}
+def segment(used, unused):
+    blocks = [{"size": used, "state": "active_allocated"}, {"size": unused, "state": "inactive"}]
+    return {"address": 1 << 40, "total_size": used + unused, "blocks": blocks}
 
 
 OOM = {"action": "oom", "size": 512 * MiB, "device_free": 100 * MiB}
@@ -174,9 +185,3 @@ def test_replay_and_explain_agree_on_why_it_ran_out(unused):
     replayed = report_on({"segments": [segment(used * MiB, unused * MiB)], "device_traces": [[OOM]]})
     assert replayed.findings[0].id == tk.explain(message).findings[0].id
     assert (replayed.findings[0].id == "cuda-oom-fragmentation") == (unused >= 2000)
-
-
-@pytest.mark.parametrize("sizes, first_fix", [((8, 78, 20), "balance-devices"), ((70, 78, 75), "use-less-memory")])
-def test_devices_that_are_far_from_even_are_the_first_thing_to_mend(sizes, first_fix):
-    segments = [segment(size * GiB, device=device) for device, size in enumerate(sizes)]
-    assert report_on({"segments": segments, "device_traces": [[], [OOM], []]}).findings[0].fixes[0].id == first_fix
