@@ -52,6 +52,12 @@ def answers(name: str, chip: Chip, memory: int) -> dict[str, Any]:
     }
 
 
+def cpu_type(kind: Any) -> str | None:
+    """For a type such as `torch.cuda.FloatTensor`, or its name, the name of the CPU's type. Otherwise None."""
+    name = f"{kind.__module__}.{kind.__name__}" if isinstance(kind, type) else str(kind)
+    return name.replace("torch.cuda.", "torch.") if name.startswith("torch.cuda.") else None
+
+
 def is_shown_to(module: str, on_cpu: bool) -> bool:
     """Whether code in `module` is told that there is a GPU. The user's code and installed libraries are told alike.
 

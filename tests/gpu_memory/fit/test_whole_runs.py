@@ -150,3 +150,24 @@ def test_the_largest_batch_does_not_depend_on_the_order_of_consecutive_frees():
     expected = largest_batch(first, settings, retrace)
     assert expected.size > jobs.ROWS
     assert largest_batch(first, settings, shuffled) == expected
+
+
+def test_the_tensor_types_of_older_code_move_tensors_as_on_a_gpu():
+    lines = [
+        "Tensor = torch.cuda.FloatTensor",
+        "y + torch.ones(8).type(Tensor) + torch.ones(8).type('torch.cuda.HalfTensor') + torch.ones(8).type(y.type())",
+        "y + Tensor(4, 8).fill_(1) + Tensor([1.0] * 8) + Tensor(y.size()) + Tensor(torch.ones(8).numpy())",
+        "y.type(torch.LongTensor).numpy(), y + y.type(torch.float16)",
+        "{'torch.cuda.FloatTensor': 1}[y.type()]",
+        "torch.set_default_tensor_type('torch.cuda.FloatTensor')",
+        "torch.cat([y[0], torch.Tensor([1.0]), torch.zeros(2), torch.linspace(0, 1, 3)])",
+    ]
+    assert fitted(after_training(*lines)).verdict == "healthy"
+    assert fitted(after_training("y + y.type(torch.FloatTensor)")).findings[0].id == "device-mismatch"
+
+
+@pytest.mark.parametrize(
+    ("line", "verdict"), [("int(model.weight.is_meta * 'no' or 1)", "inconclusive"), ("int('no')", "faulty")]
+)
+def test_an_error_before_the_first_step_is_the_jobs_only_if_real_tensors_give_it_too(line, verdict):
+    assert fitted(f"{line}\n{after_training()}").verdict == verdict

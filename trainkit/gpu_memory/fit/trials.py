@@ -119,7 +119,7 @@ class FitRuns:
         observed.trace = trace
 
     def _on_real_tensors(self, child: ChildRun) -> ChildRun | None:
-        if not findings.needs_confirming(child) or not _has_host_room(child.latest("weights") or 0):
+        if not findings.needs_confirming(child) or not _has_host_room(max(child.told.get("weights", [0]))):
             return None
         plain = self._plan.settings.with_loop(ddp=False, shard=None, optimizer="SGD")
         return self._run(settings=replace(plain, batch_size=None), method="host")

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.utils import _device as default_device
 
 from trainkit.inject import shown_gpu
-from trainkit.inject.patches import Patcher
+from trainkit.inject.patches import Patcher, stand_in
 from trainkit.inject.tracing.records import Chip
 
 CUDA, META, HOST = torch.device("cuda", 0), torch.device("meta"), torch.device("cpu")
@@ -135,9 +135,6 @@ def show_a_gpu(
 ) -> None:
     """Report that many CUDA `gpus`, and have each meta tensor say that it is where `place` puts it."""
 
-    def typed(name: str) -> Any:
-        return lambda *args: getattr(torch, name)(*args).cuda()
-
     def is_bf16_supported(including_emulation: bool = True) -> bool:
         return including_emulation or chip.capability[0] >= 8
 
@@ -152,7 +149,7 @@ def show_a_gpu(
     replace(torch.cuda, **answers, device_count=gpus, is_available=_is_available, is_bf16_supported=is_bf16_supported)
     replace(torch.cuda, is_initialized=always(True), is_current_stream_capturing=always(False))
     replace(torch.cuda, **dict.fromkeys(("_exchange_device", "_maybe_exchange_device"), always(0)))
-    replace(torch.cuda, **{name: typed(name) for name in shown_gpu.TYPED_TENSORS})
+    _show_tensor_types(patcher)
     replace(torch.cuda.amp.common, amp_definitely_not_available=always(False))
     replace(grad_scaler, amp_definitely_not_available=always(False))
     replace(torch.backends.cudnn, is_acceptable=always(False))  # RNNs ask before flattening their weights
@@ -160,6 +157,41 @@ def show_a_gpu(
     replace(accelerator, **answers, is_available=_outside_torch(True, False), device_count=gpus)
     # Lightning calls this, and the CPU build lacks it.
     patcher.enter(patch.object(torch._C, "_cuda_clearCublasWorkspaces", always(None), create=True))
+
+
+def _show_tensor_types(patcher: Patcher) -> None:
+    """Older code names a device and a dtype together, with a type such as `torch.cuda.FloatTensor`."""
+
+    def on_gpu(on_host: Any, *args: Any, device: Any = None) -> Tensor:
+        if args and (type(args[0]) is int or isinstance(args[0], torch.Size)):
+            return torch.empty(*args, dtype=on_host.dtype, device=CUDA)
+        return args[0].to(CUDA, on_host.dtype) if args and isinstance(args[0], Tensor) else on_host(*args).cuda()
+
+    def convert(original: Callable[..., Any], self: Tensor, dtype: Any = None, *args: Any, **kwargs: Any) -> Any:
+        if dtype is None:
+            return original(self).replace(".meta.", ".cuda." if self.is_cuda else ".")
+        if isinstance(dtype, torch.dtype):
+            return self.to(dtype)
+        on_host = shown_gpu.cpu_type(dtype)
+        return self.to(CUDA if on_host else HOST, original(torch.empty(0, device=HOST), on_host or dtype).dtype)
+
+    def set_default(original: Callable[..., None], kind: Any) -> None:
+        on_host = shown_gpu.cpu_type(kind)
+        original(on_host or kind)
+        torch.set_default_device(CUDA if on_host else None)
+        if on_host:
+            patcher.replace(Tensor, "__new__", new)
+
+    def new(cls: type, *args: Any, **kwargs: Any) -> Tensor:
+        """`torch.Tensor(data)` follows the default type, but not the default device."""
+        made = _native.__new__(cls, *args, **kwargs)
+        return made.cuda() if cls is Tensor and is_gpu(default_device.CURRENT_DEVICE) else made
+
+    for name in shown_gpu.TYPED_TENSORS:
+        kind = stand_in(getattr(torch.cuda, name), partial(on_gpu, getattr(torch, name)))
+        patcher.replace(torch.cuda, name, kind)
+    patcher.wrap(Tensor, "type", convert)
+    patcher.wrap(torch, "set_default_tensor_type", set_default)
 
 
 class Event:

@@ -34,8 +34,6 @@ _SHAPES_DISAGREE = re.compile(
 _GPU_PACKAGES = re.compile(
     r"(?i)\b(apex|deepspeed|flash.attn|xformers|triton|transformer.engine|unsloth|liger.kernel)\b"
 )
-# ".../trainkit/inject/tracing/tracer.py", ".../torch/distributed/utils.py"
-_IN_TRACING = re.compile(r"trainkit.(inject.tracing|gpu_memory)|torch.distributed")
 _NOT_OF_TRACING = ("NameError", "ImportError", "ModuleNotFoundError", "SyntaxError", "FileNotFoundError")
 
 
@@ -205,7 +203,7 @@ def _cause_in_words(cause: str, budget: Budget) -> str:
 
 def needs_confirming(child: ChildRun) -> bool:
     """Whether the job raised something that may be the tracing's fault."""
-    return bool(child.crash and not child.latest("blind") and not _is_the_jobs_own(child.crash, "begun" in child.told))
+    return bool(child.crash and not child.latest("blind") and not _is_the_jobs_own(child.crash))
 
 
 def without_trace(observed: Observations, traced: ChildRun, real: ChildRun | None) -> Report:
@@ -296,17 +294,15 @@ def _is_shape_error(crash: Crash) -> bool:
     return bool(_SHAPES_DISAGREE.search(crash.message[:500])) and not is_about_meta(crash)
 
 
-def _is_the_jobs_own(crash: Crash, has_begun: bool) -> bool:
-    """Whether it would fail in the same way on a GPU. `has_begun` once a model has been called."""
+def _is_the_jobs_own(crash: Crash) -> bool:
+    """Whether it would fail in the same way on a GPU. Any other error counts only if real tensors give it too."""
     if crash.bad_input:
         return True
     if missing_input(crash) and not _GPU_PACKAGES.search(crash.message):
         return True
     if _GPU_PACKAGES.search(crash.message) or re.search(r"(?i)\b(meta|fake)\b|cuda|nccl|nvml", crash.message):
         return False
-    if crash.type in _NOT_OF_TRACING or _is_shape_error(crash):
-        return True
-    return not has_begun and not any(_IN_TRACING.search(frame.file) for frame in crash.frames[-8:])
+    return crash.type in _NOT_OF_TRACING or _is_shape_error(crash)
 
 
 def deepspeed() -> Report:

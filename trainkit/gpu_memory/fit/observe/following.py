@@ -116,6 +116,7 @@ class PhaseObserver(Listener):
             return False
         if module not in self._models:
             self._models.add(module)
+            journal.tell("weights", sum(p.nbytes for p in module.parameters() if not nn.parameter.is_lazy(p)))
             name = type(module).__name__ if self._paths and type(module).__name__ not in _WRAPPERS else ""
             for path, part in module.named_modules(prefix=name):
                 self._paths.setdefault(id(part), path)
@@ -152,9 +153,6 @@ class PhaseObserver(Listener):
         pace = self._pace
         if not self._adopt(module):
             return
-        if not (pace.calls or pace.validations):
-            journal.tell("begun")
-            journal.tell("weights", sum(p.nbytes for p in module.parameters() if not nn.parameter.is_lazy(p)))
         site = tuple((frame.f_code, frame.f_lineno) for frame in user_stack())
         is_evaluating = not (module.training or torch.is_grad_enabled())
         if (is_evaluating and self._is_trained(module)) or (
