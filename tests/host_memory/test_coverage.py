@@ -1,17 +1,20 @@
 """What a run covers: the end of a long epoch, periodic code, and the same steps on any machine."""
 
 import time
+from dataclasses import replace
 
 import pytest
 
 from tests.host_memory.conftest import slow_except
-from tests.host_memory.test_diagnosis import recording
+from tests.host_memory.test_diagnosis import recording, tree
 from tests.host_memory.test_scripts import notes, script
 from trainkit.host_memory import trials
 from trainkit.host_memory.diagnosis.rare_code import RareCode
-from trainkit.host_memory.diagnosis.verdict import diagnose
+from trainkit.host_memory.diagnosis.verdict import Diagnosis, diagnose
 from trainkit.host_memory.following import Watched
 from trainkit.host_memory.report import build
+from trainkit.run.records import Job, JobRecord, RankRecord
+from trainkit.units import MiB
 
 PERIODIC = """
 kept, step = [], 0
@@ -138,3 +141,47 @@ def test_only_periods_that_the_run_did_not_cover_are_shortened(statement, shorte
 def test_a_run_that_was_ended_before_its_first_validation_is_not_healthy(epochs, verdict):
     record = recording(lambda step: 0, epochs=epochs)
     assert build(Watched(recordings={1: record}), diagnose(record)).verdict == verdict
+
+
+SMALL, PEAKS = "leaks of less than 1 KiB per step, or 4 MiB in this run", "short peaks between two samples"
+LATER = "code that runs rarely, or only after step 400"
+ENDED = JobRecord(Job(), [RankRecord(0, 1, "finished", exit_code=0)], ending="exited")
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(
+    ("source", "run", "left_out"),
+    [
+        ("", {}, [LATER]),
+        ("", {"record": ENDED}, []),
+        ("", {"record": ENDED, "skip_after": 200}, ["the batches that were skipped"]),
+        ("DataLoader(data, pin_memory=False)", {}, [LATER]),
+        ("x.pin_memory()", {}, [LATER, "pinned memory, because no GPU was used"]),
+        ("model.cuda()", {}, [LATER, "cuDNN's caches, because no GPU was used"]),
+        ("", {"samples": [tree(1)]}, [LATER, "leaks of less than 64 MiB in child processes"]),
+        (
+            "",
+            {"samples": [replace(tree(1), processes=tree(1).processes[:1], method="rss")]},
+            [LATER, "shared memory and heap fragmentation, which this system cannot measure"],
+        ),
+    ],
+)
+def test_a_healthy_report_says_what_was_not_checked_in_this_run(source, run, left_out):
+    record = recording(lambda step: 0, source=source)
+    report = build(Watched(recordings={1: record}, **run), diagnose(record))
+    assert (report.verdict, report.questions[0].left_out) == ("healthy", [SMALL, *left_out, PEAKS])
+    assert "Not checked: leaks of less than 1 KiB" in repr(report)
+
+
+def test_a_loader_that_pins_memory_without_a_gpu_is_not_fully_checked():
+    body = "for _ in range(3):\n    for x in batches(50, pin_memory=bool(1)):\n        update(x)"
+    assert "pinned memory, because no GPU was used" in script(body).questions[0].left_out
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(("size", "answer"), [(30 * MiB, "not checked"), (300 * MiB, "passed")])
+def test_the_client_of_a_container_is_not_taken_for_a_healthy_job(size, answer):
+    client = replace(tree(0).processes[0], own_bytes=size, rss_bytes=size)
+    samples = [replace(tree(second), processes=[client]) for second in range(30)]
+    (question,) = build(Watched(is_real=True, samples=samples, record=ENDED), Diagnosis("undecided")).questions
+    assert question.answer == answer and "on another host" in " ".join([question.detail, *question.left_out])

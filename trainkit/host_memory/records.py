@@ -124,6 +124,7 @@ class LoaderSettings:
     prefetch: int | None
     batches: int | None
     samples: int | None
+    pins_memory: bool = False
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ _START_UP, _LONGEST_START_UP = 0.25, 0.6  # shares of the run that may be import
 _START_UP_SECONDS = 20.0
 _SHUTDOWN = 0.25  # the share of the run in which a job may be exiting
 _LEAST_PLATEAU = 48 * MiB
-_LEAST_UNSEEN = 64 * MiB  # this much growth from outside overrules observers that saw none
+LEAST_UNSEEN = 64 * MiB  # this much growth from outside overrules observers that saw none
 _COPIED_SHARE = 0.3
 
 
@@ -47,7 +47,7 @@ def where_unseen(inside: Diagnosis, watched: Watched) -> Diagnosis:
 
 def _overlooked(outside: Diagnosis, seconds: float, observer_failed: bool) -> Diagnosis | None:
     """Find growth in a process that takes no steps, or whose observer has failed."""
-    if outside.growth != "leak" or (outside.causes[0].bytes_per_second or 0) * seconds < _LEAST_UNSEEN:
+    if outside.growth != "leak" or (outside.causes[0].bytes_per_second or 0) * seconds < LEAST_UNSEEN:
         return None
     # Memory also rises during warm-up, and between two points at which it is freed.
     if not observer_failed or seconds < _START_UP_SECONDS:

@@ -89,6 +89,7 @@ def _describe(loader: DataLoader) -> LoaderSettings:
         prefetch=loader.prefetch_factor,
         batches=_batches(loader),
         samples=claimed_length(loader.dataset),
+        pins_memory=bool(loader.pin_memory),
     )
 
 

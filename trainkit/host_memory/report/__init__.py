@@ -10,7 +10,7 @@ from trainkit.host_memory.diagnosis.time_left import TimeLeft, time_left_of
 from trainkit.host_memory.diagnosis.verdict import Diagnosis
 from trainkit.host_memory.following import Watched
 from trainkit.host_memory.records import HeapRecording
-from trainkit.host_memory.report import curves, endings, look_alikes, wording
+from trainkit.host_memory.report import curves, endings, notes, wording
 from trainkit.logs import crashes
 from trainkit.report import Answer, Fix, Question, Report, Verdict
 from trainkit.run.history import Placed, host_curves
@@ -35,10 +35,10 @@ def build(watched: Watched, diagnosis: Diagnosis, ranks: int = 1) -> Report:
     report = _on_memory(watched, replace(diagnosis, causes=diagnosis.causes[:_MOST_FINDINGS]), ranks)
     answer = _ANSWERS[report.verdict]
     report = endings.conclude(report, watched)
-    return report.answering(_questions(report, answer, watched))
+    return report.answering(_questions(report, answer, watched, diagnosis))
 
 
-def _questions(report: Report, answer: Answer, watched: Watched) -> list[Question]:
+def _questions(report: Report, answer: Answer, watched: Watched, diagnosis: Diagnosis) -> list[Question]:
     """`answer` is the answer for memory alone, without the way that the job ended."""
     recording, growth = watched.recording, report.facts["growth"]
     if failures := [finding for finding in report.findings if endings.is_failure(finding)]:
@@ -48,16 +48,11 @@ def _questions(report: Report, answer: Answer, watched: Watched) -> list[Questio
         has_run_out = len(failures) < len(report.findings) and any(f.id in endings.CONSEQUENCES for f in failures)
         has_failed = answer == "failed" or has_run_out
         return [*rows[:-1], Question(_TOPIC, "failed", wording.GROWTH["leak"])] if has_failed else rows
-    is_complete = watched.succeeded or (recording.end and recording.end.reason == "epochs")
-    if answer == "passed" and watched.observer_failed:
-        return [Question(_TOPIC, "not checked", "trainkit could not measure inside the job")]
-    if answer == "passed" and recording.awaits_epochs and not is_complete:
-        return [Question(_TOPIC, "not checked", "no leak so far, but the second epoch did not end")]
-    if answer == "passed" and watched.unchecked:
-        return [Question(_TOPIC, "not checked", f"no leak so far, but {watched.unchecked} was not checked")]
-    if growth == "flat" and recording.main.steps:
-        return [Question(_TOPIC, answer, f"no growth in {plural(recording.main.steps, 'step')}")]
-    return [Question(_TOPIC, answer, wording.GROWTH[growth])]
+    if answer == "passed" and (reason := notes.why_not_checked(watched, diagnosis)):
+        return [Question(_TOPIC, "not checked", reason)]
+    steps = recording.main.steps
+    detail = f"no growth in {plural(steps, 'step')}" if growth == "flat" and steps else wording.GROWTH[growth]
+    return [Question(_TOPIC, answer, detail, notes.left_out(watched, diagnosis) if answer == "passed" else [])]
 
 
 def so_far(watched: Watched) -> Report:
@@ -94,15 +89,16 @@ def _on_memory(watched: Watched, diagnosis: Diagnosis, ranks: int) -> Report:
     ]
     report = Report("watch", _verdict(growth, causes, fits), " ".join(filter(None, summary)))
     report.findings = [wording.finding(cause, diagnosis.code, edits.FirstRun.of(watched), ranks) for cause in causes]
-    notes = look_alikes.of_recording(recording, diagnosis) | look_alikes.of_samples(judged)
+    look_alikes = notes.of_recording(recording, diagnosis) | notes.of_samples(judged)
     stepping = [pair for pair in judged if pair[0] >= 1]  # workers start with the first step
     report.exhibits = [
         *memory,
         *curves.gpu(recording),
         *curves.counts(stepping, unit, marks),
-        *(replace(note, folded=bool(causes)) for note in notes.values()),
+        *(replace(note, folded=bool(causes)) for note in look_alikes.values()),
     ]
-    report.facts = _facts(watched, diagnosis, seconds, ceiling, end) | _peaks(drawn) | {"look_alikes": list(notes)}
+    report.facts = _facts(watched, diagnosis, seconds, ceiling, end) | _peaks(drawn)
+    report.facts["look_alikes"] = list(look_alikes)
     report.basis_of = {"seconds_left": "modelled"}
     if any(cause.projected for cause in causes) or ranks > 1:
         report.basis_of |= {"ceiling_bytes": "modelled", "ceiling_bytes_per_process": "modelled"}
