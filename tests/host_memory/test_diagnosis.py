@@ -7,9 +7,8 @@ import pytest
 
 from trainkit.host_memory.diagnosis import from_outside
 from trainkit.host_memory.diagnosis.code import Code
-from trainkit.host_memory.diagnosis.process import trend
-from trainkit.host_memory.diagnosis.time_left import Rates, first_to_run_out
-from trainkit.host_memory.diagnosis.verdict import Diagnosis, diagnose
+from trainkit.host_memory.diagnosis.process import Cause, trend
+from trainkit.host_memory.diagnosis.verdict import Diagnosis, diagnose, time_left_of
 from trainkit.host_memory.following import Watched
 from trainkit.host_memory.records import EpochEnd, Gauge, HeapRecording, Holder, LoaderSettings, Scan, Start
 from trainkit.inject.journal import Journal
@@ -142,13 +141,24 @@ def test_caps_written_by_hand(body, cap):
     assert code.cap(holder, {"Patches.size": 500, "Other.size": 7, "LIMIT": 300}) == cap
 
 
+def time_left(limits, bytes_per_second, shared=0, files=0):
+    """After a watch of 10 s, in which the job took 2 GiB. `shared` and `files` are its growth per second."""
+    placed = []
+    for second in range(11):
+        own = 2 * GiB * bool(second) - shared * second
+        process = ProcessSample(1, 0, "main", True, own, own, shared * second, 24 + files * second, 1)
+        placed.append((second, TreeSample(second, [process], "pss")))
+    cause = Cause("unnamed-growth", "leak", "main", "", bytes_per_second=bytes_per_second)
+    return time_left_of(Diagnosis("leak", [cause], no_holder="from outside"), placed, 10, limits, ranks=1)
+
+
 def test_what_runs_out_first():
-    assert first_to_run_out(LIMITS, Rates(MiB), Rates(2 * GiB)).seconds == 8 * 1024
-    assert first_to_run_out(LIMITS, Rates(MiB, MiB), Rates()).resource == "shared-memory"
-    assert first_to_run_out(LIMITS, Rates(MiB, MiB, 10), Rates(descriptors=24)).seconds == 100
+    assert time_left(LIMITS, MiB).seconds == 8 * 1024
+    assert time_left(LIMITS, MiB, shared=MiB).resource == "shared-memory"
+    assert time_left(LIMITS, MiB, shared=MiB, files=10).seconds == 90
     in_cgroup = HostLimits(16 * GiB, 10 * GiB, 2 * GiB, GiB, None, None, -1)
-    assert first_to_run_out(in_cgroup, Rates(MiB, MiB, 10), Rates()).resource == "cgroup"
-    assert first_to_run_out(LIMITS, Rates(), Rates()) is None
+    assert time_left(in_cgroup, MiB, shared=MiB, files=10).resource == "cgroup"
+    assert time_left(LIMITS, 0) is None
 
 
 def tree(second, main=0, worker=0, copied=0, worker_pid=2):
@@ -230,3 +240,14 @@ def test_a_batch_that_first_appears_in_the_last_scan_has_not_grown(traits):
 def test_the_current_batch_from_a_worker_is_not_a_collection_of_batches():
     record = recording(lambda step: step * 64 * KiB, kind="array", each=1, traits=frozenset({"shared"}))
     assert "kept-worker-batches" not in [cause.mechanism for cause in diagnose(record).causes]
+
+
+def test_a_pinned_batch_that_gets_larger_is_no_fault():
+    traits = frozenset({"array", "pinned"})
+    record = recording(lambda step: step * 20 * KiB, kind="array", each=1, epochs=1, live=lambda _: 0, traits=traits)
+    assert diagnose(record).growth == "flat"
+
+
+def test_an_array_that_grows_by_concatenation_is_a_leak():
+    (cause,) = diagnose(recording(lambda step: step * 64 * KiB, kind="array", each=1)).causes
+    assert (cause.growth, cause.mechanism, cause.names) == ("leak", "growing-collection", ["kept"])

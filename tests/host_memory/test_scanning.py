@@ -90,3 +90,9 @@ def test_a_chain_of_graphs_is_told_from_a_fresh_graph_each_step():
         namespace |= {"total": namespace["total"] + weight * 2, "loss": weight * 3}
         holders = Scanner(step, ages).holders(Roots(namespace))
     assert (holders["total"].items, holders["loss"].items) == (21, 1)
+
+
+def test_one_batch_in_shared_memory_is_no_holder_but_a_list_of_them_is():
+    batch, other = (torch.ones(MiB).share_memory_() for _ in range(2))
+    holders = scan(batch=batch, kept=[other])
+    assert "batch" not in holders and "shared" in holders["kept"].traits

@@ -1,10 +1,9 @@
 """The plan that a watched job receives, and the records that it writes. All are plain data."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from trainkit.errors import BadInput, require_choice
 from trainkit.inject.patches import Patcher
 from trainkit.run.samples import HostLimits, TreeSample
 
@@ -13,6 +12,7 @@ Trait = Literal[
     "array", "numpy", "slice", "graph", "shared", "pinned", "cuda", "hook", "figure", "handler", "iterator", "file",
     "opaque",
 ]  # fmt: skip
+EndReason = Literal["epochs", "steps", "asked"]
 
 SHORT_PERIOD = 4  # in steps. A trial with `runs_rare_code` runs periodic code this often
 BYTES_PER_PYTHON_BLOCK = 56  # Python counts its small objects but does not add up their sizes
@@ -95,7 +95,11 @@ class Holder:
     local_to: str = ""  # the running function whose variable it is
     in_dataset: bool = False
     metric: str = ""  # the name of the object that owns it, if that has `update` and `reset`
-    item: tuple[tuple[int, ...], str] | None = None  # the shape and dtype of its items, if they are tensors and alike
+    holds_scalars: bool = False  # its items are plain tensors with no dimensions
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return self.name, *self.aliases
 
 
 @dataclass(frozen=True)
@@ -131,10 +135,9 @@ class LoaderSettings:
 class WorkerStart:
     """A worker's first record. `generation` counts the sets of workers that the job has started."""
 
-    number: int
     generation: int
     loader: LoaderSettings
-    parent: int = 0  # the id of the process that draws its batches
+    parent: int  # the id of the process that draws its batches
 
 
 @dataclass(frozen=True)
@@ -177,13 +180,6 @@ class TracedLine:
 
 
 @dataclass(frozen=True)
-class Collected:
-    """What the garbage collector freed after the last measurement."""
-
-    bytes: int
-
-
-@dataclass(frozen=True)
 class Pause:
     """A main process waits after a scan, until the kernel has decided whether it should skip ahead or end."""
 
@@ -193,12 +189,11 @@ class Pause:
 
 @dataclass(frozen=True)
 class End:
-    reason: Literal["epochs", "steps", "asked"]
+    reason: EndReason
+    collected_bytes: int  # what the garbage collector freed after the last measurement
 
 
-Entry = (
-    Gauge | Scan | LoaderSettings | WorkerStart | Rank | Start | EpochEnd | SourceFile | TracedLine | Collected | End
-)
+Entry = Gauge | Scan | LoaderSettings | WorkerStart | Rank | Start | EpochEnd | SourceFile | TracedLine | End
 
 
 @dataclass
@@ -227,7 +222,6 @@ class HeapRecording:
     epochs: list[EpochEnd] = field(default_factory=list)
     sources: dict[str, str] = field(default_factory=dict)
     start: Start | None = None
-    collected_bytes: int = 0
     paused_seconds: float = 0.0
     end: End | None = None
 
@@ -262,8 +256,6 @@ class HeapRecording:
                 self.epochs.append(entry)
             case SourceFile():
                 self.sources[entry.name] = entry.text
-            case Collected():
-                self.collected_bytes = entry.bytes
             case End():
                 self.end = entry
 
@@ -298,21 +290,3 @@ LOADER_CHANGES = {
     ),
     "smaller-prefetch": LoaderChange("prefetch_factor=1", {"prefetch_factor": 1}, lambda loader: loader.prefetch != 1),
 }
-
-
-def chosen(remedies: object) -> list[str]:
-    """Check the `remedies` argument of `watch`, which is a bool, one name or several names."""
-    if isinstance(remedies, bool):
-        return list(LOADER_CHANGES) if remedies else []
-    if not isinstance(remedies, Iterable):
-        raise BadInput(f"remedies must be True or a list of names, not {remedies!r:.80}")
-    names = [remedies] if isinstance(remedies, str) else list(remedies)
-    for name in names:
-        require_choice("each of remedies", name, LOADER_CHANGES)
-    return list(dict.fromkeys(names))
-
-
-def applicable(names: list[str], loaders: list[LoaderSettings]) -> list[str]:
-    return [
-        name for name in names if any(loader.workers and LOADER_CHANGES[name].changes(loader) for loader in loaders)
-    ]

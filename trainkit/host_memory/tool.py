@@ -6,9 +6,9 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from trainkit.errors import BadInput, require_count, require_env, require_seconds
-from trainkit.host_memory import records, starting
-from trainkit.host_memory.records import WatchPlan
+from trainkit.errors import BadInput, require_choice, require_count, require_env, require_seconds
+from trainkit.host_memory import starting
+from trainkit.host_memory.records import LOADER_CHANGES, WatchPlan
 from trainkit.host_memory.starting import Target
 from trainkit.inject.loop.options import LoadingOptions
 from trainkit.report import Report
@@ -70,7 +70,7 @@ def watch(
     target = Target(
         epochs=None if epochs is None else require_count("epochs", epochs),
         seconds=seconds,
-        remedies=records.chosen(remedies),
+        remedies=_remedies(remedies),
         prove=command is None if prove is None else prove,
         ranks=require_count("ranks", ranks),
         memory_limit=limit,
@@ -105,6 +105,18 @@ def _start(target: Target, session: Session) -> Report:
 
         report = investigate(target, session, started)
     return gpu_probe.with_fallback(report, obstacle)
+
+
+def _remedies(remedies: object) -> list[str]:
+    """The argument is a bool, one name or several names."""
+    if isinstance(remedies, bool):
+        return list(LOADER_CHANGES) if remedies else []
+    if not isinstance(remedies, Iterable):
+        raise BadInput(f"remedies must be True or a list of names, not {remedies!r:.80}")
+    names = [remedies] if isinstance(remedies, str) else list(remedies)
+    for name in names:
+        require_choice("each of remedies", name, LOADER_CHANGES)
+    return list(dict.fromkeys(names))
 
 
 def _refuse(target: str, **arguments: object) -> None:

@@ -45,8 +45,23 @@ class Suspect:
         return max(amount for _, amount in self.amounts)
 
     @property
+    def held_bytes(self) -> float:
+        return self.peak * self.bytes_each
+
+    @property
+    def bytes_per_step(self) -> float:
+        return self.rate * self.bytes_each
+
+    @property
     def added(self) -> float:
         return self.peak - self.amounts[0][1]
+
+    @property
+    def additions(self) -> float:
+        """The number of new items or, if it is measured in bytes, of steps in which it grew steadily."""
+        if not self.in_bytes:
+            return self.added
+        return self.added / self.rate if self.course == "steady" and self.rate else 0
 
     @property
     def grown_bytes(self) -> float:
@@ -85,8 +100,6 @@ def _candidate(path: str, scans: list[Scan]) -> Suspect | None:
     present = [holder for _, holder in sightings]
     largest = max(reversed(present), key=lambda holder: holder.items)
     if largest.kind == "queue" and largest.cap and largest.cap <= _PREFETCH_QUEUE:
-        return None
-    if largest.kind == "array" and "shared" in largest.traits:  # one batch from a worker, which the next replaces
         return None
     in_bytes = largest.kind == "array" or _items_grow(sightings)
     if in_bytes:

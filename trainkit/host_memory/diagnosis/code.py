@@ -41,14 +41,23 @@ class Site:
     parents: tuple[ast.AST, ...] = ()  # inside that function, itself included, and outermost first
 
     @property
-    def loops(self) -> list[ast.AST]:
+    def name(self) -> str:
+        """The function's name without its class."""
+        return self.function.rpartition(".")[2]
+
+    @property
+    def owner(self) -> str:
+        """The outermost class or function."""
+        return self.function.partition(".")[0]
+
+    @property
+    def loops(self) -> list[ast.For | ast.While]:
         return [parent for parent in self.parents if isinstance(parent, ast.For | ast.While)]
 
     @property
     def in_loop(self) -> bool:
         """Whether it may run at every step."""
-        name = self.function.rpartition(".")[2]
-        return name not in _SET_UP or (name == "<module>" and bool(self.loops))
+        return self.name not in _SET_UP or (self.name == "<module>" and bool(self.loops))
 
     @property
     def statement(self) -> ast.stmt:
@@ -74,40 +83,43 @@ class Code:
         return [site for file, text in self.sources.items() if re.search(pattern, text) for site in _parse(file, text)]
 
     def _about(self, holder: Holder) -> list[Site]:
-        return self._near(holder.name, holder.metric, *holder.aliases, *re.findall(r"\['(\w+)'\]", holder.path))
+        return self._near(*holder.names, holder.metric, *re.findall(r"\['(\w+)'\]", holder.path))
+
+    def _in_loop(self, holder: Holder) -> list[Site]:
+        return [site for site in self._about(holder) if site.in_loop]
 
     def _in_file(self, file: str) -> list[Site]:
         return _parse(file, self.sources.get(file, ""))
 
+    def _in_function_of(self, at: Site) -> list[Site]:
+        return [site for site in self._in_file(at.file) if site.function == at.function]
+
     def location(self, file: str, line: int, note: str = "") -> Location:
         lines = self.sources.get(file, "").split("\n")
         return Location(file, line, lines[line - 1].strip() if 0 < line <= len(lines) else "", note)
+
+    def location_of(self, site: Site, note: str) -> Location:
+        return self.location(site.file, site.node.lineno, note)
 
     def text(self, site: Site) -> str:
         return ast.get_source_segment(self.sources[site.file], site.node) or ast.unparse(site.node)
 
     def filling(self, holder: Holder) -> Site | None:
         """Where the holder is added to, or else where the loop first mentions it."""
+        sites = self._about(holder)
         if holder.kind == "lru_cache":
-            found = [
-                s for s in self._about(holder) if isinstance(s.node, ast.FunctionDef) and s.node.name == holder.name
-            ]
+            found = [site for site in sites if isinstance(site.node, ast.FunctionDef) and site.node.name == holder.name]
         else:
-            names = (holder.name, *holder.aliases)
-            found = [site for site in self._about(holder) if any(adds_to(site.node, name) for name in names)]
-            found = found or [
-                site for site in self._about(holder) if holder.metric and updates_metric(site.node, holder.metric)
-            ]
+            found = [site for site in sites if any(adds_to(site.node, name) for name in holder.names)]
+            found = found or [site for site in sites if holder.metric and updates_metric(site.node, holder.metric)]
             keys = re.findall(r"\[('[^']*')\]", holder.path)[-1:] if holder.kind == "graph" else []
-            in_place = (site for site in self._about(holder) if site.in_loop and updates_in_place(site.node))
+            in_place = (site for site in sites if site.in_loop and updates_in_place(site.node))
             # stats.get("loss").add_(loss) names the holder only by its key
             found = [site for site in in_place if any(key in ast.unparse(site.node.func) for key in keys)] or found
         return _nearest([site for site in found if site.in_loop] or found, holder) or self.reading(holder)
 
     def reading(self, holder: Holder) -> Site | None:
-        return _nearest(
-            [site for site in self._about(holder) if site.in_loop and refers_to(site.node, holder.name)], holder
-        )
+        return _nearest([site for site in self._in_loop(holder) if refers_to(site.node, holder.name)], holder)
 
     def builds_on_itself(self, holder: Holder) -> bool:
         """Whether the new value depends on the old one, as in `total += loss` or `output, state = cell(x, state)`.
@@ -117,7 +129,7 @@ class Code:
         updates, fresh = False, False
         for site in self._about(holder):
             node = site.node
-            is_here = site.in_loop and holder.local_to in ("", site.function.rpartition(".")[2])
+            is_here = site.in_loop and holder.local_to in ("", site.name)
             if is_here and isinstance(node, ast.Assign) and any(uses_name(each, holder.name) for each in node.targets):
                 updates |= uses_name(node.value, holder.name)
                 is_computed = any(isinstance(part, ast.Call) for part in ast.walk(node.value))
@@ -131,14 +143,14 @@ class Code:
         """The expression that the loop uses for the holder, or for the metric that owns it."""
         updates = (site for site in self._about(holder) if holder.metric and updates_metric(site.node, holder.metric))
         if site := next(updates, None) if holder.metric else self.filling(holder):
-            names = (holder.metric,) if holder.metric else (holder.name, *holder.aliases)
+            names = (holder.metric,) if holder.metric else holder.names
             node = next((node for node in ast.walk(site.node) if last_name(node) in names), None)
             return replace(site, node=node) if node else None
         return None
 
     def caller(self, holder: Holder, filling: Site) -> Site | None:
         """The user's call that leads to `filling`, if that line is in a library or in a method of a meter."""
-        function, in_library = filling.function.rpartition(".")[2], not is_user_file(filling.file)
+        function, in_library = filling.name, not is_user_file(filling.file)
         parts = set(re.findall(r"\w+", holder.path)) - {holder.name}
         keys = re.findall(r"\['[^']*'\]", holder.path)  # meters['loss'].update(loss)
         for site in self._near(function):
@@ -152,8 +164,7 @@ class Code:
     def kept_value(self, holder: Holder) -> Site | None:
         """The expression that is stored in the holder. In a meter's method, the argument that is passed for it."""
         site = self.filling(holder)
-        names = (holder.name, *holder.aliases)
-        if site is None or not (updates_in_place(site.node) or any(adds_to(site.node, name) for name in names)):
+        if site is None or not (updates_in_place(site.node) or any(adds_to(site.node, name) for name in holder.names)):
             return None
         if not isinstance(site.node, ast.Call):
             value = site.node.value
@@ -180,18 +191,14 @@ class Code:
     def record_written_to(self, holder: Holder) -> Site | None:
         """`self.records[i]` in `record = self.records[i]`, where `record[key] = ...` follows."""
         for site in self._about(holder):
-            node = site.node
-            if (
-                isinstance(node, ast.Assign)
-                and isinstance(node.value, ast.Subscript)
-                and refers_to(node.value, holder.name)
-            ):
-                name = last_name(node.targets[0])
-                if name and any(adds_to(other.node, name) for other in self._in_function_of(site)):
-                    return replace(site, node=node.value)
+            match site.node:
+                case ast.Assign([record, *_], ast.Subscript() as item) if refers_to(item, holder.name):
+                    name = last_name(record)
+                    if name and any(adds_to(other.node, name) for other in self._in_function_of(site)):
+                        return replace(site, node=item)
         return None
 
-    def creation(self, holder: Holder) -> Site | None:
+    def _creation(self, holder: Holder) -> Site | None:
         assignments = (site for site in self._about(holder) if isinstance(site.node, ast.Assign))
         return _nearest([site for site in assignments if last_name(site.node.targets[0]) == holder.name], holder)
 
@@ -215,19 +222,17 @@ class Code:
             if is_read and isinstance(site.statement, ast.Assign | ast.Expr) and site.loops[-1:] != subject.loops[-1:]:
                 return site, ast.unparse(site.node.func.value)
         if len(subject.loops) >= 2:
-            return replace(subject, node=subject.loops[-2].body[-1]), name  # type: ignore[attr-defined]
-        call = self._call_in_loop(subject.function)
+            return replace(subject, node=subject.loops[-2].body[-1]), name
+        call = self._call_in_loop(subject.name)
         known_there = [n for n in ast.walk(call.node) if last_name(n) in (holder.metric, holder.name)] if call else []
         if call and subject.loops and (known_there or holder.path == name):
-            last = call.loops[-1].body[-1]  # type: ignore[attr-defined]
+            last = call.loops[-1].body[-1]
             return replace(call, node=last), ast.unparse(known_there[0]) if known_there else name
         return None
 
     def _call_in_loop(self, function: str) -> Site | None:
-        calls = (
-            site for site in self._near(function.rpartition(".")[2]) if isinstance(site.node, ast.Call) and site.loops
-        )
-        return next((site for site in calls if last_name(site.node.func) == function.rpartition(".")[2]), None)
+        calls = (site for site in self._near(function) if isinstance(site.node, ast.Call) and site.loops)
+        return next((site for site in calls if last_name(site.node.func) == function), None)
 
     def renewed_each_epoch(self, holder: Holder) -> int | None:
         """The line that creates the holder again, before each run of the loop that fills it."""
@@ -235,39 +240,29 @@ class Code:
             return None
         for site in self._in_function_of(at):
             is_outside = at.loops[-1] not in site.loops and set(site.loops) <= set(at.loops)
-            comes_again = site.loops or (holder.local_to and self._call_in_loop(at.function))
+            comes_again = site.loops or (holder.local_to and self._call_in_loop(at.name))
             if is_outside and comes_again and takes_from(site.node, holder.name):
                 return site.node.lineno
         return None
 
-    def writing_into(self, holder: Holder) -> Site | None:
-        sites = (site for site in self._about(holder) if site.in_loop and isinstance(site.node, ast.Subscript))
-        return _nearest(
-            [s for s in sites if isinstance(s.node.ctx, ast.Store) and refers_to(s.node, holder.name)], holder
-        )
+    def writes_into(self, holder: Holder) -> bool:
+        items = (site.node for site in self._in_loop(holder) if isinstance(site.node, ast.Subscript))
+        return any(isinstance(item.ctx, ast.Store) and refers_to(item, holder.name) for item in items)
 
     def calling(self, pattern: str) -> Site | None:
         """A call to a function whose name matches, one made in the loop if there is any."""
-        calls = [
-            s
-            for s in self._matching(rf"({pattern})\(")
-            if isinstance(s.node, ast.Call) and re.fullmatch(pattern, last_name(s.node.func))
-        ]
-        return min(calls, key=lambda site: not site.in_loop, default=None)
+        calls = (site for site in self._matching(rf"({pattern})\(") if isinstance(site.node, ast.Call))
+        matching = (site for site in calls if re.fullmatch(pattern, last_name(site.node.func)))
+        return min(matching, key=lambda site: not site.in_loop, default=None)
 
     def conditions(self) -> list[Site]:
         """The `if` statements that may run in every step, in the files where one tests a remainder."""
-        return [
-            site
-            for site in self._matching(r"\b(if|and|or)\b.*%|%.*[=!]= *\d")
-            if site.in_loop and isinstance(site.node, ast.If)
-        ]
+        sites = self._matching(r"\b(if|and|or)\b.*%|%.*[=!]= *\d")
+        return [site for site in sites if site.in_loop and isinstance(site.node, ast.If)]
 
     def names_on(self, file: str, line: int) -> list[str]:
         """The functions that a line calls, the outermost first."""
-        calls = (
-            s for s in self._in_file(file) if (s.file, s.node.lineno) == (file, line) and isinstance(s.node, ast.Call)
-        )
+        calls = (site for site in self._in_file(file) if site.node.lineno == line and isinstance(site.node, ast.Call))
         return [called_name(site) for site in calls if last_name(site.node.func)][:2]
 
     def emptying(self, holder: Holder) -> Site | None:
@@ -275,52 +270,43 @@ class Code:
 
         A `reset` method elsewhere does not count: forgetting to call it is the usual fault.
         """
-        at = self.filling(holder)
-        sites = [site for site in self._in_function_of(at) if at and (site.loops or not at.loops)]
+        if (at := self.filling(holder)) is None:
+            return None
+        sites = [site for site in self._in_function_of(at) if site.loops or not at.loops]
         first_time = {node for s in sites if tests_for_none(s.node) for part in s.node.body for node in ast.walk(part)}
         return next((s for s in sites if s.node not in first_time and takes_from(s.node, holder.name)), None)
 
     def fills_conditionally(self, holder: Holder) -> bool:
         """Whether filling has a condition such as "not cached yet". In a loop, only enclosing conditions count."""
-        at = self.filling(holder)
-        nodes = at.parents if at and at.loops else [site.node for site in self._in_function_of(at)]
+        if (at := self.filling(holder)) is None:
+            return False
+        nodes = at.parents if at.loops else [site.node for site in self._in_function_of(at)]
         tests = [ast.unparse(node.test) for node in nodes if isinstance(node, ast.If | ast.IfExp)]
-        return any(isinstance(node, ast.Try) for node in nodes if not (at and at.loops)) or not all(
-            map(_PERIODIC.search, tests)
-        )
-
-    def _in_function_of(self, at: Site | None) -> list[Site]:
-        """All sites in the same function as `at`."""
-        return [
-            site
-            for site in self._in_file(at.file if at else "")
-            if at and (site.file, site.function) == (at.file, at.function)
-        ]
+        has_try = not at.loops and any(isinstance(node, ast.Try) for node in nodes)
+        return has_try or not all(map(_PERIODIC.search, tests))
 
     def may_empty(self, holder: Holder) -> bool:
         """Whether any function that could run in the loop takes things out of the holder."""
-        sites = [
-            site for site in self._about(holder) if site.in_loop and (site.loops or not self._runs_once(site, holder))
-        ]
+        sites = [site for site in self._in_loop(holder) if site.loops or not self._runs_once(site, holder)]
         return any(takes_from(site.node, name) for site in sites for name in (holder.name, holder.metric) if name)
 
     def _runs_once(self, site: Site, holder: Holder) -> bool:
-        return site.function.rpartition(".")[2] == holder.local_to and not self._call_in_loop(site.function)
+        return site.name == holder.local_to and not self._call_in_loop(site.name)
 
     def _length_tests(self, holder: Holder) -> list[Site]:
         """The expressions that the holder's length is compared with."""
-        limits = ((site, compared_with_length(site.node, holder.name)) for site in self._about(holder) if site.in_loop)
+        limits = ((site, compared_with_length(site.node, holder.name)) for site in self._in_loop(holder))
         return [replace(site, node=limit) for site, limit in limits if limit is not None]
 
     def least_length(self, holder: Holder, numbers: dict[str, int], cap: int) -> int:
         """The number of items that a pool must have before the code uses it."""
-        values = (number_of(site.node, site.function.partition(".")[0], numbers) for site in self._length_tests(holder))
+        values = (number_of(site.node, site.owner, numbers) for site in self._length_tests(holder))
         return max((value for value in values if value and value < cap), default=0)
 
     def _cap_expression(self, holder: Holder) -> Site | None:
         if holder.cap is None:
             return next(iter(self._length_tests(holder)), None)
-        site = self.lru_decorator(holder) or self.creation(holder)
+        site = self.lru_decorator(holder) or self._creation(holder)
         call = site and (site.node.value if isinstance(site.node, ast.Assign) else site.node)
         if site is None or not isinstance(call, ast.Call):
             return None
@@ -335,7 +321,7 @@ class Code:
         """The number that sets a limit, if it is written in only one place. Otherwise, where the limit is used."""
         if (used := self._cap_expression(holder)) is None:
             return None
-        name, owner = last_name(used.node), used.function.partition(".")[0]
+        name, owner = last_name(used.node), used.owner
         written = [
             replace(site, node=value)
             for site in self._near(name, owner)
@@ -346,25 +332,17 @@ class Code:
 
     def cap(self, holder: Holder, numbers: dict[str, int]) -> int | None:
         """N, from code such as `if len(pool) > N: pool.pop(0)` or `if len(pool) < N: pool.append(x)`."""
-        for site in self._about(holder):
-            if not (site.in_loop and isinstance(site.node, ast.If | ast.While)):
+        nodes = [site.node for site in self._in_loop(holder)]
+        adds = {node for node in nodes if adds_to(node, holder.name) and not is_item_assignment(node, holder)}
+        for site in (site for site in self._in_loop(holder) if isinstance(site.node, ast.If | ast.While)):
+            limit = next(filter(None, (compared_with_length(n, holder.name) for n in ast.walk(site.node.test))), None)
+            value = number_of(limit, site.owner, numbers) if limit else None
+            if not value or value + 1 < holder.items:
                 continue
-            limits = (compared_with_length(node, holder.name) for node in ast.walk(site.node.test))
-            if (limit := next(filter(None, limits), None)) is None:
-                continue
-            inside = [node for statement in (*site.node.body, *site.node.orelse) for node in ast.walk(statement)]
+            inside = {node for statement in (*site.node.body, *site.node.orelse) for node in ast.walk(statement)}
             removes = any(takes_from(node, holder.name) for node in inside)
-            adds = [other.node for other in self._about(holder) if other.in_loop and adds_to(other.node, holder.name)]
-            adds = [node for node in adds if not is_item_assignment(node, holder)]
-            value = number_of(limit, site.function.partition(".")[0], numbers)
-            refills = any(node in inside for node in adds) and self.emptying(
-                holder
-            )  # once it is full, items are replaced
-            if (
-                (removes or refills or (adds and all(node in inside for node in adds)))
-                and value
-                and value + 1 >= holder.items
-            ):
+            # Either it is filled only under this condition, or its items are replaced once it is full.
+            if removes or (adds & inside and (adds <= inside or self.emptying(holder))):
                 return value
         return None
 

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
 
-from trainkit.host_memory.diagnosis.process import Cause, Growth, Trend, Where, trend
+from trainkit.host_memory.diagnosis.process import LEAST_DESCRIPTORS, Cause, Growth, Trend, Where, trend
 from trainkit.host_memory.diagnosis.verdict import FEWEST_STEPS, Diagnosis
 from trainkit.host_memory.following import Watched
 from trainkit.run.samples import ProcessSample, TreeSample
@@ -13,7 +13,7 @@ from trainkit.units import MiB, format_seconds, plural
 FEWEST_SECONDS = 3.0
 FEWEST_SAMPLES = 8
 LEAST_GROWTH = 16 * MiB  # resident memory normally varies by less than this
-LEAST_DESCRIPTORS, _LEAST_CHILDREN = 24, 3
+_LEAST_CHILDREN = 3
 _START_UP, _LONGEST_START_UP = 0.25, 0.6  # shares of the run that may be imports and other set-up
 _START_UP_SECONDS = 20.0
 _SHUTDOWN = 0.25  # the share of the run in which a job may be exiting

@@ -4,7 +4,7 @@ import re
 from dataclasses import replace
 from itertools import pairwise
 
-from trainkit.host_memory.diagnosis.candidates import Suspect
+from trainkit.host_memory.diagnosis.candidates import Suspect, candidates
 from trainkit.host_memory.diagnosis.code import Code, called_name
 from trainkit.host_memory.diagnosis.process import (
     LEAST_BOUNDED,
@@ -16,10 +16,11 @@ from trainkit.host_memory.diagnosis.process import (
     Process,
     trend,
 )
-from trainkit.host_memory.records import Holder, Trait
+from trainkit.host_memory.records import Holder, Kind, Trait
 from trainkit.inject.frames import is_user_file
 from trainkit.units import KiB, MiB
 
+_BY_KIND: dict[Kind, str] = {"thread": "abandoned-threads", "cycle": "cycled-loader", "array": "growing-collection"}
 _BY_TRAIT: dict[Trait, str] = {
     "hook": "piled-up-hooks",
     "handler": "piled-up-hooks",
@@ -49,14 +50,19 @@ _AT_ITS_LIMIT = 1.02  # a limit of no more than this times the peak has been rea
 _PASSES_TO_REPEAT = 1.5  # passes over the data, before it is known whether a cache's keys repeat
 
 
-def without_graph_sources(found: list[Suspect], code: Code) -> list[Suspect]:
+def suspects(process: Process, code: Code) -> list[Suspect]:
+    """The holders that grew in this process."""
+    return _with_hidden_bytes(_without_graph_sources(candidates(process), code), process)
+
+
+def _without_graph_sources(found: list[Suspect], code: Code) -> list[Suspect]:
     """Drop a variable such as `loss`, whose old graphs are alive only because a list or a total keeps them."""
     with_graphs = [candidate for candidate in found if "graph" in candidate.holder.traits]
     sources = [each for each in with_graphs if each.holder.kind == "graph" and not code.builds_on_itself(each.holder)]
     return found if len(sources) == len(with_graphs) else [each for each in found if each not in sources]
 
 
-def with_hidden_bytes(found: list[Suspect], process: Process) -> list[Suspect]:
+def _with_hidden_bytes(found: list[Suspect], process: Process) -> list[Suspect]:
     """Assign the growth that no measured holder explains to a holder whose size cannot be measured."""
     opaque = [
         each for each in found if "opaque" in each.holder.traits and each.course != "sawtooth" and not each.in_bytes
@@ -73,7 +79,7 @@ def with_hidden_bytes(found: list[Suspect], process: Process) -> list[Suspect]:
         totals = ((scan.step, scan.tree.total_bytes) for scan in process.scans if scan.tree)
         live = trend(totals, LEAST_LEAK) if process.where == "main" else live
     if chosen.course == "stopped":
-        gained = live.gain if live.shape == "levelled" and chosen.added >= MANY_ITEMS else 0
+        gained = live.gain if live.shape == "levelled" and chosen.additions >= MANY_ITEMS else 0
     else:
         gained = live.rate * steps if live.shape in ("rising", "slowing") or live.rise > live.fall else 0
     others = sum(
@@ -86,52 +92,36 @@ def with_hidden_bytes(found: list[Suspect], process: Process) -> list[Suspect]:
 def judge(candidate: Suspect, process: Process, code: Code) -> Cause | None:
     """Return None if the holder is harmless, or if the process's counters do not confirm its growth."""
     mechanism = _mechanism(candidate, process)
-    resets = process.lifetime is not None
     if candidate.course == "sawtooth" and mechanism == "kept-graph":
         return _graphs_kept_for_a_while(candidate, process, code)
-    if (candidate.course == "sawtooth" and not resets) or not _is_confirmed(candidate, mechanism, process):
+    is_emptied = candidate.course == "sawtooth" and process.lifetime is None
+    if is_emptied or not _is_confirmed(candidate, mechanism, process):
         return None
-    rate = candidate.rate * candidate.bytes_each
-    too_many = candidate.added >= _TOO_MANY.get(mechanism, float("inf"))
+    too_many = candidate.additions >= _TOO_MANY.get(mechanism, float("inf"))
     if candidate.grown_bytes < _LEAST_GROWN and not too_many:
         return None
     growth, reason, limit = outlook(candidate, process, code)
-    held = candidate.peak * candidate.bytes_each
-    cause = Cause(
-        mechanism,
-        growth,
-        process.where,
-        reason,
-        held or None,
-        rate or None,
-        processes=process.copies,
-        holder=candidate.holder,
-        numbers=process.scans[-1].numbers,
-        items_grow=candidate.in_bytes,
-        phase=candidate.phase,
-    )
+    held, rate = candidate.held_bytes, candidate.bytes_per_step
+    cause = Cause(mechanism, growth, process.where, reason, held or None, rate or None, holder=candidate.holder)
+    cause.processes, cause.numbers = process.copies, process.scans[-1].numbers
+    cause.items_grow, cause.phase = candidate.in_bytes, candidate.phase
     if candidate.holder.kind != "cycle" and not candidate.in_bytes:
         cause.cap = candidate.holder.cap or code.cap(candidate.holder, cause.numbers)
     if limit is not None:
-        cause.ceiling_bytes, cause.projected = (
-            max(held, limit * candidate.bytes_each),
-            limit > _AT_ITS_LIMIT * candidate.peak,
-        )
+        cause.ceiling_bytes = max(held, limit * candidate.bytes_each)
+        cause.projected = limit > _AT_ITS_LIMIT * candidate.peak
         matters = (limit - candidate.amounts[0][1]) * candidate.bytes_each * process.copies >= LEAST_BOUNDED
     else:
-        is_large = candidate.grown_bytes * process.copies >= LEAST_LEAK or (
-            rate >= _FAST_PER_STEP and candidate.added >= MANY_ITEMS
-        )
-        matters = (is_large and rate >= LEAST_LEAK_PER_STEP) or (too_many and candidate.course == "steady")
+        is_large = candidate.grown_bytes * process.copies >= LEAST_LEAK and rate >= LEAST_LEAK_PER_STEP
+        is_fast = rate >= _FAST_PER_STEP and candidate.additions >= MANY_ITEMS
+        matters = is_large or is_fast or (too_many and candidate.course == "steady")
     return locate(cause, candidate.holder, code) if matters else None
 
 
 def is_too_early_for(candidate: Suspect, process: Process) -> bool:
     """Whether a holder that is still small grows fast enough to matter in a longer run."""
-    is_fast = candidate.course == "steady" and candidate.rate * candidate.bytes_each >= _FAST_PER_STEP
-    return (
-        is_fast and candidate.added < MANY_ITEMS and process.log.steps * process.copies < _FEWEST_STEPS_WITHOUT_EPOCHS
-    )
+    is_fast = candidate.course == "steady" and candidate.bytes_per_step >= _FAST_PER_STEP
+    return is_fast and candidate.additions < MANY_ITEMS and process.job_steps < _FEWEST_STEPS_WITHOUT_EPOCHS
 
 
 def _graphs_kept_for_a_while(candidate: Suspect, process: Process, code: Code) -> Cause | None:
@@ -152,17 +142,16 @@ def _graphs_kept_for_a_while(candidate: Suspect, process: Process, code: Code) -
 
 
 def locate(cause: Cause, holder: Holder, code: Code) -> Cause:
-    cause.names = list(dict.fromkeys((holder.label, holder.path) if holder.kind != "thread" else (holder.label,)))
+    cause.names = [holder.label] if holder.kind == "thread" else [holder.label, holder.path]
     if holder.line:
         cause.locations.append(code.location(*holder.line, "each thread waits here"))
     if site := code.calling(_MADE_BY[cause.mechanism]) if cause.mechanism in _MADE_BY else None:
         cause.names.append(called_name(site))
-        cause.locations.append(code.location(site.file, site.node.lineno, "created here"))
+        cause.locations.append(code.location_of(site, "created here"))
     elif not holder.line and (site := code.filling(holder)):
-        cause.locations.append(code.location(site.file, site.node.lineno, "grows here"))
+        cause.locations.append(code.location_of(site, "grows here"))
         if caller := code.caller(holder, site):
-            place = code.location(caller.file, caller.node.lineno, "called here")
-            cause.locations.insert(1 if is_user_file(site.file) else 0, place)
+            cause.locations.insert(1 if is_user_file(site.file) else 0, code.location_of(caller, "called here"))
     is_generic = site is None or re.search(r"^step$|__\w+__|<", site.function)  # Pool.__call__, <lambda>
     if site and site.in_loop and holder.kind != "lru_cache" and not is_generic:
         cause.names.append(site.function)
@@ -172,31 +161,26 @@ def locate(cause: Cause, holder: Holder, code: Code) -> Cause:
 
 def _mechanism(candidate: Suspect, process: Process) -> str:
     holder = candidate.holder
-    if holder.kind in ("thread", "cycle"):
-        return "abandoned-threads" if holder.kind == "thread" else "cycled-loader"
+    if holder.kind in _BY_KIND:
+        return _BY_KIND[holder.kind]
     for trait, mechanism in _BY_TRAIT.items():
         if trait in holder.traits:
             return mechanism
     if "file" in holder.traits and process.descriptors.shape == "rising":
         return "open-files"
-    if "array" in holder.traits and candidate.peak * candidate.bytes_each >= 2 * holder.visible_bytes:
-        return "pinned-views" if "opaque" not in holder.traits or "slice" in holder.traits else _plain(holder)
-    return _plain(holder)
-
-
-def _plain(holder: Holder) -> str:
+    has_known_size = "opaque" not in holder.traits or "slice" in holder.traits
+    if "array" in holder.traits and has_known_size and candidate.held_bytes >= 2 * holder.visible_bytes:
+        return "pinned-views"
     return "growing-cache" if holder.kind in ("mapping", "lru_cache") else "growing-collection"
 
 
 def _is_confirmed(candidate: Suspect, mechanism: str, process: Process) -> bool:
     """A size from a sample can be wrong, and a list that is full at every scan may be emptied between scans."""
     if mechanism in _OFF_THE_HEAP or "shared" in candidate.holder.traits:
-        return (
-            candidate.course != "stopped"
-            or mechanism == "pinned-memory"
-            or process.descriptors.middle_gain >= candidate.added / 4
-        )
-    if candidate.grown_bytes < LEAST_LEAK or process.lifetime is not None:
+        has_its_files = process.descriptors.middle_gain >= candidate.additions / 4
+        return candidate.course != "stopped" or mechanism == "pinned-memory" or has_its_files
+    is_hard_to_see = candidate.grown_bytes < LEAST_LEAK or process.lifetime is not None
+    if is_hard_to_see and candidate.holder.kind != "array":  # one array may only be the current batch
         return True
     if candidate.course == "stopped":
         return process.live.middle_gain >= candidate.grown_bytes / 5
@@ -227,39 +211,41 @@ def outlook(candidate: Suspect, process: Process, code: Code) -> tuple[Growth, s
         return "undecided", "it grew unevenly, and may be slowing down", None
     if site := code.emptying(holder):
         return "undecided", f"line {site.node.lineno} removes items, but it did not stop the growth in this run", None
-    loader, start = process.loader, process.recording.start
-    if (
-        loader
-        and loader.batches
-        and start
-        and start.limits
-        and holder.kind == "mapping"
-        and _is_in_dataset(holder, process)
-    ):
-        after_an_epoch = candidate.rate * loader.batches / process.copies
-        if process.passes < 1 and after_an_epoch * candidate.bytes_each * process.copies > start.limits.usable_bytes:
-            return "bounded", "this cache keeps growing until the first epoch ends", after_an_epoch
-    has_slots = candidate.in_bytes and holder.kind == "sequence"  # [None] * len(dataset)
-    if (
-        (has_slots or holder.kind in ("mapping", "lru_cache"))
-        and not holder.float_keys
-        and process.passes < _PASSES_TO_REPEAT
-        and not _is_keyed_by_step(holder, process)
-    ):
-        return "undecided", "a cache stops growing when it has every key, and the data was not read twice", None
-    if len(process.recording.epochs) < 2 and process.log.steps < _FEWEST_STEPS_WITHOUT_EPOCHS / process.copies:
-        return "undecided", "the run was too short to tell", None
-    awaits = process.validations < 2 if candidate.phase == "validation" else process.recording.awaits_epochs
-    if awaits and code.may_empty(holder):
-        return "undecided", "it may be emptied after each epoch, and too few epochs have ended", None
-    in_first_pass = len(process.recording.epochs) < 2 and (
-        process.recording.awaits_epochs or _is_in_dataset(holder, process)
-    )
-    if in_first_pass and not holder.float_keys and holder.kind == "sequence" and code.fills_conditionally(holder):
-        return "undecided", "it may be filled only in the first epoch, and the second has not ended", None
+    if after_an_epoch := _too_much_in_one_epoch(candidate, process):
+        return "bounded", "this cache keeps growing until the first epoch ends", after_an_epoch
+    if doubt := _why_it_may_stop(candidate, process, code):
+        return "undecided", doubt, None
     if holder.float_keys:
         return "leak", "no entry is used twice, because each key contains a different float", None
     return "leak", "nothing limits it", None
+
+
+def _too_much_in_one_epoch(candidate: Suspect, process: Process) -> float | None:
+    """The size of a dataset's cache after the first epoch, if that does not fit. Later epochs then do not matter."""
+    batches, start = process.loader and process.loader.batches, process.recording.start
+    is_cache = candidate.holder.kind == "mapping" and _is_in_dataset(candidate.holder, process)
+    if not (is_cache and process.passes < 1 and batches and start and start.limits):
+        return None
+    fits = candidate.bytes_per_step * batches <= start.limits.usable_bytes
+    return None if fits else candidate.rate * batches / process.copies
+
+
+def _why_it_may_stop(candidate: Suspect, process: Process, code: Code) -> str:
+    """Why steady growth is not yet known to be a leak. This is empty if it is one."""
+    holder, recording = candidate.holder, process.recording
+    has_slots = candidate.in_bytes and holder.kind == "sequence"  # [None] * len(dataset)
+    is_cache = (has_slots or holder.kind in ("mapping", "lru_cache")) and not _is_keyed_by_step(holder, process)
+    if is_cache and not holder.float_keys and process.passes < _PASSES_TO_REPEAT:
+        return "a cache stops growing when it has every key, and the data was not read twice"
+    if len(recording.epochs) < 2 and process.job_steps < _FEWEST_STEPS_WITHOUT_EPOCHS:
+        return "the run was too short to tell"
+    awaits = process.validations < 2 if candidate.phase == "validation" else recording.awaits_epochs
+    if awaits and code.may_empty(holder):
+        return "it may be emptied after each epoch, and too few epochs have ended"
+    in_first_pass = len(recording.epochs) < 2 and (recording.has_epochs or _is_in_dataset(holder, process))
+    if in_first_pass and holder.kind == "sequence" and code.fills_conditionally(holder):
+        return "it may be filled only in the first epoch, and the second has not ended"
+    return ""
 
 
 def _has_outlived_an_epoch(candidate: Suspect, process: Process) -> bool:
@@ -294,10 +280,10 @@ def _caps(candidate: Suspect, process: Process, code: Code) -> list[tuple[float,
             return [(holder.items * holder.heaviest_item_bytes, f"it stops when it holds all {samples:,} samples")]
         return []
     if holder.cap is not None:
-        what = {"sequence": "its maxlen of", "queue": "its maxsize of", "lru_cache": "its maxsize of"}
         if holder.kind == "cycle":
             return [(holder.cap, f"it stops at one whole epoch of {holder.cap:,} batches")]
-        return [(holder.cap, f"it stops at {what[holder.kind]} {holder.cap:,}")]
+        setting = "maxlen" if holder.kind == "sequence" else "maxsize"
+        return [(holder.cap, f"it stops at its {setting} of {holder.cap:,}")]
     if cap := code.cap(holder, process.scans[-1].numbers):
         return [(cap, f"your code limits it to {cap:,} items")]
     if not samples or holder.largest_index is None or max(holder.largest_index + 1, holder.items) > samples:

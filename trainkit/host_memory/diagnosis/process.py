@@ -19,6 +19,8 @@ Phase = Literal["training", "validation"]
 LEAST_LEAK = 4 * MiB
 LEAST_LEAK_PER_STEP = 1 * KiB
 LEAST_BOUNDED = 8 * MiB
+ENOUGH_EPOCHS = 3  # to tell growth in every epoch from growth in the first
+LEAST_DESCRIPTORS = 24  # as seen from outside
 MANY_ITEMS = 20  # a holder that gained fewer may only be warming up
 # If one of these has a limit, the user chose it. It is then a fault only if it does not fit.
 _DELIBERATE = ("growing-cache", "growing-collection", "filling-buffer", "unnamed-growth", "gpu-cache-growth")
@@ -167,6 +169,11 @@ class Process:
         return self.log.worker.loader.workers if self.log.worker else 1
 
     @property
+    def job_steps(self) -> int:
+        """The steps of the whole job that this log covers. A worker fetches only its share of the batches."""
+        return self.log.steps * self.copies
+
+    @property
     def warm_up(self) -> int:
         """The first step that counts. With accumulation or prefetching, the optimizer's state appears late."""
         update = self.log.scans[-1].first_update if self.log.scans else 0
@@ -195,7 +202,7 @@ class Process:
     def passes(self) -> float:
         """How many times the data has been seen in full."""
         if self.loader and self.loader.batches:
-            return self.log.steps * self.copies / self.loader.batches
+            return self.job_steps / self.loader.batches
         return len(self.recording.epochs)
 
     @property

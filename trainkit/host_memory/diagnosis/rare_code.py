@@ -70,7 +70,7 @@ class RareCode:
         if causes:
             return replace(diagnosis, causes=causes, growth=causes[0].growth)
         for each in diagnosis.harmless:
-            if each.course == "steady" and self._is_new(each.holder) and self._is_fast(each.rate * each.bytes_each):
+            if each.course == "steady" and self._is_new(each.holder) and self._is_fast(each.bytes_per_step):
                 return replace(diagnosis, causes=[], growth="undecided", doubt=f"`{each.holder.label}` still grows")
         return replace(diagnosis, causes=[], growth="flat")
 
@@ -83,7 +83,7 @@ class RareCode:
 
     def _is_new(self, holder: Holder) -> bool:
         """False if the first run has already measured its growth."""
-        known = [each.holder for each in self.diagnosis.harmless if each.course == "steady" and each.added >= 2]
+        known = [each.holder for each in self.diagnosis.harmless if each.course == "steady" and each.additions >= 2]
         known += [cause.holder for cause in self.diagnosis.causes if cause.holder]
         return all(other.path != holder.path for other in known)
 
@@ -103,7 +103,7 @@ class RareCode:
             for test, remainder in _remainders(site.node.test):
                 counter = ast.unparse(remainder.left)
                 in_epochs = "epoch" in counter.lower() and not re.search("step|iter", counter)
-                length = number_of(remainder.right, site.function.partition(".")[0], last.numbers)
+                length = number_of(remainder.right, site.owner, last.numbers)
                 if length is None or length * _ENOUGH_RUNS > (len(recording.epochs) if in_epochs else steps):
                     is_due = isinstance(test, ast.Compare) and isinstance(test.ops[0], ast.Eq)
                     shortened = f"({counter}) % {1 if in_epochs else SHORT_PERIOD} {'==' if is_due else '!='} 0"

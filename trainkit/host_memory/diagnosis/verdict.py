@@ -1,27 +1,29 @@
-"""Combines the evidence from all processes into one diagnosis."""
+"""Combines the evidence from all processes into one diagnosis, and estimates when a resource runs out."""
 
-import ast
 from dataclasses import dataclass, field, replace
 
 from trainkit.host_memory.diagnosis import holders, without_holder
-from trainkit.host_memory.diagnosis.candidates import Suspect, candidates
-from trainkit.host_memory.diagnosis.code import Code, called_name
-from trainkit.host_memory.diagnosis.process import LEAST_LEAK_PER_STEP, Cause, Growth, Process, processes, trend
+from trainkit.host_memory.diagnosis.candidates import Suspect
+from trainkit.host_memory.diagnosis.code import Code
+from trainkit.host_memory.diagnosis.process import (
+    ENOUGH_EPOCHS,
+    LEAST_DESCRIPTORS,
+    LEAST_LEAK_PER_STEP,
+    Cause,
+    Growth,
+    Process,
+    processes,
+    trend,
+)
 from trainkit.host_memory.records import HeapRecording
+from trainkit.run.history import Placed
+from trainkit.run.samples import HostLimits
+from trainkit.units import MiB, format_seconds
 
 FEWEST_STEPS = 16
-_ENOUGH_EPOCHS = 3
 _ENOUGH_STEPS, _ENOUGH_WITHOUT_EPOCHS = 200, 4_000
 _ORDER: list[Growth] = ["leak", "undecided", "bounded"]
 _CAUSES_OF_OTHERS = ("piled-up-hooks", "abandoned-threads")  # each hook or thread may make other holders grow
-_OWN_DESCRIPTORS = (
-    "kept-worker-batches",
-    "abandoned-threads",
-    "abandoned-workers",
-    "open-files",
-    "cycled-loader",
-    "pinned-memory",
-)
 
 
 @dataclass
@@ -72,36 +74,11 @@ def diagnose_ranks(
 
 def diagnose(recording: HeapRecording, second: HeapRecording | None = None, *, is_final: bool = True) -> Diagnosis:
     """`second` is the traced run, if there was one. Without `is_final`, causes that need tracing stay as they are."""
-    code = Code(recording.sources)
     diagnosis = Diagnosis("flat", recording=recording)
     for process in processes(recording):
-        if not process.log.gauges:
-            continue
-        found = holders.with_hidden_bytes(holders.without_graph_sources(candidates(process), code), process)
-        judged = [(candidate, holders.judge(candidate, process, code)) for candidate in found]
-        causes = [cause for _, cause in judged if cause]
-        diagnosis.harmless += [candidate for candidate, cause in judged if cause is None]
-        if early := [each for each, cause in judged if cause is None and holders.is_too_early_for(each, process)]:
-            diagnosis.doubt = (
-                f"`{early[0].holder.label}` is growing, but the run was too short to tell whether that matters"
-            )
-        unnamed = without_holder.unexplained(process, found)
-        others = [unnamed, without_holder.copy_on_access(process, code), without_holder.gpu_cache(process)]
-        if not any(cause.mechanism == "pinned-memory" for cause in causes):
-            others.append(without_holder.pinned_memory(process))
-        if not any(cause.growth == "leak" for cause in causes) and unnamed is None:
-            resident = without_holder.resident_only(process, found, code)
-            others.append(None if causes and resident and resident.holder is None else resident)
-        if not any(cause.mechanism in _OWN_DESCRIPTORS for cause in causes):
-            others.append(without_holder.descriptors(process))
-        if is_final:
-            others = [without_holder.explain(c, process, second) if c and c.needs_tracing else c for c in others]
-        diagnosis.causes += causes + [cause for cause in others if cause]
-        if process.log.scans and process.log.scans[0].private_bytes is None and without_holder.copyable(process, code):
-            diagnosis.doubt = "the workers may be copying the dataset, and this system cannot measure that"
-    diagnosis.causes = _with_process_tree(
-        _one_for_each_metric(diagnosis.causes), Process(recording.main, recording), code
-    )
+        if process.log.gauges:
+            _add_process(diagnosis, process, second, is_final)
+    diagnosis.causes = without_holder.with_process_tree(_one_for_each_metric(diagnosis.causes), recording)
     diagnosis.causes.sort(key=_severity)
     if recording.main.steps < FEWEST_STEPS:
         diagnosis.causes = [cause for cause in diagnosis.causes if cause.growth == "bounded"]
@@ -113,25 +90,41 @@ def diagnose(recording: HeapRecording, second: HeapRecording | None = None, *, i
     return diagnosis
 
 
+def _add_process(diagnosis: Diagnosis, process: Process, second: HeapRecording | None, is_final: bool) -> None:
+    code, causes = diagnosis.code, []
+    found = holders.suspects(process, code)
+    for candidate in found:
+        if cause := holders.judge(candidate, process, code):
+            causes.append(cause)
+            continue
+        diagnosis.harmless.append(candidate)
+        if holders.is_too_early_for(candidate, process):
+            label = candidate.holder.label
+            diagnosis.doubt = f"`{label}` is growing, but the run was too short to tell whether that matters"
+    others = without_holder.causes_beside(causes, found, process, code)
+    explained = (without_holder.explain(c, process, second) if is_final and c.needs_tracing else c for c in others)
+    diagnosis.causes += [*causes, *filter(None, explained)]
+    if process.log.scans and process.log.scans[0].private_bytes is None and without_holder.copyable(process, code):
+        diagnosis.doubt = "the workers may be copying the dataset, and this system cannot measure that"
+
+
 def is_settled(diagnosis: Diagnosis, recording: HeapRecording) -> bool:
     """Whether more steps are unlikely to change the verdict."""
     if diagnosis.growth == "undecided" or recording.main.steps < _ENOUGH_STEPS:
         return False
     if diagnosis.growth == "flat":
-        is_long_enough = len(recording.epochs) >= _ENOUGH_EPOCHS or (
+        is_long_enough = len(recording.epochs) >= ENOUGH_EPOCHS or (
             not recording.has_epochs and recording.main.steps >= _ENOUGH_WITHOUT_EPOCHS
         )
         return is_long_enough and not is_growing_slowly(diagnosis)
     root = diagnosis.causes[0]
-    return len(recording.epochs) >= _ENOUGH_EPOCHS or (
+    return len(recording.epochs) >= ENOUGH_EPOCHS or (
         root.holder is not None and root.mechanism != "heap-fragmentation"
     )
 
 
 def is_growing_slowly(diagnosis: Diagnosis) -> bool:
-    return any(
-        each.course == "steady" and each.rate * each.bytes_each >= LEAST_LEAK_PER_STEP for each in diagnosis.harmless
-    )
+    return any(each.course == "steady" and each.bytes_per_step >= LEAST_LEAK_PER_STEP for each in diagnosis.harmless)
 
 
 def _severity(cause: Cause) -> tuple[int, bool, float]:
@@ -153,41 +146,53 @@ def _one_for_each_metric(causes: list[Cause]) -> list[Cause]:
     return list(merged.values())
 
 
-def _abandoned_children(gain: float, rate: float, count: int, code: Code) -> Cause:
-    cause = Cause("abandoned-workers", "leak", "workers", "nothing ends these processes", gain, rate)
-    cause.evidence = f"There were {count} child processes by the end."
-    if site := code.calling(r"Process|Pool|ProcessPoolExecutor|Popen"):
-        targets = [ast.unparse(keyword.value) for keyword in site.node.keywords if keyword.arg == "target"]
-        cause.names = [*targets, site.function] if targets else [site.function, called_name(site)]
-        cause.locations = [code.location(site.file, site.node.lineno, "started here")]
-    return cause
+@dataclass(frozen=True)
+class TimeLeft:
+    resource: str  # machine, cgroup, shared-memory, descriptors or gpu
+    seconds: float
+
+    def __str__(self) -> str:
+        what = {
+            "machine": "this machine's memory runs out",
+            "cgroup": "the job's memory limit (its cgroup) is reached",
+            "shared-memory": "shared memory (/dev/shm) runs out",
+            "descriptors": "the limit on open files is reached",
+            "gpu": "the GPU's memory runs out",
+        }
+        return f"At this rate, {what[self.resource]} in about {format_seconds(self.seconds)}."
 
 
-def _with_process_tree(causes: list[Cause], main: Process, code: Code) -> list[Cause]:
-    """Add the causes that show only in the whole process tree: other child processes, and shared memory."""
-    trees = [(scan.step, scan.tree) for scan in main.scans if scan.tree]
-    if any(cause.mechanism in _OWN_DESCRIPTORS and cause.holder for cause in causes) or main.recording.awaits_epochs:
-        return causes
-    total = trend(((step, tree.total_bytes) for step, tree in trees), without_holder.LEAST_UNNAMED)
-    children = trend(((step, len(tree.processes)) for step, tree in trees), 2)
-    if children.shape == "rising":
-        cause = _abandoned_children(total.gain, total.rate, len(trees[-1][1].processes) - 1, code)
-        return [cause, *(other for other in causes if other.mechanism != "open-files")]
-    if causes or total.shape != "rising" or trees[-1][1].method != "pss":
-        return causes
-    shared = trend(((step, tree.shared_bytes) for step, tree in trees), without_holder.LEAST_UNNAMED)
-    if shared.shape == "rising":
-        # The system counts CUDA's pinned memory as shared memory, but it has no file descriptor.
-        is_pinned = main.descriptors.shape != "rising" and not any(each.workers for each in main.recording.loaders)
-        mechanism = "pinned-memory" if is_pinned else "kept-worker-batches"
-        return [Cause(mechanism, "leak", "main", "it is not slowing down", shared.gain, shared.rate)]
-    others = trend(
-        ((step, sum(p.own_bytes or 0 for p in tree.processes[1:])) for step, tree in trees),
-        without_holder.LEAST_UNNAMED,
-    )
-    if others.shape == "rising" and len(main.recording.epochs) >= _ENOUGH_EPOCHS:
-        # Nothing grew inside the DataLoader's workers, so only growth in other children is surely a leak.
-        growth: Growth = "undecided" if main.recording.workers else "leak"
-        reason = "it is in child processes, where trainkit found no object that holds it"
-        return [Cause("unnamed-growth", growth, "workers", reason, others.gain, others.rate)]
-    return causes
+def time_left_of(
+    diagnosis: Diagnosis, placed: list[Placed], seconds: float, limits: HostLimits, ranks: int
+) -> TimeLeft | None:
+    """`placed` spans `seconds`, and `limits` were read at its start."""
+    if not (diagnosis.causes and placed and seconds):
+        return None
+    first, peak = placed[0][1], max((sample for _, sample in placed), key=lambda sample: sample.total_bytes)
+    recording, gpu_rate, gauge = diagnosis.recording, 0.0, None
+    if diagnosis.no_holder:
+        speed = 1.0
+        file_rate = trend(((x, sample.most_descriptors) for x, sample in placed), LEAST_DESCRIPTORS).steady_rate
+    else:  # the observers' readings are closer together
+        speed, gauge = recording.main.steps / seconds, recording.main.gauges[-1]
+        file_rate = max(process.descriptors.steady_rate / process.copies for process in processes(recording))
+        gpu_rate = trend(((each.step, each.cuda_allocated_bytes) for each in recording.main.gauges), MiB).steady_rate
+    host_rate = max(0, diagnosis.bytes_per_second(seconds) - gpu_rate * speed * len(diagnosis.causes[0].ranks))
+    shared_rate = trend(((x, sample.shared_bytes) for x, sample in placed), MiB).steady_rate
+    taken = peak.total_bytes * ranks - first.total_bytes
+    shared = (peak.shared_bytes or 0) * ranks - (first.shared_bytes or 0)
+    files = max(sample.most_descriptors or 0 for _, sample in placed)
+    memory = "machine" if limits.usable_bytes == limits.available_bytes else "cgroup"
+    budgets = [  # for each resource: its limit, how much of it has been used, and the growth per second
+        (memory, limits.usable_bytes, taken, host_rate * ranks),
+        ("shared-memory", limits.shm_available_bytes, shared, shared_rate * speed * ranks),
+        ("descriptors", limits.descriptor_limit, files, file_rate * speed),
+    ]
+    if gauge:
+        budgets.append(("gpu", gauge.cuda_total_bytes, gauge.cuda_allocated_bytes or 0, gpu_rate * speed))
+    ends = [
+        TimeLeft(resource, max(0, room - used) / rate)
+        for resource, room, used, rate in budgets
+        if room is not None and room >= 0 and rate > 0
+    ]
+    return min(ends, key=lambda end: end.seconds, default=None)

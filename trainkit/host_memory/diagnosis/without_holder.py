@@ -1,12 +1,14 @@
 """Finds growth that no growing object explains, such as copied pages, native memory and heap fragmentation."""
 
+import ast
 import math
 from dataclasses import replace
 
 from trainkit.host_memory.diagnosis.candidates import Suspect
-from trainkit.host_memory.diagnosis.code import Code
+from trainkit.host_memory.diagnosis.code import Code, called_name
 from trainkit.host_memory.diagnosis.holders import locate, outlook
 from trainkit.host_memory.diagnosis.process import (
+    ENOUGH_EPOCHS,
     LEAST_BOUNDED,
     LEAST_LEAK,
     LEAST_LEAK_PER_STEP,
@@ -21,12 +23,34 @@ from trainkit.host_memory.diagnosis.process import (
 from trainkit.host_memory.records import HeapRecording, Holder, ProcessLog, TracedLine
 from trainkit.units import MiB, format_bytes
 
-LEAST_COPIED = 10 * MiB  # any forked worker copies a few MiB of the interpreter
-LEAST_UNNAMED = 32 * MiB  # growth that stops below this, and has no holder, is warm-up
+_LEAST_COPIED = 10 * MiB  # any forked worker copies a few MiB of the interpreter
+_LEAST_UNNAMED = 32 * MiB  # growth that stops below this, and has no holder, is warm-up
 _LEAST_FRAGMENTED = 12 * MiB
 _EXPLAINED_SHARE = 0.2
 _GARBAGE_SHARE = 0.6  # of the growth, that a collection has to free
 _FEWEST_STEPS_WITHOUT_EPOCHS = 200
+_OWN_DESCRIPTORS = (
+    "kept-worker-batches",
+    "abandoned-threads",
+    "abandoned-workers",
+    "open-files",
+    "cycled-loader",
+    "pinned-memory",
+)
+
+
+def causes_beside(named: list[Cause], found: list[Suspect], process: Process, code: Code) -> list[Cause]:
+    """`found` are the holders that grew in this process, and `named` are the causes among them."""
+    mechanisms, unnamed = {cause.mechanism for cause in named}, _unexplained(process, found)
+    causes = [unnamed, _copy_on_access(process, code), _gpu_cache(process)]
+    if "pinned-memory" not in mechanisms:
+        causes.append(_pinned_memory(process))
+    if unnamed is None and not any(cause.growth == "leak" for cause in named):
+        resident = _resident_only(process, found, code)
+        causes.append(None if named and resident and resident.holder is None else resident)
+    if mechanisms.isdisjoint(_OWN_DESCRIPTORS):
+        causes.append(_descriptors(process))
+    return [cause for cause in causes if cause]
 
 
 def copyable(process: Process, code: Code) -> list[Holder]:
@@ -34,12 +58,12 @@ def copyable(process: Process, code: Code) -> list[Holder]:
     first = next((scan for scan in process.log.scans if scan.holders), None)
     if first is None or process.log.worker is None or not process.log.worker.loader.forks:
         return []
-    large = [holder for holder in first.holders.values() if holder.object_bytes >= LEAST_COPIED]
+    large = [holder for holder in first.holders.values() if holder.object_bytes >= _LEAST_COPIED]
     large = [h for h in large if not any(other.path.startswith((h.path + "[", h.path + ".")) for other in large)]
     return sorted(large, key=lambda holder: (code.reading(holder) is None, -holder.object_bytes))
 
 
-def copy_on_access(process: Process, code: Code) -> Cause | None:
+def _copy_on_access(process: Process, code: Code) -> Cause | None:
     """If a worker's private memory grows and its RSS does not, it is copying pages that it inherited."""
     measured = [(c.step, c.private_bytes, c.gauge.resident_bytes) for c in process.log.scans if c.private_bytes]
     if len(measured) < 2 or not (holders := copyable(process, code)):
@@ -47,7 +71,7 @@ def copy_on_access(process: Process, code: Code) -> Cause | None:
     _, private_at_start, resident_at_start = measured[0]
     copied = [(step, private - private_at_start - max(0, rss - resident_at_start)) for step, private, rss in measured]
     most = max(size for _, size in copied)
-    if most < LEAST_COPIED:
+    if most < _LEAST_COPIED:
         return None
     read = [holder for holder in holders if code.reading(holder)] or holders[:1]
     ceiling = max(most, sum(holder.object_bytes for holder in read))
@@ -59,11 +83,11 @@ def copy_on_access(process: Process, code: Code) -> Cause | None:
     cause.processes, cause.holder = process.copies, read[0]
     cause.names = list(dict.fromkeys(name for holder in read[:4] for name in (holder.label, holder.path)))
     sites = filter(None, map(code.reading, read[:4]))
-    cause.locations = [code.location(site.file, site.node.lineno, "read here") for site in sites]
+    cause.locations = [code.location_of(site, "read here") for site in sites]
     return cause
 
 
-def unexplained(process: Process, found: list[Suspect]) -> Cause | None:
+def _unexplained(process: Process, found: list[Suspect]) -> Cause | None:
     """Find live memory that no holder explains. A traced run then tells a kernel cache from a native leak."""
     counted = [candidate for candidate in found if candidate.course != "sawtooth"]
     gauges = process.log.gauges
@@ -76,7 +100,7 @@ def unexplained(process: Process, found: list[Suspect]) -> Cause | None:
     )
     steps = process.log.steps - process.warm_up
     if rest.shape == "levelled":
-        is_new = rest.gain >= LEAST_UNNAMED and sum(each.grown_bytes for each in found) < _EXPLAINED_SHARE * rest.gain
+        is_new = rest.gain >= _LEAST_UNNAMED and sum(each.grown_bytes for each in found) < _EXPLAINED_SHARE * rest.gain
     else:
         least = LEAST_LEAK if rest.shape == "rising" and gauges[-1].heap_bytes is not None else 2 * LEAST_BOUNDED
         is_large = rest.rate * steps * process.copies >= least and rest.rate >= LEAST_LEAK_PER_STEP
@@ -86,14 +110,15 @@ def unexplained(process: Process, found: list[Suspect]) -> Cause | None:
     cause = _from_trend("unnamed-growth", rest, process)
     if cause.ceiling_bytes is not None and cause.ceiling_bytes * process.copies < 2 * LEAST_BOUNDED:
         return None
-    if process.where == "main" and process.recording.collected_bytes >= _GARBAGE_SHARE * (cause.held_bytes or 0):
+    collected = process.recording.end.collected_bytes if process.recording.end else 0
+    if process.where == "main" and collected >= _GARBAGE_SHARE * (cause.held_bytes or 0):
         reason = "the garbage collector frees it, but only in a full collection, which is rare"
-        return Cause("garbage-cycles", "bounded", "main", reason, process.recording.collected_bytes, rest.rate)
+        return Cause("garbage-cycles", "bounded", "main", reason, collected, rest.rate)
     cause.needs_tracing = True
     return cause
 
 
-def resident_only(process: Process, found: list[Suspect], code: Code) -> Cause | None:
+def _resident_only(process: Process, found: list[Suspect], code: Code) -> Cause | None:
     """Resident memory that grows while live memory does not."""
     gauges = [gauge for gauge in process.log.gauges if gauge.heap_total_bytes is not None]
     if not gauges:
@@ -112,11 +137,11 @@ def resident_only(process: Process, found: list[Suspect], code: Code) -> Cause |
         for each in found
         if each.course in ("steady", "saturating")
         and each.holder.traits & {"array", "opaque"}
-        and each.added >= MANY_ITEMS
+        and each.additions >= MANY_ITEMS
     ]
     cause = _from_trend("heap-fragmentation", resident, process)
     if small:
-        kept = max(small, key=lambda candidate: candidate.added)
+        kept = max(small, key=lambda candidate: candidate.additions)
         cause.holder = kept.holder
         growth, reason, limit = outlook(kept, process, code)
         if growth != "leak":
@@ -124,7 +149,7 @@ def resident_only(process: Process, found: list[Suspect], code: Code) -> Cause |
         if limit is not None and cause.held_bytes:
             cause.ceiling_bytes, cause.projected = cause.held_bytes * limit / kept.peak, limit > kept.peak
         return locate(cause, kept.holder, code)
-    if resident.shape != "rising" or resident.rise < max(2 * LEAST_UNNAMED, resident.fall) or process.lifetime:
+    if resident.shape != "rising" or resident.rise < max(2 * _LEAST_UNNAMED, resident.fall) or process.lifetime:
         return None
     cause.growth, cause.reason = "undecided", "no stored object seems to cause it, so it may stop"
     return cause
@@ -135,7 +160,7 @@ def _outside_malloc(process: Process, resident: Trend, found: list[Suspect], cod
     holders = process.scans[-1].holders.values() if process.scans else ()
     arrays = [holder for holder in holders if holder.bytes >= 0.8 * resident.gain and "array" in holder.traits]
     if not arrays:
-        if resident.shape != "rising" or resident.rise < LEAST_UNNAMED:
+        if resident.shape != "rising" or resident.rise < _LEAST_UNNAMED:
             return None
         owner = next(
             (each.holder for each in found if each.course == "steady" and "opaque" in each.holder.traits), None
@@ -143,7 +168,7 @@ def _outside_malloc(process: Process, resident: Trend, found: list[Suspect], cod
         cause = _from_trend("growing-collection" if owner else "native-leak", resident, process)
         cause.holder, cause.needs_tracing = owner, owner is None
         return locate(cause, owner, code) if owner else cause
-    holder = max(arrays, key=lambda holder: (code.writing_into(holder) is not None, holder.bytes))
+    holder = max(arrays, key=lambda holder: (code.writes_into(holder), holder.bytes))
     cause = _from_trend("filling-buffer", resident, process)
     cause.growth, cause.reason, cause.holder = "bounded", "it stops when every page has been written", holder
     if resident.shape != "levelled":
@@ -151,7 +176,7 @@ def _outside_malloc(process: Process, resident: Trend, found: list[Suspect], cod
     return locate(cause, holder, code)
 
 
-def descriptors(process: Process) -> Cause | None:
+def _descriptors(process: Process) -> Cause | None:
     counts = process.descriptors
     if counts.shape != "rising" or process.lifetime is not None:
         return None
@@ -161,15 +186,15 @@ def descriptors(process: Process) -> Cause | None:
     return cause
 
 
-def pinned_memory(process: Process) -> Cause | None:
+def _pinned_memory(process: Process) -> Cause | None:
     """PyTorch keeps each pinned block for reuse, so new sizes add up even if no tensor is kept."""
-    pinned = trend(((g.step, g.pinned_bytes) for g in process.log.gauges), 2 * LEAST_UNNAMED, process.warm_up)
+    pinned = trend(((g.step, g.pinned_bytes) for g in process.log.gauges), 2 * _LEAST_UNNAMED, process.warm_up)
     return _from_trend("pinned-memory", pinned, process) if pinned.shape not in ("flat", "levelled") else None
 
 
-def gpu_cache(process: Process) -> Cause | None:
+def _gpu_cache(process: Process) -> Cause | None:
     gauges = process.log.gauges
-    reserved = trend(((g.step, g.cuda_reserved_bytes) for g in gauges), 2 * LEAST_UNNAMED, process.warm_up)
+    reserved = trend(((g.step, g.cuda_reserved_bytes) for g in gauges), 2 * _LEAST_UNNAMED, process.warm_up)
     allocated = trend(((g.step, g.cuda_allocated_bytes) for g in gauges), LEAST_LEAK, process.warm_up)
     if reserved.shape == "flat" or allocated.gain >= reserved.gain / 4 or allocated.fall >= reserved.gain / 2:
         return None
@@ -199,9 +224,47 @@ def _from_trend(mechanism: str, curve: Trend, process: Process) -> Cause:
 def _steady_outlook(process: Process) -> tuple[Growth, str]:
     if process.recording.awaits_epochs:
         return "undecided", "a cache that fills in the first epoch looks the same, and the second has not ended"
-    if len(process.recording.epochs) < 2 and process.log.steps * process.copies < _FEWEST_STEPS_WITHOUT_EPOCHS:
+    if len(process.recording.epochs) < 2 and process.job_steps < _FEWEST_STEPS_WITHOUT_EPOCHS:
         return "undecided", "the run was too short to tell"
     return "leak", "it is not slowing down"
+
+
+def _abandoned_children(gain: float, rate: float, count: int, code: Code) -> Cause:
+    cause = Cause("abandoned-workers", "leak", "workers", "nothing ends these processes", gain, rate)
+    cause.evidence = f"There were {count} child processes by the end."
+    if site := code.calling(r"Process|Pool|ProcessPoolExecutor|Popen"):
+        targets = [ast.unparse(keyword.value) for keyword in site.node.keywords if keyword.arg == "target"]
+        cause.names = [*targets, site.function] if targets else [site.function, called_name(site)]
+        cause.locations = [code.location_of(site, "started here")]
+    return cause
+
+
+def with_process_tree(causes: list[Cause], recording: HeapRecording) -> list[Cause]:
+    """Add the causes that show only in the whole process tree: other child processes, and shared memory."""
+    main = Process(recording.main, recording)
+    trees = [(scan.step, scan.tree) for scan in main.scans if scan.tree]
+    if any(cause.mechanism in _OWN_DESCRIPTORS and cause.holder for cause in causes) or recording.awaits_epochs:
+        return causes
+    total = trend(((step, tree.total_bytes) for step, tree in trees), _LEAST_UNNAMED)
+    children = trend(((step, len(tree.processes)) for step, tree in trees), 2)
+    if children.shape == "rising":
+        cause = _abandoned_children(total.gain, total.rate, len(trees[-1][1].processes) - 1, Code(recording.sources))
+        return [cause, *(other for other in causes if other.mechanism != "open-files")]
+    if causes or total.shape != "rising" or trees[-1][1].method != "pss":
+        return causes
+    shared = trend(((step, tree.shared_bytes) for step, tree in trees), _LEAST_UNNAMED)
+    if shared.shape == "rising":
+        # The system counts CUDA's pinned memory as shared memory, but it has no file descriptor.
+        is_pinned = main.descriptors.shape != "rising" and not any(each.workers for each in recording.loaders)
+        mechanism = "pinned-memory" if is_pinned else "kept-worker-batches"
+        return [Cause(mechanism, "leak", "main", "it is not slowing down", shared.gain, shared.rate)]
+    others = trend(((step, sum(p.own_bytes or 0 for p in tree.processes[1:])) for step, tree in trees), _LEAST_UNNAMED)
+    if others.shape == "rising" and len(recording.epochs) >= ENOUGH_EPOCHS:
+        # Nothing grew inside the DataLoader's workers, so only growth in other children is surely a leak.
+        growth: Growth = "undecided" if recording.workers else "leak"
+        reason = "it is in child processes, where trainkit found no object that holds it"
+        return [Cause("unnamed-growth", growth, "workers", reason, others.gain, others.rate)]
+    return causes
 
 
 # oneDNN's own cache of compiled kernels, the cache of its descriptors that PyTorch keeps, and that of cuDNN's plans.

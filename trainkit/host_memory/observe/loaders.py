@@ -41,24 +41,25 @@ class LoaderWatch:
 
     def _iterate(self, iterate: Callable[[DataLoader], Any], loader: DataLoader) -> Any:
         try:
-            workers = None if get_worker_info() or isinstance(loader, AnyLoader) else self._next_workers(loader)
+            start = None if get_worker_info() or isinstance(loader, AnyLoader) else self._next_workers(loader)
         except Exception:
-            workers = None
+            start = None
             journal.tell("blind", traceback.format_exc())
-        if workers is None:
+        if start is None:
             return iterate(loader)
         theirs = loader.worker_init_fn
-        loader.worker_init_fn = _WorkerInit(theirs, self._plan, *workers)
+        loader.worker_init_fn = _WorkerInit(theirs, self._plan, start)
         try:
             return iterate(loader)
         finally:
             loader.worker_init_fn = theirs
 
-    def _next_workers(self, loader: DataLoader) -> tuple[int, LoaderSettings, int] | None:
-        """The arguments of `_WorkerInit`, or None if this pass starts no workers that should be recorded."""
+    def _next_workers(self, loader: DataLoader) -> WorkerStart | None:
+        """Return None if this pass starts no workers that should be recorded."""
         if loader not in _settings:
             if self._plan.loader_change and loader.num_workers:
-                _apply(LOADER_CHANGES[self._plan.loader_change].settings, loader)
+                for name, value in LOADER_CHANGES[self._plan.loader_change].settings.items():
+                    object.__setattr__(loader, name, value)  # DataLoader refuses to change some after `__init__`
             _settings[loader] = _describe(loader)
         key = getpid(), _settings[loader]
         if key not in self._generations:
@@ -71,12 +72,7 @@ class LoaderWatch:
         if not loader.num_workers or loader._iterator is not None or not is_recorded:
             return None
         roots.user_modules()  # before any worker is forked
-        return generation, _settings[loader], getpid()
-
-
-def _apply(settings: dict[str, Any], loader: DataLoader) -> None:
-    for name, value in settings.items():
-        object.__setattr__(loader, name, value)  # DataLoader refuses to change some of these after `__init__`
+        return WorkerStart(generation, _settings[loader], getpid())
 
 
 def _describe(loader: DataLoader) -> LoaderSettings:
@@ -107,15 +103,13 @@ class _WorkerInit:
 
     theirs: Callable[[int], None] | None
     plan: WatchPlan
-    generation: int
-    loader: LoaderSettings
-    parent: int
+    start: WorkerStart
 
     def __call__(self, worker: int) -> None:
         if self.theirs is not None:
             self.theirs(worker)
         if worker < WORKERS_RECORDED:
-            write(WorkerStart(worker, self.generation, self.loader, self.parent))
+            write(self.start)
             _DatasetKind.create_fetcher = _RecordedFetcher(self.plan).create  # type: ignore[method-assign]
 
 

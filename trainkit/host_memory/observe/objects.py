@@ -14,7 +14,7 @@ import weakref
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterator, Sized
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from enum import Enum
 from functools import cache
 from itertools import islice, takewhile
@@ -33,7 +33,7 @@ from typing import Any, TypeVar
 import torch
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-from trainkit.host_memory.records import Trait
+from trainkit.host_memory.records import Holder, Trait
 
 _T = TypeVar("_T")
 CONTAINERS = (list, dict, tuple, deque, set, frozenset)
@@ -43,11 +43,8 @@ _NOT_DATA = (type, ModuleType, BuiltinFunctionType, CodeType, FrameType, Enum, l
 FEW = 24  # a container with more items than this is sampled
 _RUNS, _RUN_LENGTH = 8, 3
 _FRAME_AND_THIS_FUNCTION = 3  # references, with the argument of `getrefcount`
-# For these library classes, the number of instances is enough for a diagnosis. Their contents are not searched.
-_KNOWN_CLASSES: dict[tuple[str, str], Trait] = {
-    ("matplotlib.figure", "Figure"): "figure",
-    ("matplotlib.backend_bases", "FigureManagerBase"): "figure",
-}
+# The number of figures is enough for a diagnosis, so their contents are not searched.
+_FIGURES = {("matplotlib.figure", "Figure"), ("matplotlib.backend_bases", "FigureManagerBase")}
 
 
 @dataclass(frozen=True)
@@ -132,13 +129,8 @@ def sample(container: Any) -> list[list[Any]]:
     return [[item(start + offset) for offset in range(_RUN_LENGTH)] for start in starts]
 
 
-def item_of(container: Any) -> tuple[tuple[int, ...], str] | None:
-    """The shape and dtype of a list's items, if they are plain tensors and all alike."""
-    items = [item for run in sample(container) for item in run]
-    if any(type(item) is not torch.Tensor or item.is_nested for item in items):
-        return None
-    kinds = {(tuple(item.shape), str(item.dtype)) for item in items}
-    return kinds.pop() if len(kinds) == 1 else None
+def holds_scalars(container: Any) -> bool:
+    return all(type(item) is torch.Tensor and item.dim() == 0 for run in sample(container) for item in run)
 
 
 def locals_of(frame: FrameType) -> dict[str, Any]:
@@ -198,8 +190,7 @@ def known_trait(kind: type) -> Trait | None:
         return "iterator"
     if issubclass(kind, mmap.mmap | io.FileIO | io.BufferedReader | io.BufferedWriter | io.TextIOWrapper):
         return "file"
-    names = ((base.__module__, base.__name__) for base in kind.__mro__)
-    return next((_KNOWN_CLASSES[name] for name in names if name in _KNOWN_CLASSES), None)
+    return "figure" if any((base.__module__, base.__name__) in _FIGURES for base in kind.__mro__) else None
 
 
 @per_type
@@ -234,12 +225,10 @@ def referents(value: object) -> list[Any]:
 def own_size(value: object) -> int:
     """An object's size without what it refers to."""
     kind: Any = type(value)
-    if kind in ATOMS or kind in BUILTIN_CONTAINERS or kind is bytearray:
+    if kind in ATOMS or kind in BUILTIN_CONTAINERS or kind is bytearray or kind.__module__ in ("array", "_io"):
         return sys.getsizeof(value)
     if is_a(value, CONTAINERS):
         return _builtin_type(value).__sizeof__(value)
-    if kind.__module__ in ("array", "_io"):
-        return sys.getsizeof(value)
     return kind.__basicsize__ + (100 if kind.__dictoffset__ else 0)
 
 
@@ -249,31 +238,33 @@ _TENSOR_HEADER = 400  # the Python object, TensorImpl and StorageImpl
 _ARRAY_HEADER = 130
 
 
-@dataclass
-class HeldSize:
-    bytes: float = 0
-    visible_bytes: float = 0
-    object_bytes: float = 0
-    heaviest_item_bytes: float = 0
-    traits: set[Trait] = field(default_factory=set)
-
-
 class Sizer:
     """Estimates the size of one holder. Objects and buffers that have their own variable are not counted."""
 
     def __init__(self, named_objects: set[int], named_buffers: set[int]) -> None:
-        self._size = HeldSize()
+        self._bytes = self._visible_bytes = self._object_bytes = self._heaviest_item_bytes = 0.0
+        self._traits: set[Trait] = set()
         self._named_objects = named_objects
         self._named_buffers = named_buffers
         self._objects: dict[int, object] = {}  # kept alive, so that no id is used twice
         self._buffers: set[int] = set()
         self._allowance = 0
 
-    def measure(self, container: Any) -> HeldSize:
+    def measure(self, holder: Holder, container: Any) -> Holder:
         self._objects[id(container)] = container
         self._add_object(own_size(container), 1)
         self._items(container, 1, top=True)
-        return self._size
+        if holder.label.endswith("hooks") and holder.name.startswith("_"):
+            self._traits.update(("hook", "opaque"))
+        return replace(
+            holder,
+            holds_scalars=holder.kind == "sequence" and "array" in self._traits and holds_scalars(container),
+            bytes=round(self._bytes),
+            visible_bytes=round(self._visible_bytes),
+            object_bytes=round(self._object_bytes),
+            heaviest_item_bytes=round(self._heaviest_item_bytes),
+            traits=frozenset(self._traits),
+        )
 
     def _items(self, container: Any, times: float, top: bool = False) -> None:
         count, runs = length(container), sample(container)
@@ -284,13 +275,11 @@ class Sizer:
             for position, item in enumerate(run):
                 if top:
                     self._allowance = _OBJECTS_PER_ITEM
-                before = self._size.bytes
+                before = self._bytes
                 for part in item if is_a(container, dict) else (item,):
                     self._visit(part, 0 if sampled and position == 0 else each, sampled)
                 if top:
-                    self._size.heaviest_item_bytes = max(
-                        self._size.heaviest_item_bytes, (self._size.bytes - before) / each
-                    )
+                    self._heaviest_item_bytes = max(self._heaviest_item_bytes, (self._bytes - before) / each)
 
     def _visit(self, value: Any, times: float, sampled: bool) -> None:
         kind = type(value)
@@ -303,42 +292,42 @@ class Sizer:
             return
         self._allowance -= 1
         if self._allowance < 0:
-            self._size.traits.add("opaque")
+            self._traits.add("opaque")
         elif not is_data(value):
             return
         elif buffer := buffer_of(value):
             self._add_object(_TENSOR_HEADER if is_a(value, torch.Tensor) else _ARRAY_HEADER, times)
             self._add_buffer(buffer, times, sampled)
         elif trait := known_trait(kind):
-            self._size.traits.update((trait, "opaque"))
+            self._traits.update((trait, "opaque"))
         else:
             self._add_object(own_size(value), times)
             if is_container(value):
                 self._items(value, times)
                 return
             if is_a(value, logging.Handler):
-                self._size.traits.add("handler")
+                self._traits.add("handler")
             if hides_memory(kind):
-                self._size.traits.add("opaque")
+                self._traits.add("opaque")
             for part in _parts(value):
                 self._visit(part, times, sampled)
 
     def _add_object(self, size: int, times: float) -> None:
-        self._size.bytes += size * times
-        self._size.visible_bytes += size * times
-        self._size.object_bytes += min(size, _PAGE) * times
+        self._bytes += size * times
+        self._visible_bytes += size * times
+        self._object_bytes += min(size, _PAGE) * times
 
     def _add_buffer(self, buffer: Buffer, times: float, sampled: bool) -> None:
         if buffer.address in self._named_buffers:
             return
-        self._size.traits.update(buffer.traits)
-        self._size.visible_bytes += buffer.visible_bytes * times
+        self._traits.update(buffer.traits)
+        self._visible_bytes += buffer.visible_bytes * times
         if buffer.address not in self._buffers:
             self._buffers.add(buffer.address)
-            self._size.bytes += buffer.bytes * times
+            self._bytes += buffer.bytes * times
         elif sampled:  # rows of one storage: how many share it is not known
-            self._size.bytes += buffer.visible_bytes * times
-            self._size.traits.update(("slice", "opaque"))
+            self._bytes += buffer.visible_bytes * times
+            self._traits.update(("slice", "opaque"))
 
 
 def _parts(value: Any) -> list[Any]:

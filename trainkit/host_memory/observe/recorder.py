@@ -13,7 +13,7 @@ from trainkit.host_memory.observe import gauges
 from trainkit.host_memory.observe.lines import LineTracer
 from trainkit.host_memory.observe.roots import Roots
 from trainkit.host_memory.observe.scanning import ScanHistory, Scanner
-from trainkit.host_memory.records import Collected, End, Entry, EpochEnd, Pause, Scan, SourceFile, Start, WatchPlan
+from trainkit.host_memory.records import End, EndReason, Entry, EpochEnd, Pause, Scan, SourceFile, Start, WatchPlan
 from trainkit.inject import journal
 from trainkit.inject.frames import label_of
 from trainkit.run.samples import TreeSample
@@ -70,14 +70,14 @@ class Recorder:
             write(scan := self._measure())
             self._live_bytes_at_start = scan.gauge.live_bytes
 
-    def reason_to_end(self) -> End | None:
+    def reason_to_end(self) -> EndReason | None:
         """A trial ends after its steps, or when the kernel asks. A real job is never ended here."""
         if self.steps == self._plan.steps:
-            return End("steps")
+            return "steps"
         if self._plan.is_real or time.monotonic() < self._next_stop_check:
             return None
         self._next_stop_check = time.monotonic() + _STOP_CHECK_SECONDS
-        return End("asked") if _has_arrived(journal.STOP) else None
+        return "asked" if _has_arrived(journal.STOP) else None
 
     def pause_after_scan(self) -> None:
         """If there was a new scan, wait until the kernel has decided how the run continues."""
@@ -90,15 +90,15 @@ class Recorder:
         self._last_pause, self._next_stop_check = self._last_scan, 0.0
         self._paused_seconds += time.monotonic() - began
 
-    def finish(self, end: End) -> None:
-        """Take the last measurement. The garbage collector runs only now, because it changes the memory."""
-        self.scan()
+    def finish(self, reason: EndReason) -> None:
+        """Call this after the last scan. The garbage collector runs only now, because it changes the memory."""
+        collected = 0
         with self._measuring():
             before = gauges.read(0).live_bytes
             if before - self._live_bytes_at_start >= _WORTH_COLLECTING:
                 gc.collect()
-                write(Collected(before - gauges.read(0).live_bytes))
-        write(end)
+                collected = before - gauges.read(0).live_bytes
+        write(End(reason, collected))
         self.is_stopped = True
 
     def step(self, ends_epoch: bool = False, wants_scan: bool = False) -> None:

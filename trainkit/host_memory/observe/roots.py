@@ -39,14 +39,6 @@ class Roots:
     stack: list[FrameType] = field(default_factory=list)  # the main thread's, outermost first
 
 
-@dataclass
-class Threads:
-    """The threads that run one function."""
-
-    function: str
-    frames: list[list[FrameType]]  # each thread's stack, innermost first
-
-
 def of_main_thread() -> Roots:
     frame = sys._current_frames()[threading.main_thread().ident or 0]
     stack = [each for each, _ in traceback.walk_stack(frame) if not is_trainkit(each.f_code.co_filename)]
@@ -126,7 +118,8 @@ def registries() -> Iterator[tuple[str, Any]]:
             yield f"logging.getLogger({name!r}).handlers", logger.handlers
 
 
-def threads() -> list[Threads]:
+def threads() -> dict[str, list[list[FrameType]]]:
+    """For each function, the stacks of the threads that run it, with the innermost frame first."""
     stacks = sys._current_frames()
     del stacks[threading.get_ident()]  # a reference cycle here would keep every scanned object alive
     groups: defaultdict[str, list[list[FrameType]]] = defaultdict(list)
@@ -148,4 +141,4 @@ def threads() -> list[Threads]:
                 stack.append(frame)
             frame = frame.f_back
         groups[function].append(stack)
-    return [Threads(function, frames) for function, frames in groups.items()]
+    return groups

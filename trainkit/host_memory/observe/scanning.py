@@ -19,7 +19,7 @@ import torch
 
 from trainkit.host_memory.observe import objects, roots
 from trainkit.host_memory.observe.objects import GraphAges, Sizer
-from trainkit.host_memory.records import Holder, Kind
+from trainkit.host_memory.records import Holder, Kind, Trait
 from trainkit.inject.frames import is_torch_or_python, is_user_file, label_of
 
 MOST_OBJECTS = 20_000
@@ -91,19 +91,11 @@ class Scanner:
         for frame in start.stack:
             self._running(frame)
             self._drain()
-        for threads in roots.threads():
-            self._threads(threads)
+        for function, stacks in roots.threads().items():
+            self._threads(function, stacks)
         self._drain()
         self._library_globals()
-        known_paths, self._earlier.paths = self._earlier.paths, {}
-        longest_first = sorted(self._unsized, key=lambda pair: -pair[0].items)
-        for holder, container in self._unsized if len(longest_first) <= MOST_HOLDERS else longest_first[:MOST_HOLDERS]:
-            key = id(container), holder.label
-            self._earlier.paths[key] = path = (
-                known_paths.get(key, holder.path) if holder.items > objects.FEW else holder.path
-            )
-            with suppress(RuntimeError, IndexError):  # another thread changed it
-                self._holders.append(self._sized(holder, container, path))
+        self._measure_containers()
         return {holder.path: holder for holder in self._holders}
 
     def _drain(self) -> None:
@@ -116,7 +108,7 @@ class Scanner:
             self.numbers[place.label] = value
         elif type(value) in objects.ATOMS:
             if type(value) in (str, bytes) and len(value) >= _LARGE and not place.in_container:
-                self._hold(place, "array", len(value), bytes=len(value), visible_bytes=len(value))
+                self._hold_array(place, len(value))
         elif id(value) not in self._seen and len(self._seen) < MOST_OBJECTS and place.library_depth <= _LIBRARY_DEPTH:
             self._seen[id(value)] = value
             self._pending.append((value, place))
@@ -161,37 +153,27 @@ class Scanner:
                     self._reach(value, _HolderPlace(prefix + name, prefix + name, name))
 
     def _hold(self, place: _HolderPlace, kind: Kind, items: int, container: Any = None, **fields: Any) -> None:
-        holder = Holder(
-            place.path,
-            place.label,
-            place.name,
-            kind,
-            items,
-            **fields,
-            metric=place.metric,
-            in_dataset=place.in_dataset,
-            local_to=place.local_to,
-        )
+        holder = Holder(place.path, place.label, place.name, kind, items, **fields)
+        holder = replace(holder, metric=place.metric, in_dataset=place.in_dataset, local_to=place.local_to)
         if container is None:
             self._holders.append(holder)
         elif items:
             self._unsized.append((holder, container))
 
-    def _sized(self, holder: Holder, container: Any, path: str) -> Holder:
-        size = Sizer(self._named_objects, self._named_buffers).measure(container)
-        if holder.label.endswith("hooks") and holder.name.startswith("_"):
-            size.traits.update(("hook", "opaque"))
-        return replace(
-            holder,
-            path=path,
-            aliases=tuple(dict.fromkeys(self._aliases.get(id(container), ()))),
-            item=objects.item_of(container) if holder.kind == "sequence" and "array" in size.traits else None,
-            bytes=round(size.bytes),
-            visible_bytes=round(size.visible_bytes),
-            object_bytes=round(size.object_bytes),
-            heaviest_item_bytes=round(size.heaviest_item_bytes),
-            traits=frozenset(size.traits),
-        )
+    def _hold_array(self, place: _HolderPlace, size: int, traits: frozenset[Trait] = frozenset()) -> None:
+        self._hold(place, "array", 1, bytes=size, visible_bytes=size, traits=traits)
+
+    def _measure_containers(self) -> None:
+        known_paths, self._earlier.paths = self._earlier.paths, {}
+        if len(self._unsized) > MOST_HOLDERS:
+            self._unsized.sort(key=lambda pair: -pair[0].items)
+        for holder, container in self._unsized[:MOST_HOLDERS]:
+            key = id(container), holder.label
+            path = known_paths.get(key, holder.path) if holder.items > objects.FEW else holder.path
+            self._earlier.paths[key] = path
+            holder = replace(holder, path=path, aliases=tuple(dict.fromkeys(self._aliases.get(id(container), ()))))
+            with suppress(RuntimeError, IndexError):  # another thread changed it
+                self._holders.append(Sizer(self._named_objects, self._named_buffers).measure(holder, container))
 
     def _visit(self, value: Any, place: _HolderPlace) -> None:
         if objects.is_a(value, type):
@@ -216,7 +198,7 @@ class Scanner:
         elif objects.is_a(value, queue.Queue):
             self._hold(place, "queue", len(value.queue), value.queue, cap=value.maxsize or None)
         elif (size := objects.own_size(value)) >= _LARGE:  # bytearray, array.array, BytesIO
-            self._hold(place, "array", size, bytes=size, visible_bytes=size)
+            self._hold_array(place, size)
         else:
             self._instance(value, place)
 
@@ -225,10 +207,10 @@ class Scanner:
             self._named_buffers.add(buffer.address)
         if "graph" in buffer.traits:
             steps = self._earlier.graph_ages.steps_kept(place.path, value.grad_fn, self._step)
-            self._hold(place, "graph", steps, traits=frozenset({"graph", "opaque"}), item=objects.item_of([value]))
-        elif buffer.bytes >= _LARGE and not objects.is_a(value, torch.nn.Parameter):
-            size = buffer.bytes
-            self._hold(place, "array", size, bytes=size, visible_bytes=size, traits=buffer.traits)
+            is_scalar = objects.holds_scalars([value])
+            self._hold(place, "graph", steps, traits=frozenset({"graph", "opaque"}), holds_scalars=is_scalar)
+        elif buffer.bytes >= _LARGE and not objects.is_a(value, torch.nn.Parameter) and "shared" not in buffer.traits:
+            self._hold_array(place, buffer.bytes, buffer.traits)  # an array in shared memory cannot grow
         if objects.is_a(value, torch.Tensor) and value.requires_grad:
             if value._backward_hooks:
                 self._reach(value._backward_hooks, place.attribute("_backward_hooks", None))
@@ -350,19 +332,17 @@ class Scanner:
         self._hold(place, "cycle", len(saved), saved, cap=objects.claimed_length(saved if source is None else source))
         self._reach(source, place)
 
-    def _threads(self, threads: roots.Threads) -> None:
-        frames = [frame for stack in threads.frames for frame in stack]
+    def _threads(self, function: str, stacks: list[list[FrameType]]) -> None:
+        frames = [frame for stack in stacks for frame in stack]
         users = [frame for frame in frames if is_user_file(frame.f_code.co_filename)]
         self.files.update(frame.f_code.co_filename for frame in users)
         line = next(((label_of(f.f_code.co_filename), f.f_lineno) for f in users), None)
-        place = _HolderPlace(
-            f"threads running {threads.function}", threads.function, threads.function.rpartition(".")[2]
-        )
-        held = [[list(objects.locals_of(frame).values()) for frame in stack] for stack in threads.frames]
+        place = _HolderPlace(f"threads running {function}", function, function.rpartition(".")[2])
+        held = [[list(objects.locals_of(frame).values()) for frame in stack] for stack in stacks]
         self._hold(place, "thread", len(held), held, line=line)
-        if len(threads.frames) == 1:
+        if len(stacks) == 1:
             for frame in users:
-                self._locals(frame, threads.function)
+                self._locals(frame, function)
 
 
 def _containers_of(module: ModuleType) -> Iterator[tuple[str, Any]]:

@@ -1,4 +1,4 @@
-"""Counts the steps of the job's own loop, and tells the recorder about each one."""
+"""Follows the job's own loop: counts its steps for the recorder, or shortens it so that the script ends."""
 
 import gc
 import os
@@ -7,7 +7,7 @@ import threading
 import traceback
 import weakref
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -21,18 +21,21 @@ from torch.utils.data import get_worker_info
 from trainkit.host_memory.observe import gauges, loaders, roots
 from trainkit.host_memory.observe.loaders import LoaderWatch
 from trainkit.host_memory.observe.recorder import Recorder, write
-from trainkit.host_memory.records import SHORT_PERIOD, Cap, End, Rank, Start, WatchPlan
+from trainkit.host_memory.records import SHORT_PERIOD, Cap, EndReason, Rank, Start, WatchPlan
 from trainkit.inject import collectives, exits, inside, journal
-from trainkit.inject.clock import Clock, Epoch, Listener
+from trainkit.inject.clock import Clock, Epoch, Listener, on_optimizer
 from trainkit.inject.exits import Position, report_waiting
 from trainkit.inject.patches import Patcher
-from trainkit.inject.skipping import Skipper, make_validation_due
+from trainkit.inject.skipping import Count, Counters, Skipper, hand_out, make_validation_due, range_for
 from trainkit.run.samples import TreeSample
 
 LOOK_SECONDS = 2.0  # a real job's slow step should not fill the journal with stacks
 _BACKWARDS_TO_A_BATCH = 8  # with more than this in a row, the batches do not come from a DataLoader
 _EARLY_IN_VALIDATION = 3
 _SHORT_STREAM = 32  # batches
+_ITERATIONS = 3  # of each loop that trains
+_PASSES_OF_A_WHILE_LOOP = 64
+_MOST_EPOCHS = 2
 _COMPILED = (
     "The job uses `torch.compile`. To leave the compiled code unchanged, trainkit stopped observing backward passes, "
     "optimizers and collectives. After that, it counted only the batches from a DataLoader as steps."
@@ -44,9 +47,7 @@ def observe(plan: WatchPlan, patcher: Patcher) -> None:
     if not plan.is_real:
         _use_only_idle_cores()
     if plan.to_the_end:
-        from trainkit.host_memory.observe.ending import QuickEnding  # a real job does not wait for this import
-
-        QuickEnding(patcher)
+        _QuickEnding(patcher)
         return
     LoaderWatch(plan, patcher)
     gauges.keep_if_memory_runs_out()
@@ -171,7 +172,7 @@ class _StepObserver(Listener):
         if epoch.drawn and self._ends_epoch(epoch):
             self.recorder.end_epoch()
             if self.recorder.epochs == self._epochs:
-                self._finish(End("epochs"))
+                self._finish("epochs")
 
     @_guarded
     def batch_drawn(self, epoch: Epoch, _: Any) -> None:
@@ -245,18 +246,20 @@ class _StepObserver(Listener):
         recorder.step(ends_epoch, wants_scan)
         if not (self._plan.is_real or self._plan.steps or self._epochs):
             recorder.pause_after_scan()
-        if end := End("epochs") if recorder.epochs == self._epochs else recorder.reason_to_end():
-            self._finish(end)
+        if recorder.epochs == self._epochs:
+            self._finish("epochs")
+        elif reason := recorder.reason_to_end():
+            self._finish(reason)
         elif recorder.tracer and threading.current_thread() is threading.main_thread():
             recorder.tracer.resume(recorder.steps, sys._getframe())
 
-    def _finish(self, end: End) -> None:
+    def _finish(self, reason: EndReason) -> None:
         """End a trial. One of several ranks continues, because the others may need it for their last step."""
         self.recorder.scan()  # while the workers are still there
         if dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
-            return self.recorder.finish(end)
+            return self.recorder.finish(reason)
         loaders.end_workers()
-        self.recorder.finish(end)
+        self.recorder.finish(reason)
         journal.wait_to_be_ended("done")
 
 
@@ -281,3 +284,45 @@ def _lower(cap: Cap) -> None:
             namespace[cap.holder] = deque(pool, cap.new)
         elif type(limit := namespace.get(cap.limit)) is int and limit == cap.old:
             namespace[cap.limit] = cap.new
+
+
+class _QuickEnding(Listener):
+    """Shortens a script's loops so that it ends. This shows whether an edit breaks the code after training."""
+
+    def __init__(self, patcher: Patcher) -> None:
+        self._clock, self._counters = Clock(patcher, self), Counters()
+        self._skipper, our_range = Skipper(patcher, self._clock), range_for(self._run_range, lambda: False)
+
+        def fit(run: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
+            trainer.fit_loop.max_epochs = min(trainer.max_epochs or _MOST_EPOCHS, _MOST_EPOCHS)
+            return run(trainer, *args, **kwargs)
+
+        def step_ended(decide: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            control = decide(*args, **kwargs)
+            control.should_training_stop |= self._clock.steps >= _ITERATIONS
+            return control
+
+        on_optimizer(patcher, lambda _: hand_out(our_range))
+        patcher.wrap_method("transformers.trainer_callback", "DefaultFlowCallback", "on_step_end", step_ended)
+        for package in ("lightning.pytorch", "pytorch_lightning"):
+            patcher.wrap_method(f"{package}.trainer.trainer", "Trainer", "fit", fit)
+        Count.is_over = staticmethod(lambda: self._clock.backwards > _PASSES_OF_A_WHILE_LOOP)
+        self._batches = 0
+
+    def _run_range(self, _: tuple[str, int], numbers: range) -> Iterator[int]:
+        start = self._clock.backwards + self._batches
+        for index, number in enumerate(numbers):
+            if index >= _ITERATIONS and self._clock.backwards + self._batches > start:
+                yield numbers[-1]
+                return
+            yield number
+
+    def batch_drawn(self, epoch: Epoch, batch: Any) -> None:
+        self._batches += 1
+        if epoch.drawn == _ITERATIONS and (batches := self._skipper.skippable(epoch)):
+            self._skipper.skip(epoch, batches)
+
+    def backward(self, run: Callable[[], None], roots: list[Any]) -> None:
+        run()
+        if self._clock.backwards >= _PASSES_OF_A_WHILE_LOOP:
+            self._counters.update()

@@ -4,20 +4,18 @@ from dataclasses import replace
 from typing import Any
 
 from trainkit.exhibits import Note
-from trainkit.host_memory.diagnosis import edits, from_outside
+from trainkit.host_memory.diagnosis import from_outside
 from trainkit.host_memory.diagnosis.process import Cause
-from trainkit.host_memory.diagnosis.time_left import TimeLeft, time_left_of
-from trainkit.host_memory.diagnosis.verdict import Diagnosis
+from trainkit.host_memory.diagnosis.verdict import Diagnosis, TimeLeft, time_left_of
 from trainkit.host_memory.following import Watched
 from trainkit.host_memory.records import HeapRecording
 from trainkit.host_memory.report import curves, endings, notes, wording
 from trainkit.logs import crashes
-from trainkit.report import Answer, Fix, Question, Report, Verdict
+from trainkit.report import Fix, Question, Report, Verdict
 from trainkit.run.history import Placed, host_curves
 from trainkit.units import format_bytes, format_seconds, plural
 
 _TOPIC = "Host memory"
-_ANSWERS: dict[str, Answer] = {"healthy": "passed", "faulty": "failed", "inconclusive": "not checked"}
 _MOST_FINDINGS = 5
 _FROM_INSIDE = "To find the variable that holds the memory, give `watch` your script, or your loader and step."
 _NO_PSS = (
@@ -33,26 +31,27 @@ def build(watched: Watched, diagnosis: Diagnosis, ranks: int = 1) -> Report:
     if not diagnosis.no_holder:
         diagnosis = from_outside.where_unseen(diagnosis, watched)
     report = _on_memory(watched, replace(diagnosis, causes=diagnosis.causes[:_MOST_FINDINGS]), ranks)
-    answer = _ANSWERS[report.verdict]
     report = endings.conclude(report, watched)
-    return report.answering(_questions(report, answer, watched, diagnosis))
+    return report.answering(_questions(report, watched, diagnosis))
 
 
-def _questions(report: Report, answer: Answer, watched: Watched, diagnosis: Diagnosis) -> list[Question]:
-    """`answer` is the answer for memory alone, without the way that the job ended."""
+def _questions(report: Report, watched: Watched, diagnosis: Diagnosis) -> list[Question]:
+    """So far, the report's verdict is that on memory alone, without the way that the job ended."""
     recording, growth = watched.recording, report.facts["growth"]
     if failures := [finding for finding in report.findings if endings.is_failure(finding)]:
         rows = [] if failures[0].id == "stuck" else crashes.questions_after(failures[0], _TOPIC)
         if "stuck_seconds" in failures[0].facts:
             rows[-1:] = [Question(_TOPIC, "not checked", "the job made no progress")]
         has_run_out = len(failures) < len(report.findings) and any(f.id in endings.CONSEQUENCES for f in failures)
-        has_failed = answer == "failed" or has_run_out
+        has_failed = report.verdict == "faulty" or has_run_out
         return [*rows[:-1], Question(_TOPIC, "failed", wording.GROWTH["leak"])] if has_failed else rows
-    if answer == "passed" and (reason := notes.why_not_checked(watched, diagnosis)):
+    if report.verdict != "healthy":
+        return [Question(_TOPIC, "failed" if report.verdict == "faulty" else "not checked", wording.GROWTH[growth])]
+    if reason := notes.why_not_checked(watched, diagnosis):
         return [Question(_TOPIC, "not checked", reason)]
     steps = recording.main.steps
     detail = f"no growth in {plural(steps, 'step')}" if growth == "flat" and steps else wording.GROWTH[growth]
-    return [Question(_TOPIC, answer, detail, notes.left_out(watched, diagnosis) if answer == "passed" else [])]
+    return [Question(_TOPIC, "passed", detail, notes.left_out(watched, diagnosis))]
 
 
 def so_far(watched: Watched) -> Report:
@@ -88,7 +87,7 @@ def _on_memory(watched: Watched, diagnosis: Diagnosis, ranks: int) -> Report:
         _time_watched(judged) if diagnosis.no_holder else _steps_watched(watched),
     ]
     report = Report("watch", _verdict(growth, causes, fits), " ".join(filter(None, summary)))
-    report.findings = [wording.finding(cause, diagnosis.code, edits.FirstRun.of(watched), ranks) for cause in causes]
+    report.findings = [wording.finding(cause, diagnosis.code, watched, ranks) for cause in causes]
     look_alikes = notes.of_recording(recording, diagnosis) | notes.of_samples(judged)
     stepping = [pair for pair in judged if pair[0] >= 1]  # workers start with the first step
     report.exhibits = [

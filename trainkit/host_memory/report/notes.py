@@ -109,13 +109,13 @@ def of_recording(recording: HeapRecording, diagnosis: Diagnosis) -> dict[str, No
             "state, late imports and the allocator's pools all take their memory in the first steps."
         )
         notes["warm-up"] = Note(text, "Warm-up is not a leak")
-    if slow := [s for s in diagnosis.harmless if s.course == "steady" and s.added >= MANY_ITEMS and s.bytes_each]:
-        notes["slow-growth"] = _slow_growth(max(slow, key=lambda candidate: candidate.rate * candidate.bytes_each))
+    if slow := [s for s in diagnosis.harmless if s.course == "steady" and s.additions >= MANY_ITEMS and s.bytes_each]:
+        notes["slow-growth"] = _slow_growth(max(slow, key=lambda candidate: candidate.bytes_per_step))
     return notes
 
 
 def _slow_growth(candidate: Suspect) -> Note:
-    rate = candidate.rate * candidate.bytes_each
+    rate = candidate.bytes_per_step
     text = (
         f"`{candidate.holder.label}` grows by {format_bytes(rate)} per step. "
         f"At that rate, it reaches 1 GiB after about {float(f'{GiB / rate:.2g}'):,.0f} steps."

@@ -5,120 +5,54 @@ from trainkit.host_memory.diagnosis.code import Code
 from trainkit.host_memory.diagnosis.process import LEAST_LEAK_PER_STEP, Cause
 from trainkit.host_memory.diagnosis.verdict import Diagnosis
 from trainkit.host_memory.diagnosis.without_holder import NO_KERNEL_CACHE
-from trainkit.report import Finding, Fix
-from trainkit.report.catalog import remedy
+from trainkit.host_memory.following import Watched
+from trainkit.report import Finding, Fix, catalog
 from trainkit.report.patches import with_patch
 from trainkit.units import format_bytes, name_ranks, plural
 
-_EXPAND = remedy("expandable-segments")
 GROWTH = {
     "leak": "memory keeps growing",
     "bounded": "memory grows up to a limit",
     "flat": "memory does not grow",
     "undecided": "the run was too short to tell",
 }
-# For each finding id: the headline, the id of the fix, and the advice to give if there is no edit.
+# For each finding id: the headline, and the id of the fix that its page in report/findings describes.
 _WORDS = {
-    "copy-on-access": (
-        "{who} has {items} Python objects, and reading them has copied {held}",
-        "pack-into-arrays",
-        "Store the records in NumPy arrays or tensors. Store strings in one byte array, with their offsets.",
-    ),
-    "growing-cache": (
-        "{who} has cached {items} entries, which use {held}",
-        "bound-the-cache",
-        "Limit the size of the cache, and use only keys that repeat. Apply random changes after the cache.",
-    ),
-    "growing-collection": (
-        "{who} {holds}",
-        "keep-less",
-        "Store only the results that you need, such as a running sum. Or write the items to a file.",
-    ),
+    "copy-on-access": ("{who} has {items} Python objects, and reading them has copied {held}", "pack-into-arrays"),
+    "growing-cache": ("{who} has cached {items} entries, which use {held}", "bound-the-cache"),
+    "growing-collection": ("{who} {holds}", "keep-less"),
     "pinned-views": (
         "{who} holds {items} slices of {visible} in total, which keep {held} of larger tensors alive",
         "clone-the-slice",
-        "Store a copy of the slice: `.clone()` for a tensor, or `.copy()` for an array.",
     ),
-    "kept-graph": (
-        "{who} keeps the autograd graphs of {items} steps, which use {held}",
-        "detach",
-        "Store `value.item()` or `value.detach()` instead of the tensor, or update it under `torch.no_grad()`.",
-    ),
+    "kept-graph": ("{who} keeps the autograd graphs of {items} steps, which use {held}", "detach"),
     "kept-worker-batches": (
         "{who} keeps {batches} from the workers, which use {held} of shared memory and one open file each",
         "clone-the-batch",
-        "Store a copy with `.clone()`, so that the shared memory is freed. Empty the collection after each epoch.",
     ),
-    "pinned-memory": (
-        "{who} holds {held} of pinned memory, which cannot be swapped out",
-        "unpin",
-        "Store `batch.clone()` instead of a pinned batch. Pin only a few sizes, because PyTorch caches each block.",
-    ),
-    "piled-up-hooks": (
-        "{who} has {items} hooks or handlers, and all of them still run",
-        "register-once",
-        "Register it once, before the loop, or remove it after each use.",
-    ),
-    "open-figures": (
-        "{items} matplotlib figures are open, which use {held}",
-        "close-the-figure",
-        "Call `plt.close(fig)` after saving it, or build a `matplotlib.figure.Figure` without pyplot.",
-    ),
-    "open-files": (
-        "{who} keeps files open",
-        "close-the-file",
-        "Open each file in a `with` block, or keep only a few recent ones open.",
-    ),
-    "abandoned-threads": (
-        "{items} threads are still running {who}, and keep {held} alive",
-        "end-the-thread",
-        "Start one thread and reuse it. Or stop each thread with an event, and call `join()` on it.",
-    ),
-    "abandoned-workers": (
-        "{who} keeps old worker processes alive, which use {held}",
-        "drop-the-iterator",
-        "Reuse one iterator or pool, or delete the old one so that its workers exit.",
-    ),
+    "pinned-memory": ("{who} holds {held} of pinned memory, which cannot be swapped out", "unpin"),
+    "piled-up-hooks": ("{who} has {items} hooks or handlers, and all of them still run", "register-once"),
+    "open-figures": ("{items} matplotlib figures are open, which use {held}", "close-the-figure"),
+    "open-files": ("{who} keeps files open", "close-the-file"),
+    "abandoned-threads": ("{items} threads are still running {who}, and keep {held} alive", "end-the-thread"),
+    "abandoned-workers": ("{who} keeps old worker processes alive, which use {held}", "drop-the-iterator"),
     "cycled-loader": (
         "`itertools.cycle` in {who} has saved {items} batches to repeat them, which use {held}",
         "loop-the-loader",
-        "Restart the loader instead, with `while True: yield from loader`. This also shuffles the data again.",
     ),
     "kernel-cache": (
         "{library} keeps a compiled kernel for each new input shape, and these use {held} so far",
         "limit-kernel-cache",
-        "Pad the inputs to a few sizes, or set {cache_off}.",
     ),
     "heap-fragmentation": (
-        "The {items} small items in {who} prevent the reuse of {held} of freed memory",
+        "Small allocations for {who} prevent the reuse of {held} of freed memory",
         "keep-no-small-tensors",
-        "Store Python numbers, or write into one preallocated tensor. Or set `MALLOC_MMAP_THRESHOLD_=65536`.",
     ),
-    "filling-buffer": (
-        "{who} was allocated empty, and {held} of it has been written so far",
-        "size-the-buffer",
-        "Make sure that the whole buffer fits. It takes memory only when you write to it.",
-    ),
-    "native-leak": (
-        "{caller} allocates memory that none of your objects owns, {held} so far",
-        "free-it",
-        "Free or close the result of that call. If the leak is inside a library, upgrade the library.",
-    ),
-    "garbage-cycles": (
-        "Reference cycles held {held} that was no longer in use",
-        "break-the-cycle",
-        "Remove one reference of the cycle, or use `weakref` for it. Or call `gc.collect()` every few hundred steps.",
-    ),
-    "gpu-cache-growth": (
-        "PyTorch's GPU cache grew to {held}, and no tensors are being kept",
-        "expandable-segments",
-        f"{_EXPAND.summary} Use `{_EXPAND.edit}`, or pad the inputs to a few sizes.",
-    ),
-    "unnamed-growth": (
-        "Memory grew by {held}, and trainkit found no variable that holds it",
-        "narrow-it-down",
-        "Watch for longer, or without `step`, to see whether the loader or the step is responsible.",
-    ),
+    "filling-buffer": ("{who} was allocated empty, and {held} of it has been written so far", "size-the-buffer"),
+    "native-leak": ("{caller} allocates memory that none of your objects owns, {held} so far", "free-it"),
+    "garbage-cycles": ("Reference cycles held {held} that was no longer in use", "break-the-cycle"),
+    "gpu-cache-growth": ("PyTorch's GPU cache grew to {held}, and no tensors are being kept", "expandable-segments"),
+    "unnamed-growth": ("Memory grew by {held}, and trainkit found no variable that holds it", "narrow-it-down"),
 }
 MECHANISMS = tuple(_WORDS)
 _WITHOUT_HOLDER = {
@@ -130,13 +64,13 @@ _WITHOUT_HOLDER = {
 }
 
 
-def finding(cause: Cause, code: Code, first_run: edits.FirstRun, ranks: int = 1) -> Finding:
+def finding(cause: Cause, code: Code, watched: Watched, ranks: int) -> Finding:
     headline = _headline(cause)
     if cause.processes > 1:
         headline += f" in each of {cause.processes} workers"
     phase = f"It grows only during {cause.phase}." if cause.phase else ""
     detail = " ".join(filter(None, (phase, _outlook(cause, ranks), cause.evidence, _full_name(cause))))
-    fixes = [as_fix(change, code) for change in edits.changes(cause, code, first_run)] or [advice(cause)]
+    fixes = [as_fix(change, code) for change in edits.changes(cause, code, watched)] or [advice(cause)]
     if fixes[0].id == "clone-the-slice" and cause.holder and cause.ceiling_bytes and cause.holder.bytes:
         left = format_bytes(cause.ceiling_bytes * cause.holder.visible_bytes / cause.holder.bytes)
         fixes[0].detail = f"The copies will still need about {left}{_in_each(cause)}."
@@ -158,22 +92,44 @@ def finding(cause: Cause, code: Code, first_run: edits.FirstRun, ranks: int = 1)
 
 def advice(cause: Cause) -> Fix:
     """The fix in words, for a cause that no edit fixes."""
-    _, fix_id, summary = _WORDS[cause.mechanism]
+    _, fix_id = _WORDS[cause.mechanism]
     if cause.mechanism == "kernel-cache":
+        off = [f"`{name}={value}`" for name, value in NO_KERNEL_CACHE.items() if ("CUDNN" in name) == _is_cudnn(cause)]
         detail = "The growth stopped in a run without the cache. Each step then compiles its kernels again."
-        return Fix(fix_id, "works", summary.format(**_parts(cause)), detail)
+        return Fix(fix_id, "works", f"Pad the inputs to a few sizes, or set {' and '.join(off)}.", detail)
     if cause.cap and cause.mechanism in ("growing-collection", "growing-cache"):
         return Fix("lower-the-cap", summary=f"Lower the limit of {cause.cap:,} items.")
     if cause.holder and cause.holder.metric and cause.mechanism == "growing-collection":
         return Fix("reset-the-metric", summary=f"Call `{cause.holder.metric}.reset()` after each epoch.")
     if cause.items_grow and cause.mechanism == "growing-collection" and cause.growth == "bounded":
         return Fix("copy-the-record", summary="If this is not meant to be a cache, write into a copy of each record.")
-    return Fix(fix_id, summary=summary)
+    return Fix(fix_id, summary=catalog.entries()[cause.mechanism].sections["The fix"])
 
 
 def _headline(cause: Cause) -> str:
-    template = _WORDS[cause.mechanism][0]
-    return (template if cause.holder else _WITHOUT_HOLDER.get(cause.mechanism, template)).format(**_parts(cause))
+    template, holder, name = _WORDS[cause.mechanism][0], cause.holder, next(iter(cause.names), "")
+    held = format_bytes(cause.held_bytes) if cause.held_bytes else "an unknown amount"
+    if holder is None:
+        return _WITHOUT_HOLDER.get(cause.mechanism, template).format(
+            library="cuDNN" if _is_cudnn(cause) else "oneDNN",
+            who=f"`{name}`" if name else "Something",
+            caller=f"A call in `{name}`" if name else "Something",
+            origin=f" from `{name}`" if name else "",
+            held=held,
+        )
+    held += " (on the GPU)" if "cuda" in holder.traits else ""
+    return template.format(
+        who=f"`{holder.label}`",
+        held=held,
+        items=f"{holder.items:,}",
+        batches=plural(holder.items, "batch", "batches"),
+        holds=f"has grown to {held}" if holder.kind == "array" else f"holds {held} in {plural(holder.items, 'item')}",
+        visible=format_bytes(holder.visible_bytes),
+    )
+
+
+def _is_cudnn(cause: Cause) -> bool:
+    return any("CUDNN" in name for name in cause.names)
 
 
 def _in_each(cause: Cause) -> str:
@@ -219,7 +175,7 @@ def what_remains(after: Diagnosis) -> str:
         return f"only {format_bytes(after.causes[0].held_bytes)} was left, which the garbage collector frees."
     if after.causes:
         return f"the growth has a limit of {_ceiling(after.causes[0])}{_in_each(after.causes[0])}."
-    rates = [(each.rate * each.bytes_each, each.holder.label) for each in after.harmless if each.course == "steady"]
+    rates = [(each.bytes_per_step, each.holder.label) for each in after.harmless if each.course == "steady"]
     rate, label = max(rates, default=(0, ""))
     if rate >= LEAST_LEAK_PER_STEP:
         return f"`{label}` grew by only {format_bytes(rate)} per step."
@@ -232,35 +188,6 @@ def _ceiling(cause: Cause) -> str:
 
 def whole(size: float | None) -> int | None:
     return None if size is None else round(size)
-
-
-def _parts(cause: Cause) -> dict[str, str]:
-    holder, held = cause.holder, format_bytes(cause.held_bytes) if cause.held_bytes else "an unknown amount"
-    if holder and "cuda" in holder.traits:
-        held += " (on the GPU)"
-    if holder is None:
-        caller = f"A call in `{cause.names[0]}`" if cause.names else "Something"
-        on_gpu = any("CUDNN" in name for name in cause.names)
-        variables = [f"`{name}={value}`" for name, value in NO_KERNEL_CACHE.items() if ("CUDNN" in name) == on_gpu]
-        return {
-            "library": "cuDNN" if on_gpu else "oneDNN",
-            "cache_off": " and ".join(variables),
-            "who": f"`{cause.names[0]}`" if cause.names else "Something",
-            "held": held,
-            "origin": f" from `{cause.names[0]}`" if cause.names else "",
-            "caller": caller,
-        }
-    who = f"`{holder.label}`"
-    return {
-        "who": who,
-        "held": held,
-        "items": f"{holder.items:,}",
-        "batches": plural(holder.items, "batch", "batches"),
-        "holds": f"has grown to {held}"
-        if holder.kind == "array"
-        else f"holds {held} in {plural(holder.items, 'item')}",
-        "visible": format_bytes(holder.visible_bytes),
-    }
 
 
 def _outlook(cause: Cause, ranks: int) -> str:
