@@ -7,7 +7,7 @@ import pytest
 
 from trainkit.host_memory.diagnosis import from_outside
 from trainkit.host_memory.diagnosis.code import Code
-from trainkit.host_memory.diagnosis.process import Cause, trend
+from trainkit.host_memory.diagnosis.growth import Cause, trend
 from trainkit.host_memory.diagnosis.verdict import Diagnosis, diagnose, time_left_of
 from trainkit.host_memory.following import Watched
 from trainkit.host_memory.records import EpochEnd, Gauge, HeapRecording, Holder, LoaderSettings, Scan, Start

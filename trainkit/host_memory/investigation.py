@@ -8,7 +8,7 @@ from dataclasses import replace
 from trainkit.exhibits import Note
 from trainkit.host_memory.diagnosis import edits
 from trainkit.host_memory.diagnosis.edits import Change
-from trainkit.host_memory.diagnosis.process import LEAST_BOUNDED, LEAST_LEAK, Cause, Trend, processes, trend
+from trainkit.host_memory.diagnosis.growth import LEAST_BOUNDED, LEAST_LEAK, Cause, Trend, processes, trend
 from trainkit.host_memory.diagnosis.rare_code import RareCode
 from trainkit.host_memory.diagnosis.verdict import FEWEST_STEPS, Diagnosis, diagnose_ranks
 from trainkit.host_memory.diagnosis.without_holder import NO_KERNEL_CACHE

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from math import floor, log10
 
 from trainkit.host_memory.diagnosis.code import Code, Site, called_name
-from trainkit.host_memory.diagnosis.process import Cause
+from trainkit.host_memory.diagnosis.growth import Cause
 from trainkit.host_memory.following import Watched
 from trainkit.host_memory.records import Cap, Holder
 from trainkit.inject.edits import followed, parses, replaced

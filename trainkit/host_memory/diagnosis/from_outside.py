@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
 
-from trainkit.host_memory.diagnosis.process import LEAST_DESCRIPTORS, Cause, Growth, Trend, Where, trend
+from trainkit.host_memory.diagnosis.growth import LEAST_DESCRIPTORS, Cause, Growth, Trend, Where, trend
 from trainkit.host_memory.diagnosis.verdict import FEWEST_STEPS, Diagnosis
 from trainkit.host_memory.following import Watched
 from trainkit.run.samples import ProcessSample, TreeSample

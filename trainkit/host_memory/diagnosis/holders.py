@@ -4,9 +4,8 @@ import re
 from dataclasses import replace
 from itertools import pairwise
 
-from trainkit.host_memory.diagnosis.candidates import Suspect, candidates
 from trainkit.host_memory.diagnosis.code import Code, called_name
-from trainkit.host_memory.diagnosis.process import (
+from trainkit.host_memory.diagnosis.growth import (
     LEAST_BOUNDED,
     LEAST_LEAK,
     LEAST_LEAK_PER_STEP,
@@ -14,6 +13,8 @@ from trainkit.host_memory.diagnosis.process import (
     Cause,
     Growth,
     Process,
+    Suspect,
+    candidates,
     trend,
 )
 from trainkit.host_memory.records import Holder, Kind, Trait

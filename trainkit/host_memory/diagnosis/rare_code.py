@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from pathlib import PurePath
 
 from trainkit.host_memory.diagnosis.code import Code, Site
-from trainkit.host_memory.diagnosis.process import LEAST_LEAK_PER_STEP, Cause, Process
+from trainkit.host_memory.diagnosis.growth import LEAST_LEAK_PER_STEP, Cause, Process
 from trainkit.host_memory.diagnosis.syntax import last_name, number_of
 from trainkit.host_memory.diagnosis.verdict import Diagnosis
 from trainkit.host_memory.following import Watched

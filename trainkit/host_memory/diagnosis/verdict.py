@@ -3,15 +3,15 @@
 from dataclasses import dataclass, field, replace
 
 from trainkit.host_memory.diagnosis import holders, without_holder
-from trainkit.host_memory.diagnosis.candidates import Suspect
 from trainkit.host_memory.diagnosis.code import Code
-from trainkit.host_memory.diagnosis.process import (
+from trainkit.host_memory.diagnosis.growth import (
     ENOUGH_EPOCHS,
     LEAST_DESCRIPTORS,
     LEAST_LEAK_PER_STEP,
     Cause,
     Growth,
     Process,
+    Suspect,
     processes,
     trend,
 )

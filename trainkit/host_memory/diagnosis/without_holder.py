@@ -4,10 +4,8 @@ import ast
 import math
 from dataclasses import replace
 
-from trainkit.host_memory.diagnosis.candidates import Suspect
 from trainkit.host_memory.diagnosis.code import Code, called_name
-from trainkit.host_memory.diagnosis.holders import locate, outlook
-from trainkit.host_memory.diagnosis.process import (
+from trainkit.host_memory.diagnosis.growth import (
     ENOUGH_EPOCHS,
     LEAST_BOUNDED,
     LEAST_LEAK,
@@ -16,10 +14,12 @@ from trainkit.host_memory.diagnosis.process import (
     Cause,
     Growth,
     Process,
+    Suspect,
     Trend,
     processes,
     trend,
 )
+from trainkit.host_memory.diagnosis.holders import locate, outlook
 from trainkit.host_memory.records import HeapRecording, Holder, ProcessLog, TracedLine
 from trainkit.units import MiB, format_bytes
 

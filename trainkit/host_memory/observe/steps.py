@@ -18,9 +18,8 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import get_worker_info
 
-from trainkit.host_memory.observe import gauges, loaders, roots
-from trainkit.host_memory.observe.loaders import LoaderWatch
-from trainkit.host_memory.observe.recorder import Recorder, write
+from trainkit.host_memory.observe import measuring, roots
+from trainkit.host_memory.observe.recorder import LoaderWatch, Recorder, end_workers, write
 from trainkit.host_memory.records import SHORT_PERIOD, Cap, EndReason, Rank, Start, WatchPlan
 from trainkit.inject import collectives, exits, inside, journal
 from trainkit.inject.clock import Clock, Epoch, Listener, on_optimizer
@@ -50,7 +49,7 @@ def observe(plan: WatchPlan, patcher: Patcher) -> None:
         _QuickEnding(patcher)
         return
     LoaderWatch(plan, patcher)
-    gauges.keep_if_memory_runs_out()
+    measuring.keep_if_memory_runs_out()
     if plan.is_real:
         exits.record_messages(patcher)
     _StepObserver(plan, patcher)
@@ -258,7 +257,7 @@ class _StepObserver(Listener):
         self.recorder.scan()  # while the workers are still there
         if dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
             return self.recorder.finish(reason)
-        loaders.end_workers()
+        end_workers()
         self.recorder.finish(reason)
         journal.wait_to_be_ended("done")
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from trainkit.exhibits import Note
 from trainkit.host_memory.diagnosis import from_outside
-from trainkit.host_memory.diagnosis.process import Cause
+from trainkit.host_memory.diagnosis.growth import Cause
 from trainkit.host_memory.diagnosis.verdict import Diagnosis, TimeLeft, time_left_of
 from trainkit.host_memory.following import Watched
 from trainkit.host_memory.records import HeapRecording

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 from trainkit.errors import BadInput
 from trainkit.exhibits import Color, Curves, Exhibit, Line, Mark, Table, Tone
-from trainkit.host_memory.diagnosis.process import interpolate
+from trainkit.host_memory.diagnosis.growth import interpolate
 from trainkit.host_memory.records import HeapRecording
 from trainkit.report import Report
 from trainkit.run.history import HOST_MEMORY, TOTAL, Placed

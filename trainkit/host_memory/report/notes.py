@@ -3,9 +3,8 @@
 import re
 
 from trainkit.exhibits import Note
-from trainkit.host_memory.diagnosis.candidates import Suspect
 from trainkit.host_memory.diagnosis.from_outside import LEAST_GROWTH, LEAST_UNSEEN
-from trainkit.host_memory.diagnosis.process import LEAST_LEAK, LEAST_LEAK_PER_STEP, MANY_ITEMS, Process
+from trainkit.host_memory.diagnosis.growth import LEAST_LEAK, LEAST_LEAK_PER_STEP, MANY_ITEMS, Process, Suspect
 from trainkit.host_memory.diagnosis.verdict import Diagnosis
 from trainkit.host_memory.following import Watched
 from trainkit.host_memory.records import HeapRecording
@@ -60,7 +59,7 @@ def _unseen_from_inside(watched: Watched) -> list[str]:
     if watched.skip_after:
         parts.append("the batches that were skipped")
     children = (p for sample in watched.samples for p in sample.processes if p.parent in watched.recordings)
-    if not recording.workers and any("helper" not in child.label for child in children):
+    if not recording.workers and any(p.pid not in watched.recordings and "helper" not in p.label for p in children):
         parts.append(f"leaks of less than {LEAST_UNSEEN // MiB} MiB in child processes")
     if all(gauge.cuda_total_bytes is None for gauge in recording.main.gauges):
         source = "\n".join(recording.sources.values())

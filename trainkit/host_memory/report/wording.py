@@ -2,7 +2,7 @@
 
 from trainkit.host_memory.diagnosis import edits
 from trainkit.host_memory.diagnosis.code import Code
-from trainkit.host_memory.diagnosis.process import LEAST_LEAK_PER_STEP, Cause
+from trainkit.host_memory.diagnosis.growth import LEAST_LEAK_PER_STEP, Cause
 from trainkit.host_memory.diagnosis.verdict import Diagnosis
 from trainkit.host_memory.diagnosis.without_holder import NO_KERNEL_CACHE
 from trainkit.host_memory.following import Watched
