@@ -22,7 +22,7 @@ from tools.kernel import eventually, is_alive
 from trainkit.inject.exits import Position, Waiting
 from trainkit.inject.frames import Frame
 from trainkit.run import host_meter as tree
-from trainkit.run import interpreter, starting
+from trainkit.run import interpreter, server
 from trainkit.run.commands import split_words
 from trainkit.units import MiB
 
@@ -219,7 +219,7 @@ def test_a_stopped_supervisor_still_stops_its_run(tmp_path):
 @pytest.mark.parametrize("name", ["SIGSTOP", "SIGKILL"])
 def test_a_launch_outlives_a_server_that_was_stopped_or_has_just_been_killed(name):
     assert tk.launch(int).wait().results == [0]
-    starting._server.process.send_signal(getattr(signal, name))
+    server._servers[os.getpid()].process.send_signal(getattr(signal, name))
     time.sleep(0.1 if name == "SIGSTOP" else 0)
     assert tk.launch(int).wait(200).results == [0]
 

@@ -53,12 +53,6 @@ def write_config(config: JobConfig, folder: Path, env: Mapping[str, str]) -> dic
     return added
 
 
-def enter_with(variables: dict[str, str]) -> None:
-    """For a process that was forked, and so has not run `sitecustomize`."""
-    os.environ.update(variables)
-    enter(variables["TRAINKIT_JOB"])
-
-
 def enter(folder: str) -> None:
     if _entered:
         return

@@ -1,34 +1,20 @@
-"""The supervisor's child processes: starting them, and ending them with all that they started."""
+"""Finds the processes that a job has started, and ends them."""
 
 import ctypes
 import os
 import signal
-import subprocess
 import sys
-import threading
 import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import cache
-from typing import Any
 
 import psutil
 
-from trainkit.run import host_meter, interpreter, rank
+from trainkit.run import host_meter
 
 JANITOR_SECONDS = 1.0
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
-
-supervisor_descriptors: set[int] = set()  # a forked rank closes these, or nobody would see their end of file
-
-
-@dataclass
-class Child:
-    process: psutil.Process  # refuses to signal a pid that has been reused
-    status: int | None
-    output: int
-    wait: Callable[[], int]
 
 
 def adopt_orphans() -> None:
@@ -40,72 +26,19 @@ def die_with_parent(wanted: bool) -> None:
     _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL if wanted else 0)
 
 
-def fork_rank(assignment: rank.Assignment) -> Child:
-    (status, status_end), (output, output_end) = _pipe(), _pipe()
-    pid = interpreter.fork()
-    if pid == 0:
-        try:
-            os.setsid()
-            die_with_parent(True)
-            signal.signal(signal.SIGTERM, signal.SIG_DFL)
-            os.dup2(output_end, 1)
-            os.dup2(output_end, 2)
-            for descriptor in (*supervisor_descriptors, output_end):
-                os.close(descriptor)
-            rank.serve(assignment, status_end)
-        finally:
-            os._exit(1)
-    os.close(status_end)
-    os.close(output_end)
-    return Child(psutil.Process(pid), status, output, lambda: os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
+def with_ids(pids: Iterable[int]) -> set[psutil.Process]:
+    """Those that still exist. Unlike an id, a `Process` is never taken for a later process."""
+    found = set()
+    for pid in pids:
+        with suppress(psutil.Error):
+            found.add(psutil.Process(pid))
+    return found
 
 
-def spawn_rank(assignment: rank.Assignment) -> Child:
-    (status, status_end), (output, output_end) = _pipe(), _pipe()
-    assignment_end, assignment_pipe = os.pipe()
-    supervisor_descriptors.add(assignment_pipe)
-    try:
-        streams = {"stdin": assignment_end, "stdout": status_end, "stderr": output_end}
-        process = interpreter.start("rank", env=os.environ | assignment.env, **streams)
-    finally:
-        for descriptor in (assignment_end, status_end, output_end):
-            os.close(descriptor)
-
-    def send_assignment_and_wait() -> int:
-        with suppress(OSError):
-            interpreter.send(assignment_pipe, assignment)
-        close(assignment_pipe)
-        return process.wait()
-
-    return Child(psutil.Process(process.pid), status, output, send_assignment_and_wait)
-
-
-def spawn_command(command: tuple[str, ...], env: dict[str, str]) -> Child:
-    if sys.platform == "win32":  # the supervisor's own group is deaf to Ctrl-C, which a command must not inherit
-        signal.signal(signal.SIGINT, signal.SIG_IGN)
-        ctypes.windll.kernel32.SetConsoleCtrlHandler(None, False)
-    output, output_end = _pipe()
-    try:
-        streams: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": output_end, "stderr": output_end}
-        process = subprocess.Popen(command, env=os.environ | env, start_new_session=True, **streams)
-    finally:
-        os.close(output_end)
-    return Child(psutil.Process(process.pid), None, output, process.wait)
-
-
-descriptor_lock = threading.Lock()  # held while children start, so that the set above is true at a fork
-
-
-def close(descriptor: int) -> None:
-    with descriptor_lock:
-        supervisor_descriptors.discard(descriptor)
-        os.close(descriptor)
-
-
-def _pipe() -> tuple[int, int]:
-    ours, theirs = os.pipe()
-    supervisor_descriptors.add(ours)
-    return ours, theirs
+def with_descendants(processes: Iterable[psutil.Process]) -> set[psutil.Process]:
+    """Those that are alive, and all that they have started."""
+    living = set(filter(is_alive, processes))
+    return living | set(filter(is_alive, with_ids(pid for pid, _ in host_meter.walk(each.pid for each in living))))
 
 
 def family(leaders: Iterable[int] | None = None) -> set[psutil.Process]:
@@ -140,10 +73,7 @@ def left_behind(leaders: Iterable[psutil.Process]) -> set[psutil.Process]:
         with suppress(psutil.Error, OSError):
             if psutil.POSIX and os.getsid(pid) in sessions:
                 found.add(psutil.Process(pid))
-    for pid, _ in host_meter.walk(process.pid for process in found if process.is_running()):
-        with suppress(psutil.Error):
-            found.add(psutil.Process(pid))
-    return found
+    return with_descendants(found)
 
 
 def reap_orphans() -> None:

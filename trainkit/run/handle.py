@@ -146,8 +146,6 @@ class Run:
         outer_session.set(self.session)
         try:
             report = drive(self.session)
-            if self.session.error:
-                raise self.session.error
         except BaseException as error:
             report = self._failure(error)
         self._end(report)

@@ -16,10 +16,11 @@ from typing import Any
 
 from trainkit.inject.frames import is_user_file
 from trainkit.inject.patches import Patcher
+from trainkit.run import interpreter
 
 Import = tuple[str, tuple[str, ...]]  # `from module import names`, or with no names `import module`
-preloaded_libraries: set[str] = set()
-stopped_libraries: list[str] = []  # what a library was about to do when its import was ended. Ranks are then spawned
+_preloaded_libraries: set[str] = set()
+_stopped_libraries: list[str] = []  # what a library was about to do when its import was ended
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 _CHANGES = ("os.mkdir", "os.remove", "os.rename", "os.rmdir", "os.truncate", "os.symlink", "shutil.rmtree")
 _own_folders: list[str] = []  # while they are set, an import may change nothing else
@@ -73,7 +74,7 @@ def _unless_it_would_be_shown_a_gpu(ask: Callable[[], Any]) -> Any:
 
     answer, asker = ask(), sys._getframe(2).f_globals.get("__name__", "")
     if _own_folders and not answer and is_shown_to(asker, on_cpu=True):
-        stopped_libraries.append(f"{asker} asks for a GPU")
+        _stopped_libraries.append(f"{asker} asks for a GPU")
         raise _SideEffect
     return answer
 
@@ -82,7 +83,7 @@ def _unless_it_would_be_shown_a_gpu(ask: Callable[[], Any]) -> Any:
 def _watch_side_effects() -> None:
     def check(event: str, args: tuple[Any, ...]) -> None:
         if _own_folders and _is_side_effect(event, args):
-            stopped_libraries.append(event)
+            _stopped_libraries.append(event)
             raise _SideEffect
 
     sys.addaudithook(check)
@@ -100,6 +101,19 @@ def _is_side_effect(event: str, args: tuple[Any, ...]) -> bool:
     return not (is_harmless or (event == "os.mkdir" and os.path.isdir(path)))
 
 
+def is_clean_to_fork() -> bool:
+    """Forking is pointless without torch loaded, and fatal once a preloaded library has started CUDA."""
+    torch = sys.modules.get("torch")
+    if torch is None or torch.cuda.is_initialized() or _stopped_libraries:
+        return False
+    if not hasattr(torch._C, "_cuda_isInBadFork") or not _preloaded_libraries:
+        return True
+    # Where NVML cannot count the GPUs, as under MIG, `is_available` starts the driver. Only a child can tell.
+    if (pid := interpreter.fork()) == 0:
+        os._exit(torch._C._cuda_isInBadFork())
+    return os.waitpid(pid, 0)[1] == 0
+
+
 def libraries_loaded_since(before: set[str]) -> list[str]:
     names = [name for name in list(sys.modules) if name not in before and not name.startswith("trainkit")]
     # Not getattr: a lazy module would answer it by importing.
@@ -112,7 +126,7 @@ def preload(imports: Iterable[Import], folder: str | None) -> None:
     search_path = [folder, *sys.path] if folder else sys.path
     pending = list(imports)
     seen: set[Import] = set()
-    while pending and not stopped_libraries:
+    while pending and not _stopped_libraries:
         module, names = statement = pending.pop(0)
         if statement in seen or (module in sys.modules and not names):
             continue
@@ -125,7 +139,7 @@ def preload(imports: Iterable[Import], folder: str | None) -> None:
                 and not is_user_file(top.origin or top.submodule_search_locations[0])
             ):
                 if not module.startswith("trainkit."):
-                    preloaded_libraries.add(module)
+                    _preloaded_libraries.add(module)
                 __import__(module, fromlist=names)
             elif (spec := _find(module, search_path)) is not None:
                 pending += [(f"{module}.{name}", ()) for name in names] + [(spec.parent or module, ())]

@@ -6,11 +6,14 @@ and buffered files hold locks that a fork would inherit.
 
 import os
 import pickle
+import queue
 import struct
 import subprocess
 import sys
+import threading
 import warnings
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
 # Read once, when Python, the C library or torch starts. Setting them in a forked child has no effect.
@@ -66,6 +69,7 @@ def start(module: str, *args: str, **options: Any) -> "subprocess.Popen[bytes]":
 
 
 _LENGTH = struct.Struct("!Q")
+_BACKED_UP_AT = 200
 
 
 def send(descriptor: int, message: object) -> None:
@@ -74,6 +78,33 @@ def send(descriptor: int, message: object) -> None:
         rest = memoryview(part)
         while rest:
             rest = rest[os.write(descriptor, rest[: 1 << 24]) :]
+
+
+class Outbox:
+    """Sends messages from a thread, so that a slow reader holds up nothing else."""
+
+    def __init__(self, descriptor: int) -> None:
+        self._queue: queue.SimpleQueue[object] = queue.SimpleQueue()
+        self._thread = threading.Thread(target=self._drain, args=(descriptor,), name="trainkit-outbox", daemon=True)
+        self._thread.start()
+
+    @property
+    def is_backed_up(self) -> bool:
+        return self._queue.qsize() > _BACKED_UP_AT
+
+    def put(self, message: object) -> None:
+        self._queue.put(message)
+
+    def close(self, wait: float = 0) -> None:
+        """The descriptor closes once what is queued has gone."""
+        self._queue.put(None)
+        self._thread.join(wait)
+
+    def _drain(self, descriptor: int) -> None:
+        with suppress(OSError):  # the reader has gone, which the other direction reports
+            while (message := self._queue.get()) is not None:
+                send(descriptor, message)
+        os.close(descriptor)
 
 
 def messages(descriptor: int) -> Iterator[Any]:

@@ -1,62 +1,64 @@
 """A job as the kernel sees it: one record of what the supervisor saw and what the ranks wrote."""
 
-import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
-
-import psutil
 
 from trainkit.errors import BadInput
 from trainkit.inject import frames, user_paths
 from trainkit.run import shipping, trial_copies
 from trainkit.run.history import History
-from trainkit.run.records import (
-    KEPT_OUTPUT_BYTES,
-    Ended,
-    Job,
-    JobNews,
-    JobRecord,
-    Printed,
-    Protection,
-    RankRecord,
-    Started,
-)
+from trainkit.run.records import KEPT_OUTPUT_BYTES, Ended, JobRecord, Printed, Protection, RankRecord, Started
 from trainkit.run.samples import TreeSample
+from trainkit.run.server import SupervisorLink
 
 OnSample = Callable[[TreeSample], TreeSample]  # it returns the sample as it is to be drawn
 _ABORT_AT_EXIT = "terminate called without an active exception"
 _ESCAPE_POLL_SECONDS = 0.1  # importing torch takes ten times as long
+_SHORTEST_POLL_SECONDS, _POLL_SHARE_OF_AGE = 0.005, 0.05  # a short job is looked at more often
 
 
 class JobHandle:
-    """The session's listening thread calls `receive`. `follow` calls the rest."""
+    """A job that was sent to the supervisor. Without a `link`, the run had ended, and the job never started."""
 
     def __init__(
         self,
-        job: Job,
-        stop: Callable[[], None],
+        record: JobRecord,
+        link: SupervisorLink | None,
         definitions: list[Any],
         history: History | None,
         on_sample: OnSample | None,
     ) -> None:
-        self.record = JobRecord(job, [RankRecord(rank) for rank in range(job.ranks)])
+        self.record = record
         self.folder: Path | None = None
-        self.stop = stop
-        self.processes: list[psutil.Process] = []  # they know if their ids are given to others
-        self._definitions, self._history, self._on_sample = definitions, history, on_sample
-        self._outputs = [b""] * job.ranks
-        self._next_escape_check = 0.0
+        self._link, self._definitions, self._history, self._on_sample = link, definitions, history, on_sample
+        self._outputs = [b""] * len(record.ranks)
+        self._began = self._next_escape_check = time.monotonic()
         self._kinds_told: set[str] = set()
-        self._end: Ended | None = None
-        self._has_ended = threading.Event()
+        self._end = None if link else Ended("stopped")
 
-    def receive(self, news: JobNews) -> None:
+    def stop(self) -> None:
+        if self._link and not self._end:
+            self._link.stop_job()
+
+    def has_ended(self, within: float) -> bool:
+        now = time.monotonic()
+        deadline = now + min(within, max(_SHORTEST_POLL_SECONDS, _POLL_SHARE_OF_AGE * (now - self._began)))
+        while self._link and not self._end and (news := self._link.receive(max(0, deadline - time.monotonic()))):
+            self._receive(news)
+        if not self._end:
+            self._stop_if_escaped()
+        return bool(self._end)
+
+    def _receive(self, news: object) -> None:
         if isinstance(news, Started):
-            self._start(news)
+            self.record.memory_limit, self.folder = news.memory_limit, self.record.job.folder
+            for rank, pid in zip(self.record.ranks, news.pids, strict=True):
+                rank.pid, rank.state = pid, "running" if self.record.job.command else "starting"
+            if self._history:
+                self._history.begin()
         elif isinstance(news, Printed):
             self._outputs[news.rank] = kept = (self._outputs[news.rank] + news.output)[-KEPT_OUTPUT_BYTES:]
             rank = self.record.ranks[news.rank]
@@ -66,31 +68,16 @@ class JobHandle:
             drawn = self._on_sample(news) if self._on_sample else news
             if self._history:
                 self._history.add(drawn)
-        else:
+        elif isinstance(news, Ended):
             self._end, self._on_sample = news, None
-            self._has_ended.set()
 
-    def _start(self, started: Started) -> None:
-        self.record.memory_limit = started.memory_limit
-        for rank, pid in zip(self.record.ranks, started.pids, strict=True):
-            rank.pid = pid
-            with suppress(psutil.Error):
-                self.processes.append(psutil.Process(pid))
-            if self.record.job.command:
-                rank.state = "running"
-        if self._history:
-            self._history.begin()
-        self.folder = started.folder
-
-    def has_ended(self, within: float) -> bool:
-        if self._has_ended.wait(within):
-            return True
-        if self.record.protection and self.record.job.command and time.monotonic() >= self._next_escape_check:
+    def _stop_if_escaped(self) -> None:
+        record = self.record
+        if record.protection and record.job.command and time.monotonic() >= self._next_escape_check:
             self._next_escape_check = time.monotonic() + _ESCAPE_POLL_SECONDS
-            if trial_copies.has_python_without_hook([process.pid for process in self.processes]):
-                self.record.protection = replace(self.record.protection, has_escaped=True)
+            if trial_copies.has_python_without_hook([rank.pid for rank in record.ranks if rank.pid]):
+                record.protection = replace(record.protection, has_escaped=True)
                 self.stop()
-        return False
 
     def take(self, pid: int, kind: str, payload: Any) -> bool:
         self._kinds_told.add(kind)
@@ -129,9 +116,9 @@ class JobHandle:
         elif rank == 0:  # every rank marks the same epochs
             self._history.mark(payload[1], when=payload[0])
 
-    def _take_result(self, rank: RankRecord, data: bytes) -> None:
+    def _take_result(self, rank: RankRecord, file: Path | None) -> None:
         try:
-            rank.result, rank.state = shipping.unpack_result(data, self._definitions), "finished"
+            rank.result, rank.state = file and shipping.unpack_result(file, self._definitions), "finished"
         except Exception as error:
             problem = BadInput(f"The function finished, but its result cannot be loaded here: {error!r}")
             rank.crash, rank.state = frames.crash_from(problem), "failed"

@@ -10,14 +10,14 @@ import sys
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 from trainkit.errors import BadInput, require_callable
 from trainkit.inject import startup
 from trainkit.inject.loop.options import LoadingOptions, LoopOptions, ModelAlone, TrainingOptions
-from trainkit.inject.sandbox.settings import Sharing
+from trainkit.inject.sandbox.settings import Sandbox, Sharing
+from trainkit.run import rank
 from trainkit.run.commands import runnable_command
 from trainkit.run.job import JobHandle, OnSample
 from trainkit.run.records import ON_LOOPBACK, Job
@@ -107,7 +107,10 @@ class Program:
         on_sample: OnSample | None = None,
     ) -> JobHandle:
         """Start a trial in a sandbox. `job` holds its limits, and where the built-in script is to run."""
-        if (folder := session.new_folder()) is None:
+        folder, store = session.new_folder(), session.store()
+        if folder and not store:  # the outer run has ended, and the job must not start without its sandbox
+            session.stop()
+        if not (folder and store):
             return session.start(job, shown=shown)  # a session that has ended refuses it, and says why
         words = (self.source.filename, *self.source.arguments) if self.source else self.command
         config = replace(config, gpus=max(config.gpus, _gpus_named_in(words)))
@@ -124,32 +127,16 @@ class Program:
         if self.command:
             job = replace(job, command=self.command, env=job.env | added, process_group=False)
         else:
-            # In each rank, run/rank.py calls `prepare`, and then `fn`.
-            job = replace(job, fn=_run, args=(self.loop,), prepare=partial(startup.enter_with, added))
+            job = replace(job, fn=rank.run_program, args=(self.loop,), hook_env=added)
             job = job if self.loop else replace(job, device="cpu", process_group=False)  # a script does both itself
-        return session.start(session.sandboxed(job, words, self.sharing), shown=shown, on_sample=on_sample)
+        sandbox = Sandbox(str(folder), store, session.cwd, self.sharing, session.allows_network)
+        return session.start(session.copies.sandboxed(job, sandbox, words), shown=shown, on_sample=on_sample)
 
 
 def _gpus_named_in(words: tuple[str, ...]) -> int:
     """How many GPUs a machine needs for a list such as `device=0,1` or `--gpu-ids 2,3`."""
     lists = re.findall(r"(?i)(?:device|gpu)[\w-]*[= ]\[?(\d(?:, ?\d)+)\b", " ".join(words))
     return max((int(index) + 1 for indices in lists for index in indices.split(",")), default=1)
-
-
-def _run(code: Source | dict[str, Any], loop: LoopOptions | None) -> None:
-    """This runs in the job. The loops are imported here, since they import torch and the kernel should not."""
-    if loop is None:
-        assert isinstance(code, Source)
-        return code.run_as_main()
-    from trainkit.inject.loop.loading import run_epochs
-    from trainkit.inject.loop.training import Training
-
-    if isinstance(loop, TrainingOptions) and loop.alone:
-        from trainkit.inject.loop import model_alone
-
-        return model_alone.run(code, loop)
-    functions = code.load() if isinstance(code, Source) else code
-    Training(functions, loop).run() if isinstance(loop, TrainingOptions) else run_epochs(functions, loop)
 
 
 def _checked(tool: str, functions: dict[str, Any]) -> dict[str, Any]:

@@ -26,7 +26,7 @@ import psutil
 from trainkit.errors import BadInput
 from trainkit.inject import startup
 from trainkit.run import children, helpers, host_meter, machine, stalls
-from trainkit.run.memory_guard import MemoryGuard
+from trainkit.run.host_meter import MemoryGuard
 from trainkit.run.records import KEPT_OUTPUT_BYTES, Ending, Job, JobRecord, RankRecord
 from trainkit.run.samples import TreeSample
 from trainkit.units import MiB
@@ -53,11 +53,8 @@ class Shutdown:
 
     def living(self) -> set[psutil.Process]:
         """The job's processes. One whose parent has died is among them if an earlier call saw it."""
-        self._seen = set(filter(children.is_alive, self._seen))
-        for pid, _ in host_meter.walk(process.pid for process in self._seen):
-            with suppress(psutil.Error):
-                self._seen.add(psutil.Process(pid))
-        return set(filter(children.is_alive, self._seen))
+        self._seen = children.with_descendants(self._seen)
+        return self._seen
 
     def send(self, number: int) -> None:
         """Send SIGINT and SIGHUP to the whole job, as a terminal does. Send other signals only to the first process."""

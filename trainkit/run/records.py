@@ -27,7 +27,6 @@ class Job:
 
     fn: Callable[..., Any] | None = None  # importable by name
     args: tuple[Any, ...] = ()  # plain data
-    prepare: Callable[[], None] | None = None  # importable by name; called before any of the user's code is loaded
     command: tuple[str, ...] = ()
     ranks: int = 1
     device: str = "auto"  # "auto", "cpu" or "cuda"
@@ -35,8 +34,10 @@ class Job:
     rendezvous: Rendezvous | None = None  # for the group, if torchrun has started the other ranks
     like_torchrun: bool = False  # set torchrun's variables, and leave it to the job to join a group
     env: dict[str, str] = field(default_factory=dict)
-    folder: Path | None = None  # for its journals, from `Session.new_folder`. Without one, the supervisor makes it
-    sandbox: Sandbox | None = None  # `Session.sandboxed` sets it
+    folder: Path | None = None  # for its journals, from `Session.new_folder`
+    # `Program.start` sets these two. A forked rank gets `hook_env` late, since Python reads it only at start-up.
+    sandbox: Sandbox | None = None
+    hook_env: dict[str, str] = field(default_factory=dict)
     timeout: float | None = None
     memory_limit: int | None = None  # None: a little below what the machine or the cgroup has left
     sample_seconds: float | None = 0.1  # the shortest interval between memory samples; None takes none
@@ -98,10 +99,16 @@ class JobRecord:
         return all(rank.state == "finished" for rank in self.ranks)
 
 
+class Ready(NamedTuple):
+    """A supervisor's first message."""
+
+    scratch: Path
+    pid: int
+
+
 class Started(NamedTuple):
     pids: list[int]
     memory_limit: int
-    folder: Path
 
 
 class Printed(NamedTuple):
@@ -124,6 +131,6 @@ JobNews = Started | Printed | TreeSample | Ended  # what the supervisor sees of 
 class RankStatus(NamedTuple):
     """What a rank tells its supervisor. It decides when the job is ended, and goes into no report."""
 
-    outcome: Literal["running", "finished", "failed"]
-    uses_cuda: bool = False
+    state: Literal["starting", "running", "finished", "failed"]
+    may_hold_gpu: bool = True
     imported: tuple[str, ...] = ()  # installed modules that are worth loading before the next fork

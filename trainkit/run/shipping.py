@@ -18,7 +18,7 @@ from multiprocessing import reduction
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 from types import CodeType, FunctionType, MethodType, ModuleType
-from typing import Any, BinaryIO
+from typing import Any
 
 import cloudpickle
 
@@ -101,8 +101,7 @@ def _names_in(code: CodeType) -> Iterator[str]:
 
 
 _CACHED_FUNCTION = type(functools.cache(len))
-_LARGE_RESULT = MiB
-_IN_FILE = b"file:"  # no pickle starts so
+_LARGE_STORAGE = MiB
 
 
 @dataclass(frozen=True)
@@ -195,25 +194,6 @@ def publish_in_main(definitions: list[Any]) -> None:
             setattr(sys.modules["__main__"], definition.__qualname__, definition)
 
 
-class _Spill:
-    """Gathers a result in memory, or in a file once it is large: a pipe's messages are copied several times."""
-
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        self._file: BinaryIO = io.BytesIO()
-
-    def write(self, data: Any) -> int:
-        if isinstance(self._file, io.BytesIO) and self._file.tell() + memoryview(data).nbytes > _LARGE_RESULT:
-            so_far, self._file = self._file.getvalue(), self._path.open("wb")
-            self._file.write(so_far)
-        return self._file.write(data)
-
-    def finish(self) -> bytes:
-        """The pickle, or the path of its file."""
-        with self._file as file:
-            return file.getvalue() if isinstance(file, io.BytesIO) else _IN_FILE + os.fsencode(self._path)
-
-
 def _storage_in(buffer: bytearray, dtype: Any) -> Any:
     import torch
 
@@ -221,8 +201,8 @@ def _storage_in(buffer: bytearray, dtype: Any) -> Any:
     return torch.TypedStorage(wrap_storage=untyped, dtype=dtype, _internal=True)
 
 
-def pack_result(result: object, definitions: list[Any], scratch: Path) -> bytes:
-    """Shipped classes go home as references, so that loading a result cannot redefine the cell's own."""
+def pack_result(result: object, definitions: list[Any], folder: Path) -> Path:
+    """Write it to a file. Shipped classes go as references, so that loading it cannot redefine the cell's own."""
     places = {id(definition): place for place, definition in enumerate(definitions)}
     torch = sys.modules["torch"]
 
@@ -236,31 +216,29 @@ def pack_result(result: object, definitions: list[Any], scratch: Path) -> bytes:
                 is_parameter = isinstance(obj, torch.nn.Parameter)
                 return (torch.nn.Parameter(copy, obj.requires_grad) if is_parameter else copy).__reduce_ex__(4)
             storage = obj._untyped_storage if type(obj) is torch.TypedStorage else None
-            if storage is not None and storage.device.type == "cpu" and storage.nbytes() > _LARGE_RESULT:
+            if storage is not None and storage.device.type == "cpu" and storage.nbytes() > _LARGE_STORAGE:
                 # torch's own way makes a copy at each end.
                 memory = (ctypes.c_char * storage.nbytes()).from_address(storage.data_ptr())
                 return _storage_in, (pickle.PickleBuffer(memory), obj.dtype)
             return super().reducer_override(obj)
 
-    file = _Spill(scratch / f"result-{os.getpid()}")
     try:
-        ResultPickler(file, protocol=5).dump(result)
-        return file.finish()
+        with open(path := folder / f"result-{os.getpid()}", "wb") as file:
+            ResultPickler(file, protocol=5).dump(result)
+        return path
     except OSError as error:
-        raise BadInput(f"The function finished, but its result cannot be written to {scratch}: {error}") from None
+        raise BadInput(f"The function finished, but its result cannot be written to {folder}: {error}") from None
     except Exception as error:
         culprit = describe({"result": result}, error, lambda part: ResultPickler(io.BytesIO()).dump(part))
         raise BadInput(f"The function finished, but cannot send back {culprit}. Return plain data.") from None
 
 
-def unpack_result(data: bytes, definitions: list[Any]) -> Any:
+def unpack_result(path: Path, definitions: list[Any]) -> Any:
     class ResultUnpickler(pickle.Unpickler):
         def persistent_load(self, place: int) -> Any:
             return definitions[place]
 
-    if not data.startswith(_IN_FILE):
-        return ResultUnpickler(io.BytesIO(data)).load()
-    with open(data.removeprefix(_IN_FILE), "rb") as file:
+    with open(path, "rb") as file:
         if (size := os.fstat(file.fileno()).st_size) > host_meter.limits().usable_bytes:
             raise MemoryError(f"it is {format_bytes(size)}, which is more than this machine has free")
         return ResultUnpickler(file).load()

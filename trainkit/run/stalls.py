@@ -10,6 +10,7 @@ from itertools import pairwise
 import psutil
 
 from trainkit.inject.exits import Waiting
+from trainkit.run import children
 from trainkit.run.records import JobRecord
 from trainkit.run.samples import TreeSample
 from trainkit.units import MiB
@@ -189,10 +190,7 @@ class StallWatch:
         """A job that uses little processor time is still active if it prints, or if its memory changes."""
         if printed != self._activity[0] or abs(sample.total_bytes - self._activity[1]) > MiB:
             self._activity, self._changed = (printed, sample.total_bytes), time.monotonic()
-        processes = []
-        for each in sample.processes:
-            with suppress(psutil.Error):
-                processes.append(psutil.Process(each.pid))
+        processes = children.with_ids(each.pid for each in sample.processes)
         return min(self._idle.seconds(processes), time.monotonic() - self._changed)
 
 
