@@ -57,7 +57,7 @@ def function_code(code: CodeType, label: str, lines: list[str]) -> CodeType:
     if (text := text_of(label)) is not None:
         remember_source(code.co_filename, label, text.split("\n"))
         with suppress(SyntaxError, ValueError):  # a cell with magics; an edit that adds a function
-            before, after = (_nested(_compile(each, code.co_filename)) for each in ("".join(lines), text))
+            before, after = (nested_code(_compile(each, code.co_filename)) for each in ("".join(lines), text))
             place = code.co_name, code.co_firstlineno
             found = [new for old, new in zip(before, after, strict=True) if (old.co_name, old.co_firstlineno) == place]
             if len(found) == 1 and found[0].co_freevars == code.co_freevars:
@@ -73,11 +73,12 @@ def _compile(text: str, filename: str) -> CodeType:
     return compile(text, filename, "exec", dont_inherit=True)
 
 
-def _nested(code: CodeType) -> Iterator[CodeType]:
+def nested_code(code: CodeType) -> Iterator[CodeType]:
+    """The code itself, and that of every function and class inside it."""
     yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _nested(constant)
+            yield from nested_code(constant)
 
 
 def _edited(path: str) -> str | None:

@@ -14,6 +14,7 @@ from importlib.machinery import PathFinder, SourceFileLoader
 from types import CodeType
 from typing import Any
 
+from trainkit.inject.edits import nested_code
 from trainkit.inject.frames import is_user_file
 from trainkit.inject.patches import Patcher
 from trainkit.run import interpreter
@@ -32,15 +33,13 @@ class _SideEffect(BaseException):
 
 def imports_in(code: CodeType, package: str | None = None) -> Iterator[Import]:
     """The import statements anywhere in `code`. Relative ones need its `package`."""
-    instructions = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
-    for level, names, instruction in zip(instructions, instructions[1:], instructions[2:], strict=False):
-        if instruction.opname == "IMPORT_NAME" and isinstance(level.argval, int):
-            with suppress(ImportError):
-                module = importlib.util.resolve_name("." * level.argval + instruction.argval, package)
-                yield module, tuple(name for name in names.argval or () if name != "*")
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from imports_in(constant, package)
+    for part in nested_code(code):
+        instructions = [each for each in dis.get_instructions(part) if each.opname != "EXTENDED_ARG"]
+        for level, names, instruction in zip(instructions, instructions[1:], instructions[2:], strict=False):
+            if instruction.opname == "IMPORT_NAME" and isinstance(level.argval, int):
+                with suppress(ImportError):
+                    module = importlib.util.resolve_name("." * level.argval + instruction.argval, package)
+                    yield module, tuple(name for name in names.argval or () if name != "*")
 
 
 def preload_before_fork(imports: Iterable[Import], folder: str | None) -> None:
@@ -132,18 +131,19 @@ def preload(imports: Iterable[Import], folder: str | None) -> None:
             continue
         seen.add(statement)
         with suppress(Exception, SystemExit, _SideEffect):  # the rank meets the same error, and reports it
-            top = _find(module.partition(".")[0], search_path)
-            if (
-                module.startswith("trainkit.")
-                or top
-                and not is_user_file(top.origin or top.submodule_search_locations[0])
-            ):
-                if not module.startswith("trainkit."):
-                    _preloaded_libraries.add(module)
+            if module.startswith("trainkit."):
+                __import__(module, fromlist=names)
+            elif _is_installed(module, search_path):
+                _preloaded_libraries.add(module)
                 __import__(module, fromlist=names)
             elif (spec := _find(module, search_path)) is not None:
                 pending += [(f"{module}.{name}", ()) for name in names] + [(spec.parent or module, ())]
                 pending += imports_in(spec.loader.get_code(module), spec.parent)
+
+
+def _is_installed(module: str, search_path: list[str]) -> bool:
+    top = _find(module.partition(".")[0], search_path)
+    return bool(top) and not is_user_file(top.origin or top.submodule_search_locations[0])
 
 
 def _find(module: str, search_path: list[str]) -> Any:

@@ -33,73 +33,6 @@ from trainkit.units import MiB, format_bytes
 MOST_TRIES = 3000
 MOST_ITEMS = 300
 DEEPEST = 30
-
-
-def describe(named: Mapping[str, object], error: Exception, dump: Callable[[object], None]) -> str:
-    """Such as "`dataset.log` (a TextIOWrapper), which does not pickle: ..."."""
-    tried: dict[int, tuple[object, bool]] = {}  # holds the object, so that its id is not reused
-
-    def fails(part: object) -> bool:
-        if id(part) not in tried:
-            try:
-                dump(part)
-                tried[id(part)] = (part, False)
-            except Exception:
-                tried[id(part)] = (part, True)
-        return tried[id(part)][1]
-
-    def search(path: str, part: object, depth: int) -> tuple[str, object] | None:
-        if id(part) in tried or len(tried) > MOST_TRIES or not fails(part):
-            return None
-        if depth < DEEPEST:
-            inner = list(islice(_parts(path, part), MOST_ITEMS))
-            for inner_path, inner_part in inner:
-                if found := search(inner_path, inner_part, depth + 1):
-                    return found
-            if any(tried.get(id(inner_part), (None, False))[1] for _, inner_part in inner):
-                return None  # it fails only by leading back to something already under search
-        return path, part
-
-    for name, value in named.items():
-        if found := search(name, value, 0):
-            return f"`{found[0]}` (of type {type(found[1]).__name__}), which does not pickle: {error}"
-    return f"{', '.join(f'`{name}`' for name in named)}: something in it does not pickle: {error}"
-
-
-def _parts(path: str, whole: object) -> Iterator[tuple[str, object]]:
-    if isinstance(whole, FunctionType):
-        for name in _names_in(whole.__code__):
-            if name in whole.__globals__:
-                yield name, whole.__globals__[name]
-        for name, cell in zip(whole.__code__.co_freevars, whole.__closure__ or (), strict=True):
-            yield name, getattr(cell, "cell_contents", None) if cell != type(cell)() else None
-        for name, parameter in inspect.signature(whole, follow_wrapped=False).parameters.items():
-            yield f"the default of {name}", parameter.default
-    elif isinstance(whole, MethodType):
-        yield path, whole.__self__
-        yield path, whole.__func__
-    elif isinstance(whole, dict):
-        yield from ((f"{path}[{key!r:.40}]", value) for key, value in whole.items())
-    elif isinstance(whole, list | tuple):
-        yield from ((f"{path}[{index}]", value) for index, value in enumerate(whole))
-    elif type(whole).__module__ not in ("_io", "_thread", "ctypes") and not isinstance(whole, ModuleType):
-        attributes = getattr(whole, "__dict__", {})
-        yield from ((f"{path}.{name}", value) for name, value in attributes.items() if not _is_machinery(name))
-        if not isinstance(whole, type):
-            yield type(whole).__name__, type(whole)
-
-
-def _is_machinery(name: str) -> bool:
-    return name in ("__dict__", "__weakref__", "_abc_impl")
-
-
-def _names_in(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _names_in(constant)
-
-
 _CACHED_FUNCTION = type(functools.cache(len))
 _LARGE_STORAGE = MiB
 
@@ -161,7 +94,7 @@ def pack(shipped: dict[str, Any] | Source) -> tuple[Payload, list[Any]]:
         shipper.dump((shipped, shipper.definitions))  # the list has filled by the time its turn comes
     except Exception as error:
         named = shipped.inherited if isinstance(shipped, Source) else shipped
-        culprit = describe(named, error, lambda part: Shipper(io.BytesIO()).dump(part))
+        culprit = _name_the_culprit(named, error, lambda part: Shipper(io.BytesIO()).dump(part))
         raise BadInput(
             f"Cannot send {culprit}. Create it inside the function that uses it, "
             "or define everything in one %%trainkit cell or in a file."
@@ -229,7 +162,7 @@ def pack_result(result: object, definitions: list[Any], folder: Path) -> Path:
     except OSError as error:
         raise BadInput(f"The function finished, but its result cannot be written to {folder}: {error}") from None
     except Exception as error:
-        culprit = describe({"result": result}, error, lambda part: ResultPickler(io.BytesIO()).dump(part))
+        culprit = _name_the_culprit({"result": result}, error, lambda part: ResultPickler(io.BytesIO()).dump(part))
         raise BadInput(f"The function finished, but cannot send back {culprit}. Return plain data.") from None
 
 
@@ -260,6 +193,7 @@ class _Call:
 
 
 def install() -> None:
+    """Send a cell's definitions by value to the processes that this one spawns."""
     reduction.dump = _dump
 
 
@@ -276,3 +210,61 @@ def _arrive(_source_globals: object, process: BaseProcess, definitions: list[Any
     publish_in_main(definitions)
     install()
     return process
+
+
+def _name_the_culprit(named: Mapping[str, object], error: Exception, dump: Callable[[object], None]) -> str:
+    """Such as "`dataset.log` (of type TextIOWrapper), which does not pickle: ..."."""
+    tried: dict[int, tuple[object, bool]] = {}  # holds the object, so that its id is not reused
+
+    def fails(part: object) -> bool:
+        if id(part) not in tried:
+            try:
+                dump(part)
+                tried[id(part)] = (part, False)
+            except Exception:
+                tried[id(part)] = (part, True)
+        return tried[id(part)][1]
+
+    def search(path: str, part: object, depth: int) -> tuple[str, object] | None:
+        if id(part) in tried or len(tried) > MOST_TRIES or not fails(part):
+            return None
+        if depth < DEEPEST:
+            inner = list(islice(_parts(path, part), MOST_ITEMS))
+            for inner_path, inner_part in inner:
+                if found := search(inner_path, inner_part, depth + 1):
+                    return found
+            if any(tried.get(id(inner_part), (None, False))[1] for _, inner_part in inner):
+                return None  # it fails only by leading back to something already under search
+        return path, part
+
+    for name, value in named.items():
+        if found := search(name, value, 0):
+            return f"`{found[0]}` (of type {type(found[1]).__name__}), which does not pickle: {error}"
+    return f"{', '.join(f'`{name}`' for name in named)}: something in it does not pickle: {error}"
+
+
+def _parts(path: str, whole: object) -> Iterator[tuple[str, object]]:
+    if isinstance(whole, FunctionType):
+        for name in (name for code in edits.nested_code(whole.__code__) for name in code.co_names):
+            if name in whole.__globals__:
+                yield name, whole.__globals__[name]
+        for name, cell in zip(whole.__code__.co_freevars, whole.__closure__ or (), strict=True):
+            yield name, getattr(cell, "cell_contents", None) if cell != type(cell)() else None
+        for name, parameter in inspect.signature(whole, follow_wrapped=False).parameters.items():
+            yield f"the default of {name}", parameter.default
+    elif isinstance(whole, MethodType):
+        yield path, whole.__self__
+        yield path, whole.__func__
+    elif isinstance(whole, dict):
+        yield from ((f"{path}[{key!r:.40}]", value) for key, value in whole.items())
+    elif isinstance(whole, list | tuple):
+        yield from ((f"{path}[{index}]", value) for index, value in enumerate(whole))
+    elif type(whole).__module__ not in ("_io", "_thread", "ctypes") and not isinstance(whole, ModuleType):
+        attributes = getattr(whole, "__dict__", {})
+        yield from ((f"{path}.{name}", value) for name, value in attributes.items() if not _is_machinery(name))
+        if not isinstance(whole, type):
+            yield type(whole).__name__, type(whole)
+
+
+def _is_machinery(name: str) -> bool:
+    return name in ("__dict__", "__weakref__", "_abc_impl")

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field, replace
 from importlib.util import decode_source
 from multiprocessing import reduction
 from pathlib import Path
-from types import CodeType, FunctionType, ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 from trainkit.errors import BadInput
@@ -113,9 +113,8 @@ class Source:
         """Whether running it does more than define things."""
         body = ast.parse(self.text).body
         declarations = (ast.Import, ast.ImportFrom, ast.Pass, ast.FunctionDef, ast.ClassDef, ast.Assign, ast.AnnAssign)
-        return any(not isinstance(node, declarations) and not _is_text(node) for node in body) or self._keeps_a_result(
-            body
-        )
+        only_declares = all(isinstance(node, declarations) or _is_text(node) for node in body)
+        return not only_declares or self._keeps_a_result(body)
 
     def _keeps_a_result(self, body: list[ast.stmt]) -> bool:
         """`history = main()` and `result = trainer.fit(model)` look like declarations, and are the whole training."""
@@ -221,10 +220,9 @@ def _globals_of(value: Any, namespace: Mapping[str, Any]) -> Iterator[str]:
     """The variables of `namespace` that a function reads, or the methods of a class or an object."""
     members = vars(value if isinstance(value, type) else type(value)).values()
     functions = (each for each in (value, *members) if isinstance(each, FunctionType))
-    pending = [function.__code__ for function in functions if function.__globals__ is namespace]
-    for code in pending:
-        yield from (each.argval for each in dis.get_instructions(code) if each.opname == "LOAD_GLOBAL")
-        pending += [constant for constant in code.co_consts if isinstance(constant, CodeType)]
+    for function in (each for each in functions if each.__globals__ is namespace):
+        for code in edits.nested_code(function.__code__):
+            yield from (each.argval for each in dis.get_instructions(code) if each.opname == "LOAD_GLOBAL")
 
 
 def _uses_in_order(node: ast.AST) -> Iterator[tuple[str, bool]]:

@@ -13,11 +13,11 @@ import psutil
 
 from trainkit.exhibits import Note
 from trainkit.inject import startup
-from trainkit.inject.sandbox import arguments, downloads
+from trainkit.inject.sandbox import copies, downloads
 from trainkit.inject.sandbox.redirect import RedirectedPaths
 from trainkit.inject.sandbox.settings import Sandbox, Sharing
 from trainkit.report import Report
-from trainkit.run import host_meter, interpreter
+from trainkit.run import children, interpreter
 from trainkit.run.records import Job, JobRecord, Protection
 
 _LAUNCHER = re.compile(r".*(\.(sh|bash|sbatch|slurm|mk)|/Makefile)")
@@ -35,7 +35,7 @@ class TrialCopies:
         self.last_trial: JobRecord | None = None
 
     def sandboxed(self, job: Job, sandbox: Sandbox, words: Sequence[str]) -> Job:
-        """`words` are the job's command, or its script and arguments."""
+        """`job` as a trial, in a new copy. `words` are its command, or its script and arguments."""
         last = self.last_trial
         # A trial that trains keeps its downloads itself. One that met a limit may have half a file.
         if last and last.ending in ("exited", "stopped") and (ended := last.job.sandbox):
@@ -56,7 +56,8 @@ class TrialCopies:
     def _make(self, sandbox: Sandbox, words: Sequence[str], is_command: bool) -> None:
         copy = sandbox.copy
         Path(f"{copy.root}.redirected").unlink(missing_ok=True)
-        folders = [sandbox.project, *filter(None, map(arguments.folder_named_by, words))]
+        folders = [sandbox.project, *filter(None, map(copies.folder_named_by, words))]
+        named_paths = [*filter(copies.is_movable, map(copies.path_in, words))]
         if is_command:  # a shell script often starts with `cd ..`
             folders += [str(each) for each in Path(sandbox.project).parents if (each / ".git").exists()][:1]
         wanted, contents = self._as_made.pop(copy.root, (None, {}))
@@ -66,7 +67,7 @@ class TrialCopies:
             copy.writable(sandbox.project)
             for folder in dict.fromkeys(folders):
                 copy.add(folder)
-            for path in filter(arguments.is_movable, map(arguments.path_in, words)):
+            for path in named_paths:
                 copy.writable(path, follow=os.path.isfile(path) and os.path.getsize(path) <= copy.allowance.file_bytes)
             if is_command and not Path(words[0]).name.startswith(("python", "torchrun")):
                 texts = _move_launchers(sandbox.project, copy.place_of(sandbox.project), copy.root)
@@ -75,7 +76,7 @@ class TrialCopies:
             contents = dict(_contents_of(copy.root))
         self._as_made[copy.root] = (words, folders), contents
         paths = RedirectedPaths(copy)
-        for path in (*folders, *filter(arguments.is_movable, map(arguments.path_in, words))):
+        for path in (*folders, *named_paths):
             paths.add(path)
         downloads.restore(sandbox)
 
@@ -153,9 +154,8 @@ def remove_tree(path: str | Path) -> None:
 
 def has_python_without_hook(pids: list[int]) -> bool:
     """Whether a script runs below these processes with no guard in its Python."""
-    for pid in (*pids, *(pid for pid, _ in host_meter.walk(pids))):
+    for process in children.with_descendants(children.with_ids(pids)):
         with suppress(psutil.Error):
-            process = psutil.Process(pid)
             program, *words = process.cmdline() or [""]
             script = next((index for index, word in enumerate(words) if word.endswith(".py")), None)
             if Path(program).name.startswith("python") and script is not None and "-c" not in words[:script]:

@@ -7,6 +7,8 @@ Every Python process calls `guard_python`, which redirects absolute paths and cl
 from __future__ import annotations
 
 import atexit
+import hashlib
+import marshal
 import os
 import re
 import signal
@@ -16,12 +18,13 @@ import tempfile
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from typing import Any
 
 from trainkit.inject import journal, user_paths
 from trainkit.inject.patches import Patcher, after_import
-from trainkit.inject.sandbox import arguments, bytecode, downloads, kernel_rules, network, redirect
+from trainkit.inject.sandbox import copies, downloads, kernel_rules, network, redirect
 from trainkit.inject.sandbox.network import NetworkGuard, keep_stores_on_loopback
 from trainkit.inject.sandbox.redirect import Redirect
 from trainkit.inject.sandbox.settings import VARIABLE, Sandbox, Sharing, TrialEvent, tell
@@ -42,7 +45,7 @@ def enter(sandbox: Sandbox) -> None:
     os.environ.update(downloads.cache_variables(sandbox.store, os.environ))
     for name, value in os.environ.items():
         is_in_project = redirect.is_under(value, {sandbox.project}) and not redirect.is_under(value, own_folders)
-        if is_in_project and arguments.is_movable(value) and not name.startswith(("TRAINKIT", "PYTHON")):
+        if is_in_project and copies.is_movable(value) and not name.startswith(("TRAINKIT", "PYTHON")):
             os.environ[name] = copy.place_of(value)
     os.environ.update(dict.fromkeys(("TMPDIR", "TEMP", "TMP"), temporary), PWD=place, PYTHONDONTWRITEBYTECODE="1")
     os.environ["GIT_OPTIONAL_LOCKS"] = "0"  # or `git status` rewrites the linked index
@@ -82,7 +85,7 @@ def _take_nameless_files() -> list[str]:
 def run_command() -> None:
     """Become the command in `sys.argv`, inside the sandbox."""
     enter(Sandbox.of_this_process())
-    words = arguments.moved(sys.argv[1:], Sandbox.of_this_process().copy.place_of)
+    words = copies.moved_arguments(sys.argv[1:], Sandbox.of_this_process().copy.place_of)
     if sys.platform == "win32":  # its `exec` would end this process at once
         sys.exit(subprocess.call(words))
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them, and the command would inherit that
@@ -100,7 +103,7 @@ def guard_python() -> None:
 def in_copy(words: list[str]) -> list[str]:
     """A script's path and arguments as a trial sees them. Outside a sandbox they stay as they are."""
     with redirect.suspended():
-        return arguments.moved(words, _guard[0].sandbox.copy.place_of) if _guard else words
+        return copies.moved_arguments(words, _guard[0].sandbox.copy.place_of) if _guard else words
 
 
 class _PythonGuard:
@@ -108,7 +111,7 @@ class _PythonGuard:
         self.sandbox, self._has_trained = sandbox, False
         user_paths.register(sandbox.store)
         own_folders = [os.path.dirname(sandbox.folder), sandbox.store]
-        bytecode.keep_in(Path(sandbox.store, "bytecode"))
+        _keep_bytecode_in(Path(sandbox.store, "bytecode"))
         self._redirect = Redirect(sandbox.copy, downloads.caches(sandbox.store), own_folders)
         self._network, patcher = NetworkGuard(sandbox), Patcher()
         journal.keep_in(Path(sandbox.folder))
@@ -161,9 +164,9 @@ class _PythonGuard:
         words = [os.fsdecode(word) for word in ([args] if isinstance(args, (str, bytes, os.PathLike)) else args)]
         with redirect.suspended():
             if options.get("shell"):
-                moved = [arguments.moved_in_text(words[0], self._redirect.for_program), *words[1:]]
+                moved = [copies.moved_in_text(words[0], self._redirect.for_program), *words[1:]]
             else:
-                moved = arguments.moved(words, self._redirect.for_program)
+                moved = copies.moved_arguments(words, self._redirect.for_program)
         if options.get("cwd") is not None:
             options["cwd"] = self._redirect.mapped(self._redirect.readable, options["cwd"])
         is_python = words and os.path.basename(words[0]).startswith("python")  # it has a guard of its own
@@ -173,6 +176,25 @@ class _PythonGuard:
         elif os.name == "posix" and not is_python:
             options["preexec_fn"] = partial(_without_tcp, options.get("preexec_fn"))
         init(process, moved[0] if isinstance(args, (str, bytes, os.PathLike)) else moved, *more, **options)
+
+
+def _keep_bytecode_in(folder: Path) -> None:
+    """A trial writes no .pyc files, so the trials of a run share the modules that they compile in this folder."""
+
+    def compile_once(compile: Callable[..., Any], loader: Any, source: Any, path: Any, *args: Any, **more: Any) -> Any:
+        if not isinstance(source, bytes) or args or more:
+            return compile(loader, source, path, *args, **more)
+        file = folder / hashlib.sha256(f"{sys.version}{sys.flags.optimize}{path!a}".encode() + source).hexdigest()
+        with suppress(OSError):
+            return marshal.loads(file.read_bytes())
+        code, draft = compile(loader, source, path), file.with_suffix(f".{os.getpid()}")
+        with suppress(OSError):
+            folder.mkdir(exist_ok=True)
+            draft.write_bytes(marshal.dumps(code))
+            draft.replace(file)
+        return code
+
+    Patcher().wrap(SourceFileLoader, "source_to_code", compile_once)
 
 
 def _system(command: Any) -> int:
