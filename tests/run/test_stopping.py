@@ -4,12 +4,17 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import psutil
 import pytest
 
 from tools.kernel import BUSY, eventually, is_alive, start_kernel
+from trainkit.report import Report
+from trainkit.run.following import Follower
+from trainkit.run.handle import Run
+from trainkit.run.records import Job
 
 
 def test_stop_ends_the_run_and_all_that_it_started(kernel):
@@ -113,3 +118,35 @@ os._exit(0)
         server = psutil.Process(int(parent.stdout.readline()))
         parent.communicate(b"\n")
     eventually(lambda: not is_alive(server))
+
+
+def sleep_for(_, seconds):
+    time.sleep(seconds)
+    return seconds
+
+
+def test_stopping_one_job_does_not_stop_the_next():
+    def drive(session):
+        first = session.start(Job(fn=sleep_for, args=(1000,)))
+        first.stop()
+        first.stop()
+        endings = [session.follow(first, Follower()).ending]
+        second = session.start(Job(fn=sleep_for, args=(0.2,)))
+        first.stop()
+        endings.append(session.follow(second, Follower()).ending)
+        return Report("test", "healthy", "", results=[*endings, second.record.ranks[0].result])
+
+    assert Run(drive, verb="test").wait().results == ["stopped", "exited", 0.2]
+
+
+def test_an_error_of_the_tool_ends_its_job():
+    seen = []
+
+    def fail(sample):
+        seen.append(psutil.Process(sample.processes[0].pid))
+        raise ValueError("a mistake in the tool")
+
+    def drive(session):
+        session.follow(session.start(Job(fn=sleep_for, args=(1000,)), on_sample=fail), Follower())
+
+    assert Run(drive, verb="test").wait().findings[0].id == "internal-error" and not is_alive(seen[0])

@@ -86,8 +86,7 @@ def sample(index: int | None = None) -> CudaSample | None:
     all_stats = {i: torch.cuda.memory_stats_as_nested_dict(i) for i in indices}
     index = max(all_stats, key=lambda i: all_stats[i]["reserved_bytes"]["all"]["peak"])
     allocated, reserved = (all_stats[index][kind]["all"] for kind in ("allocated_bytes", "reserved_bytes"))
-    properties = torch.cuda.get_device_properties(index)
-    card = _card_with(getattr(properties, "uuid", None))
+    card = _card_with(getattr(torch.cuda.get_device_properties(index), "uuid", None))
     return CudaSample(
         time=time.time(),
         allocated_bytes=allocated["current"],
@@ -96,7 +95,6 @@ def sample(index: int | None = None) -> CudaSample | None:
         peak_reserved_bytes=reserved["peak"],
         nvml_process_bytes=card.process_bytes.get(os.getpid()) if card else None,
         nvml_device_bytes=card.used_bytes if card else None,
-        total_bytes=properties.total_memory,
     )
 
 

@@ -87,7 +87,6 @@ class CudaSample:
     peak_reserved_bytes: int
     nvml_process_bytes: int | None  # NVML hides this in some containers and on Windows
     nvml_device_bytes: int | None  # every process on the GPU
-    total_bytes: int
 
 
 @dataclass(frozen=True)

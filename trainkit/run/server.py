@@ -74,23 +74,26 @@ class SupervisorLink:
     def _listen(self, incoming: int) -> None:
         problem = "trainkit's supervising process ended unexpectedly"
         ranks: set[psutil.Process] = set()
-        for message in interpreter.messages(incoming):
-            if isinstance(message, str):  # why it cannot go on
-                problem = message
-                continue
-            if isinstance(message, Ready):
-                self.scratch, self._process = message.scratch, next(iter(children.with_ids([message.pid])), None)
-            elif isinstance(message, Started | Ended):
-                ranks = children.with_ids(message.pids) if isinstance(message, Started) else set()
-            self._news.put(message)
-        os.close(incoming)
-        # The supervisor has done this itself, unless it was killed.
-        children.end_all(partial(children.left_behind, ranks))
-        scratch, self.scratch = self.scratch, None
-        if scratch:
-            trial_copies.remove_tree(scratch)
-        self._loss = Ended("lost", problem)
-        self._news.put(self._loss)
+        try:
+            for message in interpreter.messages(incoming):
+                if isinstance(message, str):  # why it cannot go on
+                    problem = message
+                    continue
+                if isinstance(message, Ready):
+                    self.scratch = message.scratch
+                    with suppress(psutil.Error):
+                        self._process = psutil.Process(message.pid)
+                elif isinstance(message, Started | Ended):
+                    ranks = children.with_ids(message.pids) if isinstance(message, Started) else set()
+                self._news.put(message)
+            # The supervisor has done this itself, unless it was killed.
+            children.end_all(partial(children.left_behind, ranks))
+            if self.scratch:
+                trial_copies.remove_tree(self.scratch)
+        finally:
+            os.close(incoming)
+            self.scratch, self._loss = None, Ended("lost", problem)
+            self._news.put(self._loss)
 
 
 def _open_pipes(env: Mapping[str, str], warm: bool, modules: Sequence[str], afresh: bool) -> tuple[int, int]:
