@@ -14,12 +14,14 @@ from importlib.machinery import PathFinder, SourceFileLoader
 from types import CodeType
 from typing import Any
 
+from trainkit.inject.edits import nested_code
 from trainkit.inject.frames import is_user_file
 from trainkit.inject.patches import Patcher
+from trainkit.run import interpreter
 
 Import = tuple[str, tuple[str, ...]]  # `from module import names`, or with no names `import module`
-preloaded_libraries: set[str] = set()
-stopped_libraries: list[str] = []  # what a library was about to do when its import was ended. Ranks are then spawned
+_preloaded_libraries: set[str] = set()
+_stopped_libraries: list[str] = []  # what a library was about to do when its import was ended
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 _CHANGES = ("os.mkdir", "os.remove", "os.rename", "os.rmdir", "os.truncate", "os.symlink", "shutil.rmtree")
 _own_folders: list[str] = []  # while they are set, an import may change nothing else
@@ -31,15 +33,13 @@ class _SideEffect(BaseException):
 
 def imports_in(code: CodeType, package: str | None = None) -> Iterator[Import]:
     """The import statements anywhere in `code`. Relative ones need its `package`."""
-    instructions = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
-    for level, names, instruction in zip(instructions, instructions[1:], instructions[2:], strict=False):
-        if instruction.opname == "IMPORT_NAME" and isinstance(level.argval, int):
-            with suppress(ImportError):
-                module = importlib.util.resolve_name("." * level.argval + instruction.argval, package)
-                yield module, tuple(name for name in names.argval or () if name != "*")
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from imports_in(constant, package)
+    for part in nested_code(code):
+        instructions = [each for each in dis.get_instructions(part) if each.opname != "EXTENDED_ARG"]
+        for level, names, instruction in zip(instructions, instructions[1:], instructions[2:], strict=False):
+            if instruction.opname == "IMPORT_NAME" and isinstance(level.argval, int):
+                with suppress(ImportError):
+                    module = importlib.util.resolve_name("." * level.argval + instruction.argval, package)
+                    yield module, tuple(name for name in names.argval or () if name != "*")
 
 
 def preload_before_fork(imports: Iterable[Import], folder: str | None) -> None:
@@ -73,7 +73,7 @@ def _unless_it_would_be_shown_a_gpu(ask: Callable[[], Any]) -> Any:
 
     answer, asker = ask(), sys._getframe(2).f_globals.get("__name__", "")
     if _own_folders and not answer and is_shown_to(asker, on_cpu=True):
-        stopped_libraries.append(f"{asker} asks for a GPU")
+        _stopped_libraries.append(f"{asker} asks for a GPU")
         raise _SideEffect
     return answer
 
@@ -82,7 +82,7 @@ def _unless_it_would_be_shown_a_gpu(ask: Callable[[], Any]) -> Any:
 def _watch_side_effects() -> None:
     def check(event: str, args: tuple[Any, ...]) -> None:
         if _own_folders and _is_side_effect(event, args):
-            stopped_libraries.append(event)
+            _stopped_libraries.append(event)
             raise _SideEffect
 
     sys.addaudithook(check)
@@ -100,6 +100,19 @@ def _is_side_effect(event: str, args: tuple[Any, ...]) -> bool:
     return not (is_harmless or (event == "os.mkdir" and os.path.isdir(path)))
 
 
+def is_clean_to_fork() -> bool:
+    """Forking is pointless without torch loaded, and fatal once a preloaded library has started CUDA."""
+    torch = sys.modules.get("torch")
+    if torch is None or torch.cuda.is_initialized() or _stopped_libraries:
+        return False
+    if not hasattr(torch._C, "_cuda_isInBadFork") or not _preloaded_libraries:
+        return True
+    # Where NVML cannot count the GPUs, as under MIG, `is_available` starts the driver. Only a child can tell.
+    if (pid := interpreter.fork()) == 0:
+        os._exit(torch._C._cuda_isInBadFork())
+    return os.waitpid(pid, 0)[1] == 0
+
+
 def libraries_loaded_since(before: set[str]) -> list[str]:
     names = [name for name in list(sys.modules) if name not in before and not name.startswith("trainkit")]
     # Not getattr: a lazy module would answer it by importing.
@@ -112,24 +125,25 @@ def preload(imports: Iterable[Import], folder: str | None) -> None:
     search_path = [folder, *sys.path] if folder else sys.path
     pending = list(imports)
     seen: set[Import] = set()
-    while pending and not stopped_libraries:
+    while pending and not _stopped_libraries:
         module, names = statement = pending.pop(0)
         if statement in seen or (module in sys.modules and not names):
             continue
         seen.add(statement)
         with suppress(Exception, SystemExit, _SideEffect):  # the rank meets the same error, and reports it
-            top = _find(module.partition(".")[0], search_path)
-            if (
-                module.startswith("trainkit.")
-                or top
-                and not is_user_file(top.origin or top.submodule_search_locations[0])
-            ):
-                if not module.startswith("trainkit."):
-                    preloaded_libraries.add(module)
+            if module.startswith("trainkit."):
+                __import__(module, fromlist=names)
+            elif _is_installed(module, search_path):
+                _preloaded_libraries.add(module)
                 __import__(module, fromlist=names)
             elif (spec := _find(module, search_path)) is not None:
                 pending += [(f"{module}.{name}", ()) for name in names] + [(spec.parent or module, ())]
                 pending += imports_in(spec.loader.get_code(module), spec.parent)
+
+
+def _is_installed(module: str, search_path: list[str]) -> bool:
+    top = _find(module.partition(".")[0], search_path)
+    return bool(top) and not is_user_file(top.origin or top.submodule_search_locations[0])
 
 
 def _find(module: str, search_path: list[str]) -> Any:

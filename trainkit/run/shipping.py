@@ -18,7 +18,7 @@ from multiprocessing import reduction
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 from types import CodeType, FunctionType, MethodType, ModuleType
-from typing import Any, BinaryIO
+from typing import Any
 
 import cloudpickle
 
@@ -33,76 +33,8 @@ from trainkit.units import MiB, format_bytes
 MOST_TRIES = 3000
 MOST_ITEMS = 300
 DEEPEST = 30
-
-
-def describe(named: Mapping[str, object], error: Exception, dump: Callable[[object], None]) -> str:
-    """Such as "`dataset.log` (a TextIOWrapper), which does not pickle: ..."."""
-    tried: dict[int, tuple[object, bool]] = {}  # holds the object, so that its id is not reused
-
-    def fails(part: object) -> bool:
-        if id(part) not in tried:
-            try:
-                dump(part)
-                tried[id(part)] = (part, False)
-            except Exception:
-                tried[id(part)] = (part, True)
-        return tried[id(part)][1]
-
-    def search(path: str, part: object, depth: int) -> tuple[str, object] | None:
-        if id(part) in tried or len(tried) > MOST_TRIES or not fails(part):
-            return None
-        if depth < DEEPEST:
-            inner = list(islice(_parts(path, part), MOST_ITEMS))
-            for inner_path, inner_part in inner:
-                if found := search(inner_path, inner_part, depth + 1):
-                    return found
-            if any(tried.get(id(inner_part), (None, False))[1] for _, inner_part in inner):
-                return None  # it fails only by leading back to something already under search
-        return path, part
-
-    for name, value in named.items():
-        if found := search(name, value, 0):
-            return f"`{found[0]}` (of type {type(found[1]).__name__}), which does not pickle: {error}"
-    return f"{', '.join(f'`{name}`' for name in named)}: something in it does not pickle: {error}"
-
-
-def _parts(path: str, whole: object) -> Iterator[tuple[str, object]]:
-    if isinstance(whole, FunctionType):
-        for name in _names_in(whole.__code__):
-            if name in whole.__globals__:
-                yield name, whole.__globals__[name]
-        for name, cell in zip(whole.__code__.co_freevars, whole.__closure__ or (), strict=True):
-            yield name, getattr(cell, "cell_contents", None) if cell != type(cell)() else None
-        for name, parameter in inspect.signature(whole, follow_wrapped=False).parameters.items():
-            yield f"the default of {name}", parameter.default
-    elif isinstance(whole, MethodType):
-        yield path, whole.__self__
-        yield path, whole.__func__
-    elif isinstance(whole, dict):
-        yield from ((f"{path}[{key!r:.40}]", value) for key, value in whole.items())
-    elif isinstance(whole, list | tuple):
-        yield from ((f"{path}[{index}]", value) for index, value in enumerate(whole))
-    elif type(whole).__module__ not in ("_io", "_thread", "ctypes") and not isinstance(whole, ModuleType):
-        attributes = getattr(whole, "__dict__", {})
-        yield from ((f"{path}.{name}", value) for name, value in attributes.items() if not _is_machinery(name))
-        if not isinstance(whole, type):
-            yield type(whole).__name__, type(whole)
-
-
-def _is_machinery(name: str) -> bool:
-    return name in ("__dict__", "__weakref__", "_abc_impl")
-
-
-def _names_in(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _names_in(constant)
-
-
 _CACHED_FUNCTION = type(functools.cache(len))
-_LARGE_RESULT = MiB
-_IN_FILE = b"file:"  # no pickle starts so
+_LARGE_STORAGE = MiB
 
 
 @dataclass(frozen=True)
@@ -162,7 +94,7 @@ def pack(shipped: dict[str, Any] | Source) -> tuple[Payload, list[Any]]:
         shipper.dump((shipped, shipper.definitions))  # the list has filled by the time its turn comes
     except Exception as error:
         named = shipped.inherited if isinstance(shipped, Source) else shipped
-        culprit = describe(named, error, lambda part: Shipper(io.BytesIO()).dump(part))
+        culprit = _name_the_culprit(named, error, lambda part: Shipper(io.BytesIO()).dump(part))
         raise BadInput(
             f"Cannot send {culprit}. Create it inside the function that uses it, "
             "or define everything in one %%trainkit cell or in a file."
@@ -195,25 +127,6 @@ def publish_in_main(definitions: list[Any]) -> None:
             setattr(sys.modules["__main__"], definition.__qualname__, definition)
 
 
-class _Spill:
-    """Gathers a result in memory, or in a file once it is large: a pipe's messages are copied several times."""
-
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        self._file: BinaryIO = io.BytesIO()
-
-    def write(self, data: Any) -> int:
-        if isinstance(self._file, io.BytesIO) and self._file.tell() + memoryview(data).nbytes > _LARGE_RESULT:
-            so_far, self._file = self._file.getvalue(), self._path.open("wb")
-            self._file.write(so_far)
-        return self._file.write(data)
-
-    def finish(self) -> bytes:
-        """The pickle, or the path of its file."""
-        with self._file as file:
-            return file.getvalue() if isinstance(file, io.BytesIO) else _IN_FILE + os.fsencode(self._path)
-
-
 def _storage_in(buffer: bytearray, dtype: Any) -> Any:
     import torch
 
@@ -221,8 +134,8 @@ def _storage_in(buffer: bytearray, dtype: Any) -> Any:
     return torch.TypedStorage(wrap_storage=untyped, dtype=dtype, _internal=True)
 
 
-def pack_result(result: object, definitions: list[Any], scratch: Path) -> bytes:
-    """Shipped classes go home as references, so that loading a result cannot redefine the cell's own."""
+def pack_result(result: object, definitions: list[Any], folder: Path) -> Path:
+    """Write it to a file. Shipped classes go as references, so that loading it cannot redefine the cell's own."""
     places = {id(definition): place for place, definition in enumerate(definitions)}
     torch = sys.modules["torch"]
 
@@ -236,31 +149,29 @@ def pack_result(result: object, definitions: list[Any], scratch: Path) -> bytes:
                 is_parameter = isinstance(obj, torch.nn.Parameter)
                 return (torch.nn.Parameter(copy, obj.requires_grad) if is_parameter else copy).__reduce_ex__(4)
             storage = obj._untyped_storage if type(obj) is torch.TypedStorage else None
-            if storage is not None and storage.device.type == "cpu" and storage.nbytes() > _LARGE_RESULT:
+            if storage is not None and storage.device.type == "cpu" and storage.nbytes() > _LARGE_STORAGE:
                 # torch's own way makes a copy at each end.
                 memory = (ctypes.c_char * storage.nbytes()).from_address(storage.data_ptr())
                 return _storage_in, (pickle.PickleBuffer(memory), obj.dtype)
             return super().reducer_override(obj)
 
-    file = _Spill(scratch / f"result-{os.getpid()}")
     try:
-        ResultPickler(file, protocol=5).dump(result)
-        return file.finish()
+        with open(path := folder / f"result-{os.getpid()}", "wb") as file:
+            ResultPickler(file, protocol=5).dump(result)
+        return path
     except OSError as error:
-        raise BadInput(f"The function finished, but its result cannot be written to {scratch}: {error}") from None
+        raise BadInput(f"The function finished, but its result cannot be written to {folder}: {error}") from None
     except Exception as error:
-        culprit = describe({"result": result}, error, lambda part: ResultPickler(io.BytesIO()).dump(part))
+        culprit = _name_the_culprit({"result": result}, error, lambda part: ResultPickler(io.BytesIO()).dump(part))
         raise BadInput(f"The function finished, but cannot send back {culprit}. Return plain data.") from None
 
 
-def unpack_result(data: bytes, definitions: list[Any]) -> Any:
+def unpack_result(path: Path, definitions: list[Any]) -> Any:
     class ResultUnpickler(pickle.Unpickler):
         def persistent_load(self, place: int) -> Any:
             return definitions[place]
 
-    if not data.startswith(_IN_FILE):
-        return ResultUnpickler(io.BytesIO(data)).load()
-    with open(data.removeprefix(_IN_FILE), "rb") as file:
+    with open(path, "rb") as file:
         if (size := os.fstat(file.fileno()).st_size) > host_meter.limits().usable_bytes:
             raise MemoryError(f"it is {format_bytes(size)}, which is more than this machine has free")
         return ResultUnpickler(file).load()
@@ -282,6 +193,7 @@ class _Call:
 
 
 def install() -> None:
+    """Send a cell's definitions by value to the processes that this one spawns."""
     reduction.dump = _dump
 
 
@@ -298,3 +210,61 @@ def _arrive(_source_globals: object, process: BaseProcess, definitions: list[Any
     publish_in_main(definitions)
     install()
     return process
+
+
+def _name_the_culprit(named: Mapping[str, object], error: Exception, dump: Callable[[object], None]) -> str:
+    """Such as "`dataset.log` (of type TextIOWrapper), which does not pickle: ..."."""
+    tried: dict[int, tuple[object, bool]] = {}  # holds the object, so that its id is not reused
+
+    def fails(part: object) -> bool:
+        if id(part) not in tried:
+            try:
+                dump(part)
+                tried[id(part)] = (part, False)
+            except Exception:
+                tried[id(part)] = (part, True)
+        return tried[id(part)][1]
+
+    def search(path: str, part: object, depth: int) -> tuple[str, object] | None:
+        if id(part) in tried or len(tried) > MOST_TRIES or not fails(part):
+            return None
+        if depth < DEEPEST:
+            inner = list(islice(_parts(path, part), MOST_ITEMS))
+            for inner_path, inner_part in inner:
+                if found := search(inner_path, inner_part, depth + 1):
+                    return found
+            if any(tried.get(id(inner_part), (None, False))[1] for _, inner_part in inner):
+                return None  # it fails only by leading back to something already under search
+        return path, part
+
+    for name, value in named.items():
+        if found := search(name, value, 0):
+            return f"`{found[0]}` (of type {type(found[1]).__name__}), which does not pickle: {error}"
+    return f"{', '.join(f'`{name}`' for name in named)}: something in it does not pickle: {error}"
+
+
+def _parts(path: str, whole: object) -> Iterator[tuple[str, object]]:
+    if isinstance(whole, FunctionType):
+        for name in (name for code in edits.nested_code(whole.__code__) for name in code.co_names):
+            if name in whole.__globals__:
+                yield name, whole.__globals__[name]
+        for name, cell in zip(whole.__code__.co_freevars, whole.__closure__ or (), strict=True):
+            yield name, getattr(cell, "cell_contents", None) if cell != type(cell)() else None
+        for name, parameter in inspect.signature(whole, follow_wrapped=False).parameters.items():
+            yield f"the default of {name}", parameter.default
+    elif isinstance(whole, MethodType):
+        yield path, whole.__self__
+        yield path, whole.__func__
+    elif isinstance(whole, dict):
+        yield from ((f"{path}[{key!r:.40}]", value) for key, value in whole.items())
+    elif isinstance(whole, list | tuple):
+        yield from ((f"{path}[{index}]", value) for index, value in enumerate(whole))
+    elif type(whole).__module__ not in ("_io", "_thread", "ctypes") and not isinstance(whole, ModuleType):
+        attributes = getattr(whole, "__dict__", {})
+        yield from ((f"{path}.{name}", value) for name, value in attributes.items() if not _is_machinery(name))
+        if not isinstance(whole, type):
+            yield type(whole).__name__, type(whole)
+
+
+def _is_machinery(name: str) -> bool:
+    return name in ("__dict__", "__weakref__", "_abc_impl")
