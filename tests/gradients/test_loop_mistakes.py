@@ -3,6 +3,7 @@
 import textwrap
 
 import pytest
+import torch
 
 import trainkit as tk
 from trainkit.views.text import render_short
@@ -139,6 +140,51 @@ def test_a_healthy_report_names_what_it_says_nothing_about(tmp_path):
     shown = " ".join(render_short(tk.load(tmp_path / "report.json")).split())
     assert shown.startswith("HEALTHY") and "Not checked: later steps, and the code after the training loop;" in shown
     assert "; `torch.compile`; whether `" in shown and "0.weight` should be trained" in shown
+
+
+def left_out(report):
+    assert report.verdict == "healthy", report
+    return [part for question in report.questions for part in question.left_out]
+
+
+ON_A_GPU = "numerical errors on a GPU, such as a float16 overflow"
+OWN_DDP = "torch.distributed.init_process_group('gloo'); model = nn.parallel.DistributedDataParallel(model)\n"
+STREAM = f"""
+class Double(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: 2 * x)
+    backward = staticmethod(lambda ctx, gradient: 3 * gradient)
+class Stream(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return iter(torch.randn(40, 4))
+for x in DataLoader(Stream(), 4, num_workers=1):
+    x = x.cuda()
+    {STEP.replace("model(x)", "Double.apply(model(x))")}
+"""
+SAMPLED = f"""
+data = torch.linspace(0, 1, 320).view(80, 4)
+for x in DataLoader(data, 4, sampler=torch.utils.data.DistributedSampler(data)):
+    {STEP}
+"""
+
+
+def test_a_limit_is_named_only_for_a_job_that_it_applies_to():
+    assert left_out(checked(OWN_DDP + SAMPLED)) == [ON_A_GPU]
+    assert "the end of an epoch" in left_out(checked(loop(STEP).replace("range(12)", "range(10**6)")))
+    assert left_out(checked(OWN_DDP + STREAM)) == [
+        ON_A_GPU,
+        "tensors left on the CPU",
+        "whether the ranks read different samples",
+        "the formula in `Double.backward`",
+        "repeated random numbers in the workers",
+    ]
+
+
+def test_a_model_without_its_loop_says_so_and_gives_the_tolerance():
+    alone = tk.check(torch.nn.Linear(4, 2), device="cpu").wait()
+    assert left_out(alone) == ["your own data, loss and training loop", ON_A_GPU, "tensors left on the CPU"]
+    assert alone.questions[0].detail == "correct for 3 steps, within 0.1%"
+    with_data = tk.check(torch.nn.Linear(4, 2), torch.randn(3, 4), device="cpu").wait()
+    assert left_out(with_data)[0] == "your own training loop"
 
 
 LONG_EPOCH = f"""

@@ -243,6 +243,7 @@ class Loader:
     without_sampler: str = ""  # the statement that makes it, if that could pass it a sampler and does not
     is_stream: bool = False
     dataset: str = ""  # its class and length
+    is_split: bool = False  # a sampler gives each rank its own part of the samples
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,7 @@ from trainkit.report import Finding, Fix, Outcome, Question, Report
 from trainkit.report.patches import with_patch
 from trainkit.units import format_bytes, format_seconds, plural
 
+TENSORS_ON_THE_CPU = "tensors left on the CPU"  # `fit` looks for them
 MOST_LANES = 10
 _LONGEST_LABEL = 44
 _UNUSED, _MAIN, _INNER, _AGAIN = "marked ready as unused", "ready", "ready, in an inner backward", "ready again"
@@ -130,7 +131,7 @@ def _questions(evidence: Evidence, faults: list[Finding]) -> list[Question]:
         rows = crashes.questions_after(errors[0], *topics)
     else:
         rows = [Question(gradients, "failed", "see above") if of_ddp else _gradients_row(evidence, gradients)]
-        rows += [_loop_row(trial)] * has_loop
+        rows += [_loop_row(evidence)] * has_loop
         if any(log.stream_ended_early for log in trial.logs) and not trial.plan.launch.wraps_models:
             rows.append(
                 Question("Equal steps on all ranks", "not checked", "the stream is too long to read to its end")
@@ -141,10 +142,12 @@ def _questions(evidence: Evidence, faults: list[Finding]) -> list[Question]:
 def _gradients_row(evidence: Evidence, topic: str) -> Question:
     if (doubt := _doubt(evidence)) or evidence.comparison is None:
         return Question(topic, "not checked", doubt)
-    return Question(topic, "passed", f"correct for {plural(evidence.comparison.steps, 'step')}")
+    detail = f"correct for {plural(evidence.comparison.steps, 'step')}, within {100 * evidence.comparison.tolerance:g}%"
+    return Question(topic, "passed", detail, _left_out(evidence) if evidence.trial.is_built_in else [])
 
 
-def _loop_row(trial: Trial) -> Question:
+def _loop_row(evidence: Evidence) -> Question:
+    trial = evidence.trial
     if trial.failure or trial.mismatch or trial.stalled:
         how = "crashed" if trial.failure else "stopped"
         return Question(LOOP, "not checked", f"the job {how} in step {trial.steps_done + 1}")
@@ -157,13 +160,35 @@ def _loop_row(trial: Trial) -> Question:
         )
     has_epochs = any(log.epoch_ended for log in trial.logs)
     reached = ", to the end of the script" if trial.record.succeeded else ", through the end of an epoch" * has_epochs
-    left_out = ["later steps, and the code after the training loop"] * (not trial.record.succeeded)
-    left_out += ["the batches that were skipped"] * (trial.record.succeeded and trial.has_skipped)
-    left_out += ["numerical errors on a GPU, such as a float16 overflow"] * bool(
-        trial.setup and trial.setup.device == "cpu"
-    )
-    left_out += dict.fromkeys(part for log in trial.logs for part in log.left_out)
-    return Question(LOOP, "passed", plural(trial.steps_done, "step") + reached, left_out)
+    return Question(LOOP, "passed", plural(trial.steps_done, "step") + reached, _left_out(evidence))
+
+
+def _left_out(evidence: Evidence) -> list[str]:
+    """What a healthy report of this job says nothing about."""
+    trial, setup, chosen = evidence.trial, evidence.trial.setup, evidence.chosen
+    on_cpu = setup is not None and setup.device == "cpu"
+    has_more = not (trial.is_built_in or trial.record.succeeded)
+    divides_its_data = setup is not None and not setup.is_wrapped_by_check
+    has_sampler = any(log.loader and log.loader.is_split for log in trial.logs)
+    applies = {
+        "your own data, loss and training loop": chosen,
+        "your constructor's arguments": chosen and chosen.has_guessed_arguments,
+        "your own training loop": trial.is_built_in and not chosen,
+        "later steps, and the code after the training loop": has_more,
+        "the end of an epoch": has_more and not any(log.epoch_ended for log in trial.logs),
+        "the batches that were skipped": trial.record.succeeded and trial.has_skipped,
+        "numerical errors on a GPU, such as a float16 overflow": on_cpu,
+        TENSORS_ON_THE_CPU: on_cpu and _is_meant_for_a_gpu(trial),
+        "whether the ranks read different samples": divides_its_data and not has_sampler,
+    }
+    told = dict.fromkeys(part for log in trial.logs for part in log.left_out)
+    return [*(part for part, is_left_out in applies.items() if is_left_out), *told]
+
+
+def _is_meant_for_a_gpu(trial: Trial) -> bool:
+    """A plain script says so by asking for CUDA. A framework takes a GPU whenever there is one."""
+    is_plain_script = trial.setup is not None and trial.setup.wrapper in ("user", "script")
+    return not is_plain_script or any("CUDA" in note for log in trial.logs for note in log.notes)
 
 
 def has_failed(report: Report) -> bool:

@@ -88,19 +88,32 @@ class Epochs:
             return
         self.current, self._first_step, loader = epoch, steps, epoch.loader
         self.count += 1
+        sampler = getattr(loader.batch_sampler, "sampler", loader.sampler)
         if previous:
             journal.tell("epoch_ended", True)
         else:
-            is_plain, statement = self._plain_loops[epoch], self._without_sampler.get(loader, "")
-            about = isinstance(loader.dataset, IterableDataset), describe_dataset(loader.dataset)
-            journal.tell(
-                "loader", Loader(epoch.length, self._created_at.get(loader), epoch.site, is_plain, statement, *about)
-            )
-        sampler = getattr(loader.batch_sampler, "sampler", loader.sampler)
+            journal.tell("loader", self._describe(epoch, sampler))
+        if isinstance(loader.dataset, IterableDataset) and loader.num_workers:
+            journal.tell("left_out", "repeated random numbers in the workers")
         if isinstance(sampler, DistributedSampler) and sampler.shuffle and type(sampler).__iter__ is _PLAIN_ORDER:
             if self._shuffled_for.get(sampler) == (sampler.epoch, sampler.seed):
                 journal.tell("same_order", epoch.site)
             self._shuffled_for[sampler] = sampler.epoch, sampler.seed
+
+    def _describe(self, epoch: Epoch, sampler: Any) -> Loader:
+        loader = epoch.loader
+        parts = (sampler, loader.batch_sampler, loader.dataset)
+        return Loader(
+            epoch.length,
+            self._created_at.get(loader),
+            epoch.site,
+            ends_the_epoch=self._plain_loops[epoch],
+            without_sampler=self._without_sampler.get(loader, ""),
+            is_stream=isinstance(loader.dataset, IterableDataset),
+            dataset=describe_dataset(loader.dataset),
+            # The first is DistributedSampler's name for the number of ranks, and the second is accelerate's.
+            is_split=any("num_replicas" in dir(part) or "num_processes" in dir(part) for part in parts),
+        )
 
     def barrier(self, doing: str, steps: int) -> None:
         """The ranks meet before each averaged backward anyway, and settle here how to go on."""

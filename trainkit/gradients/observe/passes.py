@@ -1,5 +1,6 @@
 """Records where parameters are used and when their gradients arrive, without changing any arithmetic."""
 
+import inspect
 import itertools
 import math
 import pickle
@@ -8,7 +9,7 @@ import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
 from types import ClassMethodDescriptorType
 from typing import Any
 
@@ -21,7 +22,8 @@ from torch.utils._pytree import tree_flatten
 from trainkit.gradients.observe.side_group import statement_at
 from trainkit.gradients.observe.sketches import sketch
 from trainkit.gradients.records import Firing, Region, Round, Use
-from trainkit.inject.frames import Frame, is_trainkit, is_users, site_of, stack, user_site, user_stack
+from trainkit.inject import journal
+from trainkit.inject.frames import Frame, is_trainkit, is_user_file, is_users, site_of, stack, user_site, user_stack
 from trainkit.inject.patches import Patcher
 from trainkit.inject.tensors import tensors_in
 
@@ -224,6 +226,8 @@ class RoundRecorder:
             original = partial(super(base, cls).apply, *args, **kwargs)  # type: ignore[misc]
             if cls.__module__.startswith(("torch.", "trainkit.inject", "trainkit.gradients")):
                 return original()
+            if torch.is_grad_enabled():
+                _leave_out_formula(cls)
             number, region = next(self.numbers), Region("function", function=cls.__name__)
             self.trace.regions[number] = self._regions[number] = region
             with self.inside(number):
@@ -274,6 +278,14 @@ class RoundRecorder:
             limit = _UNSTABLE * math.hypot(*values)
             if all(len(old) != len(values) or math.dist(old, values) > limit for old in earlier):
                 region.unstable = self.paths.get(id(module)) or type(module).__name__
+
+
+@cache
+def _leave_out_formula(function: Any) -> None:
+    """The reference runs the same `backward`, so a mistake in it gives no difference."""
+    code = getattr(inspect.unwrap(function.backward), "__code__", None)
+    if code and is_user_file(code.co_filename):
+        journal.tell("left_out", f"the formula in `{function.__name__}.backward`")
 
 
 def _region_in_backward() -> int | None:
