@@ -18,7 +18,7 @@ from tests.gradients import scripts
 from trainkit.gradients import records as ddp_records
 from trainkit.gradients.tool import Investigation
 from trainkit.gradients.trial import Trial
-from trainkit.gradients.trials import Resources, Trials
+from trainkit.gradients.trials import Trials
 from trainkit.inject import exits as waiting
 from trainkit.inject import frames
 from trainkit.inject.loop.options import TrainingOptions
@@ -69,12 +69,9 @@ def replay(name, change=lambda trial: None, fixes=True):
     """The report that today's code gives on those journals. `change` may alter each trial first."""
     saved = json.loads(lzma.decompress(_file(name).read_bytes()), object_hook=_decode)
 
-    def run(plan):
-        trial = next(
-            trial
-            for trial in saved
-            if trial.plan.launched(may_ask_for_ranks=False) == plan.launched(may_ask_for_ranks=False)
-        )
+    def run(plan, status=""):
+        wanted = dataclasses.replace(plan, may_ask_for_ranks=False)
+        trial = next(each for each in saved if dataclasses.replace(each.plan, may_ask_for_ranks=False) == wanted)
         change(trial)
         return trial
 
@@ -82,18 +79,17 @@ def replay(name, change=lambda trial: None, fixes=True):
         status=print, publish=lambda _: None, first_answer=lambda _: None, stopping=threading.Event()
     )
     program = Program(ranks=2, loop=TrainingOptions() if name in FUNCTIONS else None)
-    trials = SimpleNamespace(
-        run=run, session=session, program=program, resources=Resources(2, None, None), cluster=None, agreed=str
-    )
-    plan = dataclasses.replace(saved[0].plan, is_detailed=False).launched(guards_size=False, may_ask_for_ranks=False)
+    trials = Trials(session, program, ranks=2)
+    trials.run = run
+    plan = dataclasses.replace(saved[0].plan, is_detailed=False, guards_size=False, may_ask_for_ranks=False)
     return Investigation(trials, plan, try_fixes=fixes, fake=None if program.loop else False).run()
 
 
 def record(name, text):
     trials, run = [], Trials.run
 
-    def recorded(self, plan):
-        trial = run(self, plan)
+    def recorded(self, plan, status=""):
+        trial = run(self, plan, status)
         trials.extend([_encode(trial)] if trial.has_ranks else [])
         return trial
 

@@ -94,7 +94,7 @@ HEALTHY = {
     "a batch that every rank skips": Variant({LOSS: f"if index == 2: continue\n        {LOSS}"}),
     "uneven loaders cut to the shortest": Variant(UNEVEN | {LOSS: f"if index == 4: break\n        {LOSS}"}),
     "uneven loaders under Join": Variant(
-        UNEVEN | {"    for index, (x, y)": "    with model.join():\n      for index, (x, y)"}, says="Under `Join`"
+        UNEVEN | {"    for index, (x, y)": "    with model.join():\n      for index, (x, y)"}, says="under `Join`"
     ),
     "one rank is slow": Variant({LOSS: f"time.sleep(4 * (epoch == index == rank == 0))\n        {LOSS}"}),
     "each rank takes its slice of one batch": Variant(
@@ -108,7 +108,7 @@ HEALTHY = {
     "spectral norm from a random start": Variant(
         {"torch.manual_seed(0)": "", "nn.Linear(16, 4)": "nn.utils.spectral_norm(nn.Linear(16, 4))"} | OWN_BUFFERS
     ),
-    "a script of three steps": Variant({"range(20)": "range(1)", "96": "48"}, says="ran to its end"),
+    "a script of three steps": Variant({"range(20)": "range(1)", "96": "48"}, says="to the end of the script"),
     "FSDP": Variant(
         {"DDP(net, device_ids=[rank])": "__import__('torch.distributed.fsdp').distributed.fsdp.fully_shard(net)"},
         says="every gradient was correct",

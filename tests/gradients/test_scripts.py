@@ -48,7 +48,8 @@ def apply(edit, text):
 def test_a_healthy_script_raises_no_alarm(name):
     report = check(HEALTHY[name].text)
     assert (report.verdict, report.findings) == ("healthy", []), report
-    assert HEALTHY[name].says in " ".join([report.summary, *report.facts.get("notes", [])]), report
+    said = [report.summary, report.questions[-1].detail, *report.facts.get("notes", [])]
+    assert HEALTHY[name].says in " ".join(said), report
 
 
 @pytest.mark.parametrize("name", FAULTY)

@@ -50,8 +50,7 @@ class Edit:
 
 
 def sources_of(evidence: Evidence) -> dict[str, str]:
-    logs = (log for trial in (evidence.trial, evidence.reference) if trial for log in trial.logs)
-    return {name: text for log in logs for name, text in log.sources.items()}
+    return {name: text for trial in evidence.trials for log in trial.logs for name, text in log.sources.items()}
 
 
 def edit_for(changes: Changes, evidence: Evidence) -> Edit:
@@ -62,7 +61,7 @@ def edit_for(changes: Changes, evidence: Evidence) -> Edit:
             return Edit(snippets=[snippet])
     editor = _Editor(setup, sources_of(evidence))
     if changes.checkpointing != "as-written":
-        regions = [region for trial in (evidence.trial, evidence.reference) if trial for region in trial.regions()]
+        regions = [region for trial in evidence.trials for region in trial.regions()]
         editor.change_checkpoints(regions, keeps_them=changes.checkpointing == "non-reentrant")
     if changes.ddp:
         editor.change_ddp(

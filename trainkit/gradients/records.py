@@ -16,20 +16,6 @@ Wrapper = Literal["user", "library", "trainer", "accelerate", "lightning", "scri
 
 
 @dataclass(frozen=True)
-class Launch:
-    """What it takes to run this job on several ranks here. It is found in the first trials, and then stays."""
-
-    device: str = "auto"
-    claims_gpus: bool = False  # on the CPU, the job is told that it has GPUs
-    wraps_models: bool = False  # put the models of a script that has no DDP into it
-    wraps_untrained: bool = False  # also those that no optimizer holds
-    may_ask_for_ranks: bool = False  # if Lightning is about to start its ranks, trainkit starts them instead
-    offsets_gradients: bool = False  # add a number of the rank's own to each, since zeros would match anything
-    guards_size: bool = False  # give up on a large model, so that its size can be worked out before it is built
-    rendezvous: Rendezvous | None = None
-
-
-@dataclass(frozen=True)
 class Changes:
     """How a trial differs from the job as it is written."""
 
@@ -43,31 +29,28 @@ class Changes:
 
 
 @dataclass(frozen=True)
-class Onward:
-    """How far the job is followed once the compared steps are done."""
-
-    steps: int = 102  # if its model is small
-    skips_batches: bool = True  # in the middle of a long epoch
-
-
-@dataclass(frozen=True)
 class Plan:
     """One trial. A reference averages plain autograd's gradients itself, without DDP's reducer or checkpointing."""
 
-    steps: int
-    launch: Launch = Launch()
+    steps: int  # that are compared
     changes: Changes = Changes()
-    onward: Onward = Onward()
+    edits: tuple[tuple[str, str], ...] = ()  # edited sources, by name. They make `changes` without trainkit's patches
     is_reference: bool = False
     is_detailed: bool = False  # also record the lines that use each parameter, and the batches
     on_shapes: bool = False  # one rank, on tensors that hold no data
-    edits: tuple[
-        tuple[str, str], ...
-    ] = ()  # edited sources, by name. They make `changes` in place of trainkit's patches
     traced_step: int | None = None  # follow every operation of this step, to find the first that is not finite
-
-    def launched(self, **how: Any) -> "Plan":
-        return replace(self, launch=replace(self.launch, **how))
+    follow_to_step: int = 102  # after the compared steps, if the model is small
+    # What it takes to run this job on several ranks here. The first trial finds it, and the others keep it.
+    device: str = "auto"
+    skips_batches: bool = True  # in the middle of a long epoch
+    claims_gpus: bool = False  # on the CPU, the job is told that it has GPUs
+    wraps_models: bool = False  # put the models of a script that has no DDP into it
+    wraps_untrained: bool = False  # also those that no optimizer holds
+    offsets_gradients: bool = False  # add a number of the rank's own to each, since zeros would match anything
+    rendezvous: Rendezvous | None = None
+    # Only for the first trial.
+    may_ask_for_ranks: bool = False  # if Lightning is about to start its ranks, trainkit starts them instead
+    guards_size: bool = False  # give up on a large model, so that its size can be worked out before it is built
 
     def as_reference(self, **changes: Any) -> "Plan":
         return replace(self, is_reference=True, changes=Changes(**changes))
@@ -240,7 +223,7 @@ class Loader:
     created_at: Frame | None
     site: Frame | None
     ends_the_epoch: bool  # a plain `for` loop runs over it, and no generator starts it again
-    without_sampler: str = ""  # the statement that makes it, if that could pass it a sampler and does not
+    without_sampler: bool = False  # the user's line could pass it a sampler, and does not
     is_stream: bool = False
     dataset: str = ""  # its class and length
     is_split: bool = False  # a sampler gives each rank its own part of the samples
@@ -331,10 +314,17 @@ class RankLog:
         elif kind == "sources":
             self.sources |= payload
         elif kind == "note":
-            if payload not in self.notes:
-                self.notes.append(payload)
+            self.notes.append(payload)
         elif kind in self.__dataclass_fields__:
             setattr(self, kind, payload)
+
+    def take_over(self, other: "RankLog") -> None:
+        """Add what another process, such as a launcher or a loader's worker, knows about the whole job."""
+        self.notes += [note for note in other.notes if note not in self.notes]
+        self.draws += other.draws
+        self.claimed_gpus |= other.claimed_gpus
+        self.deepspeed |= other.deepspeed
+        self.wants_ranks, self.blind = self.wants_ranks or other.wants_ranks, self.blind or other.blind
 
     def traces(self) -> Iterator[Round]:
         return (trace for step in self.steps for trace in step.rounds)
@@ -362,5 +352,5 @@ class ModelSize:
 
     total_bytes: int
     trainable_bytes: int
-    cards: int
-    card_bytes: int | None
+    gpus: int
+    gpu_bytes: int | None

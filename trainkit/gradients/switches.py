@@ -1,6 +1,5 @@
 """The fixes that can be tried without editing the model, and what came of trying one."""
 
-import re
 from dataclasses import dataclass, replace
 from itertools import combinations
 from statistics import median
@@ -8,7 +7,7 @@ from statistics import median
 from trainkit.gradients.diagnosis.comparison import Comparison
 from trainkit.gradients.diagnosis.evidence import UNFINISHED_REDUCTION, Evidence, counted, format_error
 from trainkit.gradients.diagnosis.rank_causes import same_data
-from trainkit.gradients.records import Changes, Plan
+from trainkit.gradients.records import Changes
 from trainkit.gradients.trial import Trial
 from trainkit.report import Finding, Outcome
 from trainkit.report.catalog import advice, remedy
@@ -20,21 +19,19 @@ class Switch:
     summary: str
     changes: Changes = Changes()
 
-    def applied_to(self, plan: Plan) -> Plan:
-        """With a new sampler the batches are recorded, to see whether they now differ."""
-        return replace(plan, changes=self.changes, is_detailed=plan.is_detailed or bool(self.changes.split_loader))
+
+def _ddp_switch(id: str, **flags: bool) -> Switch:
+    return Switch(id, advice(id), Changes(ddp=tuple(flags.items())))
 
 
 AS_WRITTEN = Switch("as-written", "")
 NON_REENTRANT = Switch("non-reentrant", remedy("non-reentrant").summary, Changes("non-reentrant"))
 NO_CHECKPOINT = Switch("no-checkpoint", advice("no-checkpoint"), Changes("off"))
-FIND_UNUSED_OFF = Switch(
-    "find-unused-off", advice("find-unused-off"), Changes(ddp=(("find_unused_parameters", False),))
-)
-FIND_UNUSED_ON = Switch("find-unused-on", advice("find-unused-on"), Changes(ddp=(("find_unused_parameters", True),)))
-NO_BUFFER_SYNC = Switch("no-buffer-sync", advice("no-buffer-sync"), Changes(ddp=(("sync_buffers", False),)))
-STATIC_GRAPH_OFF = Switch("static-graph-off", advice("static-graph-off"), Changes(ddp=(("static_graph", False),)))
-STATIC_GRAPH = Switch("static-graph", advice("static-graph"), Changes(ddp=(("static_graph", True),)))
+FIND_UNUSED_OFF = _ddp_switch("find-unused-off", find_unused_parameters=False)
+FIND_UNUSED_ON = _ddp_switch("find-unused-on", find_unused_parameters=True)
+NO_BUFFER_SYNC = _ddp_switch("no-buffer-sync", sync_buffers=False)
+STATIC_GRAPH_OFF = _ddp_switch("static-graph-off", static_graph=False)
+STATIC_GRAPH = _ddp_switch("static-graph", static_graph=True)
 BUFFER_SYNC = Switch(
     "buffer-sync-on",
     "Let DDP broadcast the buffers before each forward. They then depend only on rank 0's batches.",
@@ -51,9 +48,6 @@ GATHER_WITH_GRAD = Switch(
     "Give the collective a backward that sums the gradient over all ranks.",
     Changes(exact_gathers=True),
 )
-DISTRIBUTED_SAMPLER = Switch(
-    "distributed-sampler", "Give the loader a `DistributedSampler`, and call its `set_epoch` before each epoch."
-)
 WORKAROUNDS = (STATIC_GRAPH, NO_CHECKPOINT, FIND_UNUSED_ON, JOIN, BUFFER_SYNC)  # these leave the cause in place
 # By a finding's id, or by its route.
 _LIKELY_FIXES: dict[str, tuple[Switch, ...]] = {
@@ -67,6 +61,12 @@ _LIKELY_FIXES: dict[str, tuple[Switch, ...]] = {
     "checkpoint-kwarg": (NON_REENTRANT,),
     "checkpoint-autograd-grad": (NON_REENTRANT,),
     "ddp-gather-gradient": (GATHER_WITH_GRAD,),
+}
+_GISTS = {
+    "ready only once": "marked ready twice",
+    "graph has changed": "the graph changed",
+    UNFINISHED_REDUCTION: "DDP waits for a gradient",
+    "Recomputed values": "the recomputation differs",
 }
 
 
@@ -83,12 +83,12 @@ class Attempt:
     later_error: Finding | None = None  # that the job met once this fault was gone
 
 
-def likely_fixes(evidence: Evidence, faults: list[Finding]) -> list[Attempt]:
+def likely_fixes(evidence: Evidence, fault: Finding) -> list[Attempt]:
     """What to suggest, untested, when no fix is run."""
-    if not faults or not evidence.trial.setup or faults[0].facts.get("hand_written"):
+    if fault.facts.get("hand_written"):
         return []
-    likely = _LIKELY_FIXES.get(faults[0].facts.get("route") or faults[0].id, ())
-    return [Attempt(switch) for switch in candidates(evidence, faults[0]) if switch in likely]
+    likely = _LIKELY_FIXES.get(fault.facts.get("route") or fault.id, ())
+    return [Attempt(switch) for switch in candidates(evidence, fault) if switch in likely]
 
 
 def candidates(evidence: Evidence, fault: Finding) -> list[Switch]:
@@ -97,19 +97,17 @@ def candidates(evidence: Evidence, fault: Finding) -> list[Switch]:
     if setup is None or fault.id == "process-died":  # with no known cause, a run that survives proves no fix
         return []
     if fault.id == "ddp-same-data":
-        loader = evidence.trial.logs[0].loader
-        return (
-            [replace(DISTRIBUTED_SAMPLER, changes=Changes(split_loader=loader.created_at))]
-            if loader and loader.without_sampler
-            else []
-        )
+        if not ((loader := evidence.trial.logs[0].loader) and loader.without_sampler):
+            return []
+        summary = "Give the loader a `DistributedSampler`, and call its `set_epoch` before each epoch."
+        return [Switch("distributed-sampler", summary, Changes(split_loader=loader.created_at))]
     if fault.id == "ddp-state-drift":
         return [BUFFER_SYNC] if fault.facts["route"] == "buffers" else []
     if fault.id == "ddp-rank-mismatch":
         broadcasts = any("buffers" in rank["doing"] for rank in fault.facts.get("ranks", ()) if isinstance(rank, dict))
         runs_out = fault.facts.get("route") in ("uneven-batches", "skipped-step") and setup.wrapper == "user"
         return [JOIN] if runs_out else [NO_BUFFER_SYNC] if broadcasts else []
-    kinds = {region.kind for trial in (evidence.trial, evidence.reference) if trial for region in trial.regions()}
+    kinds = {region.kind for trial in evidence.trials for region in trial.regions()}
     if fault.id == "ddp-gather-gradient":
         return [GATHER_WITH_GRAD]
     applies = {
@@ -151,51 +149,49 @@ def has_taken_effect(changes: Changes, trial: Trial) -> bool:
 
 def judge(switch: Switch, trial: Trial, comparison: Comparison) -> Attempt:
     """`works` needs every step run, and every rank's gradients equal to a reference that can be trusted."""
-    attempt = Attempt(switch, steps=comparison.steps if trial.complete else trial.steps_done)
-    if not trial.complete:
-        step = trial.steps_done + 1
-        if trial.failure:
-            attempt.outcome, attempt.seen = "fails", f"step {step}: {_gist(trial.failure[1].message)}"
-        elif trial.mismatch or trial.stalled:
-            attempt.outcome, attempt.seen = "fails", f"step {step}: the ranks wait for different things"
-        elif trial.record.ending == "exited":
-            attempt.outcome, attempt.seen = "fails", f"step {step}: a rank died"
-        else:
-            attempt.seen = {"timeout": "ran out of time", "memory-limit": "ran out of memory"}.get(
-                str(trial.record.ending), "stopped"
-            )
-        return attempt
-    if comparison.drifting:
-        attempt.outcome, attempt.seen = "wrong-gradients", f"the ranks disagree on {counted(comparison.drifting)}"
-    elif comparison.weights_apart:
-        attempt.outcome, attempt.seen = "wrong-gradients", "the ranks' weights differ"
-    elif comparison.missing:
-        attempt.outcome, attempt.seen = "wrong-gradients", f"no gradient for {counted(comparison.missing)}"
-    elif comparison.wrong:
-        attempt.outcome, attempt.seen = (
-            "wrong-gradients",
-            f"wrong by up to {format_error(max(comparison.wrong.values()))}",
-        )
-    elif switch.changes.split_loader and same_data(Evidence(trial)):
-        attempt.outcome, attempt.seen = "fails", "the ranks still get the same batches"
-    elif doubt := comparison.doubt or trial.unsettled or ("" if comparison.steps else "no step could be compared"):
-        attempt.seen = f"ran, but {doubt}"
-    else:
-        attempt.outcome, attempt.seen = "works", "gradients match"
-    # The first two steps also build and rebuild DDP's buckets.
-    steps = [step for log in trial.logs for step in log.steps[2:] or log.steps]
-    attempt.step_seconds = median(step.seconds for step in steps)
-    attempt.activation_bytes = trial.logs[0].activation_bytes
+    attempt = Attempt(switch, *_outcome(switch, trial, comparison), trial.steps_done, is_patched=bool(trial.plan.edits))
+    if trial.complete:
+        attempt.steps, attempt.activation_bytes = comparison.steps, trial.logs[0].activation_bytes
+        # The first two steps also build and rebuild DDP's buckets.
+        attempt.step_seconds = median(step.seconds for log in trial.logs for step in log.steps[2:] or log.steps)
     return attempt
 
 
-def _gist(message: str) -> str:
-    gists = {
-        "ready only once": "marked ready twice",
-        "graph has changed": "the graph changed",
-        UNFINISHED_REDUCTION: "DDP waits for a gradient",
-        "Recomputed values": "the recomputation differs",
-    }
-    first_line = message.strip().partition("\n")[0].replace("`", "'")
-    shortened = first_line if len(first_line) <= 60 else first_line[:59] + "…"
-    return next((gist for words, gist in gists.items() if re.search(words, message)), shortened)
+def _outcome(switch: Switch, trial: Trial, comparison: Comparison) -> tuple[Outcome, str]:
+    if not trial.complete:
+        step = f"step {trial.steps_done + 1}"
+        if trial.crash:
+            first_line = trial.crash.message.strip().partition("\n")[0].replace("`", "'")
+            shortened = first_line if len(first_line) <= 60 else first_line[:59] + "…"
+            return "fails", f"{step}: {next((gist for words, gist in _GISTS.items() if trial.says(words)), shortened)}"
+        if trial.mismatch or trial.stalled:
+            return "fails", f"{step}: the ranks wait for different things"
+        if trial.record.ending == "exited":
+            return "fails", f"{step}: a rank died"
+        limits = {"timeout": "ran out of time", "memory-limit": "ran out of memory"}
+        return "untested", limits.get(str(trial.record.ending), "stopped")
+    if comparison.drifting:
+        return "wrong-gradients", f"the ranks disagree on {counted(comparison.drifting)}"
+    if comparison.weights_apart:
+        return "wrong-gradients", "the ranks' weights differ"
+    if comparison.missing:
+        return "wrong-gradients", f"no gradient for {counted(comparison.missing)}"
+    if comparison.wrong:
+        return "wrong-gradients", f"wrong by up to {format_error(max(comparison.wrong.values()))}"
+    if switch.changes.split_loader and same_data(Evidence(trial)):
+        return "fails", "the ranks still get the same batches"
+    if doubt := comparison.doubt or trial.unsettled or ("" if comparison.steps else "no step could be compared"):
+        return "untested", f"ran, but {doubt}"
+    return "works", "gradients match"
+
+
+def distrusted(attempt: Attempt, evidence: Evidence, root: Finding) -> Attempt:
+    """Matching the reference for a few steps is not always enough."""
+    if attempt.outcome != "works":
+        return attempt
+    # The reference runs a hand-written Function too, so it shares the fault.
+    if root.facts.get("hand_written") or any(region.unstable for region in evidence.trial.regions()):
+        return replace(attempt, outcome="wrong-gradients", seen="the hand-written Function's fault remains")
+    if attempt.switch == STATIC_GRAPH and evidence.usage_changes:
+        return replace(attempt, outcome="untested", seen="it passed, but only by luck: the graph is not static")
+    return attempt

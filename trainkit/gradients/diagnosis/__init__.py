@@ -1,6 +1,7 @@
 """From evidence to findings, root cause first. Nothing here starts a process."""
 
 import re
+from dataclasses import replace
 from pathlib import Path
 
 from trainkit.exhibits import Listing
@@ -30,10 +31,6 @@ _CAUSES = (
 # "Torch not compiled with CUDA enabled", "FlashAttention only supports CUDA", "Found no NVIDIA driver"
 _NEEDS_GPU = r"(?i)cuda|nvidia|nccl|\bGPUs?\b|triton|flash.?att|not implemented for '(Half|BFloat16)'"
 OBSERVERS_WORK = ("tensors", "epochs", "reference", "side_group", "sketches", "steps", "wrappers")
-# "Expected all tensors to be on the same device", "Expected a 'cuda' device type for generator"
-_MIXED_DEVICES = (
-    r"same device|device type tensor to numpy|Input type .* should be the same|Expected a .\w+. device type"
-)
 
 
 def diagnose(evidence: Evidence) -> list[Finding]:
@@ -54,6 +51,11 @@ def is_about_ddp(finding: Finding) -> bool:
     return finding.id.startswith(("ddp-", "checkpoint-"))
 
 
+def is_an_error(finding: Finding) -> bool:
+    """As opposed to the kinds of fault that `check` looks for."""
+    return not is_about_ddp(finding) and finding.id not in loop_causes.IDS
+
+
 def depends_on_the_guess(evidence: Evidence, finding: Finding) -> bool:
     """Whether the real input or the real constructor arguments could make this fault go away."""
     if evidence.chosen is None:
@@ -66,14 +68,15 @@ def depends_on_the_guess(evidence: Evidence, finding: Finding) -> bool:
 
 def _ddp_faults_and_errors(evidence: Evidence) -> list[Finding]:
     trial = evidence.trial
-    if not evidence.predicted and not trial.has_ranks:
+    was_traced = evidence.predicted and trial.setup and trial.record.ending in ("exited", "stopped")
+    if not (was_traced or trial.has_ranks):
         return own_errors(trial)
     if fails_anyway(evidence):
         return [_not_blaming_ddp(finding) for finding in own_errors(trial)]
     finding = next(filter(None, (cause(evidence) for cause in _CAUSES)), None)
     same_data = [found for found in [rank_causes.same_data(evidence)] if found]
     if finding is None:
-        if evidence.predicted:
+        if evidence.predicted:  # an exception may be the fake tensors' own doing
             return []
         return (_unexplained_gradients(evidence) if trial.complete else own_errors(trial)) + same_data
     if trial.failure:
@@ -88,12 +91,12 @@ def _ddp_faults_and_errors(evidence: Evidence) -> list[Finding]:
 
 def without_reference(evidence: Evidence) -> list[Finding]:
     """The fault, where PyTorch's error and the trace leave nothing for a reference to decide."""
-    is_plain = evidence.says(ddp_causes.READY_TWICE) and not evidence.flags.static_graph
+    is_plain = evidence.trial.says(ddp_causes.READY_TWICE) and not evidence.flags.static_graph
     return diagnose(evidence) if is_plain and evidence.trial.has_ranks else []
 
 
 def needs_reference(trial: Trial) -> bool:
-    is_bad_input = trial.failure is not None and trial.failure[1].bad_input
+    is_bad_input = trial.crash and trial.crash.bad_input
     ran = trial.has_ranks and trial.setup and trial.loaded and trial.record.ending == "exited"
     return bool(ran and not (is_bad_input or trial.not_compared or trial.unobserved))
 
@@ -108,66 +111,38 @@ def is_beyond_switches(evidence: Evidence, root: Finding) -> bool:
     return root.id in loop_causes.IDS or is_a_limit(root) or fails_anyway(evidence) or is_the_users
 
 
-def failed_to_load(evidence: Evidence, root: Finding) -> bool:
-    """An error before any model was called says nothing of the model."""
-    return not (evidence.trial.loaded or evidence.predicted) and not root.facts.get("route")
-
-
-def predict(evidence: Evidence) -> list[Finding]:
-    """The fault that a trace on fake tensors points to. An exception there may be the fake tensors' own doing."""
-    trial = evidence.trial
-    if not trial.setup or trial.record.ending not in ("exited", "stopped"):
-        return own_errors(trial)
-    return diagnose(evidence)
-
-
 def advice(evidence: Evidence) -> list[Finding]:
-    return [
-        finding
-        for finding in (checkpoint_causes.implicit_reentrant(evidence), rank_causes.same_order(evidence))
-        if finding
-    ]
+    return [*filter(None, (checkpoint_causes.implicit_reentrant(evidence), rank_causes.same_order(evidence)))]
 
 
 def fails_anyway(evidence: Evidence) -> bool:
     """Whether the step raises the same error without DDP or checkpointing, which clears both."""
-    crash, other = evidence.crash, evidence.reference.failure if evidence.reference else None
+    crash, other = evidence.trial.crash, evidence.reference.crash if evidence.reference else None
     if crash and crash.bad_input:
         return True
     if not crash or not other:
         return False
-    if evidence.says("does not require grad") and any(region.cut for region in evidence.trace.regions.values()):
+    if evidence.trial.says("does not require grad") and any(region.cut for region in evidence.trace.regions.values()):
         return False  # a hand-written Function, which the reference runs too
-    return crash.type == other[1].type and re.sub(r"\d", "", crash.message) == re.sub(r"\d", "", other[1].message)
-
-
-def needs_gpu(trial: Trial) -> bool:
-    on_gpu = trial.record.device == "cuda" or (trial.setup and trial.setup.device == "cuda")
-    return bool(trial.failure and not on_gpu and re.search(_NEEDS_GPU, trial.failure[1].message.partition("\n")[0]))
-
-
-def mixes_devices(trial: Trial) -> bool:
-    on_gpu = trial.setup is not None and trial.setup.device == "cuda"
-    return bool(on_gpu and trial.failure and re.search(_MIXED_DEVICES, trial.failure[1].message))
+    return crash.type == other.type and re.sub(r"\d", "", crash.message) == re.sub(r"\d", "", other.message)
 
 
 def own_errors(trial: Trial) -> list[Finding]:
+    """What the job raised. An error that comes from a missing GPU, or from trainkit's own work, says so."""
     findings = crashes.diagnose(trial.record)
-    if (
-        findings
-        and findings[0].id not in ("bad-input", "internal-error", "not-on-this-machine", *crashes.IDS)
-        and needs_gpu(trial)
-    ):
-        detail = f"On the CPU, it raised: {findings[0].headline}"
-        findings[0].id, findings[0].detail, findings[0].fixes = "needs-gpu", detail, []
-        if trial.plan.launch.device == "cuda":  # too few GPUs, a busy one, or an NCCL that does not start
-            findings[0].detail = f'With `device="auto"` it would run on the CPU. Here: {findings[0].headline}'
-            findings[0].headline = "The job could not start on this machine's GPUs"
-        else:
-            findings[0].headline = "The code needs a GPU, and it ran without one"
-    elif findings and trial.failure and _is_the_observers(trial.failure[1]):
-        findings[0].id, findings[0].fixes = "internal-error", []
-        findings[0].headline = f"trainkit could not observe this code: {findings[0].headline}"
+    if not (findings and trial.crash):
+        return findings
+    first, on_gpu = findings[0], "cuda" in (trial.record.device, trial.device)
+    is_explained = first.id in ("bad-input", "internal-error", "not-on-this-machine", *crashes.IDS)
+    if not (is_explained or on_gpu) and re.search(_NEEDS_GPU, trial.crash.message.partition("\n")[0]):
+        headline, detail = "The code needs a GPU, and it ran without one", "On the CPU, it raised"
+        if trial.plan.device == "cuda":  # too few GPUs, a busy one, or an NCCL that does not start
+            headline = "The job could not start on this machine's GPUs"
+            detail = 'With `device="auto"` it would run on the CPU. Here'
+        findings[0] = replace(first, id="needs-gpu", headline=headline, detail=f"{detail}: {first.headline}", fixes=[])
+    elif _is_the_observers(trial.crash):
+        headline = f"trainkit could not observe this code: {first.headline}"
+        findings[0] = replace(first, id="internal-error", headline=headline, fixes=[])
     return findings
 
 

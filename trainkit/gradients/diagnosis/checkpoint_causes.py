@@ -14,7 +14,7 @@ from trainkit.report import Finding, Fix
 
 def keyword(evidence: Evidence) -> Finding | None:
     regions = [region for region in evidence.trace.regions.values() if region.kind == "reentrant" and region.keywords]
-    if not regions or not evidence.says("Unexpected keyword arguments|only supported when use_reentrant=False"):
+    if not regions or not evidence.trial.says("Unexpected keyword arguments|only supported when use_reentrant=False"):
         return None
     region = regions[-1]
     how = "leaves out `use_reentrant`, so it is reentrant" if region.implicit else "is reentrant"
@@ -30,21 +30,21 @@ def keyword(evidence: Evidence) -> Finding | None:
 
 def no_gradient(evidence: Evidence) -> Finding | None:
     """A gradient can only enter an autograd Function through inputs and outputs that are plain tensors."""
-    if not (evidence.crash or evidence.trial.complete or evidence.predicted):
+    if not (evidence.trial.crash or evidence.trial.complete or evidence.predicted):
         return None  # backward may never have run
-    for trace in evidence.traces[:1] if evidence.crash else evidence.traces:
+    for trace in evidence.traces[:1] if evidence.trial.crash else evidence.traces:
         regions = [region for region in trace.regions.values() if region.cut]
         fired = firing_counts(trace)
         inside = list(dict.fromkeys(name for region in regions for name in region.parameters))
         names = [name for name in inside if name not in fired and _deserves_gradient(evidence, name, regions)]
         if regions:  # what comes before such a region is cut off as well
             names += [name for name in evidence.lost_gradients(trace) if name not in names]
-        if not evidence.crash and evidence.comparison:  # a tied weight gets part of its gradient elsewhere
+        if not evidence.trial.crash and evidence.comparison:  # a tied weight gets part of its gradient elsewhere
             names += [name for name in inside if name in evidence.comparison.wrong and name not in names]
-        stops_here = evidence.says(
+        stops_here = evidence.trial.says(
             f"{UNFINISHED_REDUCTION}|does not require grad|none of output has requires_grad|undefined"
         )
-        if not names or (evidence.crash and not stops_here):
+        if not names or (evidence.trial.crash and not stops_here):
             continue
         regions = [region for region in regions if set(region.parameters) & set(names)] or regions
         region = regions[0]
@@ -55,7 +55,7 @@ def no_gradient(evidence: Evidence) -> Finding | None:
             why = "It returns its tensors inside a list, dict or object, where autograd does not look"
             advice = "Return a tensor, or a flat tuple of tensors."
         detail = f"{why}, so backward never enters it. {evidence.consequence()}"
-        if evidence.says(UNFINISHED_REDUCTION):
+        if evidence.trial.says(UNFINISHED_REDUCTION):
             detail += " PyTorch calls these parameters unused, but they are used."
         return Finding(
             "checkpoint-no-grad",
@@ -80,12 +80,12 @@ def reentrant_limit(evidence: Evidence) -> Finding | None:
     regions = [region for region in evidence.trace.regions.values() if region.kind == "reentrant"]
     if not regions or not (evidence.reference_got_further or evidence.predicted):
         return None
-    if evidence.says(r"(incompatible|not compatible) with \.grad\(\)"):
+    if evidence.trial.says(r"(incompatible|not compatible) with \.grad\(\)"):
         cause, headline = "checkpoint-autograd-grad", "`torch.autograd.grad` cannot pass through a reentrant checkpoint"
         detail = (
             "A gradient penalty, or `backward(inputs=...)`, needs a graph that this form of checkpoint never builds."
         )
-    elif evidence.says("backward through the graph a second time") and not evidence.predicted:
+    elif evidence.trial.says("backward through the graph a second time") and not evidence.predicted:
         cause = "checkpoint-captured-tensor"
         headline = "A reentrant checkpoint runs backward through a graph that is needed again"
         detail = (
@@ -107,7 +107,7 @@ def reentrant_limit(evidence: Evidence) -> Finding | None:
 
 def other_code(evidence: Evidence) -> Finding | None:
     region = next((region for trace in evidence.traces for region in trace.regions.values() if region.strayed), None)
-    is_harmed = evidence.crash or evidence.predicted or (evidence.comparison and evidence.comparison.differs)
+    is_harmed = evidence.trial.crash or evidence.predicted or (evidence.comparison and evidence.comparison.differs)
     if not region or not is_harmed:
         return None
     advice = "Pass the layer directly to `checkpoint`, or write `lambda x, layer=layer: ...`."
@@ -125,8 +125,8 @@ def other_code(evidence: Evidence) -> Finding | None:
 
 def recompute_mismatch(evidence: Evidence) -> Finding | None:
     regions = [region for region in evidence.trial.regions() if region.unstable][:1]
-    crash, trace = evidence.crash, evidence.trace
-    if evidence.says(UNFINISHED_REDUCTION) and not regions:  # the second run took another branch
+    crash, trace = evidence.trial.crash, evidence.trace
+    if evidence.trial.says(UNFINISHED_REDUCTION) and not regions:  # the second run took another branch
         lost = set(evidence.lost_gradients(trace))
         regions = [r for r in trace.regions.values() if r.kind == "reentrant" and lost & set(r.parameters)][-1:]
     elif crash and not regions:

@@ -40,6 +40,11 @@ class Comparison:
         return bool(self.drifting or self.missing or self.wrong or self.weights_apart)
 
     @property
+    def is_wrong_on_all(self) -> bool:
+        """Whether the ranks agree with each other, and not with the reference."""
+        return bool(self.missing or self.wrong) and not self.drifting
+
+    @property
     def least_noise(self) -> float:
         """A reference whose runs differ by less than this repeats itself."""
         return self.tolerance / 3
@@ -90,7 +95,7 @@ def compare(trial: Trial, reference: Trial | None, most_steps: float = math.inf)
             elif error > result.tolerance:
                 _note(result, result.wrong, name, error, index)
     if reference and trial.complete and not reference.complete and not any(log.joined for log in trial.logs):
-        crash = reference.failure[1] if reference.failure else None
+        crash = reference.crash
         how = f"raised `{crash.type}: {crash.message:.150}`" if crash else "did not finish"
         result.doubt = f"the ranks agree with each other, but the run without DDP's reducer or checkpointing {how}"
     elif result.steps and not any_gradient:
@@ -189,7 +194,7 @@ def compare_despite(noises: list[list[float]], trial: Trial, reference: Trial) -
 def tolerance_for(reference: Trial) -> float:
     if any(trace.low_precision for trace in reference.traces()):
         return HALF_PRECISION
-    return GPU_PRECISION if reference.setup and reference.setup.device == "cuda" else FULL_PRECISION
+    return GPU_PRECISION if reference.device == "cuda" else FULL_PRECISION
 
 
 def _gradients(trial: Trial, index: int) -> list[dict[str, Sketch]]:

@@ -10,9 +10,11 @@ READY_TWICE = "ready only once|marked as ready twice"
 
 
 def ready_twice(evidence: Evidence) -> Finding | None:
-    flags, raised = evidence.flags, evidence.says(READY_TWICE)
+    flags, raised = evidence.flags, evidence.trial.says(READY_TWICE)
     drifting = evidence.comparison.drifting if evidence.comparison else {}
-    if not (raised or evidence.predicted or (drifting and not evidence.crash)) or (flags.static_graph and not raised):
+    if not (raised or evidence.predicted or (drifting and not evidence.trial.crash)) or (
+        flags.static_graph and not raised
+    ):
         return None
     for trace in evidence.traces:
         counts = firing_counts(trace)
@@ -98,7 +100,7 @@ def _hidden_route(trace: Round, name: str) -> tuple[str, str, str]:
 
 def static_graph_changed(evidence: Evidence) -> Finding | None:
     differs = evidence.comparison is not None and evidence.comparison.differs
-    if not evidence.flags.static_graph or not (evidence.crash or differs or evidence.trial.stalled):
+    if not evidence.flags.static_graph or not (evidence.trial.crash or differs or evidence.trial.stalled):
         return None
     ended = [step.trace for log in evidence.trial.logs for step in log.steps if step.gradients is not None]
     ended += [evidence.trace] if evidence.waits_for_a_gradient else []
@@ -107,8 +109,8 @@ def static_graph_changed(evidence: Evidence) -> Finding | None:
     variants = Counter(name for name, _ in firings) | Counter(name for name, _ in uses)
     changing = [name for name in evidence.trainable if variants[name] > 1]
     names = list(dict.fromkeys(changing + (evidence.sometimes_used if evidence.usage_changes else [])))
-    said = evidence.says("graph has changed|static_graph set to True")
-    if not said and (not names or (evidence.crash and not evidence.reference_got_further)):
+    said = evidence.trial.says("graph has changed|static_graph set to True")
+    if not said and (not names or (evidence.trial.crash and not evidence.reference_got_further)):
         return None
     traces = [*evidence.trial.traces(), *(evidence.reference.traces() if evidence.reference else ())]
     return Finding(
@@ -127,8 +129,12 @@ def _inner_backwards(trace: Round, name: str) -> int:
 def unused_parameters(evidence: Evidence) -> Finding | None:
     flags = evidence.flags
     expects_all = not (flags.find_unused_parameters or flags.static_graph)
-    drifts = not evidence.crash and evidence.comparison and evidence.comparison.drifting and evidence.trace.firings
-    if not (evidence.waits_for_a_gradient or (expects_all and (drifts or (evidence.predicted and not evidence.crash)))):
+    drifts = (
+        not evidence.trial.crash and evidence.comparison and evidence.comparison.drifting and evidence.trace.firings
+    )
+    if not (
+        evidence.waits_for_a_gradient or (expects_all and (drifts or (evidence.predicted and not evidence.trial.crash)))
+    ):
         return None
     trace = evidence.trace
     fired = firing_counts(trace)
@@ -169,11 +175,11 @@ def inplace_buffer(evidence: Evidence) -> Finding | None:
         return None
     traces = [log.steps[evidence.step].trace for log in reference.logs]
     names = [name for trace in traces for name in trace.overwritten_buffers]
-    if evidence.crash:
-        if not evidence.says("modified by an inplace operation"):
+    if evidence.trial.crash:
+        if not evidence.trial.says("modified by an inplace operation"):
             return None
         exposed = names + [name for trace in traces for name in trace.exposed_buffers]
-        names = [name for name in exposed if f" {list(setup.buffers.get(name, ()))}]" in evidence.crash.message]
+        names = [name for name in exposed if f" {list(setup.buffers.get(name, ()))}]" in evidence.trial.crash.message]
     elif not (evidence.comparison and evidence.comparison.wrong):
         return None
     if not (names := list(dict.fromkeys(names))):
@@ -214,7 +220,7 @@ _UNREGISTERED = {
 def unsynced(evidence: Evidence) -> Finding | None:
     trace, names = evidence.trace, list(evidence.comparison.drifting if evidence.comparison else {})
     static_and_blind = evidence.flags.static_graph and not trace.output_flattens
-    if evidence.predicted and not evidence.crash and (static_and_blind or not trace.expected):
+    if evidence.predicted and not evidence.trial.crash and (static_and_blind or not trace.expected):
         names = [name for name in evidence.trainable if name in firing_counts(trace)]
     if not names or evidence.trial.not_compared:
         return None

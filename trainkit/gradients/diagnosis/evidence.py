@@ -1,6 +1,5 @@
 """Everything that a diagnosis may look at, and the questions that several causes ask of it."""
 
-import re
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -9,7 +8,7 @@ from functools import cached_property
 from trainkit.gradients.diagnosis.comparison import Comparison
 from trainkit.gradients.records import DdpFlags, Region, Round
 from trainkit.gradients.trial import Trial
-from trainkit.inject.frames import Crash, Frame
+from trainkit.inject.frames import Frame
 from trainkit.inject.loop.options import ChosenModel
 from trainkit.report import Location
 from trainkit.units import plural
@@ -45,11 +44,9 @@ class Evidence:
         return self.trial.setup.trainable if self.trial.setup else []
 
     @property
-    def crash(self) -> Crash | None:
-        return self.trial.failure[1] if self.trial.failure else None
-
-    def says(self, pattern: str) -> bool:
-        return bool(self.crash and re.search(pattern, self.crash.message))
+    def trials(self) -> list[Trial]:
+        """The job as written, and the reference if there is one."""
+        return [self.trial, self.reference] if self.reference else [self.trial]
 
     @property
     def step(self) -> int:
@@ -82,7 +79,7 @@ class Evidence:
     @property
     def waits_for_a_gradient(self) -> bool:
         """DDP says so at its next chance, unless the ranks hang before they get there."""
-        said = self.says(f"{UNFINISHED_REDUCTION}|undefined, but still allreduced")
+        said = self.trial.says(f"{UNFINISHED_REDUCTION}|undefined, but still allreduced")
         hangs = bool(self.trial.stalled or self.trial.mismatch)
         return said or (hangs and self.trace.unfinished)
 

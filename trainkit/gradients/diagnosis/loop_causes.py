@@ -47,7 +47,7 @@ def mistakes(evidence: Evidence) -> list[Finding]:
         key=lambda each: (each.step, each.what != "the loss"),
     )
     first = {mistake.id: mistake for mistake in reversed(seen)}
-    ids = ["not-finite"] if trial.setup and trial.setup.is_built_in_script else list(_WORDS)
+    ids = ["not-finite"] if trial.is_built_in else list(_WORDS)
     found = [_finding(first[id], evidence) for id in ids if id in first]
     return found + [finding for finding in [_repeated_draws(evidence)] if finding]
 

@@ -55,7 +55,7 @@ def rank_mismatch(evidence: Evidence) -> Finding | None:
     )
     if route == "ahead":
         when, outcome = "trainkit did not run to the end of that loop. There,", "the last rank would wait forever"
-    own_data = " Each rank had its own data and random seed." if trial.setup and trial.setup.is_built_in_script else ""
+    own_data = " Each rank had its own data and random seed." if trial.is_built_in else ""
     return Finding(
         "ddp-rank-mismatch",
         f"The ranks {'wait for each other' if trial.stalled else 'make different calls'}: {clauses}",

@@ -53,7 +53,7 @@ class BuiltInScript:
             with register_module_parameter_registration_hook(self._count):
                 model = build(given)
         except RuntimeError as error:
-            if self._plan.launch.guards_size and "allocate memory" in str(error):
+            if self._plan.guards_size and "allocate memory" in str(error):
                 journal.wait_to_be_ended("too_big", "perhaps")
             raise
         if any(parameter.is_meta for parameter in model.parameters()):
@@ -64,7 +64,7 @@ class BuiltInScript:
     def _count(self, _: nn.Module, __: str, parameter: nn.Parameter) -> None:
         """Gives up on a large model before most of its weights are initialised."""
         self._model_bytes += 0 if nn.parameter.is_lazy(parameter) else parameter.numel() * parameter.element_size()
-        if self._plan.launch.guards_size and self._model_bytes > _SURELY_FITS:
+        if self._plan.guards_size and self._model_bytes > _SURELY_FITS:
             journal.wait_to_be_ended("too_big", "perhaps")
 
     def _run(self, run: Callable[[Training], None], training: Training) -> None:
@@ -152,7 +152,7 @@ class ShapeObserver(Listener):
     """Its records have no gradients to compare."""
 
     def __init__(self, plan: Plan, patcher: Patcher) -> None:
-        gpus = torch.cuda.device_count() if plan.launch.device != "cpu" else 0
+        gpus = torch.cuda.device_count() if plan.device != "cpu" else 0
         self._machine = gpus, torch.cuda.get_device_properties(0).total_memory if gpus else None
         from trainkit.inject.tracing.start import start_tracing  # it is slow to import, and few trials need it
         from trainkit.inject.tracing.tracer import Tracer

@@ -54,12 +54,12 @@ class Epochs:
         self._plain_loops[epoch] = bool(epoch.site and epoch.site.code.startswith("for ") and not in_generator)
 
     def batch_drawn(self, epoch: Epoch) -> None:
-        if self._plan.onward.skips_batches:
+        if self._plan.skips_batches:
             self._skipper.shorten_validation(epoch, _BATCHES_OF_VALIDATION)
 
     def stepped(self, steps: int) -> None:
         self._steps = steps
-        self._is_due = steps == self._plan.steps and self._plan.onward.skips_batches
+        self._is_due = steps == self._plan.steps and self._plan.skips_batches
 
     def evaluated(self) -> None:
         """A model was called without gradients. A long loop of those that has no DataLoader cannot be shortened."""
@@ -120,14 +120,14 @@ class Epochs:
         epoch, is_far_enough = self.current, self._is_far_enough(steps)
         length = _UNKNOWN if epoch is None or epoch.length is None or epoch.is_stream else epoch.length
         is_endless = length == _UNKNOWN and (steps >= MOST_STREAM_STEPS or self._work > 2 * _ONWARD_WORK)
-        can_end_it = epoch and epoch.site and "next(" not in epoch.site.code and self._plan.onward.skips_batches
+        can_end_it = epoch and epoch.site and "next(" not in epoch.site.code and self._plan.skips_batches
         has_seen_an_end = epoch is None or self.count > 2 or (self.count > 1 and steps > self._first_step)
         has_seen_an_end |= is_endless and not can_end_it
         site, number = counted_loop()
         passes = number - self._first_passes.setdefault(site, number) if site else _UNKNOWN
         skip = self._skippable(steps) if is_far_enough else 0
         is_too_long = steps > max(
-            self._plan.onward.steps if not self._plan.is_detailed else 0, self._plan.steps + _SHORT_STEPS
+            self._plan.follow_to_step if not self._plan.is_detailed else 0, self._plan.steps + _SHORT_STEPS
         ) and (self._work > _MOST_WORK or steps > _MOST_STEPS)
         enough, skips, endless, too_long, *places = self._side_group.barrier(
             doing,
@@ -168,16 +168,12 @@ class Epochs:
         if steps <= self._plan.steps:  # periodic code runs after the compared steps, and two more steps show its effect
             return False
         is_large = self._plan.is_detailed and self._work > _ONWARD_WORK
-        return steps >= self._plan.onward.steps - 1 or is_large or self._side_group.suspended
+        return steps >= self._plan.follow_to_step - 1 or is_large or self._side_group.suspended
 
     def _skippable(self, steps: int) -> int:
         """Whole steps' worth of batches, so that accumulation keeps its rhythm."""
         epoch, taken = self.current, steps - self._first_step
-        if (
-            not (epoch and epoch.length and taken and self._plan.onward.skips_batches)
-            or epoch.skipped
-            or self.count > 1
-        ):
+        if not (epoch and epoch.length and taken and self._plan.skips_batches) or epoch.skipped or self.count > 1:
             return 0
         per_step, batches = max(1, (epoch.drawn - 1) // taken), self._skipper.skippable(epoch)
         if batches <= _SHORT_STEPS * per_step and batches * self._work_of_a_pass < _ONWARD_WORK:

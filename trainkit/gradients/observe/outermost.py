@@ -18,7 +18,7 @@ from trainkit.gradients.observe.passes import RoundRecorder
 from trainkit.gradients.observe.reference import average_gradients
 from trainkit.gradients.observe.side_group import SideGroup
 from trainkit.gradients.observe.wrappers import Model
-from trainkit.gradients.records import DdpFlags, Launch
+from trainkit.gradients.records import DdpFlags, Plan
 from trainkit.inject import journal
 from trainkit.inject.clock import on_optimizer, parameters_of
 from trainkit.inject.frames import is_model_code, stack
@@ -30,11 +30,11 @@ _READS_ONE_VARIABLE = ("get", "getenv", "__contains__")  # a copy of `os.environ
 
 
 class OutermostCalls:
-    def __init__(self, patcher: Patcher, observer: RoundRecorder, launch: Launch) -> None:
+    def __init__(self, patcher: Patcher, observer: RoundRecorder, plan: Plan) -> None:
         self.on_call: Callable[[nn.Module], None] = lambda model: None  # with gradients on
         self.on_first_call: Callable[[nn.Module], None] = lambda model: None
         self.on_evaluation: Callable[[], None] = lambda: None
-        self._observer, self._wrap, self._wraps_untrained = observer, launch.wraps_models, launch.wraps_untrained
+        self._observer, self._wrap, self._wraps_untrained = observer, plan.wraps_models, plan.wraps_untrained
         self._seen = WeakIdKeyDictionary()  # each model that was called, with its wrapper or None
         self._wrappers: dict[frozenset[int], DistributedDataParallel] = {}  # by the ids of their parameters
         self._in_call = False

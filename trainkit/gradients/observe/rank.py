@@ -84,7 +84,7 @@ class RankObserver(Listener):
         self.models = Models(patcher, self.observer)
         self.clock = Clock(patcher, self)
         self.epochs = Epochs(patcher, plan, self.side_group, self.clock)
-        self._calls = OutermostCalls(patcher, self.observer, plan.launch)
+        self._calls = OutermostCalls(patcher, self.observer, plan)
         self._calls.on_call, self._calls.on_evaluation = self._called, self.epochs.evaluated
         self._calls.on_first_call = self._add_if_sharded
         self._loop = LoopObserver(patcher, self._name_of) if plan.is_detailed and not plan.is_reference else None
@@ -93,7 +93,7 @@ class RankObserver(Listener):
         self._patcher = patcher
         if self._loop:
             follow_workers(patcher)
-        for package in ("lightning.pytorch", "pytorch_lightning") if plan.launch.may_ask_for_ranks else ():
+        for package in ("lightning.pytorch", "pytorch_lightning") if plan.may_ask_for_ranks else ():
             launchers = f"{package}.strategies.launchers.subprocess_script"
             patcher.wrap_method(launchers, "_SubprocessScriptLauncher", "_call_children_scripts", _ask_for_ranks)
         self._step = Step(Round(), None)
@@ -106,7 +106,7 @@ class RankObserver(Listener):
         checkpoints.intercept("off" if plan.is_reference else plan.changes.checkpointing, self.observer)
         collectives.before_each(patcher, self._before_collective)
         Gathers(patcher, self.observer, plan.changes.exact_gathers)
-        make_private(patcher, plan.launch.rendezvous, self.joined)
+        make_private(patcher, plan.rendezvous, self.joined)
         patcher.wrap(dist, "init_process_group", self._join_group)
         patcher.wrap(DistributedDataParallel, "__init__", self._wrap)
         patcher.wrap(DistributedDataParallel, "forward", self._forward)
@@ -206,7 +206,7 @@ class RankObserver(Listener):
         model = self.models.add(module, keywords, backend, ddp)
         for buffer in module.buffers() if self.plan.changes.equal_start else ():
             buffer.data.copy_(self.side_group.broadcast(buffer))
-        for parameter in model.parameters.values() if self.plan.launch.offsets_gradients else ():
+        for parameter in model.parameters.values() if self.plan.offsets_gradients else ():
             parameter.register_hook(lambda gradient: gradient + _NUDGE * (self.side_group.rank + 1))
 
     def _forward(self, forward: Callable[..., Any], ddp: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -291,7 +291,7 @@ class RankObserver(Listener):
             if self.plan.is_reference and reaches_ddp:
                 for model in (model for model in self.models if not model.is_sharded):
                     reference.average_gradients(model, model in due, self.side_group)
-            if self.plan.launch.wraps_models:
+            if self.plan.wraps_models:
                 self._calls.average_the_rest(self.side_group)
             for model in due:
                 try:
@@ -314,7 +314,7 @@ class RankObserver(Listener):
             dtypes = {meta.dtype for node in nodes for meta in getattr(node, "_input_metadata", ())}
             self.observer.trace.low_precision |= any(d in LOW_PRECISION for d in dtypes | {t.dtype for t in reached})
         outside = (leaf for leaf in reached if isinstance(leaf, nn.Parameter) and not self._is_in_a_model(leaf))
-        if self.models.are_wrapped_by_check and not self.plan.launch.wraps_models and any(True for _ in outside):
+        if self.models.are_wrapped_by_check and not self.plan.wraps_models and any(True for _ in outside):
             journal.note("Some parameters outside the model get gradients. DDP does not synchronise those.")
         if not listening or not roots:  # without roots it raises, which is the better report
             if self._steps_are_collective:
@@ -406,7 +406,7 @@ class RankObserver(Listener):
             torch.cuda.synchronize()
         step.seconds, self._began = time.perf_counter() - (self._began or time.perf_counter()), None
         step.site, step.exchanges, step.gradients = user_site(), self._exchanges, {}
-        steps.describe(step, parameters, self.models, None if self.plan.launch.wraps_models else self._calls.name_of)
+        steps.describe(step, parameters, self.models, None if self.plan.wraps_models else self._calls.name_of)
         self.steps += 1
         journal.tell("step", step)
         self.observer.begin()
