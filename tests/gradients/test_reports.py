@@ -19,7 +19,7 @@ from trainkit.run.source import Source
 from trainkit.views.outline import is_change
 
 TRACKER = Path(__file__).with_name("cases") / "recurrent_frames.py"
-SETUP = Setup(DdpFlags(), [], {}, 0, "cpu", "gloo", buffer_keyword="forward_sync_buffers")
+SETUP = Setup(DdpFlags(), "cpu", "gloo", buffer_keyword="forward_sync_buffers")
 
 
 @pytest.fixture(scope="module")

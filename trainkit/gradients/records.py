@@ -75,12 +75,12 @@ class Setup:
     """The models as a rank wrapped them. `flags` and `keywords` are those of the first."""
 
     flags: DdpFlags
-    trainable: list[str]
-    buffers: dict[str, tuple[int, ...]]  # shapes
-    parameter_count: int
     device: str
     backend: str
     buffer_keyword: str = "broadcast_buffers"  # what this torch calls the setting
+    trainable: list[str] = field(default_factory=list)
+    buffers: dict[str, tuple[int, ...]] = field(default_factory=dict)  # shapes
+    parameter_count: int = 0
     created_at: dict[str, Frame] = field(default_factory=dict)  # the user's line that made each trainable parameter
     keywords: dict[str, Any] = field(default_factory=dict)  # as given, where they are plain values
     wrapper: Wrapper = "call"

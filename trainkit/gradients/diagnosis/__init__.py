@@ -30,7 +30,7 @@ _CAUSES = (
 )
 # "Torch not compiled with CUDA enabled", "FlashAttention only supports CUDA", "Found no NVIDIA driver"
 _NEEDS_GPU = r"(?i)cuda|nvidia|nccl|\bGPUs?\b|triton|flash.?att|not implemented for '(Half|BFloat16)'"
-OBSERVERS_WORK = ("tensors", "epochs", "reference", "side_group", "sketches", "steps", "wrappers")
+OBSERVERS_WORK = ("tensors", "epochs", "collectives", "sketches", "wrappers")
 
 
 def diagnose(evidence: Evidence) -> list[Finding]:

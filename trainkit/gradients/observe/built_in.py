@@ -16,18 +16,16 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.nn.parallel.distributed import DistributedDataParallel, _find_tensors
 from torch.utils.data import DataLoader, IterableDataset
 
-from trainkit.gradients.observe import checkpoints
+from trainkit.gradients.observe.collectives import SideGroup
 from trainkit.gradients.observe.passes import RoundRecorder
-from trainkit.gradients.observe.side_group import SideGroup
 from trainkit.gradients.observe.sketches import sketch
 from trainkit.gradients.observe.wrappers import Models
 from trainkit.gradients.records import ModelSize, Plan, Round, Step
 from trainkit.inject import journal
 from trainkit.inject.clock import Clock, Listener
 from trainkit.inject.inside import scratch_dir
-from trainkit.inject.loop import models
-from trainkit.inject.loop.batches import Batches, own_copy
-from trainkit.inject.loop.training import Training
+from trainkit.inject.loop import training
+from trainkit.inject.loop.training import Batches, Training, own_copy
 from trainkit.inject.patches import Patcher
 from trainkit.inject.seeds import seed_everything
 from trainkit.inject.tensors import bytes_held_by, map_tensors, tensors_in
@@ -42,7 +40,7 @@ class BuiltInScript:
         self._plan, self._side_group, self._stop_recording = plan, side_group, stop_recording
         self._has_buffers = self._takes_turns = False
         self._served = self._model_bytes = 0
-        patcher.wrap(models, "bare_model", self._build)
+        patcher.wrap(training, "bare_model", self._build)
         patcher.wrap(Batches, "open", self._open)
         patcher.wrap(Batches, "next_for_this_rank", self._next_batch)
         patcher.wrap(Training, "run", self._run)
@@ -67,14 +65,14 @@ class BuiltInScript:
         if self._plan.guards_size and self._model_bytes > _SURELY_FITS:
             journal.wait_to_be_ended("too_big", "perhaps")
 
-    def _run(self, run: Callable[[Training], None], training: Training) -> None:
-        run(training)
+    def _run(self, run: Callable[[Training], None], loop: Training) -> None:
+        run(loop)
         self._side_group.barrier("has finished its last step")
         if not (self._plan.is_reference or self._plan.is_detailed or self._plan.changes.accumulate):
             self._stop_recording()  # after the compared steps, so that measuring cannot change a verdict
             with suppress(Exception):
-                batch = training.on_device(training.batches.next_for_this_rank())
-                journal.tell("activation_bytes", bytes_held_by(lambda: training.loss(batch)))
+                batch = loop.on_device(loop.batches.next_for_this_rank())
+                journal.tell("activation_bytes", bytes_held_by(lambda: loop.loss(batch)))
 
     def _open(self, open_stream: Callable[..., None], batches: Batches, source: Any) -> None:
         """A rank whose loader ends first leaves the others waiting, though the checked steps may never get there."""
@@ -159,9 +157,8 @@ class ShapeObserver(Listener):
 
         self._tracer, self._started = Tracer(Allocation), 0.0
         start_tracing(patcher, self._tracer)
-        self._observer = RoundRecorder(patcher, detailed=True)
+        self._observer = RoundRecorder(patcher, detailed=True, checkpointing="as-written")
         self._models = Models(patcher, self._observer)
-        checkpoints.intercept(plan.changes.checkpointing, self._observer)
         Clock(patcher, self)
         patcher.wrap(DistributedDataParallel, "__init__", self._wrap)
         patcher.wrap(DistributedDataParallel, "forward", self._forward)

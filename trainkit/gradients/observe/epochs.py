@@ -3,20 +3,23 @@
 Ranks with different numbers of steps hang only at the end of an epoch or of training, so a trial runs until there.
 """
 
+import ast
 import inspect
 import math
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 from torch.utils.weak import WeakIdKeyDictionary
 
-from trainkit.gradients.observe.side_group import SideGroup, counted_loop, statement_at
-from trainkit.gradients.observe.workers import describe_dataset
+from trainkit.gradients.observe.collectives import SideGroup
+from trainkit.gradients.observe.loop import describe_dataset
+from trainkit.gradients.observe.passes import syntax_tree
 from trainkit.gradients.records import Loader, Plan, Stop
 from trainkit.inject import journal
 from trainkit.inject.clock import Clock, Epoch
-from trainkit.inject.frames import user_site, user_stack
+from trainkit.inject.frames import Frame, site_at, user_site, user_stack
 from trainkit.inject.patches import Patcher
 from trainkit.inject.skipping import LAST_BATCHES, Count, Counters, Skipper, make_validation_due
 
@@ -43,7 +46,6 @@ class Epochs:
         self._first_passes: dict[object, int] = {}
         self._out_of_step = self._suspect = False
         self._created_at, self._shuffled_for, self._plain_loops = (WeakIdKeyDictionary() for _ in range(3))
-        self._without_sampler = WeakIdKeyDictionary()
         patcher.wrap(DataLoader, "__init__", self._create)
         Count.is_due = staticmethod(self._is_period_due)
         make_validation_due(patcher, lambda: self._is_due)
@@ -102,13 +104,14 @@ class Epochs:
 
     def _describe(self, epoch: Epoch, sampler: Any) -> Loader:
         loader = epoch.loader
+        created_at, without_sampler = self._created_at.get(loader, (None, False))
         parts = (sampler, loader.batch_sampler, loader.dataset)
         return Loader(
             epoch.length,
-            self._created_at.get(loader),
+            created_at,
             epoch.site,
             ends_the_epoch=self._plain_loops[epoch],
-            without_sampler=self._without_sampler.get(loader, ""),
+            without_sampler=without_sampler,
             is_stream=isinstance(loader.dataset, IterableDataset),
             dataset=describe_dataset(loader.dataset),
             # The first is DistributedSampler's name for the number of ranks, and the second is accelerate's.
@@ -123,22 +126,14 @@ class Epochs:
         can_end_it = epoch and epoch.site and "next(" not in epoch.site.code and self._plan.skips_batches
         has_seen_an_end = epoch is None or self.count > 2 or (self.count > 1 and steps > self._first_step)
         has_seen_an_end |= is_endless and not can_end_it
-        site, number = counted_loop()
+        site, number = _counted_loop()
         passes = number - self._first_passes.setdefault(site, number) if site else _UNKNOWN
         skip = self._skippable(steps) if is_far_enough else 0
-        is_too_long = steps > max(
-            self._plan.follow_to_step if not self._plan.is_detailed else 0, self._plan.steps + _SHORT_STEPS
-        ) and (self._work > _MOST_WORK or steps > _MOST_STEPS)
-        enough, skips, endless, too_long, *places = self._side_group.barrier(
-            doing,
-            is_far_enough and has_seen_an_end,
-            skip,
-            is_endless,
-            is_too_long,
-            length,
-            self.count or _UNKNOWN,
-            passes,
-        )
+        least_steps = max(0 if self._plan.is_detailed else self._plan.follow_to_step, self._plan.steps + _SHORT_STEPS)
+        is_too_long = steps > least_steps and (self._work > _MOST_WORK or steps > _MOST_STEPS)
+        wishes = is_far_enough and has_seen_an_end, skip, is_endless, is_too_long
+        place = length, self.count or _UNKNOWN, passes
+        enough, skips, endless, too_long, *places = self._side_group.barrier(doing, *wishes, *place)
         if any(too_long):
             journal.wait_to_be_ended("cut_off", "the end of its epoch could not be reached")
         if self._side_group.suspended:
@@ -181,12 +176,32 @@ class Epochs:
         return max(0, (batches + LAST_BATCHES) // per_step - LAST_BATCHES) * per_step
 
     def _create(self, init: Callable[..., None], loader: DataLoader[Any], /, *args: Any, **kwargs: Any) -> None:
-        site, caller = user_site(), next(user_stack(), None)
         dataset: Any = args[0] if args else kwargs.get("dataset")
         has_sampler = len(args) > 2 or any(kwargs.get(name) is not None for name in ("sampler", "batch_sampler"))
-        if caller and not has_sampler and not isinstance(dataset, IterableDataset):
-            self._without_sampler[loader] = statement_at(caller.f_code.co_filename, caller.f_lineno)
-            if site == self._plan.changes.split_loader:
-                kwargs["sampler"] = DistributedSampler(dataset, shuffle=bool(kwargs.pop("shuffle", False)))
+        site = user_site()
+        without_sampler = bool(site) and not has_sampler and not isinstance(dataset, IterableDataset)
+        if without_sampler and site == self._plan.changes.split_loader:
+            kwargs["sampler"] = DistributedSampler(dataset, shuffle=bool(kwargs.pop("shuffle", False)))
         init(loader, *args, **kwargs)
-        self._created_at[loader] = site
+        self._created_at[loader] = site, without_sampler
+
+
+def _counted_loop() -> tuple[Frame | None, int]:
+    """The user's outermost loop on the stack and its variable's value, if only the end of a `range` can end it."""
+    for frame in reversed(list(user_stack())):
+        if loop := _loop_around(frame.f_code.co_filename, frame.f_code.co_firstlineno, frame.f_lineno):
+            line, variable = loop
+            value = frame.f_locals.get(variable)
+            return (site_at(frame.f_code.co_filename, line), value) if type(value) is int else (None, 0)
+    return None, 0
+
+
+@cache
+def _loop_around(filename: str, function_line: int, line: int) -> tuple[int, str] | None:
+    """The outermost loop's line and variable, which is empty if the loop is not counted."""
+    for node in ast.walk(syntax_tree(filename)):
+        if isinstance(node, ast.For | ast.While) and function_line <= node.lineno < line <= (node.end_lineno or 0):
+            can_leave = any(isinstance(inner, ast.Break | ast.Return) for inner in ast.walk(node))
+            is_counted = isinstance(node, ast.For) and "range(" in ast.unparse(node.iter) and not can_leave
+            return node.lineno, ast.unparse(node.target) if isinstance(node, ast.For) and is_counted else ""
+    return None

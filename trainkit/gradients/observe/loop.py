@@ -1,25 +1,44 @@
-"""Watches a training loop for mistakes that raise no error: in its optimizers, in `zero_grad`, and in `eval()`."""
+"""Watches a training loop for mistakes that raise no error: in optimizers, `eval()`, NaN and the loader's workers."""
 
+import copy
 import inspect
+import os
+import pickle
+import random
+import re
 import sys
+import time
+import zlib
+from array import array
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from itertools import islice
 from typing import Any
 
 import torch
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.data._utils.fetch import _MapDatasetFetcher
 from torch.utils.weak import WeakIdKeyDictionary
 
-from trainkit.gradients.records import Mistake
+from trainkit.gradients.records import Mistake, WorkerDraw
 from trainkit.inject import journal
 from trainkit.inject.clock import on_optimizer, parameters_of
-from trainkit.inject.frames import Frame, is_trainkit, user_site
+from trainkit.inject.frames import Frame, frame_at, is_trainkit, is_user_file, user_site
 from trainkit.inject.patches import Patcher
+from trainkit.inject.tensors import tensors_in
 
 _NATIVE_GRADIENT: Any = inspect.getattr_static(torch.Tensor, "grad")
 _STEPS_TO_BE_SURE = 3
 _STEPS_FOLLOWED = 16  # for the checks that read every gradient
 _gradient = _NATIVE_GRADIENT.__get__
+_DEEPEST, _MOST_MEMBERS = 5, 40
+_NUMBERS_AHEAD = 1 << 18
+Origin = tuple[Frame | None, str]
+# These are given their infinity, as an attention mask is, or return memory that has no values yet.
+_MAKES_NO_VALUE = re.compile(r"fill|full|empty|scalar_tensor|lift_fresh|resize|set_")
+_ON_PURPOSE: Origin = (None, "on purpose")
 
 
 class LoopObserver:
@@ -40,9 +59,9 @@ class LoopObserver:
         patcher.wrap(nn.Module, "train", self._set_mode)
         patcher.wrap(torch.optim.Optimizer, "zero_grad", self._clear)
         patcher.wrap(nn.Module, "zero_grad", self._clear)
-        patcher.replace(
-            nn.Parameter, "grad", property(self._read, _NATIVE_GRADIENT.__set__, _NATIVE_GRADIENT.__delete__)
-        )
+        gradient = property(self._read, _NATIVE_GRADIENT.__set__, _NATIVE_GRADIENT.__delete__)
+        patcher.replace(nn.Parameter, "grad", gradient)
+        patcher.wrap(_MapDatasetFetcher, "fetch", _fetch)  # an IterableDataset's workers often share a seed on purpose
 
     def _tell(self, id: str, *sites: tuple[Frame | None, str], parameters: Iterable[Any] = (), what: str = "") -> None:
         if id not in self._told:
@@ -171,3 +190,135 @@ def _depends_on_mode(layer: nn.Module) -> bool:
         return layer.track_running_stats
     names = ("p", "drop_prob") if "drop" in type(layer).__name__.lower() else ("dropout",)
     return any(isinstance(rate := getattr(layer, name, None), float) and rate > 0 for name in names)
+
+
+class OriginTracer(TorchDispatchMode):
+    """Follows every operation of one step, to find the line that first produced a NaN or an infinity.
+
+    Each storage that is not finite has the origin of the operand that it came from.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._origins: dict[int, Origin] = {}
+
+    def origin_of(self, tensors: list[torch.Tensor]) -> Origin | None:
+        origins = (self._origins.get(_key(tensor)) for tensor in tensors if _is_bad(tensor))
+        return next((origin for origin in origins if origin not in (None, _ON_PURPOSE)), None)
+
+    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if operator.is_view or operator.namespace == "c10d":
+            return operator(*args, **kwargs or {})
+        name = operator.overloadpacket.__name__
+        read = tensors_in(args[1:] if name == "copy_" else args)
+        origins = [self._origins.get(_key(tensor), (user_site(), "")) for tensor in read if _is_bad(tensor)]
+        result = operator(*args, **kwargs or {})
+        for tensor in filter(_is_bad, tensors_in(result)):
+            inherited = [origin for origin in origins if origin != _ON_PURPOSE]
+            is_meant = not inherited and (_MAKES_NO_VALUE.search(name) or (origins and not tensor.isnan().any()))
+            self._origins[_key(tensor)] = _ON_PURPOSE if is_meant else inherited[0] if inherited else _here(name)
+        return result
+
+
+def _key(tensor: torch.Tensor) -> int:
+    return int(tensor.untyped_storage()._cdata)
+
+
+def _is_bad(tensor: torch.Tensor) -> bool:
+    is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
+    return is_plain and tensor.is_floating_point() and not tensor.detach().isfinite().all()
+
+
+def _here(operator: str) -> Origin:
+    """In backward, autograd's anomaly mode has kept the stack of the forward line."""
+    node: Any = torch._C._current_autograd_node()
+    if node is None:
+        return user_site(), f"`{operator}` in the forward pass"
+    places = re.findall(r'File "(.+)", line (\d+), in (.+)', "".join(node.metadata.get("traceback_", ())))
+    lines = [frame_at(file, int(line), function) for file, line, function in places if is_user_file(file)]
+    return lines[-1] if lines else None, f"`{node.name()}` in the backward pass"
+
+
+def describe_dataset(dataset: Any) -> str:
+    with suppress(Exception):
+        return f"{type(dataset).__name__} of {len(dataset)}"
+    return type(dataset).__name__
+
+
+def _fetch(fetch: Callable[..., Any], fetcher: Any, indices: Any) -> Any:
+    """Notes which random generators a worker draws from for its first batch, and the state that each starts in."""
+    worker = torch.utils.data.get_worker_info()
+    if worker is None or vars(fetcher).get("trainkit_has_fetched"):
+        return fetch(fetcher, indices)
+    fetcher.trainkit_has_fetched, found = True, []
+    with suppress(Exception):
+        found = [(name, each, _copy(each), owner) for name, each, owner in _generators(fetcher.dataset)]
+    batch = fetch(fetcher, indices)
+    with suppress(Exception):
+        for name, generator, first, owner in found:
+            if (before := _state(first)) != (after := _state(generator)):
+                continues = _numbers(_copy(generator), 4)[4:12] in _numbers(first, _NUMBERS_AHEAD)
+                about = os.getppid(), describe_dataset(fetcher.dataset), name, worker.id, time.time()
+                journal.tell("draws", WorkerDraw(*about, before, after, continues, _line_using(name, owner)))
+    return batch
+
+
+def _generators(dataset: Any) -> Iterator[tuple[str, Any, type]]:
+    """Each with its name, and the class whose code uses that name."""
+    numpy = sys.modules.get("numpy.random")
+    kinds = (random.Random, torch.Generator, *((numpy.RandomState, numpy.Generator) if numpy else ()))
+    seen, pending, owner = set(), [("", dataset, type(dataset), 0)], type(dataset)
+    while pending:
+        name, value, holder, depth = pending.pop(0)
+        if id(value) in seen or isinstance(value, random.SystemRandom):
+            continue
+        seen.add(id(value))
+        if isinstance(value, kinds):
+            yield name, value, holder
+        elif depth < _DEEPEST and isinstance(value, list | tuple):
+            pending += [(name, item, holder, depth + 1) for item in value[:_MOST_MEMBERS]]
+        elif depth < _DEEPEST and not isinstance(value, type | type(os)) and hasattr(value, "__dict__"):
+            members = islice(vars(value).items(), _MOST_MEMBERS)
+            pending += [(f"self.{key}", item, type(value), depth + 1) for key, item in members]
+            if method := _users_method(type(value)):
+                owner = type(value) if not _users_method(owner) else owner
+                used = (key for key in method.__code__.co_names if isinstance(method.__globals__.get(key), kinds))
+                pending += [(key, method.__globals__[key], type(value), depth + 1) for key in used]
+    yield "random.", random._inst, owner
+    yield "torch.rand", torch.default_generator, owner
+    if numpy:
+        yield "np.random.", numpy.mtrand._rand, owner
+
+
+def _users_method(kind: type) -> Any:
+    methods = (inspect.getattr_static(kind, name, None) for name in ("__getitem__", "__call__"))
+    return next(
+        (each for each in methods if inspect.isfunction(each) and is_user_file(each.__code__.co_filename)), None
+    )
+
+
+def _line_using(name: str, owner: type) -> Frame | None:
+    if (method := _users_method(owner)) is None:
+        return None
+    code = method.__code__
+    lines = [frame_at(code.co_filename, line) for line in sorted({line for *_, line in code.co_lines() if line})]
+    return next((line for line in lines if name in line.code), lines[0])
+
+
+def _copy(generator: Any) -> Any:
+    if hasattr(generator, "initial_seed"):
+        return torch.Generator().set_state(generator.get_state())
+    return copy.deepcopy(generator)
+
+
+def _state(generator: Any) -> int:
+    return zlib.crc32(pickle.dumps(generator.get_state().tolist() if hasattr(generator, "initial_seed") else generator))
+
+
+def _numbers(generator: Any, count: int) -> bytes:
+    """The next random words, as bytes."""
+    if isinstance(generator, random.Random):
+        return generator.randbytes(4 * count)
+    if hasattr(generator, "initial_seed"):
+        return array("i", torch.empty(count, dtype=torch.int32).random_(generator=generator).tolist()).tobytes()
+    return bytes(generator.bytes(4 * count))

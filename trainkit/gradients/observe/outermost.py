@@ -14,15 +14,14 @@ from torch.nn.parameter import is_lazy
 from torch.utils.data import get_worker_info
 from torch.utils.weak import WeakIdKeyDictionary
 
-from trainkit.gradients.observe.passes import RoundRecorder
-from trainkit.gradients.observe.reference import average_gradients
-from trainkit.gradients.observe.side_group import SideGroup
-from trainkit.gradients.observe.wrappers import Model
-from trainkit.gradients.records import DdpFlags, Plan
+from trainkit.gradients.observe.collectives import SideGroup
+from trainkit.gradients.observe.passes import RoundRecorder, as_written
+from trainkit.gradients.observe.wrappers import average_gradients
+from trainkit.gradients.records import Plan
 from trainkit.inject import journal
 from trainkit.inject.clock import on_optimizer, parameters_of
 from trainkit.inject.frames import is_model_code, stack
-from trainkit.inject.loop.models import ddp_keywords_for, ddp_keywords_in
+from trainkit.inject.loop.training import ddp_keywords_for, ddp_keywords_in
 from trainkit.inject.patches import Patcher
 from trainkit.inject.tensors import is_building_a_module
 
@@ -59,16 +58,18 @@ class OutermostCalls:
 
     def average_the_rest(self, side_group: SideGroup) -> None:
         """Gradients outside the wrappers, as a script's own DDP would have. Clipping would spread their differences."""
-        trained = enumerate(self._trained.values())
-        rest = {str(i): p for i, p in trained if id(p) not in self._observer.names and p.is_leaf}
-        if rest := {name: p for name, p in rest.items() if isinstance(p, nn.Parameter) and not is_lazy(p)}:
-            used = {name for name, parameter in rest.items() if parameter.grad is not None}
-            average_gradients(Model(nn.Module(), "", DdpFlags(), rest, used=used), True, side_group)
+        rest = {
+            key: p
+            for key, p in self._trained.items()
+            if key not in self._observer.names and isinstance(p, nn.Parameter) and p.is_leaf and not is_lazy(p)
+        }
+        if rest:
+            average_gradients(rest, {key for key, p in rest.items() if p.grad is not None}, True, side_group)
 
     def name_of(self, parameter: nn.Parameter) -> str:
         """For one that is in no wrapper."""
         paths = (
-            f"{type(module).__name__}.{name}"
+            f"{type(getattr(module, '_orig_mod', module)).__name__}.{as_written(name)}"
             for module in self._seen
             for name, found in module.named_parameters()
             if found is parameter

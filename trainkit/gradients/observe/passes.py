@@ -1,7 +1,9 @@
 """Records where parameters are used and when their gradients arrive, without changing any arithmetic."""
 
+import ast
 import inspect
 import itertools
+import linecache
 import math
 import pickle
 import random
@@ -10,55 +12,61 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache, partial
-from types import ClassMethodDescriptorType
+from types import ClassMethodDescriptorType, FunctionType
 from typing import Any
 
 import torch
 from torch import nn
-from torch.autograd import function as autograd_function
+from torch.autograd.function import BackwardCFunction
 from torch.nn.parallel.distributed import _find_tensors
+from torch.utils import checkpoint as torch_checkpoint
 from torch.utils._pytree import tree_flatten
 
-from trainkit.gradients.observe.side_group import statement_at
 from trainkit.gradients.observe.sketches import sketch
-from trainkit.gradients.records import Firing, Region, Round, Use
+from trainkit.gradients.records import Checkpointing, Firing, Region, Round, Use
 from trainkit.inject import journal
-from trainkit.inject.frames import Frame, is_trainkit, is_user_file, is_users, site_of, stack, user_site, user_stack
+from trainkit.inject.frames import (
+    Frame,
+    is_trainkit,
+    is_user_file,
+    is_users,
+    label_of,
+    site_of,
+    stack,
+    user_site,
+    user_stack,
+)
 from trainkit.inject.patches import Patcher
 from trainkit.inject.tensors import tensors_in
 
 LOW_PRECISION = (torch.float16, torch.bfloat16)
+_CHECKPOINT = inspect.unwrap(torch_checkpoint.checkpoint)
+_CHECKPOINT_SIGNATURE = inspect.signature(_CHECKPOINT)
+_CHECKPOINT_OPTIONS = {*_CHECKPOINT_SIGNATURE.parameters, "preserve_rng_state"} - {"function", "args", "kwargs"}
+_NON_REENTRANT_ONLY = ("context_fn", "debug")
+_FUNCTION_BASE: Any = getattr(torch.autograd.function, "_SingleLevelFunction", None)
 _MOST_IDLE_FORWARDS = 8
 _UNSTABLE = 0.1  # a relative change that no difference of precision explains
-
-
-def keep_functions_observable() -> None:
-    """Call this before the user's code is loaded, since that may store `Recompute.apply`.
-
-    From torch 2.14, `Function.apply` is the C++ method itself. Before, it handed over to its base class.
-    """
-    function: Any = autograd_function.Function
-    if isinstance(vars(function).get("apply"), ClassMethodDescriptorType):
-        function.apply = classmethod(lambda cls, *args, **kwargs: super(function, cls).apply(*args, **kwargs))
 
 
 class RoundRecorder:
     """Fills in a `Round` for each round. Unless it is `detailed`, it notes only checkpoints and gradients."""
 
-    def __init__(self, patcher: Patcher, detailed: bool) -> None:
-        self.detailed = detailed
+    def __init__(self, patcher: Patcher, detailed: bool, checkpointing: Checkpointing) -> None:
+        self.detailed, self._checkpointing = detailed, checkpointing
         self.names: dict[int, str] = {}
         self.paths: dict[int, str] = {}
         self.numbers = itertools.count()
         self.in_backward = self.follows_buffers = False
         self.forward: int | None = None
-        self.around_function: Callable[[str, tuple[Any, ...], Callable[[], Any]], Any] = lambda _, __, apply: apply()
+        self.around_function: Callable[..., Any] = lambda name, apply, *args: apply(*args)
         self._watched: list[Any] = []  # kept, so that their ids stay their own
         self._regions: dict[int, Region] = {}  # a backward may reach one from an earlier round
         self._active: list[tuple[int, bool]] = []
         self.trace = Round()
         self.begin()
-        self._watch_functions()
+        _intercept_checkpoint(self._checkpoint)
+        _intercept_functions(self._apply)
         if detailed:
             patcher.wrap(nn.Module, "__getattr__", self._read)
             nn.modules.module.register_module_forward_hook(self._module_ran)
@@ -75,7 +83,7 @@ class RoundRecorder:
 
     def watch(self, model: nn.Module, prefix: str, parameters: dict[str, nn.Parameter]) -> None:
         self._watched += [model, *parameters.values()]
-        self.paths |= {id(module): path for path, module in model.named_modules(prefix=prefix[:-1])}
+        self.paths |= {id(module): as_written(path) for path, module in model.named_modules(prefix=prefix[:-1])}
         for name, parameter in parameters.items():
             if id(parameter) not in self.names:
                 self.names[id(parameter)] = name
@@ -123,14 +131,37 @@ class RoundRecorder:
                 torch.is_tensor(leaf) and leaf.requires_grad for leaf in tree_flatten(output)[0]
             )
 
-    def open(self, region: Region, function: Callable[..., Any]) -> int:
-        number = next(self.numbers)
+    def _checkpoint(self, original: Callable[..., Any], /, function: Any, *args: Any, **kwargs: Any) -> Any:
+        """In place of torch's `checkpoint`, which a trial may switch to non-reentrant or off."""
+        asked = kwargs.get("use_reentrant")
+        extra = {name: value for name, value in kwargs.items() if name not in _CHECKPOINT_OPTIONS}
+        number, region = next(self.numbers), Region("reentrant" if asked or asked is None else "non-reentrant")
+        region.implicit = asked is None
+        region.keywords = [*extra, *(name for name in _NON_REENTRANT_ONLY if kwargs.get(name))]
         self.trace.regions[number] = self._regions[number] = region
         self._locate(region, function)
-        return number
+        runs = itertools.count()
+
+        def checkpointed(*args: Any, **kwargs: Any) -> Any:
+            with self._inside(number, again=next(runs) > 0):
+                return function(*args, **kwargs)
+
+        if self._checkpointing == "off":
+            return checkpointed(*args, **extra)
+        if self._checkpointing == "non-reentrant":
+            kwargs["use_reentrant"] = False
+        # A generator that the region draws from, and that its recomputation will not rewind, changes its state.
+        is_restored = kwargs.get("preserve_rng_state", True)
+        before = _generator_states(is_restored) if self.detailed else {}
+        output = original(_Observed(checkpointed), *args, **kwargs)
+        after = _generator_states(is_restored) if self.detailed else {}
+        region.unrestored = next((name for name in before if before[name] != after[name]), "")
+        if region.kind == "reentrant" and self._checkpointing == "as-written":
+            self._close(number, args, output)
+        return output
 
     @contextmanager
-    def inside(self, number: int, again: bool = False) -> Iterator[None]:
+    def _inside(self, number: int, again: bool = False) -> Iterator[None]:
         """Around a region's function, in the forward pass or `again` in backward."""
         if again:
             self.trace.last_recomputed = number
@@ -141,12 +172,12 @@ class RoundRecorder:
         finally:
             self._active.pop()
 
-    def close(self, number: int, inputs: tuple[Any, ...], output: Any) -> None:
+    def _close(self, number: int, inputs: tuple[Any, ...], output: Any) -> None:
         """An autograd Function has returned. It only sees tensors that are passed and returned bare."""
         region = self._regions[number]
         outputs = [item for item in (output if isinstance(output, tuple) else (output,)) if torch.is_tensor(item)]
         for tensor in outputs:
-            if isinstance(tensor.grad_fn, autograd_function.BackwardCFunction):
+            if isinstance(tensor.grad_fn, BackwardCFunction):
                 vars(tensor.grad_fn).setdefault("trainkit_region", number)
         if torch.is_grad_enabled():
             if not any(torch.is_tensor(item) and item.requires_grad for item in inputs):
@@ -156,21 +187,13 @@ class RoundRecorder:
             ):
                 region.cut = "outputs"
 
-    @contextmanager
-    def randomness(self, region: Region, torch_restored: bool) -> Iterator[None]:
-        """Note whether the region draws from a generator that its recomputation will not rewind."""
-        before = _generator_states(torch_restored) if self.detailed else {}
-        yield
-        after = _generator_states(torch_restored) if self.detailed else {}
-        region.unrestored = next((name for name in before if before[name] != after[name]), "")
-
     def _locate(self, region: Region, function: Any) -> None:
         region.in_backward = self.in_backward
         if not self.detailed:
             return
         region.site = user_site()
         if frame := next(user_stack(), None):
-            statement_at(frame.f_code.co_filename, frame.f_lineno)  # which also sends the file, for a fix to edit
+            syntax_tree(frame.f_code.co_filename)
         while isinstance(function, partial):
             function = function.func
         owners = itertools.chain(
@@ -218,29 +241,23 @@ class RoundRecorder:
                 entry = site_of(frame)
         return entry
 
-    def _watch_functions(self) -> None:
-        # Function.apply hands over to this base class, so even a stored `apply` passes through.
-        base: Any = getattr(autograd_function, "_SingleLevelFunction", None)
-
-        def apply(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
-            original = partial(super(base, cls).apply, *args, **kwargs)  # type: ignore[misc]
-            if cls.__module__.startswith(("torch.", "trainkit.inject", "trainkit.gradients")):
-                return original()
-            if torch.is_grad_enabled():
-                _leave_out_formula(cls)
-            number, region = next(self.numbers), Region("function", function=cls.__name__)
-            self.trace.regions[number] = self._regions[number] = region
-            with self.inside(number):
-                output = self.around_function(cls.__name__, args, original)
-            if region.parameters:
-                self._locate(region, next((arg for arg in args if callable(arg)), None))
-                self.close(number, args, output)
-            else:
-                del self.trace.regions[number], self._regions[number]
-            return output
-
-        if base:
-            base.apply = classmethod(apply)
+    def _apply(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """In place of the `apply` of every autograd Function."""
+        apply = partial(super(_FUNCTION_BASE, function).apply, **kwargs)  # type: ignore[misc]
+        if function.__module__.startswith(("torch.", "trainkit.inject", "trainkit.gradients")):
+            return apply(*args)
+        if torch.is_grad_enabled():
+            _leave_out_formula(function)
+        number, region = next(self.numbers), Region("function", function=function.__name__)
+        self.trace.regions[number] = self._regions[number] = region
+        with self._inside(number):
+            output = self.around_function(function.__name__, apply, *args)
+        if region.parameters:
+            self._locate(region, next((arg for arg in args if callable(arg)), None))
+            self._close(number, args, output)
+        else:
+            del self.trace.regions[number], self._regions[number]
+        return output
 
     def _fired(self, name: str, parameter: torch.Tensor) -> None:
         number = _region_in_backward() if self.detailed else None
@@ -256,19 +273,12 @@ class RoundRecorder:
         if torch.is_tensor(output) and output.dtype in LOW_PRECISION:
             self.trace.low_precision = True
         # The reference cannot take a hand-written recomputation out, so its faithfulness is checked here.
-        number = (
-            _region_in_backward()
-            if self.in_backward and self._outputs
-            else next((number for number, _ in self._active), None)
-        )
+        is_recomputing = self.in_backward and self._outputs
+        number = _region_in_backward() if is_recomputing else next((number for number, _ in self._active), None)
         region = self.trace.regions.get(-1 if number is None else number)
-        if (
-            not region
-            or region.kind != "function"
-            or type(output) is not torch.Tensor
-            or output.is_meta
-            or not tensors_in(inputs)
-        ):
+        if not region or region.kind != "function":
+            return
+        if type(output) is not torch.Tensor or output.is_meta or not tensors_in(inputs):
             return
         key = id(module), pickle.dumps([sketch(tensor) for tensor in tensors_in(inputs)])
         values = sketch(output).values
@@ -278,6 +288,54 @@ class RoundRecorder:
             limit = _UNSTABLE * math.hypot(*values)
             if all(len(old) != len(values) or math.dist(old, values) > limit for old in earlier):
                 region.unstable = self.paths.get(id(module)) or type(module).__name__
+
+
+class _Observed(partial[Any]):
+    """A checkpointed function that has its region already."""
+
+
+def _intercept_checkpoint(around: Callable[..., Any]) -> None:
+    """Replace the code of `checkpoint` itself, since from-imports and stored partials keep the function object."""
+    target, apply_directly = _CHECKPOINT, torch_checkpoint.CheckpointFunction.apply
+    original = FunctionType(target.__code__, target.__globals__, target.__name__, target.__defaults__)
+    original.__kwdefaults__ = target.__kwdefaults__
+
+    def trampoline(*args: Any, **kwargs: Any) -> Any:
+        return globals()["_trainkit_checkpoint"](*args, **kwargs)  # these are torch's globals by the time it runs
+
+    def apply(function: Callable[..., Any], preserve_rng_state: bool, *args: Any) -> Any:
+        if isinstance(function, _Observed):
+            return apply_directly(function, preserve_rng_state, *args)
+        return around(original, function, *args, use_reentrant=True, preserve_rng_state=preserve_rng_state)
+
+    target.__globals__["_trainkit_checkpoint"] = partial(around, original)
+    target.__signature__, target.__code__ = _CHECKPOINT_SIGNATURE, trampoline.__code__
+    torch_checkpoint.CheckpointFunction.apply = staticmethod(apply)  # type: ignore[method-assign]
+
+
+def _intercept_functions(apply: Callable[..., Any]) -> None:
+    """`Function.apply` hands over to its base class, so even an `apply` that the user's code stores passes through."""
+    function: Any = torch.autograd.Function
+    if isinstance(vars(function).get("apply"), ClassMethodDescriptorType):  # from torch 2.14, the C++ method itself
+        function.apply = classmethod(lambda cls, *args, **kwargs: super(function, cls).apply(*args, **kwargs))
+    if _FUNCTION_BASE:
+        _FUNCTION_BASE.apply = classmethod(lambda cls, /, *args, **kwargs: apply(cls, *args, **kwargs))
+
+
+def as_written(path: str) -> str:
+    """The path of a module or a parameter, without the part that `torch.compile` adds."""
+    return ".".join(part for part in path.split(".") if part != "_orig_mod")
+
+
+@cache
+def syntax_tree(filename: str) -> ast.Module:
+    """It also sends the text of a user's file, for a fix to edit."""
+    if is_user_file(filename):
+        journal.tell("sources", {label_of(filename): "".join(linecache.getlines(filename))})
+    try:
+        return ast.parse("".join(linecache.getlines(filename)))
+    except (SyntaxError, ValueError):
+        return ast.Module([], [])
 
 
 @cache
@@ -294,7 +352,7 @@ def _region_in_backward() -> int | None:
         code = frame.f_code
         if code.co_name == "backward" and code.co_argcount:
             context = frame.f_locals.get(code.co_varnames[0])
-            if isinstance(context, autograd_function.BackwardCFunction):
+            if isinstance(context, BackwardCFunction):
                 return getattr(context, "trainkit_region", -1)
     return None
 

@@ -16,24 +16,20 @@ from torch import nn
 from torch.distributed.algorithms.join import Join
 from torch.nn.parallel import DistributedDataParallel
 
-from trainkit.gradients.observe import checkpoints, reference, steps
 from trainkit.gradients.observe.built_in import BuiltInScript, ShapeObserver
+from trainkit.gradients.observe.collectives import Gathers, SideGroup, join_privately
 from trainkit.gradients.observe.epochs import Epochs
-from trainkit.gradients.observe.gathers import Gathers
-from trainkit.gradients.observe.loop import LoopObserver
-from trainkit.gradients.observe.not_finite import OriginTracer
+from trainkit.gradients.observe.loop import LoopObserver, OriginTracer
 from trainkit.gradients.observe.outermost import OutermostCalls
-from trainkit.gradients.observe.passes import LOW_PRECISION, RoundRecorder, keep_functions_observable
-from trainkit.gradients.observe.side_group import BUFFER_BROADCAST, SideGroup, make_private
+from trainkit.gradients.observe.passes import LOW_PRECISION, RoundRecorder
 from trainkit.gradients.observe.sketches import fingerprints
-from trainkit.gradients.observe.workers import follow_workers
-from trainkit.gradients.observe.wrappers import BUFFER_KEYWORD, Model, Models
+from trainkit.gradients.observe.wrappers import BUFFER_KEYWORD, Model, Models, average_gradients, is_sharded
 from trainkit.gradients.records import Plan, Round, Step
 from trainkit.inject import collectives, inside, journal
 from trainkit.inject.clock import Clock, Epoch, Listener, parameters_of
 from trainkit.inject.exits import Position, refuse_deepspeed, report_waiting
 from trainkit.inject.frames import crash_from, frame_at, is_trainkit, user_site
-from trainkit.inject.loop.models import DDP_SIGNATURE
+from trainkit.inject.loop.training import DDP_SIGNATURE
 from trainkit.inject.patches import Patcher, after_import
 from trainkit.inject.tensors import graph_nodes, leaves, tensors_in
 
@@ -42,7 +38,6 @@ _NUDGE = 1e-3
 
 def observe(plan: Plan, patcher: Patcher) -> None:
     """Runs in every process of a trial, before the user's code."""
-    keep_functions_observable()
     # A compiled graph would hide its checkpoints, and take longer to build than the whole check.
     patcher.wrap(torch, "compile", _compiling_is_off)
     after_import("torch._dynamo", lambda dynamo: setattr(dynamo.config, "disable", True))
@@ -79,7 +74,9 @@ def _compiling_is_off(compile: Callable[..., Any], *args: Any, **kwargs: Any) ->
 class RankObserver(Listener):
     def __init__(self, plan: Plan, patcher: Patcher) -> None:
         self.plan, self.steps = plan, 0
-        self.observer = RoundRecorder(patcher, plan.is_detailed)
+        self.observer = RoundRecorder(
+            patcher, plan.is_detailed, "off" if plan.is_reference else plan.changes.checkpointing
+        )
         self.side_group = SideGroup(self._position)
         self.models = Models(patcher, self.observer)
         self.clock = Clock(patcher, self)
@@ -91,8 +88,6 @@ class RankObserver(Listener):
         self._origins: OriginTracer | None = None
         self._losses: list[torch.Tensor] = []  # of the step that is traced
         self._patcher = patcher
-        if self._loop:
-            follow_workers(patcher)
         for package in ("lightning.pytorch", "pytorch_lightning") if plan.may_ask_for_ranks else ():
             launchers = f"{package}.strategies.launchers.subprocess_script"
             patcher.wrap_method(launchers, "_SubprocessScriptLauncher", "_call_children_scripts", _ask_for_ranks)
@@ -103,10 +98,8 @@ class RankObserver(Listener):
         self._steps_are_collective = False  # under FSDP
         self._outputs: list[torch.Tensor] = []  # of forwards that backward has not reached yet
         self._joining = ExitStack()
-        checkpoints.intercept("off" if plan.is_reference else plan.changes.checkpointing, self.observer)
         collectives.before_each(patcher, self._before_collective)
         Gathers(patcher, self.observer, plan.changes.exact_gathers)
-        make_private(patcher, plan.rendezvous, self.joined)
         patcher.wrap(dist, "init_process_group", self._join_group)
         patcher.wrap(DistributedDataParallel, "__init__", self._wrap)
         patcher.wrap(DistributedDataParallel, "forward", self._forward)
@@ -119,7 +112,12 @@ class RankObserver(Listener):
             patcher.replace(dist.Reducer, "prepare_for_forward", lambda _: None)
         BuiltInScript(patcher, plan, self.side_group, lambda: setattr(self, "is_recording", False))
         if dist.is_initialized():
-            self.joined()
+            self._report_waiting()
+            self._connect()
+
+    @property
+    def _is_built_in(self) -> bool:
+        return bool(self.models.setup and self.models.setup.is_built_in_script)
 
     def _called(self, model: nn.Module) -> None:
         _make_repeatable()
@@ -143,15 +141,14 @@ class RankObserver(Listener):
                 part.set_requires_gradient_sync(True)
                 vars(part)["set_requires_gradient_sync"] = lambda *_, **__: None
 
-    def joined(self) -> None:
-        """The default group exists."""
-        self._report_waiting()
-        self.side_group.connect()
-        journal.tell("rank", (self.side_group.rank, self.side_group.ranks))
-
     def _join_group(self, init: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         self._report_waiting()
-        init(*args, **kwargs)
+        join_privately(init, self.plan.rendezvous, *args, **kwargs)
+        self._connect()
+
+    def _connect(self) -> None:
+        self.side_group.connect()
+        journal.tell("rank", (self.side_group.rank, self.side_group.ranks))
 
     def _report_waiting(self) -> None:
         """Not from the start, since launchers and loader workers are no ranks."""
@@ -238,9 +235,9 @@ class RankObserver(Listener):
     def _sync_buffers(self, sync: Callable[..., None], ddp: Any) -> None:
         if (model := self.models.of(ddp)) is None:
             return sync(ddp)
-        self.side_group.barrier(BUFFER_BROADCAST)
+        self.side_group.barrier("starts DDP's broadcast of the buffers")
         if self.plan.is_reference:
-            return reference.take_first_ranks_buffers(model, self._outputs, self.observer.trace, self.side_group)
+            return model.take_first_ranks_buffers(self._outputs, self.observer.trace, self.side_group)
         return sync(ddp)
 
     def _register_comm_hook(self, register: Callable[..., None], *args: Any, **kwargs: Any) -> None:
@@ -260,22 +257,18 @@ class RankObserver(Listener):
 
     def backward(self, run: Callable[[], None], roots: list[Any]) -> None:
         if self.side_group.ranks == 1:
-            journal.tell(
-                "is_untrained", not self._calls.is_trained(leaves(root for root in roots if torch.is_tensor(root)))
-            )
+            journal.tell("is_untrained", not self._calls.is_trained(leaves(filter(torch.is_tensor, roots))))
             journal.wait_to_be_ended("alone")
         trace, roots = self.observer.trace, [root for root in roots if torch.is_tensor(root) and root.requires_grad]
         trace.backwards.append(user_site())
         self.epochs.before_backward(self.clock.epoch, self.steps)
         listening = [model for model in self.models if model.listening]
         reaches_ddp = self._announce(roots, listening)
-        if (
-            self.models.are_wrapped_by_check
-        ):  # the ranks may have the same data, and equal gradients would look averaged
+        if self.models.setup and self.models.setup.is_wrapped_by_check:
+            # The ranks may have the same data, and equal gradients would look averaged.
+            scale = 0.5 + self.side_group.rank / (self.side_group.ranks - 1)
             for root in roots:
-                root.register_hook(
-                    lambda gradient: gradient * (0.5 + self.side_group.rank / (self.side_group.ranks - 1))
-                )
+                root.register_hook(lambda gradient: gradient * scale)
         with self.telling():
             already = len(trace.firings)
             try:
@@ -290,7 +283,7 @@ class RankObserver(Listener):
             self._exchanges += bool(due)
             if self.plan.is_reference and reaches_ddp:
                 for model in (model for model in self.models if not model.is_sharded):
-                    reference.average_gradients(model, model in due, self.side_group)
+                    average_gradients(model.parameters, model.used, model in due, self.side_group)
             if self.plan.wraps_models:
                 self._calls.average_the_rest(self.side_group)
             for model in due:
@@ -298,7 +291,7 @@ class RankObserver(Listener):
                     self._require_reduced(model)
                     model.listening = False
                 except RuntimeError:
-                    trace.unfinished, trace.unregistered = True, steps.unregistered(self.models)
+                    trace.unfinished, trace.unregistered = True, self.models.unregistered()
         if not self.clock.has_optimizer and (due or not self.models):
             self._record([parameter for model in self.models for parameter in model.module.parameters()])
             self._count_step()
@@ -313,8 +306,7 @@ class RankObserver(Listener):
         if self.plan.is_reference:
             dtypes = {meta.dtype for node in nodes for meta in getattr(node, "_input_metadata", ())}
             self.observer.trace.low_precision |= any(d in LOW_PRECISION for d in dtypes | {t.dtype for t in reached})
-        outside = (leaf for leaf in reached if isinstance(leaf, nn.Parameter) and not self._is_in_a_model(leaf))
-        if self.models.are_wrapped_by_check and not self.plan.wraps_models and any(True for _ in outside):
+        if self._is_built_in and {id(p) for p in reached if isinstance(p, nn.Parameter)} - self.models.parameter_ids():
             journal.note("Some parameters outside the model get gradients. DDP does not synchronise those.")
         if not listening or not roots:  # without roots it raises, which is the better report
             if self._steps_are_collective:
@@ -326,11 +318,6 @@ class RankObserver(Listener):
         doing = "starts backward and its all-reduce" if reaches else "has a loss that depends on no parameter"
         self.epochs.barrier(doing, self.steps)
         return reaches
-
-    def _is_in_a_model(self, parameter: nn.Parameter) -> bool:
-        return id(parameter) in self.observer.names or any(
-            parameter is other for model in self.models for other in model.module.parameters()
-        )
 
     def _account(self, trace: Round, fired: set[str], listening: list[Model]) -> list[Model]:
         """Note what DDP expected of this backward, and return the models that it reached."""
@@ -388,7 +375,7 @@ class RankObserver(Listener):
             journal.wait_to_be_ended("done")
         if self._loop:
             self._loop.before_step(optimizer, self.steps)
-        own, self._steps_are_collective = set(map(id, parameters)), any(map(steps.is_sharded, parameters))
+        own, self._steps_are_collective = set(map(id, parameters)), any(map(is_sharded, parameters))
         stepped = [model for model in self.models if any(id(p) in own for p in model.module.parameters())]
         if self.observer.trace.unfinished:
             with self.telling():
@@ -406,7 +393,7 @@ class RankObserver(Listener):
             torch.cuda.synchronize()
         step.seconds, self._began = time.perf_counter() - (self._began or time.perf_counter()), None
         step.site, step.exchanges, step.gradients = user_site(), self._exchanges, {}
-        steps.describe(step, parameters, self.models, None if self.plan.wraps_models else self._calls.name_of)
+        self.models.describe(step, parameters, None if self.plan.wraps_models else self._calls.name_of)
         self.steps += 1
         journal.tell("step", step)
         self.observer.begin()
@@ -414,5 +401,6 @@ class RankObserver(Listener):
     def _count_step(self) -> None:
         self.epochs.stepped(self.steps)
         inside.progress(min(self.steps, self.plan.steps), self.plan.steps)
-        if self.steps >= self.plan.steps and (self.plan.is_reference or self.epochs.enough):
+        # The built-in script ends by itself, which is faster than waiting to be ended.
+        if self.steps >= self.plan.steps and (self.epochs.enough or (self.plan.is_reference and not self._is_built_in)):
             journal.wait_to_be_ended("done")

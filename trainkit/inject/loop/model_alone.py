@@ -25,12 +25,10 @@ from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from trainkit.errors import BadInput, first_line
 from trainkit.inject import inside, journal
-from trainkit.inject.loop.arguments import text_of
-from trainkit.inject.loop.candidates import Candidate, Survey
+from trainkit.inject.loop.candidates import Candidate, Survey, text_of
 from trainkit.inject.loop.inputs import BATCH, InputSearch
-from trainkit.inject.loop.losses import lightning_loss
 from trainkit.inject.loop.options import ChosenModel, MadeUpTensor, ModelAlone, ModelCall, TrainingOptions
-from trainkit.inject.loop.training import Training
+from trainkit.inject.loop.training import Training, lightning_loss
 from trainkit.inject.patches import Patcher
 from trainkit.inject.tensors import map_tensors
 from trainkit.run.source import Source
