@@ -139,7 +139,7 @@ def test_a_healthy_report_names_what_it_says_nothing_about(tmp_path):
     checked(loop(STEP, before=before).replace("range(12)", "range(10**6)")).save(tmp_path / "report.json")
     shown = " ".join(render_short(tk.load(tmp_path / "report.json")).split())
     assert shown.startswith("HEALTHY") and "Not checked: later steps, and the code after the training loop;" in shown
-    assert "; `torch.compile`; whether `" in shown and "0.weight` should be trained" in shown
+    assert "; `torch.compile`; whether `0.weight` should be trained" in shown  # and not `_orig_mod.0.weight`
 
 
 def left_out(report):

@@ -12,8 +12,6 @@ from trainkit.gradients.records import Changes, Region, Setup
 from trainkit.inject.edits import parses, replaced
 
 _CHECKPOINT_OPTIONS = ("use_reentrant", "preserve_rng_state", "context_fn", "determinism_check", "debug", "early_stop")
-
-
 _GATHER = """\
 + class GatherWithGrad(torch.autograd.Function):
 +     @staticmethod
@@ -64,9 +62,7 @@ def edit_for(changes: Changes, evidence: Evidence) -> Edit:
         regions = [region for trial in evidence.trials for region in trial.regions()]
         editor.change_checkpoints(regions, keeps_them=changes.checkpointing == "non-reentrant")
     if changes.ddp:
-        editor.change_ddp(
-            {"broadcast_buffers" if name == "sync_buffers" else name: str(on) for name, on in changes.ddp}
-        )
+        editor.change_ddp(dict(changes.ddp))
     return editor.result()
 
 
@@ -106,32 +102,27 @@ class _Editor:
                 self._edit.instructions.append(f"The checkpoint is in {where}. Change the setting that it reads.")
 
     def _change_call(self, file: str, line: int, keeps_it: bool) -> bool:
-        def is_here(call: ast.Call) -> bool:
-            named = re.search("(?i)checkpoint|ckpt", _name(call)) or any(
-                k.arg == "use_reentrant" for k in call.keywords
-            )
-            return bool(named) and call.lineno <= line <= (call.end_lineno or 0)
+        def calls_here() -> list[ast.Call]:
+            calls = (call for call in self._calls(file) if call.lineno <= line <= (call.end_lineno or 0))
+            return list(filter(_is_checkpoint, calls))
 
-        count = len([call for call in self._calls(file) if is_here(call)])
+        count = len(calls_here())
         for index in reversed(range(count)):
-            call, text = [call for call in self._calls(file) if is_here(call)][index], self._after[file]
-            if keeps_it:
-                if not self._set(file, call, "use_reentrant", "False"):
-                    return False
-            elif "sequential" in _name(call) or not call.args or isinstance(call.args[0], ast.Starred):
+            call = calls_here()[index]  # each edit moves the others
+            if not (self._set(file, call, "use_reentrant", "False") if keeps_it else self._unwrap(file, call)):
                 return False
-            else:
-                function, *rest = (
-                    ast.get_source_segment(text, node)
-                    for node in (*call.args, *(k for k in call.keywords if k.arg not in _CHECKPOINT_OPTIONS))
-                )
-                function = (
-                    f"({function})"
-                    if not isinstance(call.args[0], ast.Name | ast.Attribute | ast.Subscript | ast.Call)
-                    else function
-                )
-                self._after[file] = replaced(text, [(call, f"{function}({', '.join(map(str, rest))})")])
         return count > 0
+
+    def _unwrap(self, file: str, call: ast.Call) -> bool:
+        """`checkpoint(f, x)` becomes `f(x)`."""
+        if "sequential" in _name(call) or not call.args or isinstance(call.args[0], ast.Starred):
+            return False
+        text, nodes = self._after[file], (*call.args, *(k for k in call.keywords if k.arg not in _CHECKPOINT_OPTIONS))
+        function, *rest = (str(ast.get_source_segment(text, node)) for node in nodes)
+        if not isinstance(call.args[0], ast.Name | ast.Attribute | ast.Subscript | ast.Call):
+            function = f"({function})"
+        self._after[file] = replaced(text, [(call, f"{function}({', '.join(rest)})")])
+        return True
 
     def _change_transformers(self, keeps_them: bool) -> None:
         written = " ".join([*self._setup.configured_by, *self._setup.arguments])
@@ -145,36 +136,28 @@ class _Editor:
         elif not self._set_in("gradient_checkpointing_enable|prepare_model_for_kbit_training", dict([option])):
             self._edit.snippets.append(f"+ model.gradient_checkpointing_enable({'='.join(option)})")
 
-    def change_ddp(self, settings: dict[str, str]) -> None:
-        setup, listed = self._setup, _listed(settings)
+    def change_ddp(self, flags: dict[str, bool]) -> None:
+        setup = self._setup
+        # Frameworks have the older name, and so does a call that already uses it.
+        is_direct = (setup.wrapper == "user" or setup.is_wrapped_by_check) and "broadcast_buffers" not in setup.keywords
+        buffers = setup.buffer_keyword if is_direct else "broadcast_buffers"
+        settings = {buffers if name == "sync_buffers" else name: str(is_on) for name, is_on in flags.items()}
         if setup.wrapper == "trainer":
             for name, value in settings.items():
                 self._set_for_trainer(f"ddp_{name}", value)
         elif setup.wrapper == "accelerate":
-            handler = "DistributedDataParallelKwargs"
-            self._set_through(
-                handler, settings, "Accelerator", "kwargs_handlers", f"[{handler}({listed})]", "accelerate"
-            )
+            self._set_through("accelerate", "DistributedDataParallelKwargs", settings, "Accelerator", "kwargs_handlers")
         elif setup.wrapper == "lightning":
-            is_fabric = any("Fabric" in each for each in setup.configured_by)
-            package = (
-                f"lightning.{'fabric' if is_fabric else 'pytorch'}" if setup.package == "lightning" else setup.package
-            )
-            self._set_through(
-                "DDPStrategy", settings, "Trainer|Fabric", "strategy", f"DDPStrategy({listed})", f"{package}.strategies"
-            )
+            part = "fabric" if any("Fabric" in each for each in setup.configured_by) else "pytorch"
+            package = f"lightning.{part}" if setup.package == "lightning" else setup.package
+            self._set_through(f"{package}.strategies", "DDPStrategy", settings, "Trainer|Fabric", "strategy")
         elif setup.wrapper == "library":
             self._edit.instructions.append(
                 f"The package `{setup.package}` creates the DDP wrapper. Set its option for {_listed(settings, '`')} "
                 "in your configuration."
             )
-        else:
-            if "broadcast_buffers" not in setup.keywords:
-                settings = {
-                    setup.buffer_keyword if name == "broadcast_buffers" else name: v for name, v in settings.items()
-                }
-            if setup.wrapper != "user" or not self._set_in(_name_of_wrapper(setup.configured_by), settings):
-                self._edit.snippets.append(self._for_trainkits_wrapper(settings))
+        elif setup.wrapper != "user" or not self._set_in(_name_of_wrapper(setup.configured_by), settings):
+            self._edit.snippets.append(self._for_trainkits_wrapper(settings))
 
     def _for_trainkits_wrapper(self, settings: dict[str, str]) -> str:
         setup, real = self._setup, f"DistributedDataParallel(model, ..., {_listed(settings)})"
@@ -193,24 +176,19 @@ class _Editor:
                 f"Add `--{name} {written}` to the command, or set it in `TrainingArguments`."
             )
 
-    def _set_through(
-        self, kind: str, settings: dict[str, str], owner: str, keyword: str, value: str, module: str
-    ) -> None:
-        """For a framework that takes DDP's keywords in an object of its own."""
+    def _set_through(self, module: str, kind: str, settings: dict[str, str], owner: str, keyword: str) -> None:
+        """For a framework whose `owner` takes DDP's keywords in an object of its own."""
         if self._set_in(kind, settings):
             return
+        value, needed = f"{kind}({_listed(settings)})", f"from {module} import {kind}"
+        value = value if keyword == "strategy" else f"[{value}]"
         if files := self._set_in(owner, {keyword: value}):
-            self._imports |= {
-                file: f"from {module} import {kind}" for file in files if self._after[file] != self._before[file]
-            }
+            self._imports |= {file: needed for file in files if self._after[file] != self._before[file]}
         elif keyword == "strategy" and list(settings) == ["find_unused_parameters"]:
             name = f"ddp_find_unused_parameters_{settings['find_unused_parameters'].lower()}"
             self._edit.instructions.append(f"In your configuration, set the key `trainer.strategy` to `{name}`.")
         else:
-            self._edit.snippets += [
-                f"+ from {module} import {kind}",
-                f"+ {owner.partition('|')[0]}(..., {keyword}={value})",
-            ]
+            self._edit.snippets += [f"+ {needed}", f"+ {owner.partition('|')[0]}(..., {keyword}={value})"]
 
     def _set_in(self, pattern: str, keywords: dict[str, str]) -> list[str]:
         """Sets keywords in each of the user's calls whose name ends in `pattern`, and returns their files."""
@@ -266,6 +244,10 @@ def _name_of_wrapper(statements: list[str]) -> str:
 
 def _name(call: ast.Call) -> str:
     return ast.unparse(call.func).rpartition(".")[2]
+
+
+def _is_checkpoint(call: ast.Call) -> bool:
+    return bool(re.search("(?i)checkpoint|ckpt", _name(call))) or any(k.arg == "use_reentrant" for k in call.keywords)
 
 
 def _is_header(node: ast.stmt) -> bool:

@@ -1,5 +1,6 @@
 """What a trial is asked to do, and what its ranks report, as plain data."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
@@ -177,6 +178,10 @@ class Round:
     buffers_differ: bool = False  # between ranks
     low_precision: bool = False
     gathers: list[Gather] = field(default_factory=list)
+
+    def hook_calls(self) -> Counter[str]:
+        """For each parameter, in the order of their first calls."""
+        return Counter(firing.parameter for firing in self.firings)
 
 
 class Sketch(NamedTuple):

@@ -11,7 +11,7 @@ from trainkit.exhibits import Color, Lane, Lanes, Listing, Note, Span, Table, To
 from trainkit.gradients import diagnosis
 from trainkit.gradients.diagnosis import loop_causes, rank_causes
 from trainkit.gradients.diagnosis.comparison import FULL_PRECISION
-from trainkit.gradients.diagnosis.evidence import Evidence, firing_counts, format_error
+from trainkit.gradients.diagnosis.evidence import Evidence, format_error
 from trainkit.gradients.edits import edit_for, sources_of
 from trainkit.gradients.records import Plan
 from trainkit.gradients.switches import STATIC_GRAPH, WORKAROUNDS, Attempt, likely_fixes
@@ -318,7 +318,7 @@ def hook_call_picture(evidence: Evidence, blamed: list[str]) -> Lanes | None:
     trace, flags = evidence.trace, evidence.flags
     if not trace.firings:
         return None
-    by_interest = dict.fromkeys([*blamed[: MOST_LANES // 2], *firing_counts(trace), *evidence.trainable])
+    by_interest = dict.fromkeys([*blamed[: MOST_LANES // 2], *trace.hook_calls(), *evidence.trainable])
     shown = list(by_interest)[:MOST_LANES]
     spans: dict[str, list[Span]] = {name: [] for name in evidence.trainable if name in shown}
     seen: Counter[str] = Counter()

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from trainkit.exhibits import Listing
-from trainkit.gradients.diagnosis import checkpoint_causes, ddp_causes, loop_causes, rank_causes
+from trainkit.gradients.diagnosis import gradient_causes, loop_causes, rank_causes
 from trainkit.gradients.diagnosis.evidence import Evidence, named
 from trainkit.gradients.trial import Trial
 from trainkit.inject.frames import Crash, is_trainkit
@@ -14,18 +14,18 @@ from trainkit.report import Finding
 
 # A cause comes before those that it resembles: a checkpoint with no gradient looks like unused parameters.
 _CAUSES = (
-    checkpoint_causes.keyword,
-    checkpoint_causes.other_code,
-    checkpoint_causes.no_gradient,
+    gradient_causes.keyword,
+    gradient_causes.other_code,
+    gradient_causes.no_gradient,
     rank_causes.lost_at_a_collective,
-    ddp_causes.static_graph_changed,
-    ddp_causes.ready_twice,
-    ddp_causes.unused_parameters,
+    gradient_causes.static_graph_changed,
+    gradient_causes.ready_twice,
+    gradient_causes.unused_parameters,
     rank_causes.rank_mismatch,
-    checkpoint_causes.reentrant_limit,
-    ddp_causes.inplace_buffer,
-    checkpoint_causes.recompute_mismatch,
-    ddp_causes.unsynced,
+    gradient_causes.reentrant_limit,
+    gradient_causes.inplace_buffer,
+    gradient_causes.recompute_mismatch,
+    gradient_causes.unsynced,
     rank_causes.state_drift,
 )
 # "Torch not compiled with CUDA enabled", "FlashAttention only supports CUDA", "Found no NVIDIA driver"
@@ -85,13 +85,13 @@ def _ddp_faults_and_errors(evidence: Evidence) -> list[Finding]:
         finding.exhibits.append(Listing(crash.traceback, f"PyTorch's error on rank {rank}", folded=True))
     finding.facts["step"] = evidence.step + 1
     unstable = any(region.unstable for region in trial.regions()) and finding.id != "checkpoint-recompute-mismatch"
-    second = checkpoint_causes.recompute_mismatch(evidence) if unstable else None
+    second = gradient_causes.recompute_mismatch(evidence) if unstable else None
     return [finding, *filter(None, [second]), *same_data]
 
 
 def without_reference(evidence: Evidence) -> list[Finding]:
     """The fault, where PyTorch's error and the trace leave nothing for a reference to decide."""
-    is_plain = evidence.trial.says(ddp_causes.READY_TWICE) and not evidence.flags.static_graph
+    is_plain = evidence.trial.says(gradient_causes.READY_TWICE) and not evidence.flags.static_graph
     return diagnose(evidence) if is_plain and evidence.trial.has_ranks else []
 
 
@@ -112,7 +112,7 @@ def is_beyond_switches(evidence: Evidence, root: Finding) -> bool:
 
 
 def advice(evidence: Evidence) -> list[Finding]:
-    return [*filter(None, (checkpoint_causes.implicit_reentrant(evidence), rank_causes.same_order(evidence)))]
+    return [*filter(None, (gradient_causes.implicit_reentrant(evidence), rank_causes.same_order(evidence)))]
 
 
 def fails_anyway(evidence: Evidence) -> bool:

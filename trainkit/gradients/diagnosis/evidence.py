@@ -10,7 +10,7 @@ from trainkit.gradients.records import DdpFlags, Region, Round
 from trainkit.gradients.trial import Trial
 from trainkit.inject.frames import Frame
 from trainkit.inject.loop.options import ChosenModel
-from trainkit.report import Location
+from trainkit.report import Fix, Location
 from trainkit.units import plural
 
 MOST_LOCATIONS = 6
@@ -60,7 +60,7 @@ class Evidence:
         return 0 if self.trial.complete else self.trial.steps_done
 
     def _uneven(self, trace: Round) -> bool:
-        counts = firing_counts(trace)
+        counts = trace.hook_calls()
         least = 0 if trace.flags and trace.flags.find_unused_parameters else 1
         return any(not least <= counts[name] <= 1 for name in self.trainable)
 
@@ -90,7 +90,7 @@ class Evidence:
         for log, plain in zip(self.trial.logs, self.reference.logs, strict=False):
             for step in log.steps[self.step : self.step + 1]:
                 if step.trace is trace:
-                    rounds, fired = plain.steps[self.step].rounds, firing_counts(trace)
+                    rounds, fired = plain.steps[self.step].rounds, trace.hook_calls()
                     wanted = rounds[min(len(step.earlier), len(rounds) - 1)].used
                     return [name for name in self.trainable if name in wanted and name not in fired]
         return []
@@ -149,10 +149,6 @@ class Evidence:
         return "There is no error."
 
 
-def firing_counts(trace: Round) -> Counter[str]:
-    return Counter(firing.parameter for firing in trace.firings)
-
-
 def counted(names: Iterable[str]) -> str:
     return plural(len(list(names)), "parameter")
 
@@ -180,8 +176,8 @@ def describe(region: Region) -> str:
     return f"{what} in `{region.module}`" if region.module else what
 
 
-def locate_regions(regions: Iterable[Region]) -> list[Location]:
-    return locate((region.site, describe(region)) for region in regions)
+def locate_calls(trace: Round) -> list[Location]:
+    return locate((site, "calls the model") for site in trace.forwards)
 
 
 def locate_uses(trace: Round, names: list[str]) -> list[Location]:
@@ -198,3 +194,8 @@ def locate_uses(trace: Round, names: list[str]) -> list[Location]:
                 where = f" in forward {use.forward + 1} of {len(trace.forwards)}"
             notes.append((use.site, f"uses `{module}`{where}"))
     return locate(notes)
+
+
+def restructure(advice: str) -> list[Fix]:
+    """The fix for a fault that no setting removes."""
+    return [Fix("restructure", summary=advice)]

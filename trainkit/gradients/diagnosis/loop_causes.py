@@ -3,7 +3,7 @@
 from collections import defaultdict
 from itertools import combinations
 
-from trainkit.gradients.diagnosis.evidence import Evidence, locate, named
+from trainkit.gradients.diagnosis.evidence import Evidence, locate, named, restructure
 from trainkit.gradients.records import Mistake, WorkerDraw
 from trainkit.report import Finding, Fix
 
@@ -41,31 +41,23 @@ IDS = (*_WORDS, "workers-repeat-random")
 
 
 def mistakes(evidence: Evidence) -> list[Finding]:
-    trial = evidence.trial
-    seen = sorted(
-        (mistake for log in trial.logs for mistake in log.mistakes),
-        key=lambda each: (each.step, each.what != "the loss"),
-    )
-    first = {mistake.id: mistake for mistake in reversed(seen)}
-    ids = ["not-finite"] if trial.is_built_in else list(_WORDS)
-    found = [_finding(first[id], evidence) for id in ids if id in first]
-    return found + [finding for finding in [_repeated_draws(evidence)] if finding]
+    trial, found = evidence.trial, []
+    for id in ["not-finite"] if trial.is_built_in else _WORDS:
+        if seen := [mistake for log in trial.logs for mistake in log.mistakes if mistake.id == id]:
+            found.append(_finding(min(seen, key=lambda each: (each.step, each.what != "the loss")), evidence))
+    return [*found, *filter(None, [_repeated_draws(evidence)])]
 
 
 def _finding(mistake: Mistake, evidence: Evidence) -> Finding:
-    names = list(mistake.names)
+    names, sites = list(mistake.names), list(mistake.sites)
     words = {"step": mistake.step + 1, "what": mistake.what, "get": "gets" if len(names) == 1 else "get"}
-    headline, why, advice = (
-        text.format(names=named(names) if names else "Its parameters", **words) for text in _WORDS[mistake.id]
-    )
-    sites = list(mistake.sites)
+    words["names"] = named(names) if names else "Its parameters"
+    headline, why, advice = (text.format(**words) for text in _WORDS[mistake.id])
     if mistake.id == "not-finite" and evidence.origin:
         site, operation = evidence.origin
-        sites.insert(
-            0, (site, f"first produced here, by {operation}" if operation else "its input already holds such a value")
-        )
-    fixes = [Fix("restructure", summary=advice)]
-    return Finding(mistake.id, headline, why, names, locate(sites), {"step": mistake.step + 1}, fixes)
+        note = f"first produced here, by {operation}" if operation else "its input already holds such a value"
+        sites.insert(0, (site, note))
+    return Finding(mistake.id, headline, why, names, locate(sites), {"step": mistake.step + 1}, restructure(advice))
 
 
 def _repeated_draws(evidence: Evidence) -> Finding | None:

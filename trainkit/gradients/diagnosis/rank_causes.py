@@ -3,12 +3,12 @@
 import math
 
 from trainkit.gradients.diagnosis.comparison import are_same, compare, turned_and_scaled
-from trainkit.gradients.diagnosis.evidence import Evidence, counted, locate, named
-from trainkit.gradients.records import Fingerprint, Step, Stop
+from trainkit.gradients.diagnosis.evidence import Evidence, counted, locate, locate_calls, named, restructure
+from trainkit.gradients.records import Fingerprint, Stop
 from trainkit.gradients.trial import Trial
 from trainkit.logs import crashes
 from trainkit.logs.crashes import LEFT_THE_LOOP, has_left_the_loop
-from trainkit.report import Finding, Fix, Location
+from trainkit.report import Finding, Fix
 from trainkit.units import name_ranks, plural
 
 _TELLING_SIZE = 16  # smaller inputs may be equal by chance
@@ -62,7 +62,7 @@ def rank_mismatch(evidence: Evidence) -> Finding | None:
         f"{why} {when} {outcome}.{own_data}",
         locations=locate((stops[ranks[0]].site, _who(ranks, stops[ranks[0]])) for ranks in groups.values()),
         facts={"route": route, "ranks": [_facts(stop) for stop in stops]},
-        fixes=[Fix("restructure", summary=advice)],
+        fixes=restructure(advice),
         exhibits=crashes.whereabouts(trial.record.ranks)[1] if trial.stalled else [],
     )
 
@@ -149,10 +149,8 @@ def state_drift(evidence: Evidence) -> Finding | None:
     if names := comparison.weights_apart:
         route, why, advice = _weights_route(evidence, comparison.skipped_step is not None)
     elif names := _buffers_that_matter(evidence):
-        route, why = (
-            "buffers",
-            "Training reads this buffer. Each rank has its own values, and DDP does not broadcast them.",
-        )
+        route = "buffers"
+        why = "Training reads this buffer. Each rank has its own values, and DDP does not broadcast them."
         advice = "Give it the same initial values on every rank, and `all_reduce` the statistics that update it."
     else:
         return None
@@ -162,9 +160,9 @@ def state_drift(evidence: Evidence) -> Finding | None:
         f"{named(names)} {'differ' if len(names) > 1 else 'differs'} between the ranks",
         f"{why} There is no error, but each rank trains a different model.",
         names=names,
-        locations=reads or locate([(steps[0].site, "the optimizer's step")]) or _calls(steps[0]),
+        locations=reads or locate([(steps[0].site, "the optimizer's step")]) or locate_calls(steps[0].trace),
         facts={"route": route},
-        fixes=[Fix("restructure", summary=advice)],
+        fixes=restructure(advice),
     )
 
 
@@ -175,11 +173,8 @@ def _buffers_that_matter(evidence: Evidence) -> list[str]:
         return []
     first, last = (plain.logs[-1].steps[index].buffers for index in (0, plain.steps_done - 1))
     constant = [name for name in first if name in last and are_same(first[name], last[name])]
-    return [
-        name
-        for name in evidence.comparison.buffers_apart
-        if name in constant + compare(equal_start, None).buffers_apart
-    ]
+    lasting = constant + compare(equal_start, None).buffers_apart
+    return [name for name in evidence.comparison.buffers_apart if name in lasting]
 
 
 def _weights_route(evidence: Evidence, skips: bool) -> tuple[str, str, str]:
@@ -188,20 +183,13 @@ def _weights_route(evidence: Evidence, skips: bool) -> tuple[str, str, str]:
         return "skipped-optimizer-step", why, "Decide on a value that all ranks share, such as the averaged gradients."
     if evidence.step == 0:
         why = "The weights differ before the first step: something changed them after DDP had copied rank 0's."
-        return (
-            "at-start",
-            why,
-            "Load or initialise the weights before wrapping the model, or do the same on every rank.",
-        )
+        advice = "Load or initialise the weights before wrapping the model, or do the same on every rank."
+        return "at-start", why, advice
     why = (
         f"The gradients are averaged, yet by step {evidence.step + 1} the weights differ. The ranks' optimizers or "
         "learning rates differ, or a line changes the weights from one rank's own data."
     )
     return "updates", why, "Make every update from values that all ranks share, and step schedulers on every rank."
-
-
-def _calls(step: Step) -> list[Location]:
-    return locate((site, "calls the model") for site in step.trace.forwards)
 
 
 def same_data(evidence: Evidence) -> Finding | None:
@@ -242,8 +230,8 @@ def same_data(evidence: Evidence) -> Finding | None:
         "ddp-same-data",
         "Every rank trains on the same batches",
         f"{seen}. The extra ranks only repeat the work of the first.",
-        locations=locate(lines) or _calls(trial.logs[0].steps[0]),
-        fixes=[Fix("restructure", summary=advice)],
+        locations=locate(lines) or locate_calls(first.trace),
+        fixes=restructure(advice),
     )
 
 
