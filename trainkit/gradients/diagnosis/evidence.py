@@ -1,6 +1,5 @@
 """Everything that a diagnosis may look at, and the questions that several causes ask of it."""
 
-import re
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -9,9 +8,9 @@ from functools import cached_property
 from trainkit.gradients.diagnosis.comparison import Comparison
 from trainkit.gradients.records import DdpFlags, Region, Round
 from trainkit.gradients.trial import Trial
-from trainkit.inject.frames import Crash, Frame
+from trainkit.inject.frames import Frame
 from trainkit.inject.loop.options import ChosenModel
-from trainkit.report import Location
+from trainkit.report import Fix, Location
 from trainkit.units import plural
 
 MOST_LOCATIONS = 6
@@ -45,11 +44,9 @@ class Evidence:
         return self.trial.setup.trainable if self.trial.setup else []
 
     @property
-    def crash(self) -> Crash | None:
-        return self.trial.failure[1] if self.trial.failure else None
-
-    def says(self, pattern: str) -> bool:
-        return bool(self.crash and re.search(pattern, self.crash.message))
+    def trials(self) -> list[Trial]:
+        """The job as written, and the reference if there is one."""
+        return [self.trial, self.reference] if self.reference else [self.trial]
 
     @property
     def step(self) -> int:
@@ -63,7 +60,7 @@ class Evidence:
         return 0 if self.trial.complete else self.trial.steps_done
 
     def _uneven(self, trace: Round) -> bool:
-        counts = firing_counts(trace)
+        counts = trace.hook_calls()
         least = 0 if trace.flags and trace.flags.find_unused_parameters else 1
         return any(not least <= counts[name] <= 1 for name in self.trainable)
 
@@ -82,7 +79,7 @@ class Evidence:
     @property
     def waits_for_a_gradient(self) -> bool:
         """DDP says so at its next chance, unless the ranks hang before they get there."""
-        said = self.says(f"{UNFINISHED_REDUCTION}|undefined, but still allreduced")
+        said = self.trial.says(f"{UNFINISHED_REDUCTION}|undefined, but still allreduced")
         hangs = bool(self.trial.stalled or self.trial.mismatch)
         return said or (hangs and self.trace.unfinished)
 
@@ -93,7 +90,7 @@ class Evidence:
         for log, plain in zip(self.trial.logs, self.reference.logs, strict=False):
             for step in log.steps[self.step : self.step + 1]:
                 if step.trace is trace:
-                    rounds, fired = plain.steps[self.step].rounds, firing_counts(trace)
+                    rounds, fired = plain.steps[self.step].rounds, trace.hook_calls()
                     wanted = rounds[min(len(step.earlier), len(rounds) - 1)].used
                     return [name for name in self.trainable if name in wanted and name not in fired]
         return []
@@ -152,10 +149,6 @@ class Evidence:
         return "There is no error."
 
 
-def firing_counts(trace: Round) -> Counter[str]:
-    return Counter(firing.parameter for firing in trace.firings)
-
-
 def counted(names: Iterable[str]) -> str:
     return plural(len(list(names)), "parameter")
 
@@ -183,8 +176,8 @@ def describe(region: Region) -> str:
     return f"{what} in `{region.module}`" if region.module else what
 
 
-def locate_regions(regions: Iterable[Region]) -> list[Location]:
-    return locate((region.site, describe(region)) for region in regions)
+def locate_calls(trace: Round) -> list[Location]:
+    return locate((site, "calls the model") for site in trace.forwards)
 
 
 def locate_uses(trace: Round, names: list[str]) -> list[Location]:
@@ -201,3 +194,8 @@ def locate_uses(trace: Round, names: list[str]) -> list[Location]:
                 where = f" in forward {use.forward + 1} of {len(trace.forwards)}"
             notes.append((use.site, f"uses `{module}`{where}"))
     return locate(notes)
+
+
+def restructure(advice: str) -> list[Fix]:
+    """The fix for a fault that no setting removes."""
+    return [Fix("restructure", summary=advice)]

@@ -14,15 +14,14 @@ from torch.nn.parameter import is_lazy
 from torch.utils.data import get_worker_info
 from torch.utils.weak import WeakIdKeyDictionary
 
-from trainkit.gradients.observe.passes import RoundRecorder
-from trainkit.gradients.observe.reference import average_gradients
-from trainkit.gradients.observe.side_group import SideGroup
-from trainkit.gradients.observe.wrappers import Model
-from trainkit.gradients.records import DdpFlags, Launch
+from trainkit.gradients.observe.collectives import SideGroup
+from trainkit.gradients.observe.passes import RoundRecorder, as_written
+from trainkit.gradients.observe.wrappers import average_gradients
+from trainkit.gradients.records import Plan
 from trainkit.inject import journal
 from trainkit.inject.clock import on_optimizer, parameters_of
 from trainkit.inject.frames import is_model_code, stack
-from trainkit.inject.loop.models import ddp_keywords_for, ddp_keywords_in
+from trainkit.inject.loop.training import ddp_keywords_for, ddp_keywords_in
 from trainkit.inject.patches import Patcher
 from trainkit.inject.tensors import is_building_a_module
 
@@ -30,11 +29,11 @@ _READS_ONE_VARIABLE = ("get", "getenv", "__contains__")  # a copy of `os.environ
 
 
 class OutermostCalls:
-    def __init__(self, patcher: Patcher, observer: RoundRecorder, launch: Launch) -> None:
+    def __init__(self, patcher: Patcher, observer: RoundRecorder, plan: Plan) -> None:
         self.on_call: Callable[[nn.Module], None] = lambda model: None  # with gradients on
         self.on_first_call: Callable[[nn.Module], None] = lambda model: None
         self.on_evaluation: Callable[[], None] = lambda: None
-        self._observer, self._wrap, self._wraps_untrained = observer, launch.wraps_models, launch.wraps_untrained
+        self._observer, self._wrap, self._wraps_untrained = observer, plan.wraps_models, plan.wraps_untrained
         self._seen = WeakIdKeyDictionary()  # each model that was called, with its wrapper or None
         self._wrappers: dict[frozenset[int], DistributedDataParallel] = {}  # by the ids of their parameters
         self._in_call = False
@@ -59,16 +58,18 @@ class OutermostCalls:
 
     def average_the_rest(self, side_group: SideGroup) -> None:
         """Gradients outside the wrappers, as a script's own DDP would have. Clipping would spread their differences."""
-        trained = enumerate(self._trained.values())
-        rest = {str(i): p for i, p in trained if id(p) not in self._observer.names and p.is_leaf}
-        if rest := {name: p for name, p in rest.items() if isinstance(p, nn.Parameter) and not is_lazy(p)}:
-            used = {name for name, parameter in rest.items() if parameter.grad is not None}
-            average_gradients(Model(nn.Module(), "", DdpFlags(), rest, used=used), True, side_group)
+        rest = {
+            key: p
+            for key, p in self._trained.items()
+            if key not in self._observer.names and isinstance(p, nn.Parameter) and p.is_leaf and not is_lazy(p)
+        }
+        if rest:
+            average_gradients(rest, {key for key, p in rest.items() if p.grad is not None}, True, side_group)
 
     def name_of(self, parameter: nn.Parameter) -> str:
         """For one that is in no wrapper."""
         paths = (
-            f"{type(module).__name__}.{name}"
+            f"{type(getattr(module, '_orig_mod', module)).__name__}.{as_written(name)}"
             for module in self._seen
             for name, found in module.named_parameters()
             if found is parameter
