@@ -251,3 +251,51 @@ for x in loader:
 """
     report = tk.diagnose(tk.Source(script, "train.py")).wait()
     assert [question.answer for question in report.questions] == ["passed"] * 4, report
+
+
+EVALUATES_BY_COUNT = """
+import os, torch
+from torch.utils.data import DataLoader, IterableDataset
+
+class Endless(IterableDataset):
+    def __iter__(self):
+        while True:
+            yield torch.randn(16)
+
+def batches():
+    for x in DataLoader(Endless(), 4):
+        yield x.cuda()
+
+@torch.no_grad()
+def estimate_loss(iterations):
+    model.eval()
+    losses, stream = torch.zeros(iterations), batches()
+    for k in range(iterations):
+        losses[k] = model(next(stream)).square().mean().item()
+    model.train()
+    return losses.mean()
+
+model = torch.compile(torch.nn.Sequential(torch.nn.Linear(16, 1024), torch.nn.Linear(1024, 1024)).cuda())
+optimizer, stream, step = torch.optim.AdamW(model.parameters()), batches(), 0
+while True:
+    if step % 100_000 == 0:
+        estimate_loss({iterations})
+    model(next(stream)).square().mean().backward()
+    optimizer.step(); optimizer.zero_grad()
+    step += 1
+"""
+
+
+@pytest.mark.slow
+def test_every_tool_gets_through_an_evaluation_that_counts_its_own_batches():
+    report = tk.diagnose(tk.Source(EVALUATES_BY_COUNT.format(iterations=300), "train.py"), search=False).wait()
+    assert (report.verdict, report.findings) == ("healthy", []), report
+    left_out = {question.topic: question.left_out for question in report.questions}
+    assert "`torch.compile`" in left_out["Host memory"]
+    assert "tensors left on the CPU" not in left_out["Training loop"]  # `fit` has looked for them
+
+
+def test_check_shortens_an_evaluation_that_would_take_hours():
+    report = tk.check(tk.Source(EVALUATES_BY_COUNT.format(iterations=10**7), "train.py"), fixes=False).wait()
+    assert report.verdict == "healthy", report
+    assert "tensors left on the CPU" in report.questions[-1].left_out

@@ -12,6 +12,7 @@ from trainkit.errors import BadInput, require_count, require_seconds
 from trainkit.exhibits import Listing, Note
 from trainkit.gpu_memory.fit.tool import fit
 from trainkit.gpu_memory.gpus import parse_gpu
+from trainkit.gradients.report import TENSORS_ON_THE_CPU
 from trainkit.gradients.tool import MOST_STEPS, check
 from trainkit.host_memory.tool import watch
 from trainkit.inject.loop.options import ModelAlone, TrainingOptions
@@ -179,6 +180,11 @@ def combine(reports: Mapping[str, Report], open_questions: Mapping[str, str]) ->
         if not asked and tool in open_questions:
             asked = [Question(topic, "not checked", "see above" if tool in reports else open_questions[tool])]
         questions |= {each.topic: each for each in asked if each.topic not in questions}
+    if "fit" in reports and reports["fit"].verdict == "healthy":  # its trace has checked the devices
+        questions = {
+            topic: replace(each, left_out=[part for part in each.left_out if part != TENSORS_ON_THE_CPU])
+            for topic, each in questions.items()
+        }
     joined = joined.answering(sorted(questions.values(), key=lambda question: question.topic != RUNS))
     joined.summary = _summary(joined, reports.get("check"))
     return joined

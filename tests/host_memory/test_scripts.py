@@ -439,3 +439,20 @@ def test_when_cuda_runs_out_the_snapshot_is_kept_and_replayed(mock_cuda, cuda_py
     assert replayed.facts["failed_requests"] == 1 and replayed.facts["peak_allocated_bytes"] > 500 * MiB
     assert report["facts"]["replay"]["summary"] == replayed.summary
     assert report["facts"]["bytes_per_step"] == pytest.approx(8 * KiB * KiB, rel=0.01)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("prepare", ["pass", "torch.compile(model, backend='eager')"])
+def test_an_optimizers_state_is_warm_up_also_after_a_long_first_evaluation(tmp_path, prepare):
+    body = f"""
+        model = torch.nn.Sequential(*(torch.nn.Linear(512, 512) for _ in range(12)))
+        optimizer = torch.optim.Adam(model.parameters())
+        {prepare}
+        for _ in torch.utils.data.DataLoader(range(300)):
+            pass
+        for _ in torch.utils.data.DataLoader(range(100)):
+            model(torch.ones(512)).sum().backward()
+            optimizer.step()
+        """
+    report = command(tmp_path, body)
+    assert (report.facts["growth"], report.findings) == ("flat", []), report

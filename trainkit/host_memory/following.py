@@ -31,6 +31,7 @@ class Watched:
     limits: HostLimits = field(default_factory=host_meter.limits)  # read before the job started
     record: JobRecord | None = None
     notes: list[str] = field(default_factory=list)
+    left_out: list[str] = field(default_factory=list)  # what the job does, and this run turned off
     errors: list[str] = field(default_factory=list)  # tracebacks of observers that failed
     crashes: dict[int, Crash] = field(default_factory=dict)
     exit_messages: dict[int, str] = field(default_factory=dict)  # such as the signal that killed a rank
@@ -114,8 +115,8 @@ class Collector(Follower):
             self._add_entry(pid, payload)
         elif kind == "pause":
             watched.paused[pid], self._recording(pid).paused_seconds = payload, payload.earlier_seconds
-        elif kind in ("note", "blind"):
-            texts = watched.notes if kind == "note" else watched.errors
+        elif kind in ("note", "left_out", "blind"):
+            texts = {"note": watched.notes, "left_out": watched.left_out, "blind": watched.errors}[kind]
             texts += [] if payload in texts else [payload]
         elif kind == "crash" and len(watched.crashes) < MOST_RECORDINGS:
             watched.crashes.setdefault(pid, payload)

@@ -40,6 +40,7 @@ class WatchPlan:
     cap: Cap | None = None
     skip_after: int | None = None  # skip the middle of each epoch after this many batches
     runs_rare_code: bool = False  # end streams early, and make Trainer and Lightning validate often
+    compiles: bool = False  # leave `torch.compile` on, as in a real job and the trials that repeat it
     to_the_end: bool = False  # measure nothing, and shorten the loops so that the script ends
 
     def observe(self, patcher: Patcher) -> None:

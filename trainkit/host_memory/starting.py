@@ -54,6 +54,7 @@ def start(
     session: Session, target: Target, plan: WatchPlan, edits: Mapping[str, str] | None = None
 ) -> Iterator[StartedWatch]:
     """The first run has no `edits`. Every later run has them, even if they are empty."""
+    plan = replace(plan, compiles=target.is_real)
     watched = Watched(target.program, plan.is_real, skip_after=plan.skip_after, ran_rare_code=plan.runs_rare_code)
 
     def on_sample(sample: TreeSample) -> TreeSample:

@@ -9,7 +9,7 @@ from typing import Any
 from trainkit.host_memory import starting
 from trainkit.host_memory.diagnosis.edits import Change
 from trainkit.host_memory.diagnosis.rare_code import RareCode
-from trainkit.host_memory.diagnosis.verdict import Diagnosis, diagnose_ranks, is_growing_slowly, is_settled
+from trainkit.host_memory.diagnosis.verdict import Diagnosis, diagnose_ranks, is_growing_slowly, is_level, is_settled
 from trainkit.host_memory.following import Collector, Watched
 from trainkit.host_memory.records import WatchPlan
 from trainkit.host_memory.report import endings, so_far
@@ -178,9 +178,10 @@ class _RunFollower(Follower):
         if watched.recording.pid in watched.paused:
             diagnosis = diagnose_ranks(watched.ranks, is_final=False)
             self._is_flat = diagnosis.growth == "flat" and not is_growing_slowly(diagnosis)
-            if self._has_held(diagnosis):
+            has_usual_limit = self._seconds is None and not self._is_trial
+            if self._has_held(diagnosis) or (has_usual_limit and share_spent > 1 / 3 and is_level(diagnosis)):
                 self._ask_to_end(folder)
-            elif self._is_flat and (watched.recording.main.steps >= _STEPS_BEFORE_SKIPPING or share_spent > 1 / 3):
+            elif self._is_flat and (watched.recording.main.steps >= _STEPS_BEFORE_SKIPPING or share_spent > 1 / 6):
                 self._skip_to_end_of_epoch(folder)
         while watched.paused:
             (folder / watched.paused.popitem()[1].answer).touch()

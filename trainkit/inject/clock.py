@@ -1,5 +1,7 @@
 """Where the job's own loop is, by its loaders, its backward passes and its optimizers."""
 
+import inspect
+import re
 import threading
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -10,7 +12,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from torch.utils.data import DataLoader, IterableDataset
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-from trainkit.inject.frames import Frame, user_site
+from trainkit.inject.frames import Frame, site_of, user_site, user_stack
 from trainkit.inject.patches import Patcher
 
 _GENERATOR = torch.Generator()
@@ -38,6 +40,7 @@ class Epoch:
     site: Frame | None
     length: int | None  # in batches
     dataset_id: int
+    is_plain_loop: bool  # a `for` statement or a library runs through it, and so expects it to end
     drawn: int = 0
     trains: bool = False  # a backward pass has followed one of its batches
     ended: bool = False
@@ -109,7 +112,9 @@ class Clock:
     def _iterate(self, iterate: Callable[..., Any], loader: DataLoader[Any]) -> Any:
         iterator = iterate(loader)
         if not torch.utils.data.get_worker_info() and not getattr(self._drawing, "now", False):
-            iterator.trainkit_epoch = epoch = Epoch(loader, user_site(), _length(loader), id(loader.dataset))
+            epoch = iterator.trainkit_epoch = Epoch(
+                loader, user_site(), _length(loader), id(loader.dataset), not _is_drawn_by_hand()
+            )
             self._listener.epoch_began(epoch)
         return iterator
 
@@ -180,6 +185,13 @@ def leave_out(iterator: Any, batches: int) -> None:
     """Take the indices of the next batches from a DataLoader's iterator, without loading their samples."""
     for _ in range(batches):
         next(iterator._sampler_iter, None)
+
+
+def _is_drawn_by_hand() -> bool:
+    """Whether the script takes the batches with `next`, from the loader or from a generator of its own."""
+    caller = next(user_stack(), None)
+    is_generator = caller and caller.f_code.co_flags & inspect.CO_GENERATOR
+    return bool(caller and (is_generator or re.search(r"\b(iter|next)\(", site_of(caller).code)))
 
 
 def _length(loader: DataLoader[Any]) -> int | None:

@@ -260,11 +260,9 @@ def _generator(real: Any, device: Any = "cpu") -> Any:
 
 
 def _cpu_type(kind: Any) -> Any:
-    name = f"{kind.__module__}.{kind.__name__}" if isinstance(kind, type) else kind
-    if not (isinstance(name, str) and name.startswith("torch.cuda.")):
-        return kind
-    _moved()
-    return name.replace("torch.cuda.", "torch.")
+    if name := shown_gpu.cpu_type(kind):
+        _moved()
+    return name or kind
 
 
 def _type(method: Callable[..., Any], self: torch.Tensor, *args: Any, **kwargs: Any) -> Any:

@@ -28,8 +28,7 @@ def seed_process(patcher: Patcher) -> None:
     """One seed for all ranks would give them the same data, which an unseeded job does not have."""
     who = os.environ.get("RANK"), os.environ.get("LOCAL_RANK"), multiprocessing.current_process().name
     seed_everything(*who)
-    if torch.cuda.device_count():
-        torch.cuda.manual_seed_all(torch.initial_seed())
+    torch.cuda.manual_seed_all(torch.initial_seed())  # it waits until a GPU is used
     seeds = random.Random(repr(who))
 
     def seeded(default_rng: Callable[..., Any], seed: Any = None) -> Any:

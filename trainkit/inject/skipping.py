@@ -7,6 +7,7 @@ import ast
 import ctypes
 import inspect
 import linecache
+import os
 import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -16,12 +17,14 @@ from types import FrameType, FunctionType, ModuleType
 from typing import Any
 
 import torch
+from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.utils.data import DataLoader
 
 from trainkit.inject import journal
 from trainkit.inject.clock import Clock, Epoch
 from trainkit.inject.frames import is_user_file, stack, user_stack
-from trainkit.inject.patches import Patcher, stand_in
+from trainkit.inject.patches import Patcher, after_import, stand_in
+from trainkit.inject.tensors import shapes_of
 
 
 class _Due(int):
@@ -119,6 +122,7 @@ def _variables_of(frame: FrameType) -> Iterator[Any]:
 
 
 LAST_BATCHES = 3  # of a pass, which are not left out
+VALIDATION_BATCHES = 3  # that are run before the others are left out
 _ROUNDING = 8
 
 
@@ -147,14 +151,14 @@ class Skipper:
             if epoch.trains and vars(trainer).setdefault("trainkit_val_batch", trainer.val_check_batch) == epoch.length:
                 trainer.val_check_batch = (epoch.length or 0) - epoch.skipped
 
-    def shorten_validation(self, epoch: Epoch, after: int) -> None:
+    def shorten_validation(self, epoch: Epoch) -> None:
         """Call this for each batch. Ranks whose validation loaders differ in length still differ afterwards."""
         clock = self._clock
         if clock.training_epoch:
             self._training_data.add(clock.training_epoch.dataset_id)
         if epoch.drawn == 1:
             self._backwards_at_start[id(epoch)] = clock.backwards
-        if epoch.drawn == after and self._backwards_at_start.pop(id(epoch), None) == clock.backwards:
+        if epoch.drawn == VALIDATION_BATCHES and self._backwards_at_start.pop(id(epoch), None) == clock.backwards:
             is_evaluating = clock.has_optimizer and not torch.is_grad_enabled()
             has_other_data = clock.backwards and epoch.dataset_id not in self._training_data
             if (is_evaluating or has_other_data) and (batches := self.skippable(epoch) // _ROUNDING * _ROUNDING):
@@ -192,6 +196,22 @@ def make_validation_due(patcher: Patcher, is_due: Callable[[], bool], or_stop: b
         )
 
 
+def turn_off_compile(patcher: Patcher) -> None:
+    """Compiling a model takes longer than a whole trial."""
+
+    def without_compiling(compile: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        journal.note("`torch.compile` was switched off, so this says nothing about the compiled graph.")
+        journal.tell("left_out", "`torch.compile`")
+        if hasattr(torch.compiler, "set_stance"):
+            torch.compiler.set_stance("force_eager")
+        else:
+            os.environ["TORCHDYNAMO_DISABLE"] = "1"
+        return compile(*args, **kwargs)
+
+    patcher.wrap(torch, "compile", without_compiling)
+    after_import("torch._dynamo", lambda dynamo: setattr(dynamo.config, "disable", True))
+
+
 class _Range(Sequence[int]):
     def __init__(self, numbers: range, iterate: Callable[[range], Iterator[int]]) -> None:
         self._numbers, self._iterate = numbers, iterate
@@ -219,6 +239,40 @@ def range_for(iterate: Callable[[tuple[str, int], range], Iterator[int]], in_mod
         return _Range(range(*args), partial(iterate, site)) if is_loop else range(*args)
 
     return stand_in(range, make)
+
+
+def shorten_evaluation_loops(patcher: Patcher) -> None:
+    """Skips the middle of a loop such as `for k in range(eval_iters)`, as a `Skipper` does for a validation loader."""
+
+    def is_other_code() -> bool:
+        return torch.is_grad_enabled() or any(frame.f_code.co_name == "_call_impl" for frame in stack())
+
+    def evaluate(original: Callable[..., Any], module: torch.nn.Module) -> Any:
+        hand_out_once()
+        return original(module)
+
+    hand_out_once = cache(partial(hand_out, range_for(_evaluation_numbers, is_other_code)))
+    patcher.wrap(torch.nn.Module, "eval", evaluate)
+
+
+def _evaluation_numbers(_: object, numbers: range) -> Iterator[int]:
+    """A loop evaluates if each iteration calls a model in `eval()`. One whose input grows is not shortened."""
+
+    def called(module: torch.nn.Module, inputs: Any) -> None:
+        if not (module.training or shapes[-1]):
+            shapes[-1] = shapes_of(inputs)
+
+    shapes: list[object] = []
+    for number in numbers[:VALIDATION_BATCHES]:
+        shapes.append(())
+        with register_module_forward_pre_hook(called):
+            yield number
+    rest = numbers[VALIDATION_BATCHES:]
+    left_out = (len(rest) - LAST_BATCHES) // _ROUNDING * _ROUNDING
+    if left_out > _ROUNDING and all(shapes) and len(set(shapes)) == 1:
+        journal.tell("fast_forwarded", True)
+        rest = rest[left_out:]
+    yield from rest
 
 
 def hand_out(our_range: type) -> None:

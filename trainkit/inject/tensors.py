@@ -56,6 +56,10 @@ def tensors_in(value: Any, depth: int = _DEEPEST) -> list[torch.Tensor]:
     return [tensor for item in items for tensor in tensors_in(item, depth)]
 
 
+def shapes_of(batch: Any) -> tuple[tuple[int, ...], ...]:
+    return tuple(tuple(tensor.shape) for tensor in tensors_in(batch))
+
+
 def _is_opaque(value: Any) -> bool:
     return isinstance(value, int | float | str | ModuleType | type | torch.nn.Module) or inspect.isroutine(value)
 

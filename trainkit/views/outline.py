@@ -123,10 +123,12 @@ def verdict(report: Report) -> Badged:
 def questions(report: Report) -> list[Block]:
     rows = [[question.topic, question.answer, question.detail] for question in report.questions]
     blocks: list[Block] = [Table("", [], rows, None, [ANSWER_TONES[row[1]] for row in rows])] if rows else []
-    left_out = dict.fromkeys(part for question in report.questions for part in question.left_out)
-    if left_out and report.verdict == "healthy":
-        blocks.append(Note(f"Not checked: {'; '.join(left_out)}."))
-    return blocks
+    left_out = [[question.topic, "; ".join(question.left_out)] for question in report.questions if question.left_out]
+    if not left_out or report.verdict != "healthy":
+        return blocks
+    if len(left_out) == 1:
+        return [*blocks, Note(f"Not checked: {left_out[0][1]}.")]
+    return [*blocks, Table("Not checked", [], left_out, None)]
 
 
 def exhibits(found: list[Exhibit]) -> list[Block]:

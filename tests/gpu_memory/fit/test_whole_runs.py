@@ -171,3 +171,18 @@ def test_the_tensor_types_of_older_code_move_tensors_as_on_a_gpu():
 )
 def test_an_error_before_the_first_step_is_the_jobs_only_if_real_tensors_give_it_too(line, verdict):
     assert fitted(f"{line}\n{after_training()}").verdict == verdict
+
+
+def test_a_long_validation_whose_values_are_computed_is_ended():
+    body = """
+for step in range(1, 10**6):
+    x = torch.randn(4, 8).cuda()
+    train(x[model(x).sum(1) > -1e9])
+    if step % 5000 == 0:
+        with torch.no_grad():
+            for chunk in [torch.randn(2**21, 8)] * 10**5:
+                y = model(chunk.cuda())
+                y[y > 0]
+"""
+    report = fitted(body, timeout=120)
+    assert report.verdict == "healthy" and report.facts["peak_allocated_bytes"] > 128 * MiB, report

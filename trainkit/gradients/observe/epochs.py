@@ -4,12 +4,12 @@ Ranks with different numbers of steps hang only at the end of an epoch or of tra
 """
 
 import ast
-import inspect
 import math
 from collections.abc import Callable
 from functools import cache
 from typing import Any
 
+import torch
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -21,7 +21,15 @@ from trainkit.inject import journal
 from trainkit.inject.clock import Clock, Epoch
 from trainkit.inject.frames import Frame, site_at, user_site, user_stack
 from trainkit.inject.patches import Patcher
-from trainkit.inject.skipping import LAST_BATCHES, Count, Counters, Skipper, make_validation_due
+from trainkit.inject.skipping import (
+    LAST_BATCHES,
+    Count,
+    Counters,
+    Skipper,
+    make_validation_due,
+    shorten_evaluation_loops,
+)
+from trainkit.inject.tensors import tensors_in
 
 MOST_STREAM_STEPS = 200  # a stream's end cannot be known
 # Work is modelled from the autograd graph, in seconds of one processor core. So no machine sees more than another.
@@ -29,7 +37,6 @@ _ONWARD_WORK, _MOST_WORK = 3.0, 24.0
 _WORK_OF_A_NODE, _WORK_OF_AN_ELEMENT = 5e-5, 2e-8
 _SHORT_STEPS = 32  # so many are run, and not skipped
 _MOST_STEPS = 2000
-_BATCHES_OF_VALIDATION = 3
 _UNKNOWN = -1
 _PLAIN_ORDER = DistributedSampler.__iter__
 
@@ -40,39 +47,43 @@ class Epochs:
         self.current: Epoch | None = None
         self._plan, self._side_group = plan, side_group
         self.count = self._first_step = self._steps = 0
-        self._work = self._work_of_a_pass = self._idle_work = 0.0
+        self._work = self._work_of_a_pass = self._work_of_nodes = self._idle_work = 0.0
+        self._training_input = 0  # the most elements that a model was called with
         self._skipper, self._counters = Skipper(patcher, clock), Counters()
         self._is_due = False  # between the last compared step and the next backward pass
         self._first_passes: dict[object, int] = {}
         self._out_of_step = self._suspect = False
-        self._created_at, self._shuffled_for, self._plain_loops = (WeakIdKeyDictionary() for _ in range(3))
+        self._created_at, self._shuffled_for = WeakIdKeyDictionary(), WeakIdKeyDictionary()
         patcher.wrap(DataLoader, "__init__", self._create)
         Count.is_due = staticmethod(self._is_period_due)
         make_validation_due(patcher, lambda: self._is_due)
-
-    def began(self, epoch: Epoch) -> None:
-        frame = next(user_stack(), None)
-        in_generator = frame is None or frame.f_code.co_flags & inspect.CO_GENERATOR
-        self._plain_loops[epoch] = bool(epoch.site and epoch.site.code.startswith("for ") and not in_generator)
+        if plan.skips_batches:
+            shorten_evaluation_loops(patcher)
 
     def batch_drawn(self, epoch: Epoch) -> None:
         if self._plan.skips_batches:
-            self._skipper.shorten_validation(epoch, _BATCHES_OF_VALIDATION)
+            self._skipper.shorten_validation(epoch)
 
     def stepped(self, steps: int) -> None:
         self._steps = steps
         self._is_due = steps == self._plan.steps and self._plan.skips_batches
 
-    def evaluated(self) -> None:
-        """A model was called without gradients. A long loop of those that has no DataLoader cannot be shortened."""
-        self._idle_work += self._work_of_a_pass / 3 if self._steps >= self._plan.steps else 0
+    def model_called(self, arguments: Any) -> None:
+        """Ends a trial whose evaluation is long and could not be shortened. The work depends on the input."""
+        size = sum(tensor.numel() for tensor in tensors_in(arguments))
+        if torch.is_grad_enabled():
+            self._training_input = max(self._training_input, size)
+        elif self._steps >= self._plan.steps:
+            scale = size / self._training_input if size and self._training_input else 1
+            self._idle_work += (self._work_of_nodes + scale * (self._work_of_a_pass - self._work_of_nodes)) / 3
         if self._idle_work > _MOST_WORK:
             journal.wait_to_be_ended("cut_off", "its validation is too long to run here")
 
     def weigh(self, nodes: list[Any]) -> None:
         if not self._work_of_a_pass:
             shapes = (getattr(each, "shape", ()) for node in nodes for each in getattr(node, "_input_metadata", ()))
-            self._work_of_a_pass = _WORK_OF_A_NODE * len(nodes) + _WORK_OF_AN_ELEMENT * sum(map(math.prod, shapes))
+            self._work_of_nodes = _WORK_OF_A_NODE * len(nodes)
+            self._work_of_a_pass = self._work_of_nodes + _WORK_OF_AN_ELEMENT * sum(map(math.prod, shapes))
         self._work += self._work_of_a_pass if self._steps >= self._plan.steps else 0
 
     def _is_period_due(self, count: int, period: Any) -> bool:
@@ -110,7 +121,7 @@ class Epochs:
             epoch.length,
             created_at,
             epoch.site,
-            ends_the_epoch=self._plain_loops[epoch],
+            ends_the_epoch=bool(epoch.is_plain_loop and epoch.site and epoch.site.code.startswith("for ")),
             without_sampler=without_sampler,
             is_stream=isinstance(loader.dataset, IterableDataset),
             dataset=describe_dataset(loader.dataset),
@@ -123,7 +134,7 @@ class Epochs:
         epoch, is_far_enough = self.current, self._is_far_enough(steps)
         length = _UNKNOWN if epoch is None or epoch.length is None or epoch.is_stream else epoch.length
         is_endless = length == _UNKNOWN and (steps >= MOST_STREAM_STEPS or self._work > 2 * _ONWARD_WORK)
-        can_end_it = epoch and epoch.site and "next(" not in epoch.site.code and self._plan.skips_batches
+        can_end_it = epoch and epoch.is_plain_loop and self._plan.skips_batches
         has_seen_an_end = epoch is None or self.count > 2 or (self.count > 1 and steps > self._first_step)
         has_seen_an_end |= is_endless and not can_end_it
         site, number = _counted_loop()

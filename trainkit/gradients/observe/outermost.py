@@ -32,7 +32,7 @@ class OutermostCalls:
     def __init__(self, patcher: Patcher, observer: RoundRecorder, plan: Plan) -> None:
         self.on_call: Callable[[nn.Module], None] = lambda model: None  # with gradients on
         self.on_first_call: Callable[[nn.Module], None] = lambda model: None
-        self.on_evaluation: Callable[[], None] = lambda: None
+        self.on_input: Callable[[Any], None] = lambda arguments: None  # with gradients on or off
         self._observer, self._wrap, self._wraps_untrained = observer, plan.wraps_models, plan.wraps_untrained
         self._seen = WeakIdKeyDictionary()  # each model that was called, with its wrapper or None
         self._wrappers: dict[frozenset[int], DistributedDataParallel] = {}  # by the ids of their parameters
@@ -79,11 +79,10 @@ class OutermostCalls:
     def _call(self, call: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if self._in_call or self._observer.in_backward:
             return call(module, *args, **kwargs)
-        if not torch.is_grad_enabled():
-            # A transform such as `Normalize` is a module too, and is called for each sample.
-            if not get_worker_info() and next(module.parameters(), None) is not None:
-                self.on_evaluation()
-        elif module in self._seen or self._is_new_model(module):
+        # A transform such as `Normalize` is a module too, and is called for each sample.
+        if not get_worker_info() and next(module.parameters(), None) is not None:
+            self.on_input((args, kwargs))
+        if torch.is_grad_enabled() and (module in self._seen or self._is_new_model(module)):
             self.on_call(module)
         wrapper = self._seen.get(module) if torch.is_grad_enabled() else None
         if wrapper is not None and wrapper.module is not module:

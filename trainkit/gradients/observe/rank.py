@@ -30,7 +30,8 @@ from trainkit.inject.clock import Clock, Epoch, Listener, parameters_of
 from trainkit.inject.exits import Position, refuse_deepspeed, report_waiting
 from trainkit.inject.frames import crash_from, frame_at, is_trainkit, user_site
 from trainkit.inject.loop.training import DDP_SIGNATURE
-from trainkit.inject.patches import Patcher, after_import
+from trainkit.inject.patches import Patcher
+from trainkit.inject.skipping import turn_off_compile
 from trainkit.inject.tensors import graph_nodes, leaves, tensors_in
 
 _NUDGE = 1e-3
@@ -38,9 +39,7 @@ _NUDGE = 1e-3
 
 def observe(plan: Plan, patcher: Patcher) -> None:
     """Runs in every process of a trial, before the user's code."""
-    # A compiled graph would hide its checkpoints, and take longer to build than the whole check.
-    patcher.wrap(torch, "compile", _compiling_is_off)
-    after_import("torch._dynamo", lambda dynamo: setattr(dynamo.config, "disable", True))
+    turn_off_compile(patcher)  # a compiled graph would also hide its checkpoints
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     refuse_deepspeed(patcher)
     if plan.on_shapes:
@@ -61,16 +60,6 @@ def _ask_for_ranks(_: Any, launcher: Any) -> None:
     journal.wait_to_be_ended("wants_ranks", launcher.num_processes)
 
 
-def _compiling_is_off(compile: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    journal.note("`torch.compile` was switched off, so this says nothing about the compiled graph.")
-    journal.tell("left_out", "`torch.compile`")
-    if hasattr(torch.compiler, "set_stance"):
-        torch.compiler.set_stance("force_eager")
-    else:
-        os.environ["TORCHDYNAMO_DISABLE"] = "1"
-    return compile(*args, **kwargs)
-
-
 class RankObserver(Listener):
     def __init__(self, plan: Plan, patcher: Patcher) -> None:
         self.plan, self.steps = plan, 0
@@ -82,7 +71,7 @@ class RankObserver(Listener):
         self.clock = Clock(patcher, self)
         self.epochs = Epochs(patcher, plan, self.side_group, self.clock)
         self._calls = OutermostCalls(patcher, self.observer, plan)
-        self._calls.on_call, self._calls.on_evaluation = self._called, self.epochs.evaluated
+        self._calls.on_call, self._calls.on_input = self._called, self.epochs.model_called
         self._calls.on_first_call = self._add_if_sharded
         self._loop = LoopObserver(patcher, self._name_of) if plan.is_detailed and not plan.is_reference else None
         self._origins: OriginTracer | None = None
@@ -329,7 +318,6 @@ class RankObserver(Listener):
         return due
 
     def epoch_began(self, epoch: Epoch) -> None:
-        self.epochs.began(epoch)
         if self._loop:
             self._loop.epoch_began()
 

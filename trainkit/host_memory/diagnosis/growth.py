@@ -179,7 +179,8 @@ class Process:
         """The first step that counts. With accumulation or prefetching, the optimizer's state appears late."""
         update = self.log.scans[-1].first_update if self.log.scans else 0
         usual = WARM_UP_STEPS if self.log.steps >= 5 * WARM_UP_STEPS else 2
-        return max(usual, update + 1) if update < self.log.steps / 2 else usual
+        is_followed = self.log.steps - update > min(update, 5 * WARM_UP_STEPS)  # by enough steps to judge
+        return max(usual, update + 1) if is_followed else usual
 
     @cached_property
     def scans(self) -> list[Scan]:

@@ -7,6 +7,7 @@ from trainkit.host_memory.diagnosis.code import Code
 from trainkit.host_memory.diagnosis.growth import (
     ENOUGH_EPOCHS,
     LEAST_DESCRIPTORS,
+    LEAST_LEAK,
     LEAST_LEAK_PER_STEP,
     Cause,
     Growth,
@@ -121,6 +122,15 @@ def is_settled(diagnosis: Diagnosis, recording: HeapRecording) -> bool:
     return len(recording.epochs) >= ENOUGH_EPOCHS or (
         root.holder is not None and root.mechanism != "heap-fragmentation"
     )
+
+
+def is_level(diagnosis: Diagnosis) -> bool:
+    """Whether so little has grown that a run of three times the length would still find no leak."""
+    recording = diagnosis.recording
+    if diagnosis.growth != "flat" or recording.main.steps < 4 * FEWEST_STEPS or is_growing_slowly(diagnosis):
+        return False
+    is_covered = not recording.has_epochs or len(recording.epochs) >= ENOUGH_EPOCHS
+    return is_covered and all(process.live.rise < LEAST_LEAK / 4 for process in processes(recording))
 
 
 def is_growing_slowly(diagnosis: Diagnosis) -> bool:

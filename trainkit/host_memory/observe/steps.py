@@ -25,7 +25,16 @@ from trainkit.inject import collectives, exits, inside, journal
 from trainkit.inject.clock import Clock, Epoch, Listener, on_optimizer
 from trainkit.inject.exits import Position, report_waiting
 from trainkit.inject.patches import Patcher
-from trainkit.inject.skipping import Count, Counters, Skipper, hand_out, make_validation_due, range_for
+from trainkit.inject.skipping import (
+    Count,
+    Counters,
+    Skipper,
+    hand_out,
+    make_validation_due,
+    range_for,
+    shorten_evaluation_loops,
+    turn_off_compile,
+)
 from trainkit.run.samples import TreeSample
 
 LOOK_SECONDS = 2.0  # a real job's slow step should not fill the journal with stacks
@@ -90,9 +99,15 @@ class _StepObserver(Listener):
         if dist.is_available():
             collectives.before_each(self._in_steps, self._collective)
             patcher.wrap(dist, "init_process_group", self._join_group)
-        patcher.wrap(torch, "compile", partial(self._compile, patcher))
+        if plan.compiles:
+            patcher.wrap(torch, "compile", partial(self._compile, patcher))
+        else:
+            turn_off_compile(patcher)
+        self._optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
+        on_optimizer(patcher, self._optimizers.add)
         self._skipper = None if plan.is_real else Skipper(patcher, self._clock)
         if plan.runs_rare_code:
+            shorten_evaluation_loops(patcher)
             make_validation_due(patcher, lambda: self._clock.steps % SHORT_PERIOD == 0)
         patcher.missing += self._in_steps.missing
         self._report_waiting()
@@ -157,8 +172,8 @@ class _StepObserver(Listener):
                 _lower(self._plan.cap)
         if earlier := self._passes.get(epoch.loader):  # Trainer draws several batches before its first backward pass
             epoch.trains = earlier.trains
-        if self._plan.runs_rare_code and epoch.is_stream and not (epoch.site and "iter(" in epoch.site.code):
-            epoch.limit = _SHORT_STREAM  # code that calls `iter` itself may not expect the stream to end
+        if self._plan.runs_rare_code and epoch.is_stream and epoch.is_plain_loop:
+            epoch.limit = _SHORT_STREAM
         self._passes[epoch.loader] = epoch
         # The clock must not keep the loader and its workers alive. Skipping needs only these two settings.
         settings = SimpleNamespace(num_workers=epoch.loader.num_workers, prefetch_factor=epoch.loader.prefetch_factor)
@@ -240,6 +255,8 @@ class _StepObserver(Listener):
         if not recorder.steps:
             self._announce(None)
             recorder.begin(Start(epoch_steps, self._epochs))
+        if not (recorder.first_update or self._clock.sees_steps) and any(each.state for each in self._optimizers):
+            recorder.first_update = recorder.steps
         if recorder.tracer:
             recorder.tracer.pause()
         recorder.step(ends_epoch, wants_scan)

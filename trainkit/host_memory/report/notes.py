@@ -39,7 +39,7 @@ def left_out(watched: Watched, diagnosis: Diagnosis) -> list[str]:
     parts = _unseen_from_outside(watched) if diagnosis.no_holder else _unseen_from_inside(watched)
     if any(sample.method != "pss" for sample in watched.samples):
         parts.append("shared memory and heap fragmentation, which this system cannot measure")
-    return [*parts, "short peaks between two samples"]
+    return [*parts, *watched.left_out, "short peaks between two samples"]
 
 
 def _unseen_from_outside(watched: Watched) -> list[str]:

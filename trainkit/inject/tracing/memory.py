@@ -44,6 +44,7 @@ class DeviceMemory:
     def __init__(self, describe: Callable[[int], Allocation]) -> None:
         self.trace = Trace()
         self.stream: Callable[[], int] = lambda: 0  # the current one
+        self.computed_bytes = 0  # the inputs of all operators that really ran, on the CPU. They are what takes time
         # The meta storages that are not on the GPU: weights that are still on the host, and truly meta ones.
         self.elsewhere: dict[int, tuple[torch.device, object]] = {}
         self._describe = describe
@@ -203,6 +204,7 @@ class Values:
         if kwargs.get("device") is not None:
             kwargs = kwargs | {"device": torch.device("cpu")}
         on_host = _ON_HOST.get(operator.overloadpacket.__name__, operator)
+        self._memory.computed_bytes += sum(tensor.nbytes for tensor in tensors_in(args))
         return on_host(*replace(args, self.read), **replace(kwargs, self.read))
 
     def follow(self, operator: Any, args: Any, kwargs: dict[str, Any], result: Any, written: list[Tensor]) -> None:

@@ -16,7 +16,7 @@ from trainkit.gpu_memory.fit.observe.pace import MOST_EVENTS, Pace
 from trainkit.gpu_memory.fit.records import FitPlan
 from trainkit.inject.clock import Epoch, leave_out
 from trainkit.inject.patches import Patcher
-from trainkit.inject.tensors import map_tensors, tensors_in
+from trainkit.inject.tensors import map_tensors, shapes_of, tensors_in
 from trainkit.inject.tracing.memory import worth_keeping
 from trainkit.inject.tracing.pretend import HOST, is_gpu
 from trainkit.inject.tracing.records import Trace
@@ -152,10 +152,6 @@ def _sample(draw: Callable[..., Any], iterator: Any, seen: dict[Any, int]) -> tu
             left, size = left - stride, max(size, bytes_of(sampled[-1]))
             shapes.add(shapes_of(sampled[-1]))
     return sampled, not epoch.is_stream and len(sampled) >= epoch.length - epoch.drawn
-
-
-def shapes_of(batch: Any) -> tuple[tuple[int, ...], ...]:
-    return tuple(tuple(tensor.shape) for tensor in tensors_in(batch))
 
 
 def size_of(batch: Any, dim: int) -> int | None:

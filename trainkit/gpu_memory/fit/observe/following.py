@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from trainkit.gpu_memory.fit.diagnosis.accounting import growth_in, may_grow
-from trainkit.gpu_memory.fit.observe.feeding import Feed, bytes_of, shapes_of, size_of
+from trainkit.gpu_memory.fit.observe.feeding import Feed, bytes_of, size_of
 from trainkit.gpu_memory.fit.observe.pace import MOST_EVENTS, Loop, Pace, hurry
 from trainkit.gpu_memory.fit.observe.recorder import CudaRecorder, DeviceRecorder, TraceRecorder
 from trainkit.gpu_memory.fit.records import MODELLED_TORCH, MOST_STEPS_TO_JUDGE, FitPlan, Obstacle
@@ -23,7 +23,7 @@ from trainkit.inject.exits import refuse_deepspeed
 from trainkit.inject.frames import model_frames, stack, user_stack
 from trainkit.inject.patches import Patcher
 from trainkit.inject.skipping import hand_out, range_for
-from trainkit.inject.tensors import is_building_a_module, tensors_in
+from trainkit.inject.tensors import is_building_a_module, shapes_of, tensors_in
 from trainkit.inject.tracing.memory import DeviceMemory, NeedsValues
 from trainkit.inject.tracing.one_rank import be_the_only_rank
 from trainkit.inject.tracing.pretend import always, can_swap_tensors, move_by_new_parameters
@@ -189,7 +189,8 @@ class PhaseObserver(Listener):
         trains = epoch.trains or (self.optimizers and not self._pace.calls)
         if trains and self._phase[0] in ("set-up", "optimizer"):  # moving the batch is part of the forward pass
             self._begin("forward")
-        if epoch.limit is None and self._pace.is_last_iteration(self._loops[epoch]):
+        may_end = epoch.is_plain_loop or not epoch.is_stream
+        if epoch.limit is None and self._pace.is_last_iteration(self._loops[epoch]) and may_end:
             epoch.limit = epoch.drawn
 
     def backward(self, run: Callable[[], None], roots: list[Any]) -> None:

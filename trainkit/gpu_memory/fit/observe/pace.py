@@ -15,9 +15,10 @@ from trainkit.inject.tracing.memory import DeviceMemory
 from trainkit.inject.tracing.pretend import always
 from trainkit.inject.tracing.records import KeptEachEpoch
 from trainkit.inject.tracing.tracer import Tracer
-from trainkit.units import MiB
+from trainkit.units import GiB, MiB
 
 MOST_EVENTS = 150_000  # spent on any one loop that cannot be cut, or on looking for validation
+_MOST_COMPUTED = 4 * GiB  # of inputs to operators that really run, in one validation
 _SHORT_LOOP = 8  # a validation loop of no more iterations runs whole
 _ITERATIONS_TO_JUDGE = 3
 _STEPS_TO_LEAVE = 3  # the last of one epoch, and two of the next
@@ -63,7 +64,7 @@ class Pace:
         self._counters = Counters()
         self._training_sites: set[object] = set()
         self._shapes: list[object] = [None, None]  # of the latest two validation calls
-        self._trained_at = 0
+        self._trained_at = self._computed_in_training = 0  # the events and computed bytes at the latest backward pass
         self._blocks: list[int] = []
         self._witnesses: set[int] = set()  # real allocations that validation kept. `_blocks` are freed when these are
         self.visits_every_epoch = False  # or else it jumps to the last
@@ -103,13 +104,15 @@ class Pace:
         self.validations += 1
         self.has_validated |= self.steps > 0
         self._shapes = [self._shapes[1], shapes]
-        if self.tally().events - self._trained_at > 2 * MOST_EVENTS and self.validations > _SHORT_LOOP:
+        is_long = self.tally().events - self._trained_at > 2 * MOST_EVENTS and self.validations > _SHORT_LOOP
+        is_slow = self._memory.computed_bytes - self._computed_in_training > _MOST_COMPUTED and self.validations > 2
+        if is_long or is_slow:
             self._stop()
 
     def passed(self) -> None:
         self.passes += 1
         self.passes_in_step += 1
-        self._trained_at = self.tally().events
+        self._trained_at, self._computed_in_training = self.tally().events, self._memory.computed_bytes
         self._counters.update()
         if self.leaving is None:
             return
