@@ -182,7 +182,7 @@ for step in range(1, 10**6):
         with torch.no_grad():
             for chunk in [torch.randn(2**21, 8)] * 10**5:
                 y = model(chunk.cuda())
-                y[y > 0]
+                y.cpu()
 """
     report = fitted(body, timeout=120)
     assert report.verdict == "healthy" and report.facts["peak_allocated_bytes"] > 128 * MiB, report
