@@ -71,7 +71,7 @@ def _start(shell: Any, words: list[str], cell: str, script_arguments: tuple[str,
     options.pop("variable", None)
     # `execution_count` runs one ahead during a cell in some IPython releases. The history does not.
     name = f"Cell In[{len(shell.history_manager.input_hist_raw) - 1}]"
-    # The blank line stands for the magic's own, so that line numbers are those in the editor.
+    # The blank line replaces the `%%trainkit` line, so that line numbers match the editor's.
     source = Source(as_python("\n" + cell), name, arguments=script_arguments).inheriting(shell.user_ns)
     run: Run = getattr(trainkit, tool)(source, **options)
     run.source = run.source or source

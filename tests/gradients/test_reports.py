@@ -33,7 +33,7 @@ def test_the_users_line_comes_with_its_module_and_count(report):
     assert report.findings[1].id == "checkpoint-implicit-reentrant"
 
 
-def test_the_picture_shows_the_second_firing(report):
+def test_the_picture_shows_the_second_hook_call(report):
     (picture,) = (exhibit for exhibit in report.findings[0].exhibits if isinstance(exhibit, Lanes))
     kinds = {lane.label: [span.kind for span in lane.spans] for lane in picture.lanes}
     assert kinds[report.findings[0].names[0]] == ["ready, in an inner backward", "ready again"]

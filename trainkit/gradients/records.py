@@ -129,7 +129,7 @@ class Use:
     region: int | None
 
 
-class Firing(NamedTuple):
+class HookCall(NamedTuple):
     """A parameter's gradient was accumulated, which is what DDP listens for."""
 
     parameter: str
@@ -159,7 +159,7 @@ class Round:
     regions: dict[int, Region] = field(default_factory=dict)
     uses: list[Use] = field(default_factory=list)
     buffer_uses: dict[str, list[Frame]] = field(default_factory=dict)  # of those that DDP leaves to each rank
-    firings: list[Firing] = field(default_factory=list)
+    hook_calls: list[HookCall] = field(default_factory=list)
     used: set[str] = field(default_factory=set)  # parameters that got a gradient; a hook also fires for none
     forwards: list[Frame | None] = field(default_factory=list)  # calls of DDP's forward
     unsynced_forward: bool = False  # one was under no_sync() or no_grad()
@@ -179,9 +179,9 @@ class Round:
     low_precision: bool = False
     gathers: list[Gather] = field(default_factory=list)
 
-    def hook_calls(self) -> Counter[str]:
+    def hook_call_counts(self) -> Counter[str]:
         """For each parameter, in the order of their first calls."""
-        return Counter(firing.parameter for firing in self.firings)
+        return Counter(call.parameter for call in self.hook_calls)
 
 
 class Sketch(NamedTuple):

@@ -314,11 +314,14 @@ def _left_out(evidence: Evidence) -> list[str]:
 
 
 def hook_call_picture(evidence: Evidence, blamed: list[str]) -> Lanes | None:
-    """A row for each parameter, with a dot for each time that its gradient reached DDP."""
+    """A row for each parameter, with a dot for each time that its gradient reached DDP.
+
+    It shows the step that went wrong, on the rank that raised or was left waiting. Otherwise it shows the first step.
+    """
     trace, flags = evidence.trace, evidence.flags
-    if not trace.firings:
+    if not trace.hook_calls:
         return None
-    by_interest = dict.fromkeys([*blamed[: MOST_LANES // 2], *trace.hook_calls(), *evidence.trainable])
+    by_interest = dict.fromkeys([*blamed[: MOST_LANES // 2], *trace.hook_call_counts(), *evidence.trainable])
     shown = list(by_interest)[:MOST_LANES]
     spans: dict[str, list[Span]] = {name: [] for name in evidence.trainable if name in shown}
     seen: Counter[str] = Counter()
@@ -326,7 +329,7 @@ def hook_call_picture(evidence: Evidence, blamed: list[str]) -> Lanes | None:
         for name in trace.unreachable:
             seen[name] += 1
             spans.get(name, []).append(Span(0, 0, _UNUSED))
-    for order, (name, region) in enumerate(trace.firings, start=1):
+    for order, (name, region) in enumerate(trace.hook_calls, start=1):
         again = seen[name] and not flags.static_graph
         spans.get(name, []).append(Span(order, 0, _AGAIN if again else _MAIN if region is None else _INNER))
         seen[name] += 1

@@ -93,7 +93,10 @@ def check(
         raise BadInput("Fake tensors need make_model and make_batch. Check a script with a smaller configuration.")
 
     def drive(session: Session) -> Report:
-        """On the run's thread. A model alone gets its input first. If a script cannot run here, its model is tested."""
+        """On the run's thread. For a script, `alone.answer` only calls `investigate`.
+
+        A model alone gets its input first. If a script cannot run here, its model is tested.
+        """
         report = alone.answer(session, "check", "Gradients", program, partial(investigate, session))
         again = partial(
             check, steps=steps, ranks=ranks, fixes=fixes, device=device, timeout=timeout, memory_limit=limit
@@ -129,7 +132,7 @@ class Investigation:
         # 1. The job as written. PyTorch's own error may already show the cause.
         self.session.status("running as written")
         trial = self.trials.first(replace(self.plan, is_detailed=True), may_fake=self.fake is None)
-        if isinstance(trial, str):
+        if isinstance(trial, str):  # not a trial, but the reason that it needs fake tensors
             return self._on_fake_tensors(trial)
         self.plan = replace(trial.plan, is_detailed=False, guards_size=False, may_ask_for_ranks=False)
         evidence = Evidence(trial, chosen=self._chosen)

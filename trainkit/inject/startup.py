@@ -27,7 +27,7 @@ _entered: list["JobConfig"] = []
 
 
 class Observing(Protocol):
-    """A tool's plan for one run of a job, such as `Plan` in gradients/records.py and `FitPlan` in fit/records.py."""
+    """A tool's plan for one run of a job, which calls the tool's observers: for `check`, gradients/observe/rank.py."""
 
     def observe(self, patcher: Patcher) -> None:
         """Called in every process of the job, as soon as it has imported torch."""

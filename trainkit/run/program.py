@@ -127,7 +127,7 @@ class Program:
         if self.command:
             job = replace(job, command=self.command, env=job.env | added, process_group=False)
         else:
-            job = replace(job, fn=rank.run_program, args=(self.loop,), hook_env=added)
+            job = replace(job, fn=rank.run_program, args=(self.loop,), startup_env=added)
             job = job if self.loop else replace(job, device="cpu", process_group=False)  # a script does both itself
         sandbox = Sandbox(str(folder), store, session.cwd, self.sharing, session.allows_network)
         return session.start(session.copies.sandboxed(job, sandbox, words), shown=shown, on_sample=on_sample)

@@ -90,14 +90,14 @@ def serve(assignment: Assignment, supervisor: int) -> NoReturn:
 def _call(assignment: Assignment, supervisor: int) -> Path | None:
     """Returns the file that holds the function's result, unless that is None."""
     _become_new_process(assignment)
-    if assignment.job.sandbox:  # before any thread starts, since the kernel's rules hold for a thread
+    if assignment.job.sandbox:  # before any thread starts, since Linux applies the sandbox's rules to each thread
         guard.enter(assignment.job.sandbox)
     _join_group(assignment)
     stays_on_cpu = assignment.job.process_group and inside.link.device == "cpu"  # any other job picks its own device
     interpreter.send(supervisor, RankStatus("running", may_hold_gpu=not stays_on_cpu))
     threading.Thread(target=_heartbeat, name="trainkit-heartbeat", daemon=True).start()
-    if assignment.job.hook_env:  # a new interpreter would have done this in `sitecustomize`
-        os.environ.update(assignment.job.hook_env)
+    if assignment.job.startup_env:  # a new interpreter would have done this in `sitecustomize`
+        os.environ.update(assignment.job.startup_env)
         startup.enter(str(assignment.folder))
     shipped, definitions = shipping.unpack(assignment.payload)
     assert assignment.job.fn is not None

@@ -35,9 +35,9 @@ class Job:
     like_torchrun: bool = False  # set torchrun's variables, and leave it to the job to join a group
     env: dict[str, str] = field(default_factory=dict)
     folder: Path | None = None  # for its journals, from `Session.new_folder`
-    # `Program.start` sets these two. A forked rank gets `hook_env` late, since Python reads it only at start-up.
+    # `Program.start` sets these two. A forked rank gets `startup_env` late, since Python reads it only at start-up.
     sandbox: Sandbox | None = None
-    hook_env: dict[str, str] = field(default_factory=dict)
+    startup_env: dict[str, str] = field(default_factory=dict)
     timeout: float | None = None
     memory_limit: int | None = None  # None: a little below what the machine or the cgroup has left
     sample_seconds: float | None = 0.1  # the shortest interval between memory samples; None takes none

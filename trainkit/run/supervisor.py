@@ -30,7 +30,7 @@ from trainkit.run.host_meter import MemoryGuard
 from trainkit.run.records import KEPT_OUTPUT_BYTES, ON_LOOPBACK, Ended, Ending, Job, Printed, RankStatus, Ready, Started
 from trainkit.run.shipping import Payload
 
-STOP, QUIT, _WAKE = "stop", "quit", "wake"  # the kernel sends its state, and then pickled jobs and the first two
+STOP, QUIT, _WAKE = "stop", "quit", "wake"  # the kernel sends its state, and then pickled jobs, STOP or QUIT
 LONGEST_SOCKET_FOLDER = 60  # a Unix socket's whole path must fit in about 100 bytes
 OUTPUT_SECONDS = 0.25
 DUMP_SECONDS = 0.5

@@ -202,7 +202,7 @@ def test_lightning_validates_on_the_cards_that_it_asks_for():
 
 def test_what_is_left_out_comes_right_after_the_answer():
     report = pasted("model = torch.compile(model)\n" + LOOP)
-    assert left_out(report) == ["`torch.compile`", "GPU memory during validation"]
+    assert left_out(report) == ["`torch.compile`", "the validation pass"]
     summary = report.summary
     assert (
         summary.startswith("Fits the T4")
@@ -223,7 +223,7 @@ def test_batches_of_many_shapes_are_left_out_unless_all_were_seen(batches, parts
 def test_a_script_that_was_ended_early_says_so(monkeypatch):
     monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", "backend:cudaMallocAsync")
     report = pasted("while True:\n    train(torch.zeros(64, 256))\n" + textwrap.indent(VALIDATE, "    "))
-    assert left_out(report) == ["GPU memory in later stages of the script", "the job's allocator options"]
+    assert left_out(report) == ["later stages of the script", "the job's allocator options"]
 
 
 def test_deepspeed_is_trainkits_limit(tmp_path, monkeypatch):

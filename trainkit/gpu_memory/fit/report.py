@@ -41,8 +41,8 @@ _FIRST_WARNINGS = {
 # What a passed check says nothing about. Each is named only where it applies.
 _LEFT_OUT = {
     "compile": "`torch.compile`",
-    "no-validation": "GPU memory during validation",
-    "later-stages": "GPU memory in later stages of the script",
+    "no-validation": "the validation pass",
+    "later-stages": "later stages of the script",
     "made-up": "your real input",
     "unseen-batches": "a rare batch that is larger than those seen",
     "values": "shapes that depend on trained weights",

@@ -60,7 +60,7 @@ class Evidence:
         return 0 if self.trial.complete else self.trial.steps_done
 
     def _uneven(self, trace: Round) -> bool:
-        counts = trace.hook_calls()
+        counts = trace.hook_call_counts()
         least = 0 if trace.flags and trace.flags.find_unused_parameters else 1
         return any(not least <= counts[name] <= 1 for name in self.trainable)
 
@@ -90,7 +90,7 @@ class Evidence:
         for log, plain in zip(self.trial.logs, self.reference.logs, strict=False):
             for step in log.steps[self.step : self.step + 1]:
                 if step.trace is trace:
-                    rounds, fired = plain.steps[self.step].rounds, trace.hook_calls()
+                    rounds, fired = plain.steps[self.step].rounds, trace.hook_call_counts()
                     wanted = rounds[min(len(step.earlier), len(rounds) - 1)].used
                     return [name for name in self.trainable if name in wanted and name not in fired]
         return []

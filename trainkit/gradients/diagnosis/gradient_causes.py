@@ -46,7 +46,7 @@ def ready_twice(evidence: Evidence) -> Finding | None:
     if not (raised or may_be_silent):
         return None
     for trace in evidence.traces:
-        counts = trace.hook_calls()
+        counts = trace.hook_call_counts()
         repeated = [name for name, count in counts.items() if count > 1]
         hidden = [name for name in counts if name in trace.unreachable] if flags.find_unused_parameters else []
         if not trace.expected or not (repeated or hidden):
@@ -75,7 +75,7 @@ def ready_twice(evidence: Evidence) -> Finding | None:
 
 
 def _repeated_route(trace: Round, name: str) -> tuple[str, str, str]:
-    inner = [firing.region for firing in trace.firings if firing.parameter == name and firing.region is not None]
+    inner = [call.region for call in trace.hook_calls if call.parameter == name and call.region is not None]
     if not inner:
         why = "The step runs backward several times after one forward, but DDP accepts one gradient for a parameter."
         advice = "Add the losses and call backward once, or run every backward pass except the last under `no_sync()`."
@@ -108,7 +108,7 @@ def _hidden_route(trace: Round, name: str) -> tuple[str, str, str]:
     )
     uses = [use for use in trace.uses if use.parameter == name]
     last = len(trace.forwards) - 1
-    if any(firing.parameter == name and firing.region is not None for firing in trace.firings):
+    if any(call.parameter == name and call.region is not None for call in trace.hook_calls):
         why = "A reentrant checkpoint hides this parameter from that search, but its gradient still arrives later."
         return "checkpoint-find-unused", search + why, "Recompute with `checkpoint(..., use_reentrant=False)`."
     if not uses or any(use.forward is None for use in uses):
@@ -131,9 +131,9 @@ def static_graph_changed(evidence: Evidence) -> Finding | None:
         return None
     ended = [step.trace for log in trial.logs for step in log.steps if step.gradients is not None]
     ended += [evidence.trace] if evidence.waits_for_a_gradient else []
-    firings = {(name, counts[name]) for t in ended for counts in [t.hook_calls()] for name in t.expected}
+    calls = {(name, counts[name]) for t in ended for counts in [t.hook_call_counts()] for name in t.expected}
     uses = {(name, _inner_backwards(t, name)) for t in trial.traces() for name in t.expected}
-    variants = Counter(name for name, _ in firings) | Counter(name for name, _ in uses)
+    variants = Counter(name for name, _ in calls) | Counter(name for name, _ in uses)
     changing = [name for name in evidence.trainable if variants[name] > 1]
     names = list(dict.fromkeys(changing + (evidence.sometimes_used if evidence.usage_changes else [])))
     said = trial.says("graph has changed|static_graph set to True")
@@ -156,12 +156,12 @@ def _inner_backwards(trace: Round, name: str) -> int:
 def unused_parameters(evidence: Evidence) -> Finding | None:
     trial, flags = evidence.trial, evidence.flags
     expects_all = not (flags.find_unused_parameters or flags.static_graph)
-    drifts = not trial.crash and evidence.comparison and evidence.comparison.drifting and evidence.trace.firings
+    drifts = not trial.crash and evidence.comparison and evidence.comparison.drifting and evidence.trace.hook_calls
     if not (evidence.waits_for_a_gradient or (expects_all and (drifts or (evidence.predicted and not trial.crash)))):
         return None
     trace = evidence.trace
-    fired = trace.hook_calls()
-    names = [name for name in trace.expected if name not in fired]
+    counts = trace.hook_call_counts()
+    names = [name for name in trace.expected if name not in counts]
     if not names or (trace.regions and evidence.lost_gradients(trace) == names):
         return None
     if finding := _unregistered(evidence, names, trace.unregistered):
@@ -223,8 +223,8 @@ def unsynced(evidence: Evidence) -> Finding | None:
     trace, names = evidence.trace, list(evidence.comparison.drifting if evidence.comparison else {})
     static_and_blind = evidence.flags.static_graph and not trace.output_flattens
     if evidence.predicted and not evidence.trial.crash and (static_and_blind or not trace.expected):
-        fired = trace.hook_calls()
-        names = [name for name in evidence.trainable if name in fired]
+        counts = trace.hook_call_counts()
+        names = [name for name in evidence.trainable if name in counts]
     if not names or evidence.trial.not_compared:
         return None
     step = next((s for log in evidence.trial.logs for s in log.steps if s.trace is trace), Step(trace, None))
@@ -289,9 +289,9 @@ def no_gradient(evidence: Evidence) -> Finding | None:
         return None  # backward may never have run
     for trace in evidence.traces[:1] if trial.crash else evidence.traces:
         regions = [region for region in trace.regions.values() if region.cut]
-        fired = trace.hook_calls()
+        counts = trace.hook_call_counts()
         inside = list(dict.fromkeys(name for region in regions for name in region.parameters))
-        names = [name for name in inside if name not in fired and _deserves_gradient(evidence, name, regions)]
+        names = [name for name in inside if name not in counts and _deserves_gradient(evidence, name, regions)]
         if regions:  # what comes before such a region is cut off as well
             names += [name for name in evidence.lost_gradients(trace) if name not in names]
         if not trial.crash and evidence.comparison:  # a tied weight gets part of its gradient elsewhere

@@ -23,7 +23,7 @@ from torch.utils import checkpoint as torch_checkpoint
 from torch.utils._pytree import tree_flatten
 
 from trainkit.gradients.observe.sketches import sketch
-from trainkit.gradients.records import Checkpointing, Firing, Region, Round, Use
+from trainkit.gradients.records import Checkpointing, HookCall, Region, Round, Use
 from trainkit.inject import journal
 from trainkit.inject.frames import (
     Frame,
@@ -50,7 +50,10 @@ _UNSTABLE = 0.1  # a relative change that no difference of precision explains
 
 
 class RoundRecorder:
-    """Fills in a `Round` for each round. Unless it is `detailed`, it notes only checkpoints and gradients."""
+    """Records the forward passes, and the backward pass after them, as a `Round` in `self.trace`.
+
+    Unless it is `detailed`, it notes only checkpoints and gradients.
+    """
 
     def __init__(self, patcher: Patcher, detailed: bool, checkpointing: Checkpointing) -> None:
         self.detailed, self._checkpointing = detailed, checkpointing
@@ -82,12 +85,13 @@ class RoundRecorder:
         return self.trace
 
     def watch(self, model: nn.Module, prefix: str, parameters: dict[str, nn.Parameter]) -> None:
+        """Called when a model is wrapped in DDP. Each `HookCall` that follows becomes one dot of the picture."""
         self._watched += [model, *parameters.values()]
         self.paths |= {id(module): as_written(path) for path, module in model.named_modules(prefix=prefix[:-1])}
         for name, parameter in parameters.items():
             if id(parameter) not in self.names:
                 self.names[id(parameter)] = name
-                parameter.register_post_accumulate_grad_hook(partial(self._fired, name))
+                parameter.register_post_accumulate_grad_hook(partial(self._hook_called, name))
 
     @contextmanager
     def forwarding(self, synced: bool) -> Iterator[None]:
@@ -259,9 +263,9 @@ class RoundRecorder:
             del self.trace.regions[number], self._regions[number]
         return output
 
-    def _fired(self, name: str, parameter: torch.Tensor) -> None:
+    def _hook_called(self, name: str, parameter: torch.Tensor) -> None:
         number = _region_in_backward() if self.detailed else None
-        self.trace.firings.append(Firing(name, number))
+        self.trace.hook_calls.append(HookCall(name, number))
         if parameter.grad is not None:
             self.trace.used.add(name)
         if number is not None and (region := self._regions.get(number)):

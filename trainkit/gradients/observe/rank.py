@@ -61,16 +61,18 @@ def _ask_for_ranks(_: Any, launcher: Any) -> None:
 
 
 class RankObserver(Listener):
+    """A `Clock` calls `backward` around each backward pass, and `gradients_ready` and `stepped` around each step."""
+
     def __init__(self, plan: Plan, patcher: Patcher) -> None:
         self.plan, self.steps = plan, 0
-        self.observer = RoundRecorder(
+        self.recorder = RoundRecorder(
             patcher, plan.is_detailed, "off" if plan.is_reference else plan.changes.checkpointing
         )
         self.side_group = SideGroup(self._position)
-        self.models = Models(patcher, self.observer)
+        self.models = Models(patcher, self.recorder)
         self.clock = Clock(patcher, self)
         self.epochs = Epochs(patcher, plan, self.side_group, self.clock)
-        self._calls = OutermostCalls(patcher, self.observer, plan)
+        self._calls = OutermostCalls(patcher, self.recorder, plan)
         self._calls.on_call, self._calls.on_input = self._called, self.epochs.model_called
         self._calls.on_first_call = self._add_if_sharded
         self._loop = LoopObserver(patcher, self._name_of) if plan.is_detailed and not plan.is_reference else None
@@ -88,7 +90,7 @@ class RankObserver(Listener):
         self._outputs: list[torch.Tensor] = []  # of forwards that backward has not reached yet
         self._joining = ExitStack()
         collectives.before_each(patcher, self._before_collective)
-        Gathers(patcher, self.observer, plan.changes.exact_gathers)
+        Gathers(patcher, self.recorder, plan.changes.exact_gathers)
         patcher.wrap(dist, "init_process_group", self._join_group)
         patcher.wrap(DistributedDataParallel, "__init__", self._wrap)
         patcher.wrap(DistributedDataParallel, "forward", self._forward)
@@ -118,7 +120,7 @@ class RankObserver(Listener):
             self._patcher.enter(self._origins)
 
     def _name_of(self, parameter: nn.Parameter) -> str:
-        return self.observer.names.get(id(parameter)) or self._calls.name_of(parameter)
+        return self.recorder.names.get(id(parameter)) or self._calls.name_of(parameter)
 
     def _add_if_sharded(self, module: nn.Module) -> None:
         """FSDP2 has no wrapper to see. Its reference synchronises after every backward pass."""
@@ -158,7 +160,7 @@ class RankObserver(Listener):
         )
 
     @contextmanager
-    def telling(self) -> Iterator[None]:
+    def _sending_trace(self) -> Iterator[None]:
         """Around forward and backward. The trace is needed most when they raise."""
         self._began = self._began or time.perf_counter()
         try:
@@ -171,8 +173,8 @@ class RankObserver(Listener):
                 journal.tell("raised", replace(crash, frames=frames + crash.frames))
             raise
         finally:
-            if self.is_recording and (torch.is_grad_enabled() or self.observer.trace.backwards):
-                journal.tell("trace", self.observer.trace)
+            if self.is_recording and (torch.is_grad_enabled() or self.recorder.trace.backwards):
+                journal.tell("trace", self.recorder.trace)
 
     def _wrap(self, init: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
         keywords = DDP_SIGNATURE.bind(*args, **kwargs).arguments
@@ -200,15 +202,15 @@ class RankObserver(Listener):
             return forward(ddp, *args, **kwargs)
         training = torch.is_grad_enabled()
         self._in_training = training and ddp.module.training
-        with self.telling():
+        with self._sending_trace():
             if training:
                 self._require_reduced(model)
                 self._join_if_asked(ddp)
                 self._step.inputs += fingerprints((args, kwargs)) if self.plan.is_detailed else []
-            with self.observer.forwarding(synced=training and ddp.require_backward_grad_sync):
+            with self.recorder.forwarding(synced=training and ddp.require_backward_grad_sync):
                 output = forward(ddp, *args, **kwargs)
             if training and ddp.require_backward_grad_sync:
-                self.observer.returned(output)
+                self.recorder.returned(output)
         if self.plan.is_reference and ddp.modules_buffers:
             self._outputs += [tensor for tensor in tensors_in(output) if tensor.requires_grad]
         return output
@@ -226,7 +228,7 @@ class RankObserver(Listener):
             return sync(ddp)
         self.side_group.barrier("starts DDP's broadcast of the buffers")
         if self.plan.is_reference:
-            return model.take_first_ranks_buffers(self._outputs, self.observer.trace, self.side_group)
+            return model.take_first_ranks_buffers(self._outputs, self.recorder.trace, self.side_group)
         return sync(ddp)
 
     def _register_comm_hook(self, register: Callable[..., None], *args: Any, **kwargs: Any) -> None:
@@ -236,7 +238,7 @@ class RankObserver(Listener):
 
     def _before_collective(self, group: Any, what: str) -> None:
         # Ranks outside a smaller group are not expected, and a hook's collectives start at no fixed moment.
-        if group.size() == self.side_group.ranks and not (self._has_comm_hook and self.observer.in_backward):
+        if group.size() == self.side_group.ranks and not (self._has_comm_hook and self.recorder.in_backward):
             self.side_group.barrier(f"calls {what}")
 
     def _require_reduced(self, model: Model) -> None:
@@ -248,7 +250,7 @@ class RankObserver(Listener):
         if self.side_group.ranks == 1:
             journal.tell("is_untrained", not self._calls.is_trained(leaves(filter(torch.is_tensor, roots))))
             journal.wait_to_be_ended("alone")
-        trace, roots = self.observer.trace, [root for root in roots if torch.is_tensor(root) and root.requires_grad]
+        trace, roots = self.recorder.trace, [root for root in roots if torch.is_tensor(root) and root.requires_grad]
         trace.backwards.append(user_site())
         self.epochs.before_backward(self.clock.epoch, self.steps)
         listening = [model for model in self.models if model.listening]
@@ -258,13 +260,13 @@ class RankObserver(Listener):
             scale = 0.5 + self.side_group.rank / (self.side_group.ranks - 1)
             for root in roots:
                 root.register_hook(lambda gradient: gradient * scale)
-        with self.telling():
-            already = len(trace.firings)
+        with self._sending_trace():
+            already = len(trace.hook_calls)
             try:
-                with self.observer.backward():
+                with self.recorder.backward():
                     run()
             finally:
-                due = self._account(trace, {firing.parameter for firing in trace.firings[already:]}, listening)
+                due = self._account(trace, {call.parameter for call in trace.hook_calls[already:]}, listening)
             self._outputs.clear()
             self._losses += roots if self._origins else []
             if self._loop:
@@ -294,7 +296,7 @@ class RankObserver(Listener):
             self._loop.before_backward(roots, reached)
         if self.plan.is_reference:
             dtypes = {meta.dtype for node in nodes for meta in getattr(node, "_input_metadata", ())}
-            self.observer.trace.low_precision |= any(d in LOW_PRECISION for d in dtypes | {t.dtype for t in reached})
+            self.recorder.trace.low_precision |= any(d in LOW_PRECISION for d in dtypes | {t.dtype for t in reached})
         if self._is_built_in and {id(p) for p in reached if isinstance(p, nn.Parameter)} - self.models.parameter_ids():
             journal.note("Some parameters outside the model get gradients. DDP does not synchronise those.")
         if not listening or not roots:  # without roots it raises, which is the better report
@@ -365,8 +367,8 @@ class RankObserver(Listener):
             self._loop.before_step(optimizer, self.steps)
         own, self._steps_are_collective = set(map(id, parameters)), any(map(is_sharded, parameters))
         stepped = [model for model in self.models if any(id(p) in own for p in model.module.parameters())]
-        if self.observer.trace.unfinished:
-            with self.telling():
+        if self.recorder.trace.unfinished:
+            with self._sending_trace():
                 for model in stepped:
                     self._require_reduced(model)
         if stepped or any(isinstance(parameter, nn.Parameter) for parameter in parameters):
@@ -384,7 +386,7 @@ class RankObserver(Listener):
         self.models.describe(step, parameters, None if self.plan.wraps_models else self._calls.name_of)
         self.steps += 1
         journal.tell("step", step)
-        self.observer.begin()
+        self.recorder.begin()
 
     def _count_step(self) -> None:
         self.epochs.stepped(self.steps)

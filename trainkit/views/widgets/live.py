@@ -61,8 +61,8 @@ class RunWidget:
             return
         try:
             if not self._is_frozen:
-                self._paint_text()
-                self._paint_pictures()
+                self._paint_status_and_report()
+                self._paint_history()
                 self._copy()
         finally:
             self._lock.release()
@@ -75,7 +75,7 @@ class RunWidget:
     def _on_stop(self, *_: object) -> None:
         stop_once(self._run)
 
-    def _paint_text(self) -> None:
+    def _paint_status_and_report(self) -> None:
         session = self._run.session
         record = session.shown
         is_starting = record is not None and record.ranks[0].pid is None
@@ -94,7 +94,7 @@ class RunWidget:
             found = outline.outline(partial, background=False)[1:]
             self._findings.value = html.card(html.blocks([b for b in found if not isinstance(b, outline.Lesson)]), None)
 
-    def _paint_pictures(self) -> None:
+    def _paint_history(self) -> None:
         history = self._run.session.history
         if time.monotonic() < self._next_frame or history.version == self._drawn_version:
             return
