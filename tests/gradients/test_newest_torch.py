@@ -40,3 +40,18 @@ def test_a_hand_written_function_is_seen_though_apply_is_native(mock_cuda, tmp_p
     command = ("-m", "trainkit", "check", tmp_path / "model.py", "--json", "--no-fixes", "--steps=2", "--device=cpu")
     report = json.loads(mock_cuda(*command, check=False).stdout)
     assert [finding["id"] for finding in report["findings"]] == ["checkpoint-recompute-mismatch"]
+
+
+@pytest.mark.mock_cuda
+def test_an_apply_that_a_library_stored_before_the_check_began_is_seen_too(mock_cuda, tmp_path):
+    (tmp_path / "library.py").write_text(FORGETS_DROPOUT)
+    script = f"""
+import sys; sys.path.insert(0, {str(tmp_path)!r})
+import library
+from trainkit.gradients.observe.passes import RoundRecorder
+from trainkit.inject.patches import Patcher
+recorder = RoundRecorder(Patcher(), True, "off")
+recorder.around_function = lambda name, apply, *args: print(name) or apply(*args)
+library.make_model()(library.make_batch())
+"""
+    assert mock_cuda("-c", script).stdout.split() == ["Recompute"]

@@ -12,7 +12,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache, partial
-from types import ClassMethodDescriptorType, FunctionType
+from types import BuiltinMethodType, ClassMethodDescriptorType, FunctionType
 from typing import Any
 
 import torch
@@ -69,7 +69,7 @@ class RoundRecorder:
         self.trace = Round()
         self.begin()
         _intercept_checkpoint(self._checkpoint)
-        _intercept_functions(self._apply)
+        _intercept_functions(patcher, self._apply)
         if detailed:
             patcher.wrap(nn.Module, "__getattr__", self._read)
             nn.modules.module.register_module_forward_hook(self._module_ran)
@@ -317,13 +317,24 @@ def _intercept_checkpoint(around: Callable[..., Any]) -> None:
     torch_checkpoint.CheckpointFunction.apply = staticmethod(apply)  # type: ignore[method-assign]
 
 
-def _intercept_functions(apply: Callable[..., Any]) -> None:
+def _intercept_functions(patcher: Patcher, apply: Callable[..., Any]) -> None:
     """`Function.apply` hands over to its base class, so even an `apply` that the user's code stores passes through."""
     function: Any = torch.autograd.Function
     if isinstance(vars(function).get("apply"), ClassMethodDescriptorType):  # from torch 2.14, the C++ method itself
         function.apply = classmethod(lambda cls, *args, **kwargs: super(function, cls).apply(*args, **kwargs))
+        _replace_stored_applies(patcher, function)
     if _FUNCTION_BASE:
         _FUNCTION_BASE.apply = classmethod(lambda cls, /, *args, **kwargs: apply(cls, *args, **kwargs))
+
+
+def _replace_stored_applies(patcher: Patcher, base: Any) -> None:
+    """A library that is already loaded may have stored the C++ method, as in `fused_op = FusedOp.apply`."""
+    for function in base.__subclasses__():
+        module = None if function.__module__.startswith("torch.") else sys.modules.get(function.__module__)
+        for name, value in [*vars(module).items()] if module else ():
+            if type(value) is BuiltinMethodType and value.__self__ is function and value.__name__ == "apply":
+                patcher.replace_everywhere(module, name, function.apply)
+        _replace_stored_applies(patcher, function)
 
 
 def as_written(path: str) -> str:
