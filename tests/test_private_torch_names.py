@@ -77,7 +77,8 @@ TORCH = {
 ONLY_IN_CUDA_BUILDS = "_cuda_clearCublasWorkspaces _cuda_hasPrimaryContext _cuda_isInBadFork"  # of torch._C
 PREFIXES = "_foreach_ _saved_"  # of operators, and of an autograd node's attributes
 # Python's, Lightning's, other libraries' and the endings of words.
-NOT_TORCHS = """_abc_impl _base_executable _winapi _tracking_service _clear _config _current_frames _exit
+NOT_TORCHS = """_growth_tracker
+    _abc_impl _base_executable _winapi _tracking_service _clear _config _current_frames _exit
     _extra_reducers _feed
     _fields _getframe _initializing _io _replace _ResourceSharer _run_exitfuncs _serve _shutdown _target _thread
     _AcceleratorConnector _batches_ahead _call_children_scripts _Connector _FabricModule _run_stage _save_checkpoint

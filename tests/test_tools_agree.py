@@ -299,3 +299,43 @@ def test_check_shortens_an_evaluation_that_would_take_hours():
     report = tk.check(tk.Source(EVALUATES_BY_COUNT.format(iterations=10**7), "train.py"), fixes=False).wait()
     assert report.verdict == "healthy", report
     assert "tensors left on the CPU" in report.questions[-1].left_out
+
+
+BEFORE_TRAINING = """import torch
+from torch import nn
+model, y = nn.Linear(8, 8).cuda(), torch.randn(4, 8).cuda()
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+{lines}
+for step in range(10):
+    model(torch.randn(4, 8).cuda()).square().mean().backward(); optimizer.step(); optimizer.zero_grad()
+"""
+WORK_ON_A_GPU = """
+y + torch.ones(8, device=torch.cuda.current_device()) + y.new_ones(8, device=0) + torch.cuda.BFloat16Tensor(8)
+torch.cuda.memory_stats()["allocated_bytes.all.peak"], torch.cuda.reset_max_memory_cached(), torch.cuda.seed_all()
+with torch.cuda.nvtx.range("step"):
+    torch.cuda.memory._record_memory_history()
+torch.cuda.amp.GradScaler().state_dict()["scale"], torch.fft.fftfreq(8, device="cuda")
+with torch.no_grad():
+    nn.parallel.data_parallel(model, y, range(1))
+torch.jit.trace(model, y)
+torch.save(torch.ones(8), "y.pt")
+y + torch.load("y.pt", map_location=lambda storage, _: storage.cuda(0))
+y + torch.load("y.pt", map_location={"cpu": "cuda:0"})
+torch.load("y.pt", map_location=lambda storage, _: storage).numpy()
+"""
+
+
+@pytest.mark.parametrize("verb", ["check", "fit"])
+@pytest.mark.parametrize(
+    ("lines", "verdict"),
+    [
+        (WORK_ON_A_GPU, "healthy"),
+        ("torch.cuda.get_device_properties(0).L2_cache_size", "inconclusive"),
+        ("nn.parallel.replicate(model, [0])", "inconclusive"),
+        ("[y].cuda()", "faulty"),
+    ],
+    ids=["works", "asks about the GPU", "needs a GPU", "wrong anywhere"],
+)
+def test_code_that_works_on_a_gpu_is_never_called_faulty(verb, lines, verdict):
+    run = through([verb], BEFORE_TRAINING.format(lines=lines))[verb]
+    assert run.report.verdict == verdict, run.report

@@ -15,7 +15,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed import device_mesh
 from torch.jit._builtins import _find_builtin, _register_builtin
-from torch.utils._device import DeviceContext, _device_constructors
+from torch.utils._device import DeviceContext
 
 from trainkit.inject import journal, shown_gpu
 from trainkit.inject.frames import is_trainkit, is_user_file
@@ -88,9 +88,7 @@ def _lightning(gpus: int, init: Callable[..., None], connector: Any, /, *args: A
     init(connector, *args, **kwargs)
 
 
-_OTHER_FACTORIES = [f"{kind}_like" for kind in ("empty", "full", "ones", "rand", "randint", "randn", "zeros")]
-_OTHER_FACTORIES += ["normal", "hann_window", "hamming_window", "tril_indices", "triu_indices"]
-_TENSOR_METHODS = ["to", *(f"new_{kind}" for kind in ("empty", "full", "ones", "tensor", "zeros"))]
+_TENSOR_METHODS = ["to", *shown_gpu.NEW_TENSOR_METHODS]
 _REFUSALS = (AssertionError, AttributeError, RuntimeError, ValueError)  # of `torch.cuda`, where there is no GPU
 _has_moved = False
 _on_first_request: list[Callable[[], None]] = []  # not empty while a real job has yet to ask for CUDA
@@ -150,8 +148,15 @@ def send_cuda_to_cpu(patcher: Patcher, claimed_gpus: int) -> None:
     _replace_gpu_only_parts(patcher)
     _answer_questions(patcher, claimed_gpus, _answer)
     _use_gloo(patcher)
+    patcher.wrap(getattr(torch.amp, "GradScaler", torch.cuda.amp.GradScaler), "state_dict", _scaler_state)
     patcher.wrap(dist, "init_process_group", _share_the_cores, optional=True)
     run_on_cpu(patcher, claimed_gpus)
+
+
+def _scaler_state(state_dict: Callable[[Any], dict[str, Any]], scaler: Any) -> dict[str, Any]:
+    """Without a GPU the scaler is off and has no state, but scripts log its `"scale"`."""
+    usual = {"scale": 1.0, "growth_factor": 2.0, "backoff_factor": 0.5, "growth_interval": 2000, "_growth_tracker": 0}
+    return state_dict(scaler) or usual
 
 
 def _share_the_cores(join: Callable[..., None], *args: Any, **kwargs: Any) -> None:
@@ -210,9 +215,11 @@ def _to(method: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any
 
 def _move_tensors(patcher: Patcher) -> None:
     """These change only a call that names a GPU."""
-    for name in {function.__name__ for function in _device_constructors()} | {*_OTHER_FACTORIES}:
+    for name in shown_gpu.FACTORIES:
         if operator := _find_builtin(getattr(torch, name, None)):
             patcher.replace(torch, name, _scriptable(getattr(torch, name), operator))
+    for name in ("fftfreq", "rfftfreq"):
+        patcher.replace(torch.fft, name, _scriptable(getattr(torch.fft, name), f"aten::fft_{name}"))
     for name in _TENSOR_METHODS:
         patcher.wrap(torch.Tensor, name, _to if name == "to" else _redirected)
     patcher.wrap(nn.Module, "to", _to)
@@ -234,6 +241,9 @@ def _replace_gpu_only_parts(patcher: Patcher) -> None:
     patcher.replace(torch.Tensor, "record_stream", lambda *_: None)
     for name in shown_gpu.TYPED_TENSORS:
         patcher.replace(torch.cuda, name, getattr(torch, name), optional=True)
+    shown_gpu.replace_gpu_tools(patcher)
+    for storage in (torch.UntypedStorage, torch.storage.TypedStorage):  # as in a `map_location` function
+        patcher.replace(storage, "cuda", lambda self, *_, **__: self)
     patcher.wrap(torch.cuda.device, "__init__", lambda init, self, _: init(self, -1))
     patcher.replace(torch.cuda, "Stream", _CpuStream)
     patcher.replace(torch.cuda, "Event", _CpuStream)

@@ -1,14 +1,23 @@
 """What `torch.cuda` and `torch.accelerator` answer where a job is shown a GPU that is not there."""
 
 import sys
+from collections import defaultdict
 from types import SimpleNamespace
 from typing import Any
 
 import torch
+from torch.utils._device import _device_constructors
 
+from trainkit.inject.patches import Patcher
 from trainkit.inject.tracing.records import Chip
 
-TYPED_TENSORS = [f"{kind}Tensor" for kind in ("Bool", "Byte", "Double", "Float", "Half", "Int", "Long")]
+_KINDS = ("BFloat16", "Bool", "Byte", "Char", "Double", "Float", "Half", "Int", "Long", "Short")
+TYPED_TENSORS = [f"{kind}Tensor" for kind in _KINDS]
+# The functions of `torch` and the methods of a tensor that make one on a `device`.
+FACTORIES = {function.__name__ for function in _device_constructors()} | {"normal"}
+FACTORIES |= {f"{kind}_like" for kind in ("empty", "full", "ones", "rand", "randint", "randn", "zeros")}
+FACTORIES |= {"hann_window", "hamming_window", "tril_indices", "triu_indices"}
+NEW_TENSOR_METHODS = [f"new_{kind}" for kind in ("empty", "full", "ones", "tensor", "zeros")]
 _KERNEL_LIBRARIES = ("bitsandbytes", "triton", "deepspeed", "xformers", "apex", "flash_attn", "torchao", "kernels")
 _SET_TO_THE_CPU = (
     *("torch", "torchvision", "torchmetrics", "transformers", "accelerate", "peft", "trainkit"),
@@ -16,11 +25,12 @@ _SET_TO_THE_CPU = (
 )
 _DO_NOTHING = (
     *("init", "set_device", "set_device_index", "set_device_idx", "synchronize", "ipc_collect"),
-    *("set_rng_state", "set_rng_state_all", "manual_seed", "manual_seed_all"),
-    *("reset_peak_memory_stats", "reset_max_memory_allocated", "set_per_process_memory_fraction"),
+    *("set_rng_state", "set_rng_state_all", "manual_seed", "manual_seed_all", "seed", "seed_all"),
+    *("reset_peak_memory_stats", "reset_max_memory_allocated", "reset_max_memory_cached"),
+    *("reset_accumulated_memory_stats", "set_per_process_memory_fraction"),
 )
 _ZERO = (
-    *("current_device", "current_device_index"),
+    *("current_device", "current_device_index", "initial_seed"),
     *("memory_allocated", "max_memory_allocated", "memory_reserved", "max_memory_reserved"),
 )
 
@@ -46,10 +56,23 @@ def answers(name: str, chip: Chip, memory: int) -> dict[str, Any]:
         "get_device_properties": properties,
         "mem_get_info": (memory, memory),
         "memory_summary": "",
-        "memory_stats": {},
+        "memory_stats": defaultdict(int),
         "get_rng_state": torch.zeros(0, dtype=torch.uint8),
         "get_rng_state_all": [],
     }
+
+
+def replace_gpu_tools(patcher: Patcher) -> None:
+    """The markers for profilers and the memory recorder do nothing, and `data_parallel` uses one device."""
+
+    def data_parallel(module: Any, inputs: Any, *_: Any, module_kwargs: Any = None, **__: Any) -> Any:
+        return module(*(inputs if isinstance(inputs, tuple) else (inputs,)), **module_kwargs or {})
+
+    for name in ("range_push", "range_pop", "range_start", "range_end", "mark"):
+        patcher.replace(torch.cuda.nvtx, name, lambda *_, **__: 0)
+    for name in ("_record_memory_history", "_dump_snapshot"):
+        patcher.replace(torch.cuda.memory, name, lambda *_, **__: None)
+    patcher.replace(torch.nn.parallel, "data_parallel", data_parallel)
 
 
 def cpu_type(kind: Any) -> str | None:

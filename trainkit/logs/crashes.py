@@ -6,6 +6,7 @@ import re
 import signal
 from collections.abc import Callable, Hashable, Iterable
 from contextlib import suppress
+from itertools import takewhile
 from pathlib import Path
 
 from trainkit.exhibits import Exhibit, Listing
@@ -127,6 +128,15 @@ _STOPPED_BY = {
     "needs-gpu": "the job needs a GPU",
     "timeout": "the job reached trainkit's time limit",
 }
+# "Torch not compiled with CUDA enabled", "FlashAttention only supports CUDA", "Found no NVIDIA driver"
+_NEEDS_GPU = (
+    r"(?i)cuda|nvidia|nccl|\bGPUs?\b|triton|flash.?att|not implemented for '(Half|BFloat16)'|accelerator device"
+)
+_GPU_ONLY_FILE = re.compile(r"torch.(cuda.(?!amp)|nn.parallel.(comm|_functions|replicate|scatter_gather)\.py)")
+# Code that asks about the GPU, and gets the answer of the CPU: `assert x.is_cuda`, `torch.version.cuda.split(".")`
+_ASKS_ABOUT_THE_GPU = re.compile(
+    r"""version\.cuda|cudnn\.\w+\(|cuda\.(get_|memory_)\w+\(|\.device_ids\[|^assert\b.*(is_cuda|== *["']cuda|float16)"""
+)
 MOST_OPEN_FRAMES = 6  # a longer traceback is folded away
 LAST_WORDS = 2000  # characters at the end of a process's output
 
@@ -189,6 +199,17 @@ def is_sure_despite_skipping(crash: Crash) -> bool:
         or "Parent directory" in crash.message
         or crash.type in ("AttributeError", "TypeError", "ImportError", "ModuleNotFoundError")
     )
+
+
+def needs_a_gpu(crash: Crash) -> bool:
+    """Whether an error on the CPU may come from the missing GPU. Calling `.cuda()` on a list is a mistake anywhere."""
+    message = crash.message.partition("\n")[0]
+    if crash.type == "NameError" or "object has no attribute 'cuda'" in message:
+        return False
+    in_libraries = [*takewhile(lambda frame: not frame.is_user, reversed(crash.frames))]
+    is_in_gpu_code = any(_GPU_ONLY_FILE.search(frame.file) for frame in in_libraries)
+    has_asked = any(_ASKS_ABOUT_THE_GPU.search(frame.code) for frame in crash.frames[-1:])
+    return is_in_gpu_code or has_asked or bool(re.search(_NEEDS_GPU, message))
 
 
 def _is_in_a_patch(crash: Crash) -> bool:

@@ -28,8 +28,6 @@ _CAUSES = (
     gradient_causes.unsynced,
     rank_causes.state_drift,
 )
-# "Torch not compiled with CUDA enabled", "FlashAttention only supports CUDA", "Found no NVIDIA driver"
-_NEEDS_GPU = r"(?i)cuda|nvidia|nccl|\bGPUs?\b|triton|flash.?att|not implemented for '(Half|BFloat16)'"
 OBSERVERS_WORK = ("tensors", "epochs", "collectives", "sketches", "wrappers")
 
 
@@ -134,7 +132,7 @@ def own_errors(trial: Trial) -> list[Finding]:
         return findings
     first, on_gpu = findings[0], "cuda" in (trial.record.device, trial.device)
     is_explained = first.id in ("bad-input", "internal-error", "not-on-this-machine", *crashes.IDS)
-    if not (is_explained or on_gpu) and re.search(_NEEDS_GPU, trial.crash.message.partition("\n")[0]):
+    if not (is_explained or on_gpu) and crashes.needs_a_gpu(trial.crash):
         headline, detail = "The code needs a GPU, and it ran without one", "On the CPU, it raised"
         if trial.plan.device == "cuda":  # too few GPUs, a busy one, or an NCCL that does not start
             headline = "The job could not start on this machine's GPUs"

@@ -77,7 +77,7 @@ class OutermostCalls:
         return next(paths, "")
 
     def _call(self, call: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if self._in_call or self._observer.in_backward:
+        if self._in_call or self._observer.in_backward or torch.jit.is_tracing():  # as for TensorBoard's graph
             return call(module, *args, **kwargs)
         # A transform such as `Normalize` is a module too, and is called for each sample.
         if not get_worker_info() and next(module.parameters(), None) is not None:

@@ -332,7 +332,7 @@ def _replace_stored_applies(patcher: Patcher, base: Any) -> None:
     for function in base.__subclasses__():
         module = None if function.__module__.startswith("torch.") else sys.modules.get(function.__module__)
         for name, value in [*vars(module).items()] if module else ():
-            if type(value) is BuiltinMethodType and value.__self__ is function and value.__name__ == "apply":
+            if type(value) is BuiltinMethodType and (value.__self__, value.__name__) == (function, "apply"):
                 patcher.replace_everywhere(module, name, function.apply)
         _replace_stored_applies(patcher, function)
 

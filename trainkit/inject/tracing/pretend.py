@@ -67,7 +67,6 @@ def move_by_new_parameters(patcher: Patcher, has_optimizer: Callable[[], bool]) 
 
 def redirect_moves(patcher: Patcher, move: Move) -> None:
     """Have `move` carry out whatever sends a tensor to a device."""
-    default_device._device_constructors()  # it remembers the functions that it first finds
 
     def to(self: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         device = kwargs.pop("device", None)
@@ -124,10 +123,18 @@ def redirect_moves(patcher: Patcher, move: Move) -> None:
     replace(torch.nn.Module, to=module_to)
     replace(torch, _has_compatible_shallow_copy_type=always(True))
     replace(torch, **{name: by_way_of_host(getattr(torch, name)) for name in ("tensor", "as_tensor", "asarray")})
+    for owner, names in ((torch, shown_gpu.FACTORIES), (Tensor, shown_gpu.NEW_TENSOR_METHODS)):
+        for name in () if torch.backends.cuda.is_built() else names:
+            patcher.wrap(owner, name, _with_a_named_device, optional=True)
     replace(torch.cuda, _lazy_init=always(None))
     replace(torch.jit._state._enabled, enabled=False)  # TorchScript would try to compile the patches
     patcher.enter(torch._dynamo.config.patch(disable=True))
     patcher.enter(patch.dict(os.environ, USE_HUB_KERNELS="0"))  # the kernels that transformers gets cannot be traced
+
+
+def _with_a_named_device(make: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+    """The CPU build of torch does not know that `device=0` is a GPU."""
+    return make(*args, **kwargs | {"device": CUDA} if type(kwargs.get("device")) is int else kwargs)
 
 
 def show_a_gpu(
@@ -150,6 +157,7 @@ def show_a_gpu(
     replace(torch.cuda, is_initialized=always(True), is_current_stream_capturing=always(False))
     replace(torch.cuda, **dict.fromkeys(("_exchange_device", "_maybe_exchange_device"), always(0)))
     _show_tensor_types(patcher)
+    shown_gpu.replace_gpu_tools(patcher)
     replace(torch.cuda.amp.common, amp_definitely_not_available=always(False))
     replace(grad_scaler, amp_definitely_not_available=always(False))
     replace(torch.backends.cudnn, is_acceptable=always(False))  # RNNs ask before flattening their weights

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from importlib import import_module
 from typing import Any
+from unittest.mock import Mock
 
 import torch
 from torch import nn
@@ -49,6 +50,16 @@ def _load_no_weights(patcher: Patcher) -> None:
     patcher.after_import("bitsandbytes.functional", bitsandbytes)
 
 
+def _destination(map_location: Any, home: str) -> Any:
+    """Where `torch.load` puts a storage that was saved on the device `home`."""
+    if callable(map_location):
+        moved = map_location(storage := Mock(), home)
+        return home if moved is None else "cpu" if moved in (storage, storage.cpu()) else "cuda"
+    if isinstance(map_location, dict):
+        return map_location.get(home, home)
+    return home if map_location is None else map_location
+
+
 def _adapt_torch(patcher: Patcher, tracer: Tracer) -> None:
     """Saving, loading, compiling and naming devices."""
 
@@ -74,7 +85,7 @@ def _adapt_torch(patcher: Patcher, tracer: Tracer) -> None:
         for blank in (tensor for tensor in tensors if tensor.is_meta):  # saved earlier in this trace
             homes.add("cuda")
             tracer.memory.put(blank, HOST)
-        if not any(map(is_gpu, homes if map_location is None else [map_location])):
+        if not any(map(is_gpu, (_destination(map_location, home) for home in homes))):
             return loaded
         if isinstance(loaded, nn.Module):
             return loaded.cuda()

@@ -279,9 +279,9 @@ def user_frames_of(crash: Crash | None) -> list[Frame]:
 
 def _fails_alike(traced: Crash, real: Crash | None) -> bool:
     """Code that only a GPU can run fails on the CPU too, for a reason of its own."""
-    if _GPU_PACKAGES.search(traced.message):
+    if real is None or _GPU_PACKAGES.search(traced.message) or crashes.needs_a_gpu(real):
         return False
-    return real is not None and (real.message == traced.message or _is_shape_error(real) or real.frames[-1].is_user)
+    return real.message == traced.message or _is_shape_error(real) or real.frames[-1].is_user
 
 
 def is_about_meta(crash: Crash) -> bool:
@@ -300,7 +300,11 @@ def _is_the_jobs_own(crash: Crash) -> bool:
         return True
     if missing_input(crash) and not _GPU_PACKAGES.search(crash.message):
         return True
-    if _GPU_PACKAGES.search(crash.message) or re.search(r"(?i)\b(meta|fake)\b|cuda|nccl|nvml", crash.message):
+    if (
+        _GPU_PACKAGES.search(crash.message)
+        or re.search(r"(?i)\b(meta|fake)\b", crash.message)
+        or crashes.needs_a_gpu(crash)
+    ):
         return False
     return crash.type in _NOT_OF_TRACING or _is_shape_error(crash)
 
