@@ -339,3 +339,17 @@ torch.load("y.pt", map_location=lambda storage, _: storage).numpy()
 def test_code_that_works_on_a_gpu_is_never_called_faulty(verb, lines, verdict):
     run = through([verb], BEFORE_TRAINING.format(lines=lines))[verb]
     assert run.report.verdict == verdict, run.report
+
+
+@pytest.mark.parametrize("verb", ["check", "fit"])
+def test_usual_calls_on_a_ddp_model_are_healthy(verb):
+    lines = """
+import copy
+torch.distributed.init_process_group("nccl")
+model = nn.parallel.DistributedDataParallel(model, device_ids=[0])
+average = copy.deepcopy(model).to(model.device)
+model._set_static_graph()
+torch.autograd.set_detect_anomaly(True)
+"""
+    run = through([verb], BEFORE_TRAINING.format(lines=lines))[verb]
+    assert run.report.verdict == "healthy", run.report

@@ -131,11 +131,12 @@ _STOPPED_BY = {
 # "Torch not compiled with CUDA enabled", "FlashAttention only supports CUDA", "Found no NVIDIA driver"
 _NEEDS_GPU = (
     r"(?i)cuda|nvidia|nccl|\bGPUs?\b|triton|flash.?att|not implemented for '(Half|BFloat16)'|accelerator device"
+    r"|'GradScaler' object has no attribute '_"
 )
 _GPU_ONLY_FILE = re.compile(r"torch.(cuda.(?!amp)|nn.parallel.(comm|_functions|replicate|scatter_gather)\.py)")
 # Code that asks about the GPU, and gets the answer of the CPU: `assert x.is_cuda`, `torch.version.cuda.split(".")`
 _ASKS_ABOUT_THE_GPU = re.compile(
-    r"""version\.cuda|cudnn\.\w+\(|cuda\.(get_|memory_)\w+\(|\.device_ids\[|^assert\b.*(is_cuda|== *["']cuda|float16)"""
+    r"""version\.cuda|cudnn\.\w+\(|cuda\.(get_|memory_)\w+\(|\.device_ids\[|^assert\b.*(is_cuda|["'](cuda|nccl)|float16)"""
 )
 MOST_OPEN_FRAMES = 6  # a longer traceback is folded away
 LAST_WORDS = 2000  # characters at the end of a process's output

@@ -101,6 +101,7 @@ class RankObserver(Listener):
         patcher.wrap(Join, "__exit__", self._leave_join)
         if plan.is_reference:
             patcher.replace(dist.Reducer, "prepare_for_forward", lambda _: None)
+            patcher.replace(DistributedDataParallel, "_set_static_graph", lambda _: None)
         BuiltInScript(patcher, plan, self.side_group, lambda: setattr(self, "is_recording", False))
         if dist.is_initialized():
             self._report_waiting()

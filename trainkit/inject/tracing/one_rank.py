@@ -17,7 +17,7 @@ from torch.nn.parallel import DistributedDataParallel
 from trainkit.inject import startup
 from trainkit.inject.patches import Patcher
 from trainkit.inject.tensors import map_tensors
-from trainkit.inject.tracing.pretend import META, always
+from trainkit.inject.tracing.pretend import CUDA, META, always
 from trainkit.inject.tracing.records import Trace, torchrun_variables
 from trainkit.units import MiB
 
@@ -100,6 +100,7 @@ def _stand_in_for_wrappers(patcher: Patcher, trace: Trace, label_bucket: Callabl
     def wrap(self: Any, module: nn.Module, device_ids: Any = None, *_: Any, **keywords: Any) -> None:
         nn.Module.__init__(self)
         self.module, self.device_ids, self.process_group = module, device_ids, dist.group.WORLD
+        self.device, self.device_type, self.output_device = CUDA, "cuda", device_ids and device_ids[0]
         self.require_backward_grad_sync = self.require_forward_param_sync = True
         self.find_unused_parameters, self.static_graph = keywords.get("find_unused_parameters", False), False
         self.reducer = SimpleNamespace(_rebuild_buckets=nothing, prepare_for_backward=nothing)
@@ -112,14 +113,14 @@ def _stand_in_for_wrappers(patcher: Patcher, trace: Trace, label_bucket: Callabl
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         if isinstance(self, nn.DataParallel):
             trace.caveats |= {"data-parallel"} if len(self.device_ids) > 1 else set()
-        elif torch.is_grad_enabled():
+        elif torch.is_grad_enabled() and self.buckets:  # a copy, such as a moving average, has none
             self.buckets.rebuild()
         if self.device_ids:
             args, kwargs = map_tensors((args, kwargs), Tensor.cuda)
         return self.module(*args, **kwargs)
 
     replacements = {"__init__": wrap, "forward": forward, "join": lambda *_, **__: nullcontext()}
-    replacements |= {"__getstate__": lambda self: vars(self) | {"process_group": None}}
+    replacements |= {"__getstate__": lambda self: vars(self) | {"process_group": None, "buckets": None}}
     replacements |= {"__setstate__": nn.Module.__setstate__}
     replacements |= dict.fromkeys(("register_comm_hook", "_set_static_graph", "_get_ddp_logging_data"), nothing)
     for name, replacement in replacements.items():

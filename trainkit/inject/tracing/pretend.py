@@ -126,6 +126,7 @@ def redirect_moves(patcher: Patcher, move: Move) -> None:
     for owner, names in ((torch, shown_gpu.FACTORIES), (Tensor, shown_gpu.NEW_TENSOR_METHODS)):
         for name in () if torch.backends.cuda.is_built() else names:
             patcher.wrap(owner, name, _with_a_named_device, optional=True)
+    replace(torch, set_anomaly_enabled=always(None))  # it would read every gradient's values
     replace(torch.cuda, _lazy_init=always(None))
     replace(torch.jit._state._enabled, enabled=False)  # TorchScript would try to compile the patches
     patcher.enter(torch._dynamo.config.patch(disable=True))
