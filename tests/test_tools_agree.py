@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+import torch
 
 import trainkit as tk
 from tests.gpu_memory.recorded import path_of
@@ -353,3 +354,11 @@ torch.autograd.set_detect_anomaly(True)
 """
     run = through([verb], BEFORE_TRAINING.format(lines=lines))[verb]
     assert run.report.verdict == "healthy", run.report
+
+
+@pytest.mark.parametrize("verb", ["check", "watch"])
+@pytest.mark.skipif(torch.cuda.is_available(), reason="watch would use the GPU")
+def test_code_that_requires_a_real_gpu_has_no_verdict_on_the_cpu(verb):
+    assert_all_say(
+        through([verb], BEFORE_TRAINING.format(lines="assert y.is_cuda")), "failed", "inconclusive", "needs-gpu"
+    )

@@ -25,6 +25,7 @@ class Watched:
 
     program: Program = field(default_factory=Program)
     is_real: bool = False
+    is_on_cpu: bool = False  # code that asks for CUDA runs on the CPU
     shares_terminal: bool = False  # the user has then seen the job's output
     recordings: dict[int, HeapRecording] = field(default_factory=dict)
     samples: list[TreeSample] = field(default_factory=list)
@@ -122,6 +123,8 @@ class Collector(Follower):
             watched.crashes.setdefault(pid, payload)
         elif kind == "exit-message" and len(watched.exit_messages) < MOST_RECORDINGS:
             watched.exit_messages.setdefault(pid, payload)
+        elif kind == "on_cpu":
+            watched.is_on_cpu = True
         elif kind == "snapshot":
             watched.snapshots.append(Path(payload))
         elif kind == "waiting":

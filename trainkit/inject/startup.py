@@ -87,6 +87,7 @@ def _observe(config: JobConfig, patcher: Patcher, torch: Any) -> None:
         if _goes_to_cpu(config, torch):
             from trainkit.inject import cpu
 
+            journal.tell("on_cpu", True)
             redirects = Patcher()
             if config.on_cpu == "when-asked":
                 cpu.send_cuda_to_cpu_when_asked(redirects)

@@ -6,6 +6,7 @@ import re
 import signal
 from collections.abc import Callable, Hashable, Iterable
 from contextlib import suppress
+from dataclasses import replace
 from itertools import takewhile
 from pathlib import Path
 
@@ -211,6 +212,11 @@ def needs_a_gpu(crash: Crash) -> bool:
     is_in_gpu_code = any(_GPU_ONLY_FILE.search(frame.file) for frame in in_libraries)
     has_asked = any(_ASKS_ABOUT_THE_GPU.search(frame.code) for frame in crash.frames[-1:])
     return is_in_gpu_code or has_asked or bool(re.search(_NEEDS_GPU, message))
+
+
+def for_lack_of_a_gpu(error: Finding) -> Finding:
+    headline, detail = "The code needs a GPU, and it ran without one", f"On the CPU, it raised: {error.headline}"
+    return replace(error, id="needs-gpu", headline=headline, detail=detail, fixes=[])
 
 
 def _is_in_a_patch(crash: Crash) -> bool:

@@ -133,11 +133,10 @@ def own_errors(trial: Trial) -> list[Finding]:
     first, on_gpu = findings[0], "cuda" in (trial.record.device, trial.device)
     is_explained = first.id in ("bad-input", "internal-error", "not-on-this-machine", *crashes.IDS)
     if not (is_explained or on_gpu) and crashes.needs_a_gpu(trial.crash):
-        headline, detail = "The code needs a GPU, and it ran without one", "On the CPU, it raised"
+        findings[0] = crashes.for_lack_of_a_gpu(first)
         if trial.plan.device == "cuda":  # too few GPUs, a busy one, or an NCCL that does not start
-            headline = "The job could not start on this machine's GPUs"
-            detail = 'With `device="auto"` it would run on the CPU. Here'
-        findings[0] = replace(first, id="needs-gpu", headline=headline, detail=f"{detail}: {first.headline}", fixes=[])
+            findings[0].headline = "The job could not start on this machine's GPUs"
+            findings[0].detail = f'With `device="auto"` it would run on the CPU. Here: {first.headline}'
     elif _is_the_observers(trial.crash):
         headline = f"trainkit could not observe this code: {first.headline}"
         findings[0] = replace(first, id="internal-error", headline=headline, fixes=[])

@@ -48,6 +48,9 @@ def failures(watched: Watched) -> list[Finding]:
         raised = _raised(watched, record, with_lost_peers=False)
         return [finding for finding in raised if finding.id != "stopped-from-outside"]
     found = _of_command(watched, record) if record.job.command else crashes.diagnose(record)
+    errors = [*watched.crashes.values(), *(rank.crash for rank in record.ranks if rank.crash)]
+    if watched.is_on_cpu and found and found[0].id == "user-error" and any(map(crashes.needs_a_gpu, errors)):
+        found[0] = crashes.for_lack_of_a_gpu(found[0])
     if record.ending == "timeout":
         found[-1].detail = "The job may hang, or it may only need more time. Raise `seconds` to find out."
         if recording.start is None:
