@@ -362,3 +362,10 @@ def test_code_that_requires_a_real_gpu_has_no_verdict_on_the_cpu(verb):
     assert_all_say(
         through([verb], BEFORE_TRAINING.format(lines="assert y.is_cuda")), "failed", "inconclusive", "needs-gpu"
     )
+
+
+def test_a_rank_that_exits_normally_does_not_end_a_slower_one():
+    Path("train.py").write_text(BEFORE_TRAINING.format(lines=""))
+    Path("run.sh").write_text(f'{sys.executable} train.py\nsleep "${{RANK:-0}}"\n')
+    report = tk.check(command=["bash", "run.sh"], fixes=False).wait()
+    assert report.verdict == "healthy" and "end of the script" in report.questions[-1].detail, report

@@ -227,7 +227,7 @@ class SupervisedJob:
             if sys.platform != "linux":  # elsewhere orphans are not handed to us, so remember them
                 self._seen = set(filter(children.is_alive, self._family()))
         now = time.monotonic()
-        if any(each.done and each.status.state != "finished" for each in self._ranks):
+        if any(each.has_failed for each in self._ranks):
             self._grace_ends = min(self._grace_ends, now + self._job.grace_seconds)
         if self._guard.exceeded:
             return "memory-limit"
@@ -349,6 +349,11 @@ class _SupervisedRank:
     @property
     def done(self) -> bool:
         return self.status.state in ("finished", "failed") or self.exit_code is not None
+
+    @property
+    def has_failed(self) -> bool:
+        """A function reports that it has finished. A command only exits."""
+        return self.done and (self.exit_code != 0 if self._assignment.job.command else self.status.state != "finished")
 
     def listen(self, wake: Callable[[], None]) -> None:
         self.output_reader.start()
