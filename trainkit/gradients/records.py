@@ -288,6 +288,7 @@ class RankLog:
     loader: Loader | None = None
     epoch_ended: bool = False
     fast_forwarded: bool = False
+    asked_for_cuda: bool = False  # and got the CPU
     stream_ended_early: bool = False
     out_of_step: bool = False  # the ranks are in different epochs, or their loaders differ in length
     ahead: Stop | None = None  # where it was when the ranks first differed on a counted loop's pass
@@ -328,6 +329,7 @@ class RankLog:
         self.notes += [note for note in other.notes if note not in self.notes]
         self.draws += other.draws
         self.claimed_gpus |= other.claimed_gpus
+        self.asked_for_cuda |= other.asked_for_cuda
         self.deepspeed |= other.deepspeed
         self.wants_ranks, self.blind = self.wants_ranks or other.wants_ranks, self.blind or other.blind
 

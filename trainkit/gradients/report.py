@@ -295,7 +295,7 @@ def _left_out(evidence: Evidence) -> list[str]:
     if setup is None:
         return []
     # A plain script asks for CUDA if it is meant for a GPU. A framework takes a GPU whenever there is one.
-    is_for_gpus = setup.wrapper not in ("user", "script") or any("CUDA" in note for note in trial.logs[0].notes)
+    is_for_gpus = setup.wrapper not in ("user", "script") or trial.logs[0].asked_for_cuda
     has_more = not (trial.is_built_in or trial.record.succeeded)
     has_sampler = any(log.loader and log.loader.is_split for log in trial.logs)
     applies = {

@@ -5,6 +5,7 @@ import re
 import threading
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from types import FrameType
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from torch.utils.data import DataLoader, IterableDataset
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-from trainkit.inject.frames import Frame, site_of, user_site, user_stack
+from trainkit.inject.frames import Frame, site_of, user_stack
 from trainkit.inject.patches import Patcher
 
 _GENERATOR = torch.Generator()
@@ -112,9 +113,10 @@ class Clock:
     def _iterate(self, iterate: Callable[..., Any], loader: DataLoader[Any]) -> Any:
         iterator = iterate(loader)
         if not torch.utils.data.get_worker_info() and not getattr(self._drawing, "now", False):
-            epoch = iterator.trainkit_epoch = Epoch(
-                loader, user_site(), _length(loader), id(loader.dataset), not _is_drawn_by_hand()
-            )
+            caller = next(user_stack(), None)
+            site = site_of(caller) if caller else None
+            is_plain = not (caller and site and _is_drawn_by_hand(caller, site))
+            iterator.trainkit_epoch = epoch = Epoch(loader, site, _length(loader), id(loader.dataset), is_plain)
             self._listener.epoch_began(epoch)
         return iterator
 
@@ -187,11 +189,9 @@ def leave_out(iterator: Any, batches: int) -> None:
         next(iterator._sampler_iter, None)
 
 
-def _is_drawn_by_hand() -> bool:
+def _is_drawn_by_hand(caller: FrameType, site: Frame) -> bool:
     """Whether the script takes the batches with `next`, from the loader or from a generator of its own."""
-    caller = next(user_stack(), None)
-    is_generator = caller and caller.f_code.co_flags & inspect.CO_GENERATOR
-    return bool(caller and (is_generator or re.search(r"\b(iter|next)\(", site_of(caller).code)))
+    return bool(caller.f_code.co_flags & inspect.CO_GENERATOR or re.search(r"\b(iter|next)\(", site.code))
 
 
 def _length(loader: DataLoader[Any]) -> int | None:

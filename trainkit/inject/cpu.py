@@ -187,6 +187,8 @@ def make_way_for_compile(patcher: Patcher, claims_gpus: bool, compile: Any, *arg
 
 def _moved() -> None:
     global _has_moved
+    if not _has_moved:
+        journal.tell("asked_for_cuda", True)
     _has_moved = True
     while _on_first_request:
         _on_first_request.pop()()

@@ -1,118 +1,33 @@
 """Turns whatever went wrong in a job into findings, for every tool that runs the user's code."""
 
 import linecache
-import os
 import re
 import signal
 from collections.abc import Callable, Hashable, Iterable
 from contextlib import suppress
-from dataclasses import replace
-from itertools import takewhile
-from pathlib import Path
 
 from trainkit.exhibits import Exhibit, Listing
 from trainkit.inject.exits import Position
 from trainkit.inject.frames import Crash, Frame, is_model_code, is_trainkit
-from trainkit.inject.sandbox import copies, network
-from trainkit.inject.sandbox.redirect import is_under
-from trainkit.logs import rules
+from trainkit.logs import refusals, rules
 from trainkit.logs.missing import MISSING, missing_input
 from trainkit.logs.reading import LogReader
 from trainkit.logs.rules.excerpts import LONGEST_LINE
 from trainkit.logs.rules.rule import Severity
 from trainkit.logs.rules.tracebacks import user_location
 from trainkit.logs.sources import Log
-from trainkit.report import Finding, Fix, Location, Question, Verdict
-from trainkit.run.records import JobRecord, Protection, RankRecord
+from trainkit.report import Finding, Location, Question, Verdict
+from trainkit.run.records import JobRecord, RankRecord
 from trainkit.units import format_bytes, format_seconds, name_ranks
 
-IDS = WRITE, NETWORK = "sandbox-refused-write", "sandbox-refused-network"
-_NOT_EXECUTABLE = 126  # a shell's exit status, after its own "Permission denied"
-_LAST_LINES = 12  # of a command's output
-# In the words of C, Rust, SQLite and macOS.
-_DENIED = re.compile(
-    r"Permission denied|Operation not permitted|Invalid cross-device link"
-    r"|readonly database|unable to open database file"
-)
-_MISSING = re.compile(r"No such file or directory|does not exist|Directory nonexistent")
-_FROM_PYTHON = re.compile(r"^\w+Error: \[Errno \d+\] [\w ]+: ['\"]")  # Python's own functions are redirected
-_PATH = re.compile(r"""['"‘]([^'"’]*/[^'"’]+)['"’]|([^\s'"`‘’:,()]*/[^\s'"`‘’:,()]+)""")  # 'a b/c', or a/c
-_NETWORK_ERROR = re.compile(r"Connect|URLError|HTTPError|Protocol|Retry|Offline|LocalEntryNotFound")  # by its type
-_IN_TRACKER = re.compile(r"-packages[\\/](wandb|mlflow|neptune|comet_ml|clearml|swanlab)[\\/]")
-_NOT_YOURS = "This comes from trainkit's sandbox, and is not a fault of your code."
-
-
-def recognise(rank: RankRecord, protection: Protection | None) -> Finding | None:
-    """For a rank that raised, or exited with an error."""
-    if protection is None or rank.exit_code == _NOT_EXECUTABLE:
-        return None
-    printed, crash = rank.output.strip().splitlines(), rank.crash
-    error = f"{crash.type}: {crash.message}".splitlines() if crash else printed[-_LAST_LINES:]
-    chain = crash.traceback if crash else "\n".join(error)
-    if network.REFUSED in chain or (crash and protection.refused_servers and _NETWORK_ERROR.search(crash.type)):
-        return _refused_connection(protection)
-    if network.TURNED_OFF in chain or (crash and crash.frames and _IN_TRACKER.search(crash.frames[-1].file)):
-        return _needed_tracker(error[0] if crash else error[-1])
-    refused = [line for line in error if copies.REFUSED in line or _is_denied(line, protection)]
-    refused += [line for line in error if _is_only_in_the_copy(line, protection)]
-    if any(map(_MISSING.search, error)):  # a program that it started could not make the file
-        refused += [line for line in printed if _is_denied(line, protection)]
-    return _refused_write(refused[0]) if refused else None
-
-
-def _paths_in(line: str) -> list[str]:
-    return [quoted or bare for quoted, bare in _PATH.findall(line)]
-
-
-def _is_only_in_the_copy(line: str, protection: Protection) -> bool:
-    """Whether native code was given the user's own name of something that Python made in the copy."""
-    if not _MISSING.search(line) or _FROM_PYTHON.match(line):
-        return False
-    made, paths = set(protection.redirected_folders), _paths_in(line)
-    if not paths:  # Rust names none
-        return "(os error 2)" in line and bool(made)
-    parents = [folder for folder in map(os.path.dirname, paths) if not os.path.isdir(folder)]
-    return any(is_under(folder, made) for folder in parents) or bool({*paths} & {*protection.redirected_files})
-
-
-def _is_denied(line: str, protection: Protection) -> bool:
-    """What the user could not read or write without trainkit either is no refusal of ours."""
-    if not (protection.enforced_by and _DENIED.search(line)) or _FROM_PYTHON.match(line):
-        return False
-    places = ([Path(path), *Path(path).parents] for path in _paths_in(line))
-    nearest = (next(filter(os.path.lexists, each), os.curdir) for each in places)
-    return any(os.access(place, os.R_OK | os.W_OK) for place in nearest) or not _paths_in(line)
-
-
-def _refused_write(line: str) -> Finding:
-    whose = _NOT_YOURS if _paths_in(line) else "The error names no file, so check that the job runs without trainkit."
-    detail = (
-        f"{whose} trainkit can redirect Python's writes, but not those of native code or of another program. "
-        f"The job said: {line.strip():.300}"
-    )
-    advice = "Give the job an output folder that does not exist yet, as a relative path or as an argument."
-    headline = "The job failed at a write, and trainkit blocks writes outside its temporary copy"
-    return Finding(WRITE, headline, detail, fixes=[Fix("relative-output", summary=advice)])
-
-
-def _needed_tracker(line: str) -> Finding:
-    headline = "The job failed in its experiment tracker, which trainkit turns off"
-    advice = "Turn the tracker off for the test, and read what it would fetch from a local file."
-    return Finding(NETWORK, headline, f"The job said: {line:.300}", fixes=[Fix("no-tracker", summary=advice)])
-
-
-def _refused_connection(protection: Protection) -> Finding:
-    servers = ", ".join(protection.refused_servers[:3]) or "a server"
-    detail = f"{_NOT_YOURS} A trial can download before training begins. It cannot upload."
-    advice = (
-        "If the job streams its data, run again with `--allow-network` (in Python, `allow_network=True`). "
-        "Anything that it uploads is then really sent. If this is an upload, turn it off for the test."
-    )
-    headline = f"trainkit stopped a connection to {servers}, and the job could not go on"
-    return Finding(NETWORK, headline, detail, fixes=[Fix("allow-network", summary=advice)])
-
-
-_SAYS_NOTHING_OF_THE_CODE = {"bad-input", "internal-error", "timeout", "stopped-from-outside", "needs-gpu", *IDS}
+_SAYS_NOTHING_OF_THE_CODE = {
+    "bad-input",
+    "internal-error",
+    "timeout",
+    "stopped-from-outside",
+    "needs-gpu",
+    *refusals.IDS,
+}
 _SAYS_NOTHING_OF_THE_CODE |= {MISSING, "needs-arguments", "needs-example", "not-supported"}
 # Signals by which the machine enforces a limit, in the words that a shell prints for them.
 _LIMIT_NOTICES = {
@@ -129,16 +44,6 @@ _STOPPED_BY = {
     "needs-gpu": "the job needs a GPU",
     "timeout": "the job reached trainkit's time limit",
 }
-# "Torch not compiled with CUDA enabled", "FlashAttention only supports CUDA", "Found no NVIDIA driver"
-_NEEDS_GPU = (
-    r"(?i)cuda|nvidia|nccl|\bGPUs?\b|triton|flash.?att|not implemented for '(Half|BFloat16)'|accelerator device"
-    r"|'GradScaler' object has no attribute '_"
-)
-_GPU_ONLY_FILE = re.compile(r"torch.(cuda.(?!amp)|nn.parallel.(comm|_functions|replicate|scatter_gather)\.py)")
-# Code that asks about the GPU, and gets the answer of the CPU: `assert x.is_cuda`, `torch.version.cuda.split(".")`
-_ASKS_ABOUT_THE_GPU = re.compile(
-    r"""version\.cuda|cudnn\.\w+\(|cuda\.(get_|memory_)\w+\(|\.device_ids\[|^assert\b.*(is_cuda|["'](cuda|nccl)|float16)"""
-)
 MOST_OPEN_FRAMES = 6  # a longer traceback is folded away
 LAST_WORDS = 2000  # characters at the end of a process's output
 
@@ -203,22 +108,6 @@ def is_sure_despite_skipping(crash: Crash) -> bool:
     )
 
 
-def needs_a_gpu(crash: Crash) -> bool:
-    """Whether an error on the CPU may come from the missing GPU. Calling `.cuda()` on a list is a mistake anywhere."""
-    message = crash.message.partition("\n")[0]
-    if crash.type == "NameError" or "object has no attribute 'cuda'" in message:
-        return False
-    in_libraries = [*takewhile(lambda frame: not frame.is_user, reversed(crash.frames))]
-    is_in_gpu_code = any(_GPU_ONLY_FILE.search(frame.file) for frame in in_libraries)
-    has_asked = any(_ASKS_ABOUT_THE_GPU.search(frame.code) for frame in crash.frames[-1:])
-    return is_in_gpu_code or has_asked or bool(re.search(_NEEDS_GPU, message))
-
-
-def for_lack_of_a_gpu(error: Finding) -> Finding:
-    headline, detail = "The code needs a GPU, and it ran without one", f"On the CPU, it raised: {error.headline}"
-    return replace(error, id="needs-gpu", headline=headline, detail=detail, fixes=[])
-
-
 def _is_in_a_patch(crash: Crash) -> bool:
     """A patch that only passes a call on to native code is not the source of that code's error."""
     if not crash.frames or not is_trainkit((last := crash.frames[-1]).file):
@@ -258,7 +147,7 @@ def _explain_crash(record: JobRecord, ranks: list[RankRecord]) -> list[Finding]:
         # OpenBLAS answers a refused thread by printing that, and interrupting its own process.
         limit = _limit_in(ranks[0].output[-LAST_WORDS:]) if crash.type == "KeyboardInterrupt" else None
         known = rules.recognise(crash.traceback, torch_version=record.torch_version)
-        refused = recognise(ranks[0], record.protection)
+        refused = refusals.recognise(ranks[0], record.protection)
         absent = missing_input(crash) if record.job.sandbox else None
         findings = [limit or refused or absent or next(iter(known), None) or _user_error(crash, ranks[0].output)]
         if findings[0].id == "user-error" and (record.device is None or _is_in_a_patch(crash)):  # None: no code had run
@@ -301,7 +190,7 @@ def _explain_death(record: JobRecord, ranks: list[RankRecord]) -> Finding:
             how = f"was killed by {name} ({signal.strsignal(-code)})"
     # What it printed last may be the cause, where a native library gave up or a command raised.
     if code > 0 or name == "SIGABRT":
-        said = recognise(ranks[0], record.protection) or _last_words(ranks[0].output, record)
+        said = refusals.recognise(ranks[0], record.protection) or _last_words(ranks[0].output, record)
     elif name in _LIMIT_NOTICES:
         said = _limit_in(_LIMIT_NOTICES[name])
         if said:

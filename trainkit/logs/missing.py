@@ -1,6 +1,8 @@
-"""Recognises a job that stopped because this machine lacks a file, a package or a variable."""
+"""Recognises a job that stopped because this machine lacks a file, a package, a variable or a GPU."""
 
 import re
+from dataclasses import replace
+from itertools import takewhile
 
 from trainkit.errors import first_line
 from trainkit.inject.frames import Crash, is_user_file
@@ -15,6 +17,16 @@ _NO_SERVER = re.compile(r"URLError|Connect(ion)?Error|gaierror|LocalEntryNotFoun
 _WRITES = re.compile(r"""save|dump|write|mkdir|to_(csv|json)|['"][wax]b?\+?['"]""")
 _PATH = re.compile(r"""['"]([^'"\s][^'"]*[/\\.][^'"]*)['"]|(?<!\S)([\w.~-]*/[^\s,:'"]+)|: '([^']+)'$""")
 _COMPILED = re.compile(r"(?i)cuda|^_C$|_ext$|_cpp$|flash_attn|apex|deform|dcn|pointops|spconv|mamba_ssm|causal_conv")
+# "Torch not compiled with CUDA enabled", "FlashAttention only supports CUDA", "Found no NVIDIA driver"
+_NEEDS_GPU = (
+    r"(?i)cuda|nvidia|nccl|\bGPUs?\b|triton|flash.?att|not implemented for '(Half|BFloat16)'|accelerator device"
+    r"|'GradScaler' object has no attribute '_"
+)
+_GPU_ONLY_FILE = re.compile(r"torch.(cuda.(?!amp)|nn.parallel.(comm|_functions|replicate|scatter_gather)\.py)")
+# Code that asks about the GPU, and gets the answer of the CPU: `assert x.is_cuda`, `torch.version.cuda.split(".")`
+_ASKS_ABOUT_THE_GPU = re.compile(
+    r"""version\.cuda|cudnn\.\w+\(|cuda\.(get_|memory_)\w+\(|\.device_ids\[|^assert\b.*(is_cuda|["'](cuda|nccl)|float16)"""
+)
 
 
 def missing_input(crash: Crash) -> Finding | None:
@@ -61,3 +73,19 @@ def _missing_package(name: str) -> Finding:
 def _finding(headline: str, message: str, fix: str, advice: str) -> Finding:
     detail = "This is not a fault of your code." + (f" The job said: {message}" if message else "")
     return Finding(MISSING, headline, detail, fixes=[Fix(fix, summary=advice)])
+
+
+def needs_a_gpu(crash: Crash) -> bool:
+    """Whether an error on the CPU may come from the missing GPU. Calling `.cuda()` on a list is a mistake anywhere."""
+    message = crash.message.partition("\n")[0]
+    if crash.type == "NameError" or "object has no attribute 'cuda'" in message:
+        return False
+    in_libraries = [*takewhile(lambda frame: not frame.is_user, reversed(crash.frames))]
+    is_in_gpu_code = any(_GPU_ONLY_FILE.search(frame.file) for frame in in_libraries)
+    has_asked = any(_ASKS_ABOUT_THE_GPU.search(frame.code) for frame in crash.frames[-1:])
+    return is_in_gpu_code or has_asked or bool(re.search(_NEEDS_GPU, message))
+
+
+def for_lack_of_a_gpu(error: Finding) -> Finding:
+    headline, detail = "The code needs a GPU, and it ran without one", f"On the CPU, it raised: {error.headline}"
+    return replace(error, id="needs-gpu", headline=headline, detail=detail, fixes=[])

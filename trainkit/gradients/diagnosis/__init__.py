@@ -9,7 +9,8 @@ from trainkit.gradients.diagnosis import gradient_causes, loop_causes, rank_caus
 from trainkit.gradients.diagnosis.evidence import Evidence, named
 from trainkit.gradients.trial import Trial
 from trainkit.inject.frames import Crash, is_trainkit
-from trainkit.logs import crashes
+from trainkit.logs import crashes, refusals
+from trainkit.logs.missing import for_lack_of_a_gpu, needs_a_gpu
 from trainkit.report import Finding
 
 # A cause comes before those that it resembles: a checkpoint with no gradient looks like unused parameters.
@@ -131,9 +132,9 @@ def own_errors(trial: Trial) -> list[Finding]:
     if not (findings and trial.crash):
         return findings
     first, on_gpu = findings[0], "cuda" in (trial.record.device, trial.device)
-    is_explained = first.id in ("bad-input", "internal-error", "not-on-this-machine", *crashes.IDS)
-    if not (is_explained or on_gpu) and crashes.needs_a_gpu(trial.crash):
-        findings[0] = crashes.for_lack_of_a_gpu(first)
+    is_explained = first.id in ("bad-input", "internal-error", "not-on-this-machine", *refusals.IDS)
+    if not (is_explained or on_gpu) and needs_a_gpu(trial.crash):
+        findings[0] = for_lack_of_a_gpu(first)
         if trial.plan.device == "cuda":  # too few GPUs, a busy one, or an NCCL that does not start
             findings[0].headline = "The job could not start on this machine's GPUs"
             findings[0].detail = f'With `device="auto"` it would run on the CPU. Here: {first.headline}'

@@ -14,6 +14,7 @@ from trainkit.host_memory.following import Watched
 from trainkit.inject.exits import Waiting
 from trainkit.inject.frames import Crash
 from trainkit.logs import crashes, rules
+from trainkit.logs.missing import for_lack_of_a_gpu, needs_a_gpu
 from trainkit.report import Finding, Fix, Location, Report
 from trainkit.run.records import JobRecord, RankRecord
 from trainkit.run.stalls import NoProgress
@@ -49,8 +50,8 @@ def failures(watched: Watched) -> list[Finding]:
         return [finding for finding in raised if finding.id != "stopped-from-outside"]
     found = _of_command(watched, record) if record.job.command else crashes.diagnose(record)
     errors = [*watched.crashes.values(), *(rank.crash for rank in record.ranks if rank.crash)]
-    if watched.is_on_cpu and found and found[0].id == "user-error" and any(map(crashes.needs_a_gpu, errors)):
-        found[0] = crashes.for_lack_of_a_gpu(found[0])
+    if watched.is_on_cpu and found and found[0].id == "user-error" and any(map(needs_a_gpu, errors)):
+        found[0] = for_lack_of_a_gpu(found[0])
     if record.ending == "timeout":
         found[-1].detail = "The job may hang, or it may only need more time. Raise `seconds` to find out."
         if recording.start is None:

@@ -18,8 +18,8 @@ from trainkit.gpu_memory.fit.diagnosis.accounting import (
 from trainkit.gpu_memory.fit.records import FIGURES, ChildRun, Observations, Obstacle, file_and_line, location_of
 from trainkit.inject.frames import Crash, Frame
 from trainkit.inject.tracing.records import Trace, WrongDevice
-from trainkit.logs import crashes, rules
-from trainkit.logs.missing import missing_input
+from trainkit.logs import crashes, refusals, rules
+from trainkit.logs.missing import missing_input, needs_a_gpu
 from trainkit.logs.shortage import finding_id
 from trainkit.report import Finding, Fix, Question, Report
 from trainkit.report.catalog import remedy
@@ -279,7 +279,7 @@ def user_frames_of(crash: Crash | None) -> list[Frame]:
 
 def _fails_alike(traced: Crash, real: Crash | None) -> bool:
     """Code that only a GPU can run fails on the CPU too, for a reason of its own."""
-    if real is None or _GPU_PACKAGES.search(traced.message) or crashes.needs_a_gpu(real):
+    if real is None or _GPU_PACKAGES.search(traced.message) or needs_a_gpu(real):
         return False
     return real.message == traced.message or _is_shape_error(real) or real.frames[-1].is_user
 
@@ -300,11 +300,7 @@ def _is_the_jobs_own(crash: Crash) -> bool:
         return True
     if missing_input(crash) and not _GPU_PACKAGES.search(crash.message):
         return True
-    if (
-        _GPU_PACKAGES.search(crash.message)
-        or re.search(r"(?i)\b(meta|fake)\b", crash.message)
-        or crashes.needs_a_gpu(crash)
-    ):
+    if _GPU_PACKAGES.search(crash.message) or re.search(r"(?i)\b(meta|fake)\b", crash.message) or needs_a_gpu(crash):
         return False
     return crash.type in _NOT_OF_TRACING or _is_shape_error(crash)
 
@@ -339,7 +335,7 @@ def without_figures(findings: list[Finding], is_ours: bool = False) -> Report:
 
 
 def _untraceable(cause: Finding, on_real_tensors: str) -> Report:
-    if cause.id in crashes.IDS:
+    if cause.id in refusals.IDS:
         return without_figures([cause])
     detail = f"Under the trace it raised: {cause.headline.removesuffix('.')}. {on_real_tensors}"
     headline = "The job could not be traced, and the cause may be trainkit's tracing"
